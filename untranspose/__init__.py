@@ -1,0 +1,1 @@
+"""A layout optimizer for ONNX."""

@@ -1,0 +1,25 @@
+"""The failures that users are told about. A message names the cause and what to do."""
+
+
+class UntransposeError(Exception):
+    """Base of every expected failure; the command line exits with `exit_code`."""
+
+    exit_code = 2
+
+
+class ResultsDifferError(UntransposeError):
+    """The rewritten model does not compute what the original does."""
+
+    exit_code = 1
+
+
+class BadInputError(UntransposeError):
+    """A model, a file or an option cannot be used."""
+
+    exit_code = 2
+
+
+class CannotVerifyError(UntransposeError):
+    """The original model could not be run, so nothing was proved."""
+
+    exit_code = 3

@@ -1,0 +1,293 @@
+"""Values, nodes and graphs with use-def links. Every edit costs what it touches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnx
+
+from untranspose.errors import BadInputError
+from untranspose.ir.tensor import Array, Tensor
+
+if TYPE_CHECKING:
+    from untranspose.ir.sizes import Shape, Size
+
+# An int, a float, a str, a tuple of one of those, a Tensor, a Graph, or an AttributeProto that is not modelled.
+Attribute = Any
+
+OUTPUTS = "<outputs>"
+
+
+class Value:
+    """A tensor (or sequence, map, optional) that is defined once. A name always stands for the same data."""
+
+    __slots__ = ("contents", "declared", "dtype", "graph", "name", "producer", "shape", "tensor", "uses")
+
+    def __init__(self, graph: Graph, name: str, producer: Node | None = None) -> None:
+        self.graph = graph
+        self.name = name
+        self.producer = producer
+        # (reader, input position), in a dict for its order. Being a graph output is a use by `Graph.sink`.
+        self.uses: dict[tuple[Node, int], None] = {}
+        # Set for true constants alone, not for an initializer that a caller may override.
+        self.tensor: Tensor | None = None
+        # What the file says of it, which is to be trusted for the model's inputs only.
+        self.declared: onnx.ValueInfoProto | None = None
+        # What inference knows: 0 and None are "unknown". `contents` are the elements of a small tensor of sizes.
+        self.dtype = 0
+        self.shape: Shape | None = None
+        self.contents: tuple[Size, ...] | None = None
+
+    def __repr__(self) -> str:
+        return f"Value({self.name!r}, {self.shape})"
+
+    @property
+    def readers(self) -> list[Node]:
+        return [node for node, _ in self.uses]
+
+    @property
+    def is_output(self) -> bool:
+        return any(node.op == OUTPUTS for node, _ in self.uses)
+
+    def ints(self) -> list[int] | None:
+        """The elements of a constant, flattened."""
+        return None if self.tensor is None else [int(element) for element in self.tensor.numpy().flat]
+
+
+class Node:
+    """One operator. `op` is its name, written `domain::Name` outside the default domain.
+
+    Edit it through its methods, which keep the links and tell inference what to look at again.
+    """
+
+    __slots__ = ("attributes", "graph", "inputs", "name", "op", "outputs", "proto", "stale", "subgraphs")
+
+    def __init__(self, graph: Graph, op: str, name: str = "") -> None:
+        self.graph = graph
+        self.op = op
+        self.name = name
+        self.inputs: tuple[Value | None, ...] = ()  # None is an optional input left out
+        self.outputs: tuple[Value, ...] = ()  # one left out has the name ""
+        self.attributes: Mapping[str, Attribute] = {}
+        self.subgraphs: tuple[Graph, ...] = ()
+        self.proto: onnx.NodeProto | None = None  # as it came, for the fields that are not modelled
+        self.stale = True
+
+    def __repr__(self) -> str:
+        return f"Node({self.op} {self.label!r})"
+
+    @property
+    def label(self) -> str:
+        """What to call it in a message."""
+        return self.name or next((value.name for value in self.outputs if value.name), "")
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    def input(self, position: int) -> Value | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    def operand(self, position: int = 0) -> Value:
+        """An input that the operator requires."""
+        value = self.input(position)
+        if value is None:
+            raise BadInputError(f"{self.op} {self.label!r} lacks its input {position}; export the model again")
+        return value
+
+    def set_input(self, position: int, value: Value | None) -> None:
+        inputs = [*self.inputs, *[None] * (position + 1 - len(self.inputs))]
+        if (old := inputs[position]) is not None:
+            del old.uses[self, position]
+        if value is not None:
+            value.uses[self, position] = None
+        inputs[position] = value
+        self.inputs = tuple(inputs)
+        self.touch()
+
+    def set_inputs(self, inputs: Iterable[Value | None]) -> None:
+        for position, value in enumerate(self.inputs):
+            if value is not None:
+                del value.uses[self, position]
+        self.inputs = tuple(inputs)
+        for position, value in enumerate(self.inputs):
+            if value is not None:
+                value.uses[self, position] = None
+        self.touch()
+
+    def set_attributes(self, **changes: Attribute) -> None:
+        """Set attributes; None removes one."""
+        self.attributes = {name: new for name, new in {**self.attributes, **changes}.items() if new is not None}
+        self.subgraphs = tuple(graph for graph in self.attributes.values() if isinstance(graph, Graph))
+        for graph in self.subgraphs:
+            graph.owner = self
+        self.touch()
+
+    def touch(self) -> None:
+        """Record an edit: the node, and those that enclose it, need sorting and inference again."""
+        self.graph.model.revision += 1
+        node: Node | None = self
+        while node is not None:
+            node.stale = True
+            node.graph.is_sorted = False
+            node = node.graph.owner
+
+    def needs(self) -> Iterator[Value]:
+        """Its inputs, and the outer values that its subgraphs capture."""
+        yield from filter(None, self.inputs)
+        for graph in self.subgraphs:
+            yield from graph.captures()
+
+
+class Graph:
+    """Nodes in no particular order: iterating sorts them, so an edit need not say where a new node goes."""
+
+    def __init__(self, model: Model, owner: Node | None = None) -> None:
+        self.model = model
+        self.owner = owner
+        self.inputs: list[Value] = []
+        self.initializers: dict[Value, Tensor] = {}
+        self.sink = Node(self, OUTPUTS)
+        self.proto = onnx.GraphProto()  # the fields that are not modelled
+        self.is_sorted = True
+        self._nodes: dict[Node, None] = {}
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    def __contains__(self, node: Node) -> bool:
+        return node in self._nodes
+
+    def __iter__(self) -> Iterator[Node]:
+        """Producers before readers. Edits on the way are fine: new nodes are not visited, nor are removed ones."""
+        if not self.is_sorted:
+            self._sort()
+        return (node for node in list(self._nodes) if node in self._nodes)
+
+    def walk(self) -> Iterator[Node]:
+        """Like iterating, with the nodes of each subgraph ahead of the node that holds it."""
+        for node in self:
+            for graph in node.subgraphs:
+                yield from graph.walk()
+            yield node
+
+    @property
+    def outputs(self) -> list[Value]:
+        return list(filter(None, self.sink.inputs))
+
+    @property
+    def parent(self) -> Graph | None:
+        return None if self.owner is None else self.owner.graph
+
+    def encloses(self, other: Graph | None) -> bool:
+        """Whether `other` is this graph or lies inside it, and so sees its values."""
+        while other is not None and other is not self:
+            other = other.parent
+        return other is self
+
+    def captures(self) -> list[Value]:
+        """The values of outer graphs that this one reads."""
+        read = (value for node in (*self._nodes, self.sink) for value in node.needs())
+        return list(dict.fromkeys(value for value in read if value.graph is not self))
+
+    def append(self, node: Node) -> None:
+        self._nodes[node] = None
+        node.touch()
+
+    def add_node(
+        self, op: str, inputs: Iterable[Value | None], outputs: Sequence[str], /, **attributes: Attribute
+    ) -> Node:
+        """Add a node whose outputs are named after `outputs`, made unique."""
+        node = Node(self, op)
+        node.outputs = tuple(Value(self, hint and self.model.fresh_name(hint), node) for hint in outputs)
+        node.set_inputs(inputs)
+        if attributes:
+            node.set_attributes(**attributes)
+        self.append(node)
+        return node
+
+    def add(self, op: str, *inputs: Value | None, name: str = "", **attributes: Attribute) -> Value:
+        """Add a node with one output and return that, as in `graph.add("Transpose", x, perm=(1, 0))`."""
+        return self.add_node(op, inputs, [name or op.rpartition(":")[2].lower()], **attributes).output
+
+    def constant(self, data: Tensor | Array | Sequence[int], name: str = "const") -> Value:
+        """Add a constant; a plain sequence becomes an int64 vector."""
+        if not isinstance(data, Tensor):
+            data = Tensor.of(np.asarray(data, data.dtype if isinstance(data, np.ndarray | np.generic) else np.int64))
+        if self.model.ir_version < 4:  # there, an initializer would have to be an input too
+            value = self.add("Constant", name=name, value=data)
+        else:
+            value = Value(self, self.model.fresh_name(name))
+            self.initializers[value] = data
+            self.model.revision += 1
+        value.tensor, value.dtype, value.shape = data, data.dtype, data.shape
+        return value
+
+    def remove(self, node: Node) -> None:
+        """Take out a node whose outputs nothing reads."""
+        for graph in node.subgraphs:
+            graph.sink.set_inputs(())
+            for inner in list(graph._nodes):
+                graph.remove(inner)
+        was_sorted = self.is_sorted
+        node.set_inputs(())
+        del self._nodes[node]
+        self.is_sorted = was_sorted
+
+    def _sort(self) -> None:
+        """Keep the present order, pulling each late producer to just ahead of its first reader."""
+        done: dict[Node, None] = {}
+        for start in self._nodes:
+            if start in done:
+                continue
+            path = {start: start.needs()}
+            while path:
+                node = next(reversed(path))
+                for value in path[node]:
+                    producer = value.producer
+                    if producer is None or producer in done or producer not in self._nodes:
+                        continue
+                    if producer in path:
+                        raise BadInputError(
+                            f"the graph has a cycle through {producer.op} {producer.label!r}; export the model again"
+                        )
+                    path[producer] = producer.needs()
+                    break
+                else:
+                    done[path.popitem()[0]] = None
+        self._nodes = done
+        self.is_sorted = True
+
+
+class Model:
+    """A main graph and what surrounds it."""
+
+    def __init__(self, proto: onnx.ModelProto) -> None:
+        self.proto = proto  # everything but the graph, local functions included
+        self.opsets = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in proto.opset_import}
+        self.ir_version = proto.ir_version
+        self.revision = 0  # grows with every edit, which is how the pass manager sees one
+        self.names: dict[str, int] = {}  # every value name ever used, with the last suffix given to it
+        self.graph = Graph(self)
+
+    @property
+    def opset(self) -> int:
+        """The version of the default domain."""
+        return self.opsets.get("", 0)
+
+    def graphs(self) -> Iterator[Graph]:
+        """The main graph and all subgraphs, outer ones first."""
+        pending = [self.graph]
+        for graph in pending:
+            yield graph
+            pending.extend(inner for node in graph for inner in node.subgraphs)
+
+    def fresh_name(self, hint: str) -> str:
+        name = hint
+        while name in self.names:
+            self.names[hint] += 1
+            name = f"{hint}_{self.names[hint]}"
+        self.names[name] = 0
+        return name

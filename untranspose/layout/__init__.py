@@ -1,0 +1,1 @@
+"""Memory orders, axis rules, costs and the solver that chooses among them."""

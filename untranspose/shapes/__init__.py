@@ -1,0 +1,1 @@
+"""Shape and small-value inference."""

@@ -1,0 +1,1 @@
+"""Proving with onnxruntime that two models agree."""
