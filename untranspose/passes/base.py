@@ -18,6 +18,7 @@ class Context:
     target: Target = PORTABLE
     sizes: Mapping[str, int] = field(default_factory=dict)  # nominal size of each input symbol, for costs alone
     notes: list[str] = field(default_factory=list)
+    size_limit: int | None = None  # what `growth.stored_bytes` may reach; the manager sets it when a run starts
 
     def note(self, text: str) -> None:
         """Tell the user something in the summary, once."""
@@ -32,6 +33,12 @@ class Pass(ABC):
     """
 
     name: ClassVar[str]
+    costly: ClassVar[bool] = False  # waits until the other passes have nothing left to do
+
+    @property
+    def after_loop(self) -> bool:
+        """Whether it runs once, after the loop, because another pass might take out the nodes that it adds."""
+        return False
 
     @abstractmethod
     def run(self, model: Model, context: Context) -> None: ...

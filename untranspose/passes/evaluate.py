@@ -1,0 +1,238 @@
+"""Computes the outputs of a node from constant inputs, as onnxruntime would.
+
+Only operators that are known to agree with it are listed. Where the two could differ, or where the runtime would
+refuse the inputs, a function here raises and the node stays.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto as Type
+from onnx import helper
+
+from untranspose.ir import Node, Tensor
+from untranspose.ir.tensor import Array, element_bits
+
+# They keep their data and differ in shape or order alone, so they work on every type.
+VIEWS = frozenset({"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"})
+# On floats, their last digit depends on the implementation.
+INEXACT = frozenset(
+    {"Cos", "Einsum", "Erf", "Exp", "Gemm", "Log", "MatMul", "Mean", "Sigmoid", "Sin", "Softmax", "Sum", "Tanh"}
+    | {"CumSum", "Reciprocal", "ReduceL2", "ReduceMean", "ReduceProd", "ReduceSum", "Softplus"}
+)
+
+_FLOATS = {Type.FLOAT16, Type.FLOAT, Type.DOUBLE}
+_NUMPY_TYPES = _FLOATS | {Type.BOOL} | {getattr(Type, f"{u}INT{bits}") for u in ("", "U") for bits in (8, 16, 32, 64)}
+
+# Left to onnx's evaluator, each from the opset at which that follows the specification.
+_BY_ONNX = {
+    **dict.fromkeys(("ArgMax", "ArgMin", "Einsum", "Erf", "EyeLike", "Gemm", "Softplus", "SpaceToDepth", "Trilu"), 9),
+    **dict.fromkeys(("Clip", "CumSum", "DepthToSpace", "GatherElements", "GatherND", "Pad", "ScatterElements"), 11),
+    "ReduceL2": 9,
+    "Softmax": 13,
+}
+
+
+def can_evaluate(node: Node) -> bool:
+    """Whether `evaluate` knows this operator at these types, and folding it would keep weights narrow."""
+    opset = node.graph.model.opset
+    if node.op in VIEWS:
+        return True
+    if opset < 7 or not (node.op in _BY_NUMPY or opset >= _BY_ONNX.get(node.op, opset + 1)):
+        return False  # before opset 7, broadcasting followed other rules
+    if any(value.dtype not in _NUMPY_TYPES for value in (*node.inputs, *node.outputs) if value and value.name):
+        return False
+    return not (node.op in ("Cast", "CastLike") and _widens_weights(node))
+
+
+def evaluate(node: Node, inputs: Sequence[Array | None]) -> list[Array] | None:
+    """The outputs of a node other than a view, or None if they are not certain."""
+    try:
+        with np.errstate(all="ignore"):
+            result = _BY_NUMPY[node.op](node, *inputs) if node.op in _BY_NUMPY else _by_onnx(node, inputs)
+            results = zip(node.outputs, result if isinstance(result, list) else [result], strict=True)
+            return [np.array(array, helper.tensor_dtype_to_np_dtype(value.dtype)) for value, array in results]
+    except Exception:  # onnx's evaluator raises all kinds; the runtime will have its own say about such a node
+        return None
+
+
+def _widens_weights(node: Node) -> bool:
+    source, target = node.operand(), node.output.dtype
+    is_narrow = source.dtype != Type.BOOL and element_bits(source.dtype) < min(element_bits(target), 32)
+    return is_narrow and source.shape not in ((), (1,))
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise ValueError("onnxruntime may do otherwise")
+
+
+def _by_onnx(node: Node, inputs: Sequence[Array | None]) -> list[Array]:
+    from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed
+
+    feed = {f"x{position}": array for position, array in enumerate(inputs) if array is not None}
+    _require(all(np.isfinite(array).all() and array.size for array in feed.values()))
+    _require(node.op != "Pad" or (node.attributes.get("mode", "constant") == "constant" and (feed["x1"] >= 0).all()))
+    _require(node.op != "ScatterElements" or node.attributes.get("reduction", "none") == "none")
+    names = [f"x{position}" if f"x{position}" in feed else "" for position in range(len(inputs))]
+    proto = helper.make_node(node.op, names, ["y"], **node.attributes)
+    declared = [helper.make_empty_tensor_value_info(name) for name in (*feed, "y")]
+    graph = helper.make_graph([proto], "node", declared[:-1], declared[-1:])
+    return list(ReferenceEvaluator(graph, opsets={"": node.graph.model.opset}).run(None, feed))
+
+
+def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda node, *inputs: function(*inputs)
+
+
+def _variadic(function: Callable[[Array, Array], Array]) -> Callable[..., Any]:
+    return lambda node, *inputs: reduce(function, inputs)
+
+
+def _finite(array: Array) -> Array:
+    _require(np.isfinite(array).all())
+    return array
+
+
+def _cast(node: Node, x: Array, like: Array | None = None) -> Array:
+    dtype = helper.tensor_dtype_to_np_dtype(node.output.dtype)
+    if x.dtype.kind == "f" and dtype.kind in "iu" and x.size:  # out of range, the result is up to the processor
+        _require(np.iinfo(dtype).min <= int(x.min()) and int(x.max()) <= np.iinfo(dtype).max)
+    return x.astype(dtype)
+
+
+def _divide(a: Array, b: Array) -> Array:
+    if a.dtype.kind == "f":
+        return np.asarray(a / b)
+    _require(b.all())
+    return np.asarray((a - np.fmod(a, b)) // b)  # towards zero
+
+
+def _mod(node: Node, a: Array, b: Array) -> Array:
+    _require(b.all() and (a.dtype.kind == "f" or np.abs(a).max(initial=0) < 2**53))
+    return np.asarray(np.fmod(a, b) if node.attributes.get("fmod") else np.mod(a, b))
+
+
+def _power(a: Array, b: Array) -> Array:
+    result = np.asarray(np.power(a.astype(np.float64), b.astype(np.float64)))
+    _require(a.dtype.kind == "f" or (np.abs(result) < min(2**53, np.iinfo(a.dtype).max)).all())
+    return result
+
+
+def _range(node: Node, start: Array, limit: Array, delta: Array) -> Array:
+    """onnxruntime adds the step again and again, and so gathers rounding errors that the specification lacks."""
+    _require(start.dtype != np.float16)
+    count = max(int(np.ceil((float(limit.item()) - float(start.item())) / float(delta.item()))), 0)
+    _require(node.output.shape == (count,) or count < 2**16)
+    steps = np.full(count, delta.item(), start.dtype)
+    steps[:1] = start.item()
+    return np.cumsum(steps, dtype=start.dtype)
+
+
+def _constant_of_shape(node: Node, shape: Array) -> Array:
+    fill: Tensor | None = node.attributes.get("value")
+    return np.full(shape.tolist(), 0 if fill is None else fill.numpy().reshape(()))
+
+
+def _slice(node: Node, x: Array, *given: Array | None) -> Array:
+    listed = [None if array is None else array.tolist() for array in (*given, None, None)]
+    starts, ends, axes, steps = listed[:4] if given else map(node.attributes.get, ("starts", "ends", "axes", "steps"))
+    assert starts is not None and ends is not None
+    index = [slice(None)] * x.ndim
+    for start, end, axis, step in zip(starts, ends, axes or range(len(starts)), steps or [1] * len(ends), strict=True):
+        # Going backwards, onnxruntime and Python clamp these two cases differently.
+        _require(step > 0 or (start >= -x.shape[axis] and end < 2**31 - 1))
+        index[axis] = slice(start, end, step)
+    return x[tuple(index)]
+
+
+def _split(node: Node, x: Array, given: Array | None = None) -> list[Array]:
+    axis, count = node.attributes.get("axis", 0), len(node.outputs)
+    sizes = node.attributes.get("split") if given is None else given.tolist()
+    _require(not sizes or sum(sizes) == x.shape[axis])
+    return np.split(x, np.cumsum(sizes or [-(-x.shape[axis] // count)] * count)[:-1], axis)
+
+
+def _scatter_nd(node: Node, x: Array, indices: Array, updates: Array) -> Array:
+    _require(node.attributes.get("reduction", "none") == "none")
+    result, index = x.copy(), tuple(np.moveaxis(indices, -1, 0))
+    result[index] = updates
+    _require((result[index] == updates).all())  # else two updates went to one place, in no set order
+    return result
+
+
+def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
+    def compute(node: Node, x: Array, given: Array | None = None) -> Any:
+        axes = tuple(node.attributes.get("axes", ()) if given is None else given.reshape(-1).tolist())
+        if not axes and node.attributes.get("noop_with_empty_axes"):
+            return x
+        _require(x.size)
+        wide = _finite(x).astype(np.float64)
+        result = function(wide, axis=axes or None, keepdims=bool(node.attributes.get("keepdims", 1)))
+        if x.dtype.kind in "iu":  # runtimes differ on overflow, and go through floats for integers
+            _require(max(np.abs(wide).max(), np.abs(result).max()) < min(2**53, np.iinfo(x.dtype).max))
+        return result
+
+    return compute
+
+
+_BY_NUMPY: dict[str, Callable[..., Any]] = {
+    "Abs": _plain(np.abs),
+    "Add": _plain(np.add),
+    "And": _plain(np.logical_and),
+    "Cast": _cast,
+    "CastLike": _cast,
+    "Ceil": _plain(np.ceil),
+    "Concat": lambda node, *inputs: np.concatenate(inputs, node.attributes["axis"]),
+    "ConstantOfShape": _constant_of_shape,
+    "Cos": _plain(np.cos),
+    "Div": _plain(_divide),
+    "Equal": _plain(np.equal),
+    "Exp": _plain(np.exp),
+    "Expand": lambda node, x, shape: np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape.reshape(-1)))),
+    "Floor": _plain(np.floor),
+    "Gather": lambda node, x, indices: np.take(x, indices, node.attributes.get("axis", 0)),
+    "Greater": _plain(np.greater),
+    "GreaterOrEqual": _plain(np.greater_equal),
+    "IsNaN": _plain(np.isnan),
+    "Less": _plain(np.less),
+    "LessOrEqual": _plain(np.less_equal),
+    "Log": _plain(np.log),
+    "MatMul": _plain(np.matmul),
+    "Max": _variadic(np.maximum),
+    "Mean": lambda node, *inputs: reduce(np.add, inputs) / len(inputs),
+    "Min": _variadic(np.minimum),
+    "Mod": _mod,
+    "Mul": _plain(np.multiply),
+    "Neg": _plain(np.negative),
+    "NonZero": lambda node, x: np.array(np.nonzero(x)),
+    "Not": _plain(np.logical_not),
+    "Or": _plain(np.logical_or),
+    "Pow": _plain(_power),
+    "Range": _range,
+    "Reciprocal": _plain(np.reciprocal),
+    "ReduceMax": _reduction(np.max),
+    "ReduceMean": _reduction(np.mean),
+    "ReduceMin": _reduction(np.min),
+    "ReduceProd": _reduction(np.prod),
+    "ReduceSum": _reduction(np.sum),
+    "Relu": lambda node, x: np.maximum(_finite(x), 0),
+    "Round": _plain(np.rint),
+    "ScatterND": _scatter_nd,
+    "Sigmoid": lambda node, x: 1 / (1 + np.exp(-x)),
+    "Sign": lambda node, x: np.sign(_finite(x)),
+    "Sin": _plain(np.sin),
+    "Slice": _slice,
+    "Split": _split,
+    "Sqrt": _plain(np.sqrt),
+    "Sub": _plain(np.subtract),
+    "Sum": _variadic(np.add),
+    "Tanh": _plain(np.tanh),
+    "Tile": lambda node, x, repeats: np.tile(x, repeats.tolist()),
+    "Where": _plain(np.where),
+    "Xor": _plain(np.logical_xor),
+}

@@ -1,0 +1,243 @@
+"""The pass `fold-constants`.
+
+A node folds by itself if its result takes no more room than what it frees. The others form groups: a mask that is built
+at full size and then reduced, or a weight that three Slices share. A group folds as far as the file gains by it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from onnx import TensorProto as Type
+
+from untranspose.ir import Model, Node, Tensor, Value
+from untranspose.ir.tensor import element_bits
+from untranspose.passes.base import Context, Pass
+from untranspose.passes.constants import BranchInliner, release, store
+from untranspose.passes.evaluate import INEXACT, VIEWS, can_evaluate, evaluate
+from untranspose.passes.growth import is_removable, node_bytes, size_limit, stored_bytes
+from untranspose.shapes import infer_node, infer_shapes
+
+SMALL_BYTES = 4096  # a result of this size is worth storing even if the file grows
+SCRATCH_BYTES = 32 << 20  # what the values inside a group may take at one time
+LAZY_BYTES = 65536  # a larger view of a weight is computed when it is read
+_MAX_LAZY_DEPTH = 8
+_MAX_ROUNDS = 8
+
+_ROUNDING = {"Ceil", "Equal", "Floor", "Mod", "QuantizeLinear", "Range", "Round", "Sign", "ArgMax", "ArgMin"} | {
+    f"{order}{equal}" for order in ("Less", "Greater") for equal in ("", "OrEqual")
+}
+_FLOATS = (Type.FLOAT16, Type.FLOAT, Type.DOUBLE)
+
+
+@dataclass
+class FoldConstants(Pass):
+    """Compute what depends on constants alone, unless the file would grow, and inline an If whose branch is known."""
+
+    name = "fold-constants"
+
+    def run(self, model: Model, context: Context) -> None:
+        folder = _Folder(model, context.size_limit or size_limit(model))
+        for _ in range(_MAX_ROUNDS):
+            folder.fold_singly(model.graph.walk())
+            infer_shapes(model)
+            if not folder.fold_groups():
+                break
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """The first `length` nodes of a group, and the bytes that the file gains when they are folded."""
+
+    length: int = 0
+    growth: int = 0
+
+
+class _Folder:
+    def __init__(self, model: Model, limit: int) -> None:
+        self.model = model
+        self.limit = limit
+        self.inputs = {value for graph in model.graphs() for value in graph.inputs}
+        self.refused = _inexact_before_rounding(model)
+        self.inliner = BranchInliner(model)
+        self.lazy_depth: dict[Tensor, int] = {}
+
+    def fold_singly(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            if node not in node.graph:
+                continue
+            if node.op == "Constant":
+                if node.output.tensor is not None and self.model.ir_version >= 4 and not node.output.is_output:
+                    store(node, [node.output.tensor])
+            elif not _reads_constants(node):
+                continue
+            elif node.op == "If":
+                self.fold_singly(self.inliner.inline(node))
+            else:
+                infer_node(node)
+                if self._is_foldable(node):
+                    self._fold_alone(node)
+
+    def fold_groups(self) -> bool:
+        """Return whether another round may find more."""
+        plans = [(group, *self._cuts(group)) for group in self._groups()]
+        # All or nothing: room that was used up bit by bit would be there again for a second run.
+        growth = sum(wanted.growth for _, _, wanted in plans if wanted.growth > 0)
+        has_room = growth == 0 or stored_bytes(self.model) + growth <= self.limit
+        chosen = [group[: (wanted if has_room else free).length] for group, free, wanted in plans]
+        for nodes in chosen:
+            self._fold(nodes)
+        return any(chosen)
+
+    def _is_foldable(self, node: Node) -> bool:
+        if node in self.refused or not any(value.uses for value in node.outputs) or not can_evaluate(node):
+            return False
+        needs_node = self.model.ir_version < 4 or any(value.is_output for value in node.outputs)
+        # Before opset 9, a Constant node holds floats only.
+        return self.model.opset >= 9 or not needs_node or all(value.dtype in _FLOATS for value in node.outputs)
+
+    def _fold_alone(self, node: Node) -> None:
+        if all(map(_is_static, node.outputs)):
+            if next(self._growth([node]))[0] <= 0:
+                self._fold([node])
+        elif node.op in ("NonZero", "Range") and _bytes(node.operand()) <= LAZY_BYTES:  # only running them tells
+            results = self._compute(node, [value and value.tensor for value in node.inputs])
+            if results and results[0].nbytes <= SMALL_BYTES:
+                self._replace(node, results)
+
+    def _groups(self) -> list[list[Node]]:
+        """The nodes that could be computed, in running order, joined where they share more than a few bytes."""
+        leaders: dict[Node, Node] = {}
+        holders: dict[Value, Node] = {}  # for a result its producer, for a constant its first reader
+
+        def leader(node: Node) -> Node:
+            while leaders[node] is not node:
+                leaders[node] = leaders[leaders[node]]
+                node = leaders[node]
+            return node
+
+        for node in self.model.graph.walk():
+            if not node.inputs or not all(v is None or v.tensor is not None or v in holders for v in node.inputs):
+                continue
+            if self._is_foldable(node) and all(map(_is_static, node.outputs)):
+                leaders[node] = node
+                holders.update(dict.fromkeys(node.outputs, node))
+                for value in filter(None, node.inputs):
+                    if value.tensor is None or value.tensor.nbytes > 256:
+                        leaders[leader(node)] = leader(holders.setdefault(value, node))
+        groups: dict[Node, list[Node]] = {}
+        for node in leaders:
+            groups.setdefault(leader(node), []).append(node)
+        return list(groups.values())
+
+    def _cuts(self, group: Sequence[Node]) -> tuple[_Cut, _Cut]:
+        """The longest cut that costs no room, and the one to take if there is some."""
+        free = small = _Cut()
+        past_moves: _Cut | None = None  # the cheapest that leaves no Transpose behind it
+        for length, (growth, held) in enumerate(self._growth(group), 1):
+            if growth > SCRATCH_BYTES:
+                break
+            cut = _Cut(length, growth)
+            free = cut if growth <= 0 else free
+            small = cut if growth <= 0 or held <= SMALL_BYTES else small
+            if group[length - 1].op == "Transpose" or (past_moves and growth <= past_moves.growth):
+                past_moves = cut
+        if past_moves and past_moves.length > small.length and past_moves.growth <= self.limit // 25:
+            return free, past_moves
+        return free, small
+
+    def _growth(self, nodes: Sequence[Node]) -> Iterator[tuple[int, int]]:
+        """After each node: how much larger the file is, and how many bytes of results are still needed."""
+        reads: Counter[Value] = Counter()
+        held = freed = 0
+        for node in nodes:
+            held += sum(_bytes(value) for value in node.outputs if value.uses)
+            freed += node_bytes(node)
+            for value in filter(None, node.inputs):
+                reads[value] += 1
+                if reads[value] == len(value.uses):
+                    if value.tensor is None:
+                        held -= _bytes(value)
+                    elif is_removable(value, self.inputs):
+                        freed += value.tensor.nbytes
+            yield held - freed, held
+
+    def _fold(self, nodes: Sequence[Node]) -> None:
+        """Fold all of `nodes` or, if one cannot be computed, none."""
+        known: dict[Value, Tensor] = {}
+        reads: Counter[Value] = Counter()
+        for node in nodes:
+            results = self._compute(node, [value and (value.tensor or known[value]) for value in node.inputs])
+            if results is None:
+                self.refused.add(node)
+                return
+            known.update(zip(node.outputs, results, strict=True))
+            for value in filter(None, node.inputs):
+                reads[value] += 1
+                if reads[value] == len(value.uses):
+                    known.pop(value, None)
+        for node in reversed(nodes):
+            self._replace(node, [known.get(value) for value in node.outputs])
+
+    def _replace(self, node: Node, results: Sequence[Tensor | None]) -> None:
+        sources = node.inputs
+        store(node, results)
+        release(sources, self.inputs)
+
+    def _compute(self, node: Node, inputs: Sequence[Tensor | None]) -> list[Tensor] | None:
+        if node.op in VIEWS:
+            return self._view(node, inputs[0]) if inputs[0] else None
+        arrays = evaluate(node, [tensor and tensor.numpy() for tensor in inputs])
+        if arrays is None or any(
+            _is_static(v) and v.shape != a.shape for v, a in zip(node.outputs, arrays, strict=True)
+        ):
+            return None
+        return [Tensor.of(array) for array in arrays]
+
+    def _view(self, node: Node, source: Tensor) -> list[Tensor] | None:
+        shape, perm = _static_shape(node.output), node.attributes.get("perm") or None
+        if math.prod(shape) != source.size:
+            return None
+        if node.op == "Identity":
+            return [source]
+        moves = node.op == "Transpose"
+        view = source.derive(shape, lambda array: array.transpose(perm) if moves else array.reshape(shape))
+        depth = self.lazy_depth.get(source, 0) + 1
+        if view.nbytes <= LAZY_BYTES or depth > _MAX_LAZY_DEPTH:
+            array = view.numpy()
+            return [Tensor(view.dtype, shape, lambda: array)]
+        self.lazy_depth[view] = depth
+        return [view]
+
+
+def _reads_constants(node: Node) -> bool:
+    return bool(node.inputs) and all(value is None or value.tensor is not None for value in node.inputs)
+
+
+def _is_static(value: Value) -> bool:
+    return value.shape is not None and all(isinstance(size, int) and size >= 0 for size in value.shape)
+
+
+def _static_shape(value: Value) -> tuple[int, ...]:
+    return tuple(size for size in value.shape or () if isinstance(size, int))
+
+
+def _bytes(value: Value) -> int:
+    return -(-math.prod(_static_shape(value)) * element_bits(value.dtype) // 8)
+
+
+def _inexact_before_rounding(model: Model) -> set[Node]:
+    """Nodes such as the Log in floor(log(8) / log(2)), where a last digit that differs changes the whole result."""
+    constant: dict[Node, None] = {}
+    for node in model.graph.walk():
+        if node.inputs and all(v is None or v.tensor is not None or v.producer in constant for v in node.inputs):
+            constant[node] = None
+    rounded: set[Node | None] = set()
+    for node in reversed(constant):
+        truncates = node.op in ("Cast", "CastLike") and node.output.dtype not in _FLOATS
+        if truncates or node.op in _ROUNDING or node in rounded:
+            rounded.update(value.producer for value in node.inputs if value and value.dtype in _FLOATS)
+    return {node for node in rounded if node and node.op in INEXACT}

@@ -1,0 +1,81 @@
+"""The pass `merge-duplicates`."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cache
+
+import onnx
+
+from untranspose.ir import Graph, Model, Node, Tensor, Value, replace
+from untranspose.passes.base import Context, Pass
+from untranspose.passes.growth import is_removable
+
+COMPARED_ELEMENTS = 1024  # larger constants are not read
+
+_RANDOM = {"Bernoulli", "Dropout", "Multinomial"} | {
+    f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")
+}
+# Runtimes want a DequantizeLinear of its own for each quantized operator, and an Identity only names an output.
+_KEPT_APART = _RANDOM | {"DequantizeLinear", "Identity", "Constant"}
+
+
+@dataclass
+class MergeDuplicates(Pass):
+    """Keep one of the nodes that compute the same thing, and one of equal small constants."""
+
+    name = "merge-duplicates"
+
+    def run(self, model: Model, context: Context) -> None:
+        # Each graph by itself: a value that a subgraph captures is one that runtimes cannot fuse away.
+        for graph in model.graphs():
+            _merge_constants(graph)
+            _merge_nodes(graph)
+
+
+def _merge_constants(graph: Graph) -> None:
+    first: dict[Hashable, Value] = {}
+    inputs = set(graph.inputs)
+    for value in [*graph.initializers, *(node.output for node in graph if node.op == "Constant")]:
+        if value.tensor is None or not value.uses or value.is_output:
+            continue
+        kept = first.setdefault(_tensor_key(value.tensor), value)
+        if kept is not value and is_removable(value, inputs):
+            replace(value, kept)
+            if value.producer is None:
+                del graph.initializers[value]
+            else:
+                graph.remove(value.producer)
+
+
+def _merge_nodes(graph: Graph) -> None:
+    first: dict[Hashable, Node] = {}
+    for node in graph:
+        # Only a node that shares its input can have a twin, which spares most nodes the key.
+        source = node.input(0)
+        if source is None or len(source.uses) < 2 or node.subgraphs or not _is_mergeable(node.op):
+            continue
+        attributes = tuple((name, _attribute_key(node.attributes[name])) for name in sorted(node.attributes))
+        kept = first.setdefault((node.op, node.inputs, attributes, *(bool(out.name) for out in node.outputs)), node)
+        if kept is not node:
+            for old, new in zip(node.outputs, kept.outputs, strict=True):
+                replace(old, new)
+            graph.remove(node)
+
+
+@cache
+def _is_mergeable(op: str) -> bool:
+    return op not in _KEPT_APART and onnx.defs.has(op)
+
+
+def _attribute_key(attribute: object) -> Hashable:
+    # As text, 0.0 differs from -0.0 and NaN equals NaN.
+    return _tensor_key(attribute) if isinstance(attribute, Tensor) else repr(attribute)
+
+
+def _tensor_key(tensor: Tensor) -> Hashable:
+    if tensor.size > COMPARED_ELEMENTS:
+        return tensor
+    array = tensor.numpy()
+    return tensor.dtype, tensor.shape, tuple(array.flat) if array.dtype == object else array.tobytes()

@@ -1,0 +1,30 @@
+"""Weights that a model also lists as inputs. From IR version 4 a caller may feed them, so they are no constants."""
+
+from __future__ import annotations
+
+from untranspose.ir import Model, Value
+
+
+def overridable_weights(model: Model) -> list[Value]:
+    return [value for value in model.graph.inputs if value in model.graph.initializers and value.tensor is None]
+
+
+def overridable_note(model: Model) -> str | None:
+    """What the summary says about them, if there are any."""
+    count = len(overridable_weights(model))
+    subject = "1 weight is also an input and stays" if count == 1 else f"{count} weights are also inputs and stay"
+    return f"{subject} overridable; --freeze-initializers makes constants of such weights." if count else None
+
+
+def freeze_initializers(model: Model) -> int:
+    """Make constants of the overridable weights, which leave the inputs, and return their number."""
+    graph, weights = model.graph, dict.fromkeys(overridable_weights(model))
+    graph.inputs = [value for value in graph.inputs if value not in weights]
+    for value in weights:
+        tensor = graph.initializers[value]
+        value.tensor, value.dtype, value.shape = tensor, tensor.dtype, tensor.shape
+        if not value.is_output:
+            value.declared = None
+        for reader in value.readers:
+            reader.touch()
+    return len(weights)

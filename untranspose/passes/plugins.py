@@ -1,0 +1,84 @@
+"""Finds the passes of plugins. Their axis rules register themselves when the plugin is imported."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Iterable
+from functools import cache
+from importlib.metadata import entry_points
+from pathlib import Path
+from types import ModuleType
+
+from untranspose.errors import BadInputError
+from untranspose.passes.base import Pass
+
+ENTRY_POINT_GROUP = "untranspose.plugins"
+
+Plugin = str | os.PathLike[str] | ModuleType | Pass | type[Pass]
+
+
+def load_plugins(plugins: Iterable[Plugin] = ()) -> list[Pass | type[Pass]]:
+    """The passes of installed plugins and of `plugins`, for one pipeline. A file is run once, however often named."""
+    return [each for plugin in (*_installed(), *plugins) for each in _passes_of(plugin)]
+
+
+@cache
+def _installed() -> tuple[object, ...]:
+    loaded = []
+    for entry in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda entry: (entry.name, entry.value)):
+        try:
+            loaded.append(entry.load())
+        except Exception as error:
+            raise BadInputError(
+                f"the installed plugin {entry.name} ({entry.value}) failed to load with "
+                f"{type(error).__name__}: {error}; repair or uninstall it"
+            ) from error
+    return tuple(loaded)
+
+
+def _passes_of(plugin: object) -> list[Pass | type[Pass]]:
+    if isinstance(plugin, str | os.PathLike):
+        plugin = _import_file(Path(plugin))
+    if isinstance(plugin, ModuleType):
+        return [each for kind in _classes_defined_in(plugin) for each in _passes_of(kind)]
+    if not (isinstance(plugin, Pass) or (isinstance(plugin, type) and issubclass(plugin, Pass))):
+        raise BadInputError(f"the plugin {plugin!r} is not a Python file, a module or a Pass")
+    if not isinstance(getattr(plugin, "name", None), str):
+        raise BadInputError(f'the pass {plugin!r} has no name; give its class a line such as name = "my-pass"')
+    return [plugin]
+
+
+def _classes_defined_in(module: ModuleType) -> list[type[Pass]]:
+    """Its own passes and its submodules', without the abstract bases that have no name."""
+    return [
+        kind
+        for kind in vars(module).values()
+        if isinstance(kind, type)
+        and issubclass(kind, Pass)
+        and f"{kind.__module__}.".startswith(f"{module.__name__}.")
+        and (hasattr(kind, "name") or not inspect.isabstract(kind))
+    ]
+
+
+def _import_file(path: Path) -> ModuleType:
+    try:
+        source = path.read_bytes()
+    except OSError as error:
+        raise BadInputError(f"cannot read the plugin {path}: {error.strerror}; give the path of a .py file") from error
+    # Named after its text, so that an edited file is run anew and no other module is shadowed.
+    name = f"untranspose_plugin_{hashlib.sha256(source).hexdigest()[:16]}"
+    if name not in sys.modules:
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = str(path.resolve())
+        try:
+            exec(compile(source, module.__file__, "exec", dont_inherit=True), vars(module))
+        except Exception as error:
+            del sys.modules[name]
+            frames = traceback.extract_tb(error.__traceback__)
+            place = next((f" at line {at.lineno}" for at in reversed(frames) if at.filename == module.__file__), "")
+            raise BadInputError(f"the plugin {path} failed{place} with {type(error).__name__}: {error}") from error
+    return sys.modules[name]

@@ -1,0 +1,44 @@
+"""The pass `remove-dead`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from untranspose.ir import Graph, Model, Node
+from untranspose.passes.base import Context, Pass
+
+
+@dataclass
+class RemoveDead(Pass):
+    """Remove the nodes, weights and outputs of an If that no output depends on."""
+
+    name = "remove-dead"
+
+    def run(self, model: Model, context: Context) -> None:
+        _sweep(model.graph)
+
+
+def _sweep(graph: Graph) -> None:
+    for node in reversed(list(graph)):
+        # A node without outputs can only be there for what it does on the side.
+        if node.outputs and not any(value.uses for value in node.outputs):
+            graph.remove(node)
+            continue
+        if node.op == "If":
+            _drop_unread_outputs(node)
+        for inner in node.subgraphs:
+            _sweep(inner)
+    if graph.model.proto.training_info:  # its graphs read the weights by name
+        return
+    inputs = set(graph.inputs)
+    for value in [value for value in graph.initializers if not value.uses and value not in inputs]:
+        del graph.initializers[value]
+        graph.model.revision += 1
+
+
+def _drop_unread_outputs(node: Node) -> None:
+    kept = [position for position, value in enumerate(node.outputs) if value.uses]
+    if len(kept) < len(node.outputs) and all(len(branch.outputs) == len(node.outputs) for branch in node.subgraphs):
+        node.outputs = tuple(node.outputs[position] for position in kept)
+        for branch in node.subgraphs:
+            branch.sink.set_inputs([branch.sink.inputs[position] for position in kept])

@@ -1,0 +1,119 @@
+"""The text of a pass list, `a,b{option=value}`, read and written."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from untranspose.errors import BadInputError
+from untranspose.passes.base import Pass
+
+ONCE = "once"  # the option that every pass has: run it a single time, after the loop
+
+_ENTRY = re.compile(r"([^{},]+)(?:\{([^{}]*)\})?[\s,]*")
+_OPTION = re.compile(r"""([\w-]+)(?:\s*=\s*("[^"]*"|'[^']*'|[^\s,]+))?[\s,]*""")
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+def canonical(name: str) -> str:
+    """What is left of a name without letter case, spaces, hyphens and underscores."""
+    return re.sub(r"[\s_-]", "", name).lower()
+
+
+def choose(typed: str, names: Collection[str], kind: str) -> str:
+    """The one of `names` that `typed` stands for."""
+    known = {canonical(name): name for name in names}
+    wanted = canonical(typed)
+    if wanted in known:
+        return known[wanted]
+    close = [name for name in known if wanted and wanted in name] + difflib.get_close_matches(wanted, known)
+    advice = f"did you mean {known[close[0]]}?" if close else f"choose from {', '.join(names)}"
+    raise BadInputError(f"there is no {kind} named {typed.strip()!r}; {advice}")
+
+
+def read_spec(text: str) -> list[tuple[str, dict[str, str]]]:
+    """Each name in a pass list, with its options. An option without a value is true."""
+    entries = []
+    for name, inside in _split(_ENTRY, text):
+        options = {option: _unquoted(value or "true") for option, value in _split(_OPTION, inside)}
+        entries.append((name.strip(), options))
+    return entries
+
+
+def write_spec(each: Pass, once: bool = False) -> str:
+    """The text that makes this pass again."""
+    defaults = options_of(type(each))
+    values = {name: getattr(each, name) for name, default in defaults.items() if getattr(each, name) != default}
+    if once and not each.after_loop:
+        values[ONCE] = True
+    options = ",".join(f"{name}={_written(value)}" for name, value in values.items())
+    return f"{each.name}{{{options}}}" if options else each.name
+
+
+def options_of(kind: type[Pass]) -> dict[str, Any]:
+    """A pass's options with their defaults; `dataclasses.MISSING` where there is none."""
+    return {field.name: field.default for field in _fields(kind)}
+
+
+def configure(base: Pass | type[Pass], options: Mapping[str, str]) -> tuple[Pass, bool]:
+    """A pass with `options` applied, and whether it is to run once."""
+    kind = base if isinstance(base, type) else type(base)
+    types = {field.name: field.type for field in _fields(kind)} | {ONCE: bool}
+    values = {}
+    for typed, text in options.items():
+        name = choose(typed, types, f"option of {kind.name}")
+        values[name] = _converted(text, types[name], f"{name} of {kind.name}")
+    once = values.pop(ONCE, False)
+    if isinstance(base, Pass):
+        if not values:
+            return base, once
+        values = {name: getattr(base, name) for name in options_of(kind)} | values
+    try:
+        return kind(**values), once
+    except (TypeError, ValueError) as error:
+        raise BadInputError(f"cannot set up {kind.name}: {error}; write {kind.name}{{option=value}}") from error
+
+
+def _fields(kind: Any) -> list[dataclasses.Field[Any]]:
+    return [field for field in dataclasses.fields(kind) if field.init] if dataclasses.is_dataclass(kind) else []
+
+
+def _split(item: re.Pattern[str], text: str) -> list[tuple[str, ...]]:
+    items, rest = [], text.strip().lstrip(", ")
+    while rest:
+        match = item.match(rest)
+        if match is None:
+            raise BadInputError(f"cannot read the pass list at {rest!r}; write it as a,b{{option=value}}")
+        items.append(match.groups(""))
+        rest = rest[match.end() :]
+    return items
+
+
+def _converted(text: str, annotation: Any, what: str) -> Any:
+    """`text` as the field's type, whether the annotation is a type or, under postponed evaluation, a string."""
+    types = re.findall(r"\w+", annotation.__name__ if isinstance(annotation, type) else str(annotation))
+    if text.lower() == "none" and ("None" in types or "Optional" in types):
+        return None
+    if "bool" in types:
+        if text.lower() not in _TRUTH:
+            raise BadInputError(f"the option {what} is true or false, not {text!r}")
+        return _TRUTH[text.lower()]
+    try:
+        return float(text) if "float" in types else int(text) if "int" in types else text
+    except ValueError:
+        wanted = "a number" if "float" in types else "a whole number"
+        raise BadInputError(f"the option {what} is {wanted}, not {text!r}") from None
+
+
+def _written(value: object) -> str:
+    if not isinstance(value, str):
+        return str(value).lower()
+    quote = "" if re.fullmatch(r"[^\s,'\"]+", value) else "'" if '"' in value else '"'
+    return f"{quote}{value}{quote}"
+
+
+def _unquoted(text: str) -> str:
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] in "'\"" else text
