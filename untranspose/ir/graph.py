@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from untranspose.ir.tensor import Array, Tensor
 if TYPE_CHECKING:
     from untranspose.ir.sizes import Shape, Size
 
-# An int, a float, a str, a tuple of one of those, a Tensor, a Graph, or an AttributeProto that is not modelled.
+# An int, a float, a str, a Tensor, a Graph, a tuple of one of those, or an AttributeProto that is not modelled.
 Attribute = Any
 
 OUTPUTS = "<outputs>"
@@ -62,7 +63,7 @@ class Node:
     Edit it through its methods, which keep the links and tell inference what to look at again.
     """
 
-    __slots__ = ("attributes", "graph", "inputs", "name", "op", "outputs", "proto", "stale", "subgraphs")
+    __slots__ = ("attributes", "graph", "in_proto", "inputs", "name", "op", "outputs", "proto", "stale", "subgraphs")
 
     def __init__(self, graph: Graph, op: str, name: str = "") -> None:
         self.graph = graph
@@ -72,7 +73,8 @@ class Node:
         self.outputs: tuple[Value, ...] = ()  # one left out has the name ""
         self.attributes: Mapping[str, Attribute] = {}
         self.subgraphs: tuple[Graph, ...] = ()
-        self.proto: onnx.NodeProto | None = None  # as it came, for the fields that are not modelled
+        self.proto: onnx.NodeProto | None = None  # as it came, less tensors and graphs, for what is not modelled
+        self.in_proto: Mapping[str, Attribute] | None = None  # the attributes, if `proto` spells them out in full
         self.stale = True
 
     def __repr__(self) -> str:
@@ -120,7 +122,8 @@ class Node:
     def set_attributes(self, **changes: Attribute) -> None:
         """Set attributes; None removes one."""
         self.attributes = {name: new for name, new in {**self.attributes, **changes}.items() if new is not None}
-        self.subgraphs = tuple(graph for graph in self.attributes.values() if isinstance(graph, Graph))
+        items = (each for new in self.attributes.values() for each in (new if type(new) is tuple else (new,)))
+        self.subgraphs = tuple(graph for graph in items if isinstance(graph, Graph))
         for graph in self.subgraphs:
             graph.owner = self
         self.touch()
@@ -149,7 +152,10 @@ class Graph:
         self.owner = owner
         self.inputs: list[Value] = []
         self.initializers: dict[Value, Tensor] = {}
+        self.sparse_initializers: dict[Value, onnx.SparseTensorProto] = {}
         self.sink = Node(self, OUTPUTS)
+        # Past this many, the sink's inputs are no outputs: it only keeps what training or an annotation refers to.
+        self.output_count: int | None = None
         self.proto = onnx.GraphProto()  # the fields that are not modelled
         self.is_sorted = True
         self._nodes: dict[Node, None] = {}
@@ -175,7 +181,7 @@ class Graph:
 
     @property
     def outputs(self) -> list[Value]:
-        return list(filter(None, self.sink.inputs))
+        return list(filter(None, self.sink.inputs[: self.output_count]))
 
     @property
     def parent(self) -> Graph | None:
@@ -195,6 +201,10 @@ class Graph:
     def append(self, node: Node) -> None:
         self._nodes[node] = None
         node.touch()
+
+    def append_sorted(self, node: Node) -> None:
+        """Append while building a graph in order, which counts as no edit."""
+        self._nodes[node] = None
 
     def add_node(
         self, op: str, inputs: Iterable[Value | None], outputs: Sequence[str], /, **attributes: Attribute
@@ -269,6 +279,9 @@ class Model:
         self.opsets = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in proto.opset_import}
         self.ir_version = proto.ir_version
         self.revision = 0  # grows with every edit, which is how the pass manager sees one
+        self.loaded_revision = -1  # while `revision` equals this, the model is as it was read
+        self.source: Path | None = None
+        self.has_external_data = False
         self.names: dict[str, int] = {}  # every value name ever used, with the last suffix given to it
         self.graph = Graph(self)
 

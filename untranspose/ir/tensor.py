@@ -36,7 +36,7 @@ def element_bits(dtype: int) -> int:
 class Tensor:
     """Immutable data whose type and shape are known without reading it."""
 
-    __slots__ = ("_kept", "_read", "dtype", "shape")
+    __slots__ = ("__weakref__", "_kept", "_read", "dtype", "shape")
 
     def __init__(self, dtype: int, shape: tuple[int, ...], read: Callable[[], Array]) -> None:
         self.dtype = dtype

@@ -1,0 +1,251 @@
+"""From ONNX to the IR. The reader takes its proto apart, and what is left of each message is what passes through."""
+
+from __future__ import annotations
+
+import os
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, GraphProto, NodeProto
+
+from untranspose.errors import BadInputError
+from untranspose.ir import formats, limits
+from untranspose.ir.graph import Attribute, Graph, Model, Node, Value
+from untranspose.ir.protos import DEFAULT_DOMAINS, bulk_allocation, function_key, nested_nodes, op_name
+from untranspose.ir.stored import TensorReader
+from untranspose.ir.tensor import Tensor
+
+_AGAIN = "export the model again"
+_PLAIN: dict[int, Callable[[AttributeProto], Attribute]] = {
+    AttributeProto.INT: lambda proto: proto.i,
+    AttributeProto.INTS: lambda proto: tuple(proto.ints[:]),
+    AttributeProto.FLOAT: lambda proto: proto.f,
+    AttributeProto.FLOATS: lambda proto: tuple(proto.floats[:]),
+    AttributeProto.STRING: lambda proto: proto.s.decode(errors="surrogateescape"),
+    AttributeProto.STRINGS: lambda proto: tuple(text.decode(errors="surrogateescape") for text in proto.strings),
+}
+_LITERALS = {"value_int": np.int64, "value_ints": np.int64, "value_float": np.float32, "value_floats": np.float32}
+
+
+def load(source: str | os.PathLike[str] | onnx.ModelProto) -> Model:
+    """Read a model from a file or a proto, which is left as it is. External weights stay on disk."""
+    if isinstance(source, onnx.ModelProto):
+        proto = onnx.ModelProto()
+        proto.CopyFrom(source)
+        return _read_model(proto, None)
+    path = Path(source)
+    try:
+        return _read_model(formats.decode(formats.read_bytes(path), path), path.absolute())
+    except BadInputError as error:
+        raise BadInputError(f"{path}: {error}") from None
+
+
+def _read_model(proto: onnx.ModelProto, path: Path | None) -> Model:
+    if not proto.HasField("graph") or not proto.ir_version or (proto.ir_version >= 3 and not proto.opset_import):
+        lacking = "graph" if not proto.HasField("graph") else "opset" if proto.ir_version else "IR version"
+        raise BadInputError(f"it has no {lacking}, so it is cut off or no ONNX model; download or {_AGAIN}")
+    main = proto.graph
+    proto.ClearField("graph")
+    model = Model(proto)
+    reader = Reader(model, TensorReader(path))
+    reader.tensors.embed(proto)
+    for function in proto.functions:
+        for node in nested_nodes(function.node):
+            if op_name(node, reader.functions) == "Transpose":
+                for perm in node.attribute:
+                    if perm.name == "perm" and not perm.ref_attr_name:
+                        _require_permutation(tuple(perm.ints), f"in function {function.name!r}")
+    with bulk_allocation():
+        scope = reader.read_graph(model.graph, main, {}, 0)
+    _keep_side_references(model, scope)
+    model.source = path
+    model.has_external_data = bool(reader.tensors.files)
+    model.loaded_revision = model.revision
+    return model
+
+
+class Reader:
+    """Builds graphs and nodes of `model` from protos, which it consumes."""
+
+    def __init__(self, model: Model, tensors: TensorReader) -> None:
+        self.model = model
+        self.tensors = tensors
+        self.functions = {function_key(function): function for function in model.proto.functions}
+        self._call_sizes = limits.expanded_sizes(self.functions)
+        self._node_count = 0
+
+    def read_graph(self, graph: Graph, proto: GraphProto, outer: Mapping[str, Value], depth: int) -> dict[str, Value]:
+        """Fill `graph`, and return the values that it defines by name."""
+        limits.require_nesting(depth)
+        self._count(len(proto.node))
+        scope: dict[str, Value] = {}
+        for info in proto.input:
+            graph.inputs.append(self._define(scope, graph, info.name))
+            graph.inputs[-1].declared = info
+        self._read_initializers(graph, proto, scope)
+        self.read_nodes(graph, proto.node[:], scope, outer, depth)
+        outputs = [scope.get(info.name) or _find(outer, info.name, "the graph returns") for info in proto.output]
+        graph.sink.set_inputs(outputs)
+        for info in (*proto.output, *proto.value_info):
+            if (value := scope.get(info.name)) is not None and value.declared is None:
+                value.declared = info
+        for field in ("node", "input", "initializer", "sparse_initializer"):
+            proto.ClearField(field)
+        graph.proto = proto
+        iter(graph)  # sorts, and so finds cycles
+        return scope
+
+    def _read_initializers(self, graph: Graph, proto: GraphProto, scope: dict[str, Value]) -> None:
+        may_override = self.model.ir_version >= 4 or graph.owner is not None
+        variables = set(scope) if may_override else set()
+        for stored in proto.initializer:  # of two with one name the later counts, as in onnxruntime
+            name = stored.name
+            value = scope.get(name) or self._define(scope, graph, name)
+            graph.initializers[value] = tensor = self.tensors.read(stored)
+            if name not in variables:
+                value.tensor, value.dtype, value.shape = tensor, tensor.dtype, tensor.shape
+        for sparse in proto.sparse_initializer:
+            self.tensors.embed(sparse)
+            name = sparse.values.name
+            value = scope.get(name) or self._define(scope, graph, name)
+            graph.sparse_initializers[value] = sparse
+            graph.initializers.pop(value, None)
+            value.tensor = None
+            if name not in variables:
+                value.dtype, value.shape = sparse.values.data_type, tuple(sparse.dims)
+
+    def read_nodes(
+        self, graph: Graph, protos: Iterable[NodeProto], scope: dict[str, Value], outer: Mapping[str, Value], depth: int
+    ) -> None:
+        """Add nodes to `graph`. They read from `scope`, to which their outputs are added, and else from `outer`."""
+        was_sorted = graph.is_sorted
+        unlinked: list[tuple[Node, list[str]]] = []
+        holders: list[tuple[Node, NodeProto]] = []
+        for proto in protos:
+            node = Node(graph, self._op(proto), _text(proto.name))
+            node.proto = proto
+            names = proto.input[:]
+            try:
+                node.inputs = tuple([scope[name] if name else None for name in names])
+            except KeyError:
+                unlinked.append((node, names))
+            for position, value in enumerate(node.inputs):
+                if value is not None:
+                    value.uses[node, position] = None
+            node.outputs = tuple([self._define(scope, graph, name, node) for name in proto.output[:]])
+            if not node.outputs and "::" not in node.op:
+                raise BadInputError(f"{node.op} {node.label!r} has no output; {_AGAIN}")
+            if self._read_attributes(node, proto):
+                holders.append((node, proto))
+            graph.append_sorted(node)
+        visible = ChainMap(scope, outer)  # type: ignore[arg-type]
+        for node, names in unlinked:
+            reader = f"{node.op} {node.label!r} reads"
+            node.set_inputs([_find(visible, name, reader) if name else None for name in names])
+        for node, proto in holders:
+            self._read_subgraphs(node, proto, visible, depth + 1)
+        graph.is_sorted = was_sorted and not unlinked and not holders
+
+    def _op(self, proto: NodeProto) -> str:
+        op = proto.op_type
+        if self.functions:
+            self._count(self._call_sizes.get(function_key(proto), 0))
+        elif proto.domain in DEFAULT_DOMAINS and not proto.overload and isinstance(op, str) and op.isalnum():
+            return op
+        if not op or not isinstance(op, str):
+            raise BadInputError(f"node {proto.name!r} names no operator; {_AGAIN}")
+        return op_name(proto, self.functions)
+
+    def _read_attributes(self, node: Node, proto: NodeProto) -> bool:
+        """Read all but the subgraphs, and say whether there are any."""
+        attributes: dict[str, Attribute] = {}
+        node.attributes = node.in_proto = attributes
+        has_subgraphs = False
+        for attribute in proto.attribute[:]:
+            kind = attribute.type
+            if kind in _PLAIN:
+                attributes[attribute.name] = _PLAIN[kind](attribute)
+            elif kind == AttributeProto.TENSOR:
+                attributes[attribute.name] = self.tensors.read(attribute.t)
+                attribute.ClearField("t")
+                node.in_proto = None
+            elif kind == AttributeProto.UNDEFINED:
+                raise BadInputError(f"attribute {attribute.name!r} of {node.op} {node.label!r} has no type; {_AGAIN}")
+            else:
+                attributes[attribute.name] = attribute
+                if kind == AttributeProto.GRAPH or attribute.graphs:
+                    has_subgraphs, node.in_proto = True, None
+                else:
+                    self.tensors.embed(attribute)
+        if node.op == "Transpose" and "perm" in attributes:
+            _require_permutation(attributes["perm"], repr(node.label))
+        elif node.op == "Constant" and len(attributes) == 1:
+            [(name, data)] = attributes.items()
+            if name in _LITERALS and not isinstance(data, Tensor | AttributeProto):
+                data = Tensor.of(np.array(data, _LITERALS[name]))
+            if isinstance(data, Tensor):
+                node.output.tensor, node.output.dtype, node.output.shape = data, data.dtype, data.shape
+        return has_subgraphs
+
+    def _read_subgraphs(self, node: Node, proto: NodeProto, outer: Mapping[str, Value], depth: int) -> None:
+        for attribute in proto.attribute:
+            is_single = attribute.type == AttributeProto.GRAPH
+            protos = [attribute.g] if is_single else attribute.graphs[:]
+            graphs = tuple(Graph(self.model, node) for _ in protos)
+            if graphs:
+                attribute.ClearField("g" if is_single else "graphs")
+                for graph, body in zip(graphs, protos, strict=True):
+                    self.read_graph(graph, body, outer, depth)
+                node.set_attributes(**{attribute.name: graphs[0] if is_single else graphs})
+
+    def _define(self, scope: dict[str, Value], graph: Graph, name: str, producer: Node | None = None) -> Value:
+        value = Value(graph, _text(name), producer)
+        if name:
+            if name in scope:
+                raise BadInputError(f"the value {name!r} is defined twice; give each value a name of its own")
+            scope[name] = value
+            self.model.names.setdefault(value.name, 0)
+        return value
+
+    def _count(self, nodes: int) -> None:
+        self._node_count += nodes
+        limits.require_node_count(self._node_count)
+
+
+def _text(name: str | bytes) -> str:
+    """Protobuf hands over a name that is not UTF-8 as bytes."""
+    return name if isinstance(name, str) else name.decode(errors="backslashreplace")
+
+
+def _find(scope: Mapping[str, Value], name: str, reader: str) -> Value:
+    if name not in scope:
+        raise BadInputError(f"{reader} {name!r}, which no node, input or initializer defines; {_AGAIN}")
+    return scope[name]
+
+
+def _require_permutation(perm: Attribute, where: str) -> None:
+    if not isinstance(perm, tuple) or set(perm) != set(range(len(perm))) or (perm and type(perm[0]) is not int):
+        shown = list(perm) if isinstance(perm, tuple) else "that is no list"
+        raise BadInputError(f"Transpose {where} has a bad perm {shown}; it must name each axis once, counting from 0")
+
+
+def _keep_side_references(model: Model, scope: Mapping[str, Value]) -> None:
+    """Have the sink hold the values that training and quantization annotations name, so that no pass drops them."""
+    graph = model.graph
+    names = [entry.value for note in graph.proto.quantization_annotation for entry in note.quant_parameter_tensor_names]
+    for training in model.proto.training_info:
+        names += [name for node in nested_nodes(training.algorithm.node) for name in node.input]
+        names += [info.name for info in training.algorithm.output]
+        for binding in (*training.initialization_binding, *training.update_binding):
+            names += [binding.key, binding.value]
+            if binding.key in scope:  # training changes it, so it is no constant
+                scope[binding.key].tensor = None
+        defined = [name for node in nested_nodes(training.algorithm.node) for name in node.output]
+        for name in (*defined, *(entry.name for entry in (*training.algorithm.input, *training.algorithm.initializer))):  # type: ignore[attr-defined]
+            model.names.setdefault(name, 0)
+    if kept := [scope[name] for name in dict.fromkeys(names) if name in scope]:
+        graph.output_count = len(graph.sink.inputs)
+        graph.sink.set_inputs([*graph.sink.inputs, *kept])

@@ -1,0 +1,239 @@
+"""Writing a model and its data file so that, whenever the process stops, the path holds a whole model."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import shutil
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import onnx
+from onnx import TensorProto
+
+from untranspose.errors import BadInputError
+from untranspose.ir import formats
+from untranspose.ir.graph import Model
+from untranspose.ir.protos import nested_tensors
+from untranspose.ir.stored import DataFile, StoredTensor, raw_chunks, write_header, write_inline
+from untranspose.ir.tensor import Tensor
+from untranspose.ir.write import to_proto
+
+# Smaller tensors stay in the model: shape inference in runtimes cannot read external ones.
+_MIN_EXTERNAL_BYTES = 1024
+_MAX_INLINE_BYTES = 1_900_000_000  # leaves room for the nodes below protobuf's 2 GB
+
+
+def save(model: Model, path: str | os.PathLike[str], weights: SharedWeights | None = None) -> int:
+    """Write `model` in the format that the extension names, and return the bytes on disk, data file included.
+
+    A model that came with external data, or needs it, gets the file `<path>.data`, unless `weights` takes its data.
+    """
+    path = Path(path)
+    try:
+        target = path.parent.resolve() / path.name
+        _require_replaceable(target, model)
+        with ExitStack() as cleanup:
+            if weights is not None:
+                proto, data_size = weights.add(model, target)
+            elif (is_too_large := _inline_bytes(model) > _MAX_INLINE_BYTES) or model.has_external_data:
+                return _save_with_data(model, target, is_too_large, cleanup)
+            else:
+                proto, data_size = to_proto(model), 0
+            return data_size + _install(_draft(proto, target, cleanup), target)
+    except OSError as error:
+        cause = error.strerror if path.parent.is_dir() else "its folder does not exist"
+        raise BadInputError(f"cannot write {path} ({cause}); choose another place for it") from None
+
+
+def size_on_disk(path: str | os.PathLike[str]) -> int:
+    """The bytes of a model's file and of the data files that it names."""
+    path = Path(path)
+    return path.stat().st_size + sum(file.stat().st_size for file in _data_files(path) if file.is_file())
+
+
+class SharedWeights:
+    """One data file for all the models saved into a folder, in which each large tensor is stored once."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder)
+        self._path: Path | None = None
+        self._offsets: weakref.WeakKeyDictionary[Tensor, int] = weakref.WeakKeyDictionary()
+
+    def add(self, model: Model, target: Path) -> tuple[onnx.ModelProto, int]:
+        """Store what is new of the weights. Returns the model that refers to them, and the data file's size."""
+        if not any(map(_is_large, _weights(model))):
+            return to_proto(model), 0
+        if self._path is None:
+            self._path = _free_data_path(self.folder.resolve() / "weights", model)
+            if self._path.exists():
+                DataFile.hold_readers_of(self._path)
+            self._path.unlink(missing_ok=True)
+        with self._path.open("ab") as stream:
+            data = _DataWriter(stream, self._path.relative_to(target.parent).as_posix(), self._offsets, True)
+            return to_proto(model, data.write), stream.tell()
+
+
+class _DataWriter:
+    """Streams large tensors to a data file, one at a time."""
+
+    def __init__(
+        self, stream: BinaryIO, location: str, offsets: weakref.WeakKeyDictionary[Tensor, int], moves_inline: bool
+    ) -> None:
+        self.stream = stream
+        self.location = location
+        self.offsets = offsets
+        self.moves_inline = moves_inline  # whether tensors that came inside the model go out as well
+        self.locations: list[onnx.StringStringEntryProto] = []
+
+    def write(self, tensor: Tensor, out: TensorProto) -> None:
+        if not _is_large(tensor) or (_came_inline(tensor) and not self.moves_inline):
+            write_inline(tensor, out)
+            return
+        if tensor not in self.offsets:
+            alignment = 4096 if tensor.nbytes >= 1 << 20 else 64  # runtimes map the file and use it in place
+            self.stream.write(bytes(-self.stream.tell() % alignment))
+            offset = self.stream.tell()
+            self.stream.writelines(raw_chunks(tensor))
+            self.offsets[tensor] = offset
+        write_header(tensor, out)
+        out.data_location = TensorProto.EXTERNAL
+        self.locations.append(out.external_data.add(key="location", value=self.location))
+        out.external_data.add(key="offset", value=str(self.offsets[tensor]))
+        out.external_data.add(key="length", value=str(tensor.nbytes))
+
+    def relocate(self, location: str) -> None:
+        for entry in self.locations:
+            entry.value = location
+
+
+def _save_with_data(model: Model, target: Path, moves_inline: bool, cleanup: ExitStack) -> int:
+    data_path = _free_data_path(target, model)
+    with _temporary(data_path, cleanup) as (draft_data, stream):
+        data = _DataWriter(stream, data_path.name, weakref.WeakKeyDictionary(), moves_inline)
+        proto = to_proto(model, data.write)
+    draft = _draft(proto, target, cleanup)
+    if not data.locations:
+        return _install(draft, target)
+    if data_path.exists():
+        DataFile.hold_readers_of(data_path)
+        if target.exists():
+            # The old model may read `data_path`, and two files cannot be swapped at once. So a stand-in takes
+            # its place first, which reads the new data under a second name.
+            second_name = _spare_name(data_path)
+            try:
+                _link_or_copy(draft_data, second_name)
+                data.relocate(second_name.name)
+                _install(_draft(proto, target, cleanup), target)
+            except (OSError, BadInputError):
+                second_name.unlink(missing_ok=True)
+                raise
+            size = _install(draft_data, data_path) + _install(draft, target)
+            second_name.unlink()
+            return size
+    return _install(draft_data, data_path) + _install(draft, target)
+
+
+def _link_or_copy(source: Path, name: Path) -> None:
+    try:
+        name.hardlink_to(source)
+    except OSError:  # not every file system has links
+        shutil.copyfile(source, name)
+
+
+def _spare_name(path: Path) -> Path:
+    return path.with_name(f".untranspose-{os.urandom(6).hex()}.tmp")
+
+
+@contextmanager
+def _temporary(path: Path, cleanup: ExitStack) -> Iterator[tuple[Path, BinaryIO]]:
+    """A new file that is to become `path`, with the permissions that `path` has."""
+    draft = _spare_name(path)
+    with draft.open("xb") as stream:
+        cleanup.callback(draft.unlink, missing_ok=True)
+        if path.exists():
+            shutil.copymode(path, draft)
+        yield draft, stream
+        stream.flush()
+        os.fsync(stream.fileno())
+
+
+def _draft(proto: onnx.ModelProto, target: Path, cleanup: ExitStack) -> Path:
+    with _temporary(target, cleanup) as (draft, stream):
+        stream.write(formats.encode(proto, target))
+    return draft
+
+
+def _install(draft: Path, path: Path) -> int:
+    """Move `draft` into place and return its size. A link at `path` is replaced, and what it led to is left."""
+    size = draft.stat().st_size
+    draft.replace(path)
+    return size
+
+
+def _require_replaceable(target: Path, model: Model) -> None:
+    if target.exists() and not target.is_file():
+        raise BadInputError(f"cannot write {target}: it is a folder or a device; name a file, such as model.onnx")
+    if target.exists() and model.has_external_data and model.source and _reads(model.source, target):
+        raise BadInputError(f"cannot write {target}: it holds the weights of {model.source}; choose another name")
+
+
+def _free_data_path(target: Path, model: Model) -> Path:
+    """`<target>.data`, or the first of `<target>.1.data` and so on that no other model needs."""
+    numbered = (f"{target.name}.{number}.data" for number in itertools.count(1))
+    paths = map(target.with_name, itertools.chain([f"{target.name}.data"], numbered))
+    return next(path for path in paths if not path.exists() or (path.is_file() and not _is_needed(path, target, model)))
+
+
+def _is_needed(data_path: Path, target: Path, model: Model) -> bool:
+    """Whether a model other than the one at `target` reads `data_path`: the input, or a neighbour such as a backup."""
+    others = [path for path in sorted(target.parent.iterdir()) if _may_be_model(path)]
+    if model.source is not None:
+        others.append(model.source.parent.resolve() / model.source.name)
+    return any(_reads(path, data_path) for path in others if target not in (path, Path(os.path.realpath(path))))
+
+
+def _may_be_model(path: Path) -> bool:
+    name = path.name.lower()
+    return (formats.format_of(path) is not None or ".onnx" in name) and not name.endswith("data") and path.is_file()
+
+
+def _reads(model_path: Path, data_path: Path) -> bool:
+    try:
+        return any(data_path in (file, file.resolve()) for file in _data_files(model_path))
+    except (BadInputError, OSError, ValueError):  # what cannot be read as a model needs no data
+        return False
+
+
+def _data_files(path: Path) -> list[Path]:
+    data = formats.read_bytes(path)
+    if b"location" not in data:
+        return []
+    tensors = (each for each in nested_tensors(formats.decode(data, path)) if each.data_location == each.EXTERNAL)
+    locations = (entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location")
+    folder = path.parent.resolve()
+    return list(dict.fromkeys(folder / location for location in locations))
+
+
+def _weights(model: Model) -> Iterable[Tensor]:
+    for graph in model.graphs():
+        yield from graph.initializers.values()
+        for node in graph:
+            if node.op == "Constant" and isinstance(tensor := node.attributes.get("value"), Tensor):
+                yield tensor
+
+
+def _inline_bytes(model: Model) -> int:
+    """What the weights would take inside the model, if only those of an external-data model that must did."""
+    return sum(tensor.nbytes for tensor in _weights(model) if _came_inline(tensor) or not model.has_external_data)
+
+
+def _came_inline(tensor: Tensor) -> bool:
+    return isinstance(tensor, StoredTensor) and tensor.region is None
+
+
+def _is_large(tensor: Tensor) -> bool:
+    return tensor.dtype != TensorProto.STRING and tensor.nbytes >= _MIN_EXTERNAL_BYTES

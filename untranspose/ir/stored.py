@@ -1,0 +1,235 @@
+"""Tensors as a file holds them: inside the model, or in a data file beside it."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO, ClassVar, NamedTuple
+
+import numpy as np
+from google.protobuf.message import Message
+from onnx import TensorProto, helper, numpy_helper
+
+from untranspose.errors import BadInputError
+from untranspose.ir.formats import LFS_POINTER
+from untranspose.ir.protos import nested_tensors
+from untranspose.ir.tensor import Array, Tensor, element_bits
+
+_CHUNK_BYTES = 4 << 20
+_FIELDS = {dtype: helper.tensor_dtype_to_field(dtype) for dtype in helper.get_all_tensor_dtypes()}
+_DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data")
+
+
+class DataFile:
+    """A file of external data. It is open only while it is read, as a model may have thousands."""
+
+    in_use: ClassVar[weakref.WeakSet[DataFile]] = weakref.WeakSet()
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        status = path.stat()
+        self.size = status.st_size
+        self._version = _version(status)
+        self._held: BinaryIO | None = None
+        self._lock = threading.Lock()
+        DataFile.in_use.add(self)
+
+    @staticmethod
+    def hold_readers_of(path: Path) -> None:
+        """Open `path` for the models in memory that read it, so that they outlive its being replaced."""
+        for file in list(DataFile.in_use):
+            if file.path == path and file._held is None:
+                file._held = path.open("rb")
+                weakref.finalize(file, file._held.close)
+
+    def read(self, offset: int, length: int) -> bytes:
+        try:
+            with self._open() as stream:
+                if _version(os.fstat(stream.fileno())) == self._version:
+                    stream.seek(offset)
+                    return stream.read(length)
+        except OSError as error:
+            raise BadInputError(f"cannot read data file {self.path} ({error.strerror}); restore it") from None
+        raise BadInputError(f"data file {self.path} changed after the model was loaded; load the model again")
+
+    @contextmanager
+    def _open(self) -> Iterator[BinaryIO]:
+        if self._held is None:
+            with self.path.open("rb") as stream:
+                yield stream
+        else:
+            with self._lock:
+                yield self._held
+
+
+def _version(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+class Region(NamedTuple):
+    file: DataFile
+    offset: int
+    length: int
+
+
+class StoredTensor(Tensor):
+    """A tensor that was read, and is written back as it came. With a `region`, `proto` holds all but the data."""
+
+    __slots__ = ("proto", "region")
+
+    def __init__(self, proto: TensorProto, region: Region | None = None) -> None:
+        super().__init__(proto.data_type, tuple(proto.dims[:]), partial(_to_array, proto, region))
+        self.proto = proto
+        self.region = region
+
+
+def _to_array(proto: TensorProto, region: Region | None) -> Array:
+    dtype, shape = proto.data_type, proto.dims[:]
+    if region is not None:
+        data = region.file.read(region.offset, region.length)
+        if element_bits(dtype) >= 8:
+            return np.frombuffer(data, helper.tensor_dtype_to_np_dtype(dtype).newbyteorder("<")).reshape(shape)
+        proto = TensorProto(data_type=dtype, dims=shape, raw_data=data)
+    try:
+        return numpy_helper.to_array(proto)
+    except ValueError as error:
+        raise BadInputError(f"cannot read tensor {proto.name!r} ({error}); export the model again") from None
+
+
+class TensorReader:
+    """Checks each tensor of one model against the data that is really there, without reading that."""
+
+    def __init__(self, model_path: Path | None) -> None:
+        self.model_path = model_path
+        self.files: dict[str, DataFile] = {}
+
+    def read(self, proto: TensorProto) -> StoredTensor:
+        tensor = StoredTensor(proto)
+        if tensor.dtype not in _FIELDS or min(tensor.shape, default=0) < 0:
+            raise BadInputError(
+                f"tensor {proto.name!r} has an unknown type ({tensor.dtype}) or a bad shape ({list(tensor.shape)}); "
+                "upgrade the onnx package, or export the model again"
+            )
+        is_raw = proto.HasField("raw_data")
+        if proto.data_location == TensorProto.EXTERNAL:
+            region = None if is_raw and self.model_path is None else self._locate(proto, tensor.nbytes)
+            proto.ClearField("external_data")
+            proto.ClearField("data_location")
+            if region is not None:
+                return StoredTensor(proto, region)
+        if is_raw and tensor.dtype != TensorProto.STRING:
+            found, needed, unit = len(proto.raw_data), tensor.nbytes, "bytes"
+        else:
+            found, needed, unit = len(getattr(proto, _FIELDS[tensor.dtype])), _entries(tensor), "entries"
+        if found != needed:
+            raise BadInputError(
+                f"tensor {proto.name!r} of shape {list(tensor.shape)} needs {needed:,} {unit} of data "
+                f"but has {found:,}; export the model again"
+            )
+        return tensor
+
+    def embed(self, message: Message) -> None:
+        """Pull in the external data of a part of the model that is only passed through."""
+        for proto in nested_tensors(message):
+            if proto.data_location == TensorProto.EXTERNAL and (region := self.read(proto).region):
+                proto.raw_data = region.file.read(region.offset, region.length)
+
+    def _locate(self, proto: TensorProto, needed: int) -> Region:
+        entries = {entry.key: entry.value for entry in proto.external_data}
+        location = entries.get("location", "")
+        if location not in self.files:
+            self.files[location] = self._find(location)
+        file = self.files[location]
+        try:
+            offset, length = int(entries.get("offset", 0)), int(entries.get("length", 0)) or needed
+        except ValueError:
+            offset = length = -1
+        if offset < 0 or length < needed or proto.data_type == TensorProto.STRING:
+            raise BadInputError(
+                f"tensor {proto.name!r} has a bad offset or length in data file {location!r}; export the model again"
+            )
+        if offset + needed > file.size:
+            raise BadInputError(
+                f"data file {location!r} is cut short: it has {file.size:,} bytes, and tensor {proto.name!r} ends at "
+                f"{offset + needed:,}; download or export it again"
+            )
+        return Region(file, offset, needed)
+
+    def _find(self, location: str) -> DataFile:
+        if self.model_path is None:
+            raise BadInputError(
+                f"the ModelProto's weights are in data file {location!r}, in a folder that it does not know; "
+                "pass the model's path, or load it with its external data"
+            )
+        if not isinstance(location, str) or not location or "\0" in location:
+            raise BadInputError(f"{location!r} is no name for a data file; export the model again")
+        folder = self.model_path.parent
+        path = Path(os.path.realpath(folder / location))
+        # In a Hugging Face cache the model and its data are both links, into one other folder.
+        is_inside = path.is_relative_to(folder.resolve()) or path.parent == self.model_path.resolve().parent
+        if not is_inside or Path(location).anchor or Path(os.path.normpath(location)).parts[:1] == ("..",):
+            raise BadInputError(
+                f"data file {location!r} is outside the model's folder, or a link that leads out of it; "
+                "put the file itself beside the model, and name it by a relative location"
+            )
+        try:
+            if not path.is_file():
+                raise BadInputError(f"data file {location!r} is missing; put it beside the model, in {folder}")
+            file = DataFile(path)
+        except OSError as error:
+            raise BadInputError(
+                f"cannot read data file {location!r} ({error.strerror}); check its permissions"
+            ) from None
+        if file.read(0, len(LFS_POINTER)) == LFS_POINTER:
+            raise BadInputError(f"data file {location!r} is a Git LFS pointer; fetch it with `git lfs pull`")
+        return file
+
+
+def _entries(tensor: Tensor) -> int:
+    """How many entries the typed field of a TensorProto has for this tensor."""
+    if tensor.dtype in (TensorProto.COMPLEX64, TensorProto.COMPLEX128):
+        return 2 * tensor.size
+    return tensor.nbytes if element_bits(tensor.dtype) in (2, 4) else tensor.size
+
+
+def raw_chunks(tensor: Tensor) -> Iterator[bytes]:
+    """The tensor as `raw_data`, in pieces, so that no second copy of a large one is made."""
+    if isinstance(tensor, StoredTensor) and tensor.region is not None:
+        file, offset, length = tensor.region
+        for start in range(0, length, _CHUNK_BYTES):
+            yield file.read(offset + start, min(_CHUNK_BYTES, length - start))
+    elif element_bits(tensor.dtype) < 8:
+        yield numpy_helper.from_array(tensor.numpy()).raw_data
+    else:
+        array = np.atleast_1d(tensor.numpy().squeeze())
+        rows = max(1, len(array) * _CHUNK_BYTES // max(array.nbytes, 1))
+        for start in range(0, len(array), rows):
+            yield numpy_helper.tobytes_little_endian(array[start : start + rows])
+
+
+def write_header(tensor: Tensor, out: TensorProto) -> None:
+    """Write all of a tensor but its data."""
+    if isinstance(tensor, StoredTensor):
+        header = TensorProto()  # a message of its own, as clearing a field does not free its memory
+        header.CopyFrom(tensor.proto)
+        for field in _DATA_FIELDS:
+            header.ClearField(field)  # type: ignore[arg-type]
+        out.CopyFrom(header)
+    else:
+        out.data_type = tensor.dtype
+        out.dims.extend(tensor.shape)
+
+
+def write_inline(tensor: Tensor, out: TensorProto) -> None:
+    if isinstance(tensor, StoredTensor) and tensor.region is None:
+        out.CopyFrom(tensor.proto)
+    elif tensor.dtype == TensorProto.STRING:
+        out.CopyFrom(numpy_helper.from_array(tensor.numpy()))
+    else:
+        write_header(tensor, out)
+        out.raw_data = b"".join(raw_chunks(tensor))

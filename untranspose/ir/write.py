@@ -1,0 +1,213 @@
+"""From the IR to ONNX."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, ValueInfoProto, helper
+
+from untranspose.ir.declarations import DeclarationJudge, declare
+from untranspose.ir.graph import Attribute, Graph, Model, Node, Value
+from untranspose.ir.protos import bulk_allocation, function_key, op_name
+from untranspose.ir.stored import write_inline
+from untranspose.ir.tensor import Tensor
+
+WriteWeight = Callable[[Tensor, TensorProto], None]
+
+
+def to_proto(model: Model, write_weight: WriteWeight = write_inline) -> onnx.ModelProto:
+    """The model as one message, with its weights inside unless `write_weight` puts them elsewhere."""
+    out = onnx.ModelProto()
+    out.CopyFrom(model.proto)
+    out.ir_version = model.ir_version
+    imported = Model(model.proto).opsets
+    out.opset_import.extend(helper.make_opsetid(*pair) for pair in model.opsets.items() if pair[0] not in imported)
+    with bulk_allocation():
+        _Writer(model, write_weight).write_graph(model.graph, out.graph, [])
+    return out
+
+
+def defined_values(graph: Graph) -> Iterator[Value]:
+    """The named values that a graph itself defines, each once."""
+    yield from dict.fromkeys([*graph.inputs, *graph.initializers, *graph.sparse_initializers])
+    yield from (value for node in graph for value in node.outputs if value.name)
+
+
+class _Writer:
+    def __init__(self, model: Model, write_weight: WriteWeight) -> None:
+        self.model = model
+        self.write_weight = write_weight
+        self.is_edited = model.revision != model.loaded_revision
+        self.functions = {function_key(function) for function in model.proto.functions}
+        self.judge = DeclarationJudge(model)
+        self.renamed: dict[Value, str] = {}
+        self.suffixes = itertools.count(1)
+
+    def name(self, value: Value) -> str:
+        return self.renamed.get(value, value.name)
+
+    def write_graph(self, graph: Graph, out: GraphProto, outer: list[Mapping[str, Value]]) -> None:
+        out.CopyFrom(graph.proto)
+        scope = {value.name: value for value in defined_values(graph)} if self.is_edited else {}
+        if outer:
+            self._rename_shadows(scope, outer)
+        for value in graph.inputs:
+            self._write_declaration(value, value.declared, out.input.add())
+        for value, tensor in graph.initializers.items():
+            initializer = out.initializer.add()
+            self.write_weight(tensor, initializer)
+            initializer.name = self.name(value)
+        for value, sparse in graph.sparse_initializers.items():
+            out.sparse_initializer.append(sparse)
+            out.sparse_initializer[-1].values.name = self.name(value)
+        add_node, scopes = out.node.add, [*outer, scope]
+        for node in graph:
+            self._write_node(node, add_node(), scopes)
+        self._write_outputs(graph, out)
+        if self.is_edited:
+            out.name = out.name or "graph"
+            self._write_value_info(graph, scope, out)
+            self._write_annotations(graph, scopes[-1], out)
+
+    def _rename_shadows(self, scope: Mapping[str, Value], outer: list[Mapping[str, Value]]) -> None:
+        """After edits, an inner value named like an outer one could hide it from a node that has come to read it."""
+        for name, value in scope.items():
+            if any(name in names for names in outer):
+                fresh = (f"{name}_{suffix}" for suffix in self.suffixes)
+                self.renamed[value] = next(name for name in fresh if name not in self.model.names)
+
+    def _write_declaration(self, value: Value, declared: ValueInfoProto | None, out: ValueInfoProto) -> None:
+        if declared is None:
+            declare(value, out)
+        else:
+            out.CopyFrom(declared)
+        out.name = self.name(value)
+
+    def _write_outputs(self, graph: Graph, out: GraphProto) -> None:
+        del out.output[:]
+        originals = {info.name: info for info in graph.proto.output}
+        inputs = set(graph.inputs)
+        for value in graph.outputs:
+            declared = value.declared
+            if value.graph is not graph or (value in inputs and declared is not None):  # declared in another role
+                declared = originals.get(value.name, declared)
+            info = out.output.add()
+            self._write_declaration(value, declared, info)
+            # The model's own outputs are its interface. A subgraph's size the buffers that a runtime sets aside.
+            if self.is_edited and graph.owner is not None and not self.judge.holds(info, value):
+                declare(value, info)
+
+    def _write_value_info(self, graph: Graph, scope: Mapping[str, Value], out: GraphProto) -> None:
+        del out.value_info[:]
+        interface = {*graph.inputs, *graph.outputs}
+        for value in scope.values():
+            declared = value.declared
+            if declared is None or value in interface:
+                continue
+            holds = self.judge.holds(declared, value)
+            if holds or declared.doc_string or declared.metadata_props:
+                info = out.value_info.add()
+                self._write_declaration(value, declared, info)
+                if not holds:
+                    declare(value, info)
+
+    def _write_annotations(self, graph: Graph, scope: Mapping[str, Value], out: GraphProto) -> None:
+        """Keep the quantization annotations whose tensors are all still there."""
+        del out.quantization_annotation[:]
+        for note in graph.proto.quantization_annotation:
+            names = [note.tensor_name, *(entry.value for entry in note.quant_parameter_tensor_names)]
+            if all(name in scope and scope[name] not in self.renamed for name in names):
+                out.quantization_annotation.append(note)
+
+    def _write_node(self, node: Node, out: NodeProto, scopes: list[Mapping[str, Value]]) -> None:
+        proto, renamed = node.proto, self.renamed
+        inputs = ["" if value is None else renamed.get(value, value.name) for value in node.inputs]
+        if proto is None:
+            while inputs and not inputs[-1]:
+                inputs.pop()
+        else:
+            out.CopyFrom(proto)
+            out.ClearField("input")
+            out.ClearField("output")
+        out.input.extend(inputs)
+        out.output.extend([renamed.get(value, value.name) for value in node.outputs])
+        if node.name or out.name:
+            out.name = node.name
+        if node.op != out.op_type or out.domain:
+            self._write_op(node.op, out)
+        if node.attributes is not node.in_proto:
+            originals = {} if proto is None else {attribute.name: attribute for attribute in proto.attribute}
+            out.ClearField("attribute")
+            for name, content in node.attributes.items():
+                self._write_attribute(node, name, content, originals.get(name), out.attribute.add(), scopes)
+
+    def _write_op(self, op: str, out: NodeProto) -> None:
+        if not out.op_type or op != op_name(out, self.functions):
+            domain, _, out.op_type = op.rpartition("::")
+            out.ClearField("overload")
+            out.ClearField("domain")
+            if domain:
+                out.domain = domain
+
+    def _write_attribute(
+        self,
+        node: Node,
+        name: str,
+        content: Attribute,
+        original: AttributeProto | None,
+        out: AttributeProto,
+        scopes: list[Mapping[str, Value]],
+    ) -> None:
+        if isinstance(content, list | np.ndarray):
+            content = tuple(content)
+        if type(content) is int and (original is None or original.type == AttributeProto.INT):
+            out.type, out.i = AttributeProto.INT, content
+        elif isinstance(content, Tensor):
+            out.type = AttributeProto.TENSOR
+            # Runtimes read external data for a Constant, but not for the attributes of other operators.
+            (self.write_weight if node.op == "Constant" else write_inline)(content, out.t)
+        elif isinstance(content, Graph):
+            out.type = AttributeProto.GRAPH
+            self.write_graph(content, out.g, scopes)
+        elif isinstance(content, AttributeProto):
+            out.CopyFrom(content)
+        elif isinstance(content, tuple) and content and isinstance(content[0], Graph):
+            out.type = AttributeProto.GRAPHS
+            for graph in content:
+                self.write_graph(graph, out.graphs.add(), scopes)
+        else:
+            _write_plain(content, original, out)
+        out.name = name
+        if original is not None and original.HasField("doc_string"):
+            out.doc_string = original.doc_string
+
+
+def _write_plain(content: Attribute, original: AttributeProto | None, out: AttributeProto) -> None:
+    """Write numbers or strings. Where Python's types leave it open, as for an empty list, the type stays as it was."""
+    is_list = isinstance(content, tuple)
+    items = content if is_list else (content,)
+    was = AttributeProto.UNDEFINED if original is None else original.type
+    if isinstance(items[0], str | bytes) if items else was == AttributeProto.STRINGS:
+        texts = [item.encode(errors="surrogateescape") if isinstance(item, str) else item for item in items]
+        if is_list:
+            out.type = AttributeProto.STRINGS
+            out.strings.extend(texts)
+        else:
+            out.type, out.s = AttributeProto.STRING, texts[0]
+    elif was in (AttributeProto.FLOAT, AttributeProto.FLOATS) or any(isinstance(item, _REAL) for item in items):
+        if is_list:
+            out.type = AttributeProto.FLOATS
+            out.floats.extend(map(float, items))
+        else:
+            out.type, out.f = AttributeProto.FLOAT, float(content)
+    elif is_list:
+        out.type = AttributeProto.INTS
+        out.ints.extend(map(int, items))
+    else:
+        out.type, out.i = AttributeProto.INT, int(content)
+
+
+_REAL = (float, np.floating)
