@@ -1,1 +1,15 @@
-"""Proving with onnxruntime that two models agree."""
+"""Proof by running: test inputs, onnxruntime, comparison, and the pass at fault."""
+
+from untranspose.verify.options import VerifyOptions, parse_test_shapes, read_test_data
+from untranspose.verify.reference import Reference, verify_models
+from untranspose.verify.result import OutputCheck, Verification
+
+__all__ = [
+    "OutputCheck",
+    "Reference",
+    "Verification",
+    "VerifyOptions",
+    "parse_test_shapes",
+    "read_test_data",
+    "verify_models",
+]

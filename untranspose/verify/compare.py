@@ -1,0 +1,179 @@
+"""Whether two results are the same, up to rounding."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from untranspose.ir.tensor import Array
+
+# The error allowed, as a share of the element itself and of the scale around it. Coarsest type first.
+_SHARES: dict[int, tuple[float, float]] = {
+    TensorProto.BFLOAT16: (2e-2, 4e-2),
+    TensorProto.FLOAT16: (2e-3, 1e-2),
+    TensorProto.FLOAT: (1e-5, 1e-4),
+    TensorProto.DOUBLE: (1e-11, 1e-10),
+}
+_NOISE_FACTOR = 16
+# However noisy the original is, noise excuses no more than this share of the peak, plus what is lost in cancellation.
+_NOISE_CAP, _CANCELLATION = 1e-2, 1e-5
+_NEIGHBOURS = 32
+_OUTLIER = 100
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    rtol: float | None = None
+    atol: float | None = None
+    computed_in: Collection[int] = ()  # a result is no more precise than the types that it passed through
+
+    def shares(self, dtype: int) -> tuple[float, float]:
+        return next(shares for coarse, shares in _SHARES.items() if coarse == dtype or coarse in self.computed_in)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    error: float = 0.0
+    relative_error: float = 0.0
+    problem: str = ""  # empty if they agree
+    may_be_noise: bool = False  # whether knowing the original's rounding noise could change the verdict
+
+
+def compare(expected: Any, actual: Any, tolerance: Tolerance, nudged: Sequence[Any] | None = None) -> Comparison:
+    """Compare tensors, sequences, maps or optionals.
+
+    `nudged` are the original's results on inputs that were moved by one rounding step. They show how much of a
+    result is noise. Empty means that there was nothing to nudge, and None that it has not been tried.
+    """
+    old, new = dict(_leaves(expected)), dict(_leaves(actual))
+    if list(old) != list(new):
+        return Comparison(problem=f"it is {_describe(expected)} in the original and {_describe(actual)} now")
+    others = [dict(_leaves(result)) for result in nudged or ()]
+    error = relative_error = 0.0
+    for path, array in old.items():
+        alike = [other[path] for other in others if path in other and other[path].shape == array.shape]
+        one = _compare_arrays(array, new[path], tolerance, None if nudged is None else alike)
+        if one.problem:
+            where = f"in its element {list(path)}, " if path else ""
+            return Comparison(one.error, one.relative_error, where + one.problem, one.may_be_noise)
+        error, relative_error = max(error, one.error), max(relative_error, one.relative_error)
+    return Comparison(error, relative_error)
+
+
+def weakness(results: Sequence[Any], fewest: int = 2) -> str:
+    """Why these results of one output prove nothing, or "". It takes `fewest` equal elements to call it constant."""
+    arrays = [array.ravel() for result in results for _, array in _leaves(result) if array.size]
+    if not arrays:
+        return "empty"
+    if all(array.dtype.kind not in "OU" and not np.isfinite(array).any() for array in arrays):
+        return "all NaN" if all(np.isnan(array).all() for array in arrays) else "all NaN or infinite"
+    if sum(array.size for array in arrays) >= fewest and all((array == arrays[0][0]).all() for array in arrays):
+        return "constant"
+    return ""
+
+
+def _leaves(data: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Array]]:
+    if isinstance(data, list):
+        for index, item in enumerate(data):
+            yield from _leaves(item, (*path, index))
+    elif isinstance(data, dict):  # onnxruntime hands over a map's float32 values as Python floats
+        keys = sorted(data)
+        values = np.array([data[key] for key in keys])
+        yield (*path, *keys), values.astype(np.float32) if values.dtype.kind == "f" else values
+    elif hasattr(data, "as_coo_view"):
+        yield (*path, "indices"), data.as_coo_view().indices()
+        yield (*path, "values"), data.values()
+    elif data is not None:
+        yield path, np.asarray(data)
+
+
+def _describe(data: Any) -> str:
+    if isinstance(data, np.ndarray):
+        return f"{data.dtype}{list(data.shape)}"
+    if isinstance(data, list):
+        return f"a sequence of {len(data)}" + (f" that starts with {_describe(data[0])}" if data else "")
+    return f"a map with the keys {sorted(data)[:10]}" if isinstance(data, dict) else "absent"
+
+
+def _compare_arrays(old: Array, new: Array, tolerance: Tolerance, nudged: Sequence[Array] | None) -> Comparison:
+    if (old.dtype, old.shape) != (new.dtype, new.shape):
+        return Comparison(problem=f"it is {_describe(old)} in the original and {_describe(new)} now")
+    if np.array_equal(old, new):
+        return Comparison()
+    dtype = 0 if old.dtype.kind in "OU" else helper.np_dtype_to_tensor_dtype(old.dtype)
+    if dtype not in _SHARES:  # integers, and floats so coarse that they are quantized values
+        wrong = (old != new) & ((old == old) | (new == new))
+        return Comparison(problem=_point_at(wrong, wrong, old, new, "differ") if wrong.any() else "")
+
+    with np.errstate(all="ignore"):
+        expected, actual = (
+            np.atleast_1d(array).astype(np.promote_types(old.dtype, np.float32)) for array in (old, new)
+        )
+        finite = np.isfinite(expected) & np.isfinite(actual)
+        wrong = ~(finite | (expected == actual) | (np.isnan(expected) & np.isnan(actual)))
+        if wrong.any():
+            return Comparison(problem=_point_at(wrong, wrong, old, new, "are NaN or infinite on one side only"))
+        expected[~finite] = actual[~finite] = 0
+        error, magnitude = np.abs(actual - expected), np.abs(expected)
+        worst = float(error.max())
+        relative_error = worst / float(max(magnitude.max(), np.abs(actual).max())) if worst else 0.0
+
+        own_share, scale_share = tolerance.shares(dtype)
+        excess = error - (own_share if tolerance.rtol is None else tolerance.rtol) * magnitude
+        if (excess <= 0).all():
+            return Comparison(worst, relative_error)
+        if tolerance.atol is not None:
+            allowed: Array | float = tolerance.atol
+        else:
+            allowed = _allowed_error(expected, actual, scale_share, nudged)
+        wrong = excess > allowed
+    if not wrong.any():
+        return Comparison(worst, relative_error)
+    problem = _point_at(wrong, np.where(wrong, error, 0), old, new, "are out of tolerance")
+    return Comparison(worst, relative_error, problem, may_be_noise=nudged is None and tolerance.atol is None)
+
+
+def _allowed_error(expected: Array, actual: Array, share: float, nudged: Sequence[Array] | None) -> Array:
+    """A share of the scale around each element, so that a large part of a result hides no fault in a small part."""
+    magnitude = np.abs(expected)
+    # Huge values on which both agree, such as a mask's -1e9, say nothing about the rounding of the others.
+    ordinary = magnitude <= _OUTLIER * np.maximum(magnitude, np.abs(actual))[expected != actual].max()
+    magnitude[~ordinary] = 0
+    peak = magnitude.max()
+    # Nor does a common offset, as in probabilities that are all near 0.5.
+    scale = min(peak, np.ptp(expected[ordinary])) if ordinary.sum() >= _NEIGHBOURS else peak
+    if nudged is not None and not nudged:
+        return np.asarray(share * peak)
+    allowed: Array = share * np.minimum(_nearby_peak(magnitude), scale)
+    if nudged is None:
+        return allowed
+    noise = np.max([np.abs(np.atleast_1d(other).astype(expected.dtype) - expected) for other in nudged], axis=0)
+    noise[~(np.isfinite(noise) & ordinary)] = 0
+    # A zero is often a clipped value, whose noise does not show in its own neighbourhood.
+    noise = np.where((expected == 0) | (actual == 0), noise.max(), _nearby_peak(noise))
+    return np.maximum(allowed, np.minimum(_NOISE_FACTOR * noise, max(_NOISE_CAP, share) * peak + _CANCELLATION))  # type: ignore[no-any-return]
+
+
+def _nearby_peak(magnitude: Array) -> Array:
+    """For each element, the lowest peak among its neighbourhoods: its run in memory, and its slice along each axis."""
+    flat = magnitude.ravel()
+    starts = np.arange(0, max(flat.size - _NEIGHBOURS, 0) + 1, _NEIGHBOURS)
+    peak = np.repeat(np.maximum.reduceat(flat, starts), np.diff(starts, append=flat.size)).reshape(magnitude.shape)
+    for axis, size in enumerate(magnitude.shape):
+        if size > 1 and flat.size // size >= _NEIGHBOURS // 4:
+            others = tuple(other for other in range(magnitude.ndim) if other != axis)
+            np.minimum(peak, magnitude.max(axis=others, keepdims=True), out=peak)
+    return peak
+
+
+def _point_at(wrong: Array, badness: Array, old: Array, new: Array, verb: str) -> str:
+    position = int(np.argmax(badness))
+    index = list(map(int, np.unravel_index(position, old.shape)))
+    was, now = (repr(item) if isinstance(item, str) else str(item) for item in (old.flat[position], new.flat[position]))
+    return (
+        f"{int(wrong.sum())} of {old.size} elements {verb}; at {index} the original has {was} and the new model {now}"
+    )

@@ -1,0 +1,79 @@
+"""Fitting the user's test shapes and data to a model's inputs."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from untranspose.errors import BadInputError
+from untranspose.ir.tensor import Array
+from untranspose.verify.interface import Port
+from untranspose.verify.options import VerifyOptions
+from untranspose.verify.recipes import is_float
+
+
+def apply_given(ports: Mapping[str, Port], options: VerifyOptions) -> tuple[dict[str, Port], dict[str, Any]]:
+    """The inputs with the sizes that the user chose filled in, also where others share them, and the user's data."""
+    data = {}
+    for key, given in options.test_data.items():
+        port = _find_port(ports, key, "--test-data")
+        is_tensor = given is not None and port.containers in ((), ("optional",))
+        data[port.name] = _convert(np.asarray(given), port) if is_tensor else given
+    shapes = {name: array.shape for name, array in data.items() if isinstance(array, np.ndarray)}
+    for key, shape in options.test_input_shapes.items():
+        name = _find_port(ports, key, "--test-input-shape").name
+        if shapes.setdefault(name, tuple(shape)) != tuple(shape):
+            raise BadInputError(f"the test data of {name!r} is {list(shapes[name])}, not {list(shape)}; give only one")
+
+    sizes: dict[int | str, int] = {}
+    for name, shape in shapes.items():
+        dims = ports[name].dims or ()
+        if not ports[name].admits(shape):
+            declared = [dim if dim != "" else "?" for dim in dims]
+            raise BadInputError(f"input {name!r} is {declared}, which the test shape {list(shape)} does not fit")
+        sizes.update((dim, size) for dim, size in zip(dims, shape, strict=False) if dim != "")
+    return {name: _resize(port, shapes.get(name), sizes) for name, port in ports.items()}, data
+
+
+def _resize(port: Port, shape: Sequence[int] | None, sizes: Mapping[int | str, int]) -> Port:
+    if shape is not None:
+        return replace(port, dims=tuple(shape))
+    return replace(port, dims=port.dims and tuple(sizes.get(dim, dim) for dim in port.dims))
+
+
+def _find_port(ports: Mapping[str, Port], key: str, flag: str) -> Port:
+    if key in ports:
+        return ports[key]
+    required = [port for port in ports.values() if not port.has_default]
+    if not key and len(required) == 1:
+        return required[0]
+    # What numpy.savez calls the arrays that it was given without names.
+    if (unnamed := re.fullmatch(r"arr_(\d+)", key)) and int(unnamed[1]) < len(required):
+        return required[int(unnamed[1])]
+    close = difflib.get_close_matches(key, ports, 1)
+    problem = f"the model has no input {key!r}" if key else "say which input is meant, as in NAME:..."
+    advice = f"did you mean {close[0]!r}?" if close else f"its inputs are {[port.name for port in required]}"
+    raise BadInputError(f"{flag}: {problem}; {advice}")
+
+
+def _convert(array: Array, port: Port) -> Array:
+    """The data in the input's type. Floats may be rounded, as numpy makes float64 by default; nothing else may change."""
+    dtype = port.numpy_dtype
+    if array.dtype == dtype:
+        return array
+    if array.dtype.kind == "V" and array.dtype.itemsize == dtype.itemsize:  # how numpy saves a bfloat16
+        return array.view(dtype)
+    if port.dtype == TensorProto.STRING and array.dtype.kind in "SU":
+        return array.astype(str).astype(object)
+    if port.dtype != TensorProto.STRING and array.dtype.kind in "biuf":
+        with np.errstate(all="ignore"):
+            converted = array.astype(dtype)
+        if is_float(port.dtype) or np.array_equal(converted, array):
+            return converted
+    raise BadInputError(f"input {port.name!r} is {port.type_name}, which cannot hold the {array.dtype} test data given")

@@ -1,0 +1,97 @@
+"""What the user may say about verification, and the parsers of those flags."""
+
+from __future__ import annotations
+
+import math
+import re
+import zipfile
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from untranspose.errors import BadInputError
+
+# Of all generated inputs of one run together: 2 GiB as float32.
+MAX_TEST_ELEMENTS = 2**29
+
+Text = str | PathLike[str]
+
+
+@dataclass(frozen=True)
+class VerifyOptions:
+    """Shapes and data are keyed by input name and are in the original's layout; `None` picks a fitting tolerance."""
+
+    test_input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    test_data: Mapping[str, Any] = field(default_factory=dict)
+    rtol: float | None = None
+    atol: float | None = None
+    seed: int = 0
+    custom_ops: Sequence[Text] = ()
+
+    def __post_init__(self) -> None:
+        for flag, number in (("--rtol", self.rtol), ("--atol", self.atol), ("--seed", self.seed)):
+            if number is not None and not 0 <= number < math.inf:
+                raise BadInputError(f"{flag} must be a finite number of 0 or more, not {number}")
+        for name, shape in self.test_input_shapes.items():
+            if min(shape, default=0) < 0:
+                raise BadInputError(f"the test shape {list(shape)} of {name!r} has a negative size; give real sizes")
+        for library in self.custom_ops:
+            if not Path(library).is_file():
+                raise BadInputError(f"--custom-ops: there is no file {fspath(library)!r}; give a shared library")
+
+
+def parse_test_shapes(given: str | Iterable[str] | Mapping[str, Sequence[int]] | None) -> dict[str, tuple[int, ...]]:
+    """Read `NAME:1,3,224,224`, or a mapping that says the same. Without `NAME:` it is for the only input."""
+    if isinstance(given, Mapping):
+        return {name: tuple(map(int, shape)) for name, shape in given.items()}
+    shapes: dict[str, tuple[int, ...]] = {}
+    for text in [given] if isinstance(given, str) else given or ():
+        name, _, sizes = text.rpartition(":")
+        parts = re.split(r"\s*[,xX×]\s*|\s+", sizes) if (sizes := sizes.strip("[](), \t\r\n")) else []
+        if not all(part.isdecimal() for part in parts):
+            raise BadInputError(f"--test-input-shape {text!r} is not a name and sizes; write it like x:1,3,224,224")
+        shape = tuple(map(int, parts))
+        if shapes.setdefault(name.strip(), shape) != shape:
+            raise BadInputError(f"--test-input-shape gives {name!r} two shapes; keep one")
+    return shapes
+
+
+def read_test_data(given: Text | Iterable[Text] | Mapping[str, Any] | None) -> dict[str, Any]:
+    """Read `FILE.npz` and `NAME:FILE.npy`, or take a mapping of arrays. A bare `FILE.npy` is for the only input."""
+    if isinstance(given, Mapping):
+        return dict(given)
+    data: dict[str, Any] = {}
+    for text in map(fspath, [given] if isinstance(given, str | PathLike) else given or ()):
+        for name, array in _read_arrays(*_name_and_file(text)).items():
+            if data.setdefault(name, array) is not array:
+                raise BadInputError(f"--test-data gives {name!r} twice; keep one")
+    return data
+
+
+def _name_and_file(text: str) -> tuple[str, Path]:
+    """Both a name and a path may hold colons, so the split is the first that leaves a file."""
+    splits = [("", text), *((text[: colon.start()], text[colon.end() :]) for colon in re.finditer(":", text))]
+    for name, file in splits:
+        if (path := Path(file.strip()).expanduser()).is_file():
+            return name.strip(), path
+    raise BadInputError(f"--test-data {text!r} names no file that exists; write FILE.npz or NAME:FILE.npy")
+
+
+def _read_arrays(name: str, path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as stream:
+            loaded = np.load(stream, allow_pickle=False)
+            arrays = {name: loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise BadInputError(
+            f"--test-data: {str(path)!r} does not hold plain arrays; write it with numpy.save or numpy.savez"
+        ) from error
+    if not name or name in arrays:
+        return {name: arrays[name]} if name else arrays
+    if len(arrays) != 1:
+        raise BadInputError(f"--test-data: {str(path)!r} holds {list(arrays)}, and none is {name!r}; drop the name")
+    return {name: arrays.popitem()[1]}

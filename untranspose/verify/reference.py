@@ -1,0 +1,182 @@
+"""The original's results, recorded once, and the check of other models against them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from untranspose import ir
+from untranspose.errors import CannotVerifyError, ResultsDifferError
+from untranspose.verify.compare import Comparison, Tolerance, compare, weakness
+from untranspose.verify.inputs import InputSpace
+from untranspose.verify.interface import Edge, check_interfaces
+from untranspose.verify.options import VerifyOptions
+from untranspose.verify.recipes import nudge
+from untranspose.verify.result import OutputCheck, Verification
+from untranspose.verify.search import Trial, find_trials
+from untranspose.verify.session import Feed, RunError, Session
+from untranspose.verify.staging import Source, StagedModel
+
+Progress = Callable[[str], None]
+
+_NUDGES = 3
+
+
+class MismatchError(ResultsDifferError):
+    """A difference, with the inputs that show it in the new model's layout."""
+
+    def __init__(self, message: str, feed: Feed, only_optimized: bool = False) -> None:
+        super().__init__(message)
+        self.feed = feed
+        self.only_optimized = only_optimized
+
+
+def verify_models(
+    original: Source,
+    candidate: Source,
+    options: VerifyOptions | None = None,
+    edges: Sequence[Edge] = (),
+    progress: Progress | None = None,
+) -> Verification:
+    """Prove by running both that `candidate` computes what `original` does. Only one is in memory at a time.
+
+    `edges` are the inputs and outputs whose layout was changed on purpose, and `progress` is told of each stage.
+    Raises ResultsDifferError, or CannotVerifyError if the original does not run.
+    """
+    return Reference(original, options, edges, progress).check(candidate)
+
+
+class Reference:
+    """Checks any number of models against one original, which is run when the first of them shows what it accepts."""
+
+    def __init__(
+        self,
+        original: Source,
+        options: VerifyOptions | None = None,
+        edges: Sequence[Edge] = (),
+        progress: Progress | None = None,
+    ) -> None:
+        self.options = options or VerifyOptions()
+        self._edges = edges
+        self._progress = progress or (lambda stage: None)
+        # Loading refuses a bad file, and a clone keeps the caller's later edits out.
+        self._graph: ir.Model | None = ir.clone(original) if isinstance(original, ir.Model) else ir.load(original)
+        self._original = StagedModel(original, self.options.seed)
+        self._tolerance = Tolerance(self.options.rtol, self.options.atol, self._original.float_types)
+        self._trials: list[Trial] = []
+        self._warnings: list[str] = []
+        self._nudged: dict[int, list[list[Any]]] = {}
+
+    def check(self, candidate: Source, optimized_too: bool = True) -> Verification:
+        """Compare `candidate`, and unless told otherwise see that it runs with onnxruntime's optimizations on."""
+        if not isinstance(candidate, ir.Model):
+            ir.load(candidate)
+        staged = StagedModel(candidate, like=self._original)
+        interface = staged.interface.before(self._edges)
+        warnings = check_interfaces(self._original.interface, interface)
+        if self._graph is not None:
+            space = InputSpace(self._graph, self._original.interface.narrowed_to(interface).inputs, self.options)
+            self._graph = None
+            self._record(space)
+
+        self._progress("running the new model")
+        feeds = [self._to_new(trial.feed) for trial in self._trials]
+        results = self._run(staged, feeds)
+        comparisons = [self._compare(run, outputs, feeds[run]) for run, outputs in enumerate(results)]
+        if optimized_too:
+            self._progress("running it with onnxruntime's optimizations on")
+            warnings += self._check_optimized(staged, feeds)
+        outputs = (
+            OutputCheck(port.name, max(one.error for one in runs), max(one.relative_error for one in runs))
+            for port, runs in zip(interface.outputs, zip(*comparisons, strict=True), strict=True)
+        )
+        return Verification(tuple(outputs), tuple(map(self._shapes, self._trials)), (*self._warnings, *warnings))
+
+    def _record(self, space: InputSpace) -> None:
+        self._progress("running the original")
+        try:
+            session = Session(self._original, self.options.custom_ops)
+        except RunError as error:
+            raise CannotVerifyError(
+                f"nothing was proved: onnxruntime cannot load the original\nonnxruntime: {error}\n"
+                "If it has custom operators, give their library with --custom-ops LIBRARY; "
+                "otherwise do without the proof with --no-verify."
+            ) from None
+        with session:
+            self._trials, self._warnings = find_trials(space, session)
+        for position, port in enumerate(self._original.interface.outputs):
+            if weak := weakness([trial.outputs[position] for trial in self._trials]):
+                self._warnings.append(
+                    f"output {port.name!r} is {weak} on the test inputs, which proves nothing about its values; "
+                    "give real inputs with --test-data"
+                )
+
+    def _run(self, staged: StagedModel, feeds: Sequence[Feed], optimized: bool = False) -> list[list[Any]]:
+        feed, verb = feeds[0], "load"
+        try:
+            with Session(staged, self.options.custom_ops, optimized) as session:
+                results, verb = [], "run"
+                for feed in feeds:
+                    results.append(session.run(feed, repeatable=not optimized))
+                return results
+        except RunError as error:
+            how = " with onnxruntime's optimizations on" * optimized
+            message = f"the new model does not {verb}{how}, though the original does\nonnxruntime: {error}"
+            raise MismatchError(message, feed, optimized) from None
+
+    def _check_optimized(self, staged: StagedModel, feeds: Sequence[Feed]) -> list[str]:
+        try:
+            self._run(staged, feeds, optimized=True)
+        except MismatchError as error:
+            try:
+                self._run(self._original, [trial.feed for trial in self._trials], optimized=True)
+            except MismatchError:
+                return ["neither model runs with onnxruntime's optimizations on"]
+            raise error from None
+        return []
+
+    def _compare(self, run: int, outputs: Sequence[Any], feed: Feed) -> list[Comparison]:
+        trial, comparisons = self._trials[run], []
+        edges = {edge.name: edge for edge in self._edges if edge.side == "output"}
+        for position, port in enumerate(self._original.interface.outputs):
+            expected, actual = trial.outputs[position], outputs[position]
+            if port.name in edges:
+                with suppress(ValueError):  # a wrong shape, which the comparison reports
+                    actual = edges[port.name].to_old(actual)
+            comparison = compare(expected, actual, self._tolerance)
+            if comparison.may_be_noise:
+                comparison = compare(expected, actual, self._tolerance, [one[position] for one in self._noise(run)])
+            if comparison.problem:
+                raise MismatchError(f"results differ in output {port.name!r}: {comparison.problem}", feed)
+            comparisons.append(comparison)
+        return comparisons
+
+    def _noise(self, run: int) -> list[list[Any]]:
+        if run not in self._nudged:
+            self._progress("measuring the original's rounding noise")
+            with Session(self._original, self.options.custom_ops) as session:
+                self._nudged[run] = run_nudged(session, self._trials[run].feed)
+        return self._nudged[run]
+
+    def _to_new(self, feed: Feed) -> Feed:
+        edges = [edge for edge in self._edges if edge.side == "input" and feed.get(edge.name) is not None]
+        return {**feed, **{edge.name: np.asarray(edge.to_new(feed[edge.name]), order="C") for edge in edges}}
+
+    def _shapes(self, trial: Trial) -> dict[str, tuple[int, ...]]:
+        ports = self._original.interface.inputs.values()
+        arrays = ((port.name, trial.feed.get(port.name)) for port in ports if not port.has_default)
+        return {name: data.shape for name, data in arrays if isinstance(data, np.ndarray)}
+
+
+def run_nudged(session: Session, feed: Feed) -> list[list[Any]]:
+    """Results on inputs moved by one rounding step, which redraws every rounding after them. None without floats."""
+    rng, results = np.random.default_rng(0), []
+    for _ in range(_NUDGES):
+        nudged = {name: nudge(data, rng) for name, data in feed.items()}
+        if any(nudged[name] is not data and (nudged[name] != data).any() for name, data in feed.items()):
+            with suppress(RunError):
+                results.append(session.run(nudged))
+    return results

@@ -1,0 +1,31 @@
+"""What a verification that passed has to say."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class OutputCheck:
+    """The worst error of one output over all runs."""
+
+    name: str
+    max_error: float
+    relative_error: float  # as a share of the output's largest finite magnitude
+
+
+@dataclass(frozen=True)
+class Verification:
+    """Evidence that two models compute the same."""
+
+    outputs: tuple[OutputCheck, ...]
+    input_shapes: tuple[dict[str, tuple[int, ...]], ...]  # of each run, in the original's layout
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def max_error(self) -> float:
+        return max((output.max_error for output in self.outputs), default=0.0)
+
+    @property
+    def relative_error(self) -> float:
+        return max((output.relative_error for output in self.outputs), default=0.0)

@@ -1,0 +1,163 @@
+"""A model made ready for onnxruntime.
+
+This works on the ONNX protobuf, so that the original is run as it came and not as our own IR understood it.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+from google.protobuf.message import EncodeError
+from onnx import TensorProto, helper
+
+from untranspose import ir
+from untranspose.verify.interface import Interface
+
+Source = str | os.PathLike[str] | onnx.ModelProto | ir.Model
+
+_RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+# These cannot pass between numpy and onnxruntime. float32 holds each of their values.
+FOREIGN_TYPES = frozenset(dtype for dtype in helper.get_all_tensor_dtypes() if dtype >= TensorProto.BFLOAT16)
+_SHARED_SEED = 1
+
+
+class Seed(NamedTuple):
+    op: str
+    node: str
+    output: str
+    seed: int
+
+
+class StagedModel:
+    """A serialized model with seeded random operators and a name on every node. Large weights stay on disk."""
+
+    def __init__(self, source: Source, seed: int = 0, like: StagedModel | None = None) -> None:
+        """`like` is the model whose random operators this one's must follow."""
+        proto, folder = self._read(source)
+        self.interface = Interface.of(proto)
+        self.data_folder = _follow_links(proto, folder)
+        inner = [node for function in proto.functions for node in _walk(function.node)]
+        outer = list(_walk(proto.graph.node))
+        self.is_random = any(map(_is_random, outer + inner))
+        self.float_types = _float_types(outer + inner) | {port.dtype for port in self.interface.inputs.values()}
+
+        # Inlining renames what is inside a function, so all of that shares one seed.
+        for node in filter(_lacks_seed, inner):
+            _set_seed(node, _SHARED_SEED)
+        unseeded = list(filter(_lacks_seed, outer))
+        numbers = _match_seeds(unseeded, like.seeds) if like else _draw_seeds(len(unseeded), seed)
+        self.seeds: list[Seed] = list(map(_set_seed, unseeded, numbers))
+
+        # onnxruntime says which node failed by its name alone.
+        for position, node in enumerate(outer):
+            node.name = node.name or f"#{position} {next(iter(node.output), '')}"
+        self.positions = {node.name: position for position, node in enumerate(outer)}
+        self.first_outputs = [next(iter(node.output), "") for node in outer]
+        self.feed_names = _cast_foreign_types(proto, self.interface)
+        self.serialized = proto.SerializeToString()
+
+    def _read(self, source: Source) -> tuple[onnx.ModelProto, Path]:
+        """A protobuf that may be edited, and the folder of its external data."""
+        if isinstance(source, onnx.ModelProto):
+            with suppress(EncodeError):  # over 2 GB
+                return onnx.ModelProto.FromString(source.SerializeToString()), Path()
+            source = ir.load(source)
+        if isinstance(source, ir.Model):
+            scratch = Path(tempfile.mkdtemp(prefix="untranspose-"))
+            weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
+            ir.save(source, scratch / "model.onnx")
+            source = scratch / "model.onnx"
+        return onnx.load(source, load_external_data=False), Path(source).parent
+
+
+def _walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            if attribute.type == onnx.AttributeProto.GRAPH:
+                yield from _walk(attribute.g.node)
+
+
+def _tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
+    nodes = [node for owner in (model.graph, *model.functions) for node in _walk(owner.node)]  # type: ignore[attr-defined]
+    attributes = [attribute for node in nodes for attribute in node.attribute]
+    for graph in (model.graph, *(attribute.g for attribute in attributes if attribute.HasField("g"))):
+        yield from graph.initializer
+        yield from (part for sparse in graph.sparse_initializer for part in (sparse.values, sparse.indices))
+    yield from (attribute.t for attribute in attributes if attribute.HasField("t"))
+
+
+def _follow_links(model: onnx.ModelProto, folder: Path) -> Path:
+    """Point external data at the real files, since onnxruntime follows no link out of the folder it is given."""
+    entries = [entry for tensor in _tensors(model) for entry in tensor.external_data if entry.key == "location"]
+    files = {location: (folder / location).resolve() for location in {entry.value for entry in entries}}
+    if files:
+        folder = Path(os.path.commonpath([file.parent for file in files.values()]))
+    for entry in entries:
+        entry.value = files[entry.value].relative_to(folder).as_posix()
+    return folder
+
+
+def _float_types(nodes: Sequence[onnx.NodeProto]) -> set[int]:
+    """The types that the model converts to, which bound how precise its results are."""
+    return {one.i for node in nodes if node.op_type == "Cast" for one in node.attribute if one.name == "to"}
+
+
+def _is_random(node: onnx.NodeProto) -> bool:
+    may_train = node.op_type == "Dropout" and len(node.input) > 2
+    return (may_train or node.op_type in _RANDOM) and node.domain in ("", "ai.onnx")
+
+
+def _lacks_seed(node: onnx.NodeProto) -> bool:
+    return _is_random(node) and all(attribute.name != "seed" for attribute in node.attribute)
+
+
+def _set_seed(node: onnx.NodeProto, seed: int) -> Seed:
+    node.attribute.append(helper.make_attribute("seed", seed if node.op_type == "Dropout" else float(seed)))
+    return Seed(node.op_type, node.name, node.output[0], seed)
+
+
+def _draw_seeds(count: int, seed: int) -> list[int]:
+    """A seed for each operator, so that merging two shows. The attribute is a float32, exact up to 2**24."""
+    return list(map(int, np.random.default_rng(seed).integers(_SHARED_SEED + 1, 2**24, count)))
+
+
+def _match_seeds(nodes: Sequence[onnx.NodeProto], seeds: Sequence[Seed]) -> list[int]:
+    """Give each node the seed of its namesake; nodes without one pair up with what is left, in order."""
+    found: dict[int, int] = {}
+    left = dict(enumerate(seeds))
+    for fields in ((0, 1, 2), (0, 2), (0, 1), (0,)):
+        waiting: dict[tuple[object, ...], list[int]] = {}
+        for index, seed in reversed(left.items()):
+            waiting.setdefault(tuple(seed[field] for field in fields), []).append(index)
+        for position, node in enumerate(nodes):
+            key = tuple((node.op_type, node.name, node.output[0])[field] for field in fields)
+            if position not in found and all(key) and waiting.get(key):
+                found[position] = left.pop(waiting[key].pop()).seed
+    return [found.get(position, _SHARED_SEED) for position in range(len(nodes))]
+
+
+def _cast_foreign_types(model: onnx.ModelProto, interface: Interface) -> dict[str, str]:
+    """Let inputs and outputs of foreign types travel as float32. Returns the names to feed those inputs by."""
+    graph, feed_names = model.graph, {}
+    for info in graph.input:
+        port = interface.inputs.get(info.name)
+        if port and not port.containers and port.dtype in FOREIGN_TYPES and not port.has_default:
+            info.name = feed_names[port.name] = f"{port.name} as float32"
+            info.type.tensor_type.elem_type = TensorProto.FLOAT
+            graph.node.insert(0, helper.make_node("Cast", [info.name], [port.name], to=port.dtype))
+    for position, (info, port) in enumerate(zip(graph.output, interface.outputs, strict=True)):
+        if not port.containers and port.dtype in FOREIGN_TYPES:
+            info.name = f"{port.name} as float32 output {position}"
+            info.type.tensor_type.elem_type = TensorProto.FLOAT
+            graph.node.append(helper.make_node("Cast", [port.name], [info.name], to=TensorProto.FLOAT))
+    return feed_names

@@ -1,0 +1,86 @@
+"""What a graph does with an input, which tells what values the input should hold."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from onnx import TensorProto
+
+from untranspose.ir import Model, Node, Value
+
+# The values of the first operand come out of these as they went in.
+_KEEPS_VALUES = {
+    *("Cast", "CastLike", "Expand", "Flatten", "Gather", "Identity", "OptionalGetElement", "Pad", "Reshape"),
+    *("SequenceAt", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
+}
+_ORDERINGS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+_LENGTH_OPERANDS = {("GRU", 4), ("LSTM", 4), ("RNN", 4), ("ReverseSequence", 1)}
+_INDEX_TYPES = (TensorProto.INT32, TensorProto.INT64)
+_MOST_WORDS = 64
+
+
+@dataclass
+class Uses:
+    table_rows: int | None = None  # it indexes tables, the shortest of which has this many rows
+    equals: list[float] = field(default_factory=list)  # constants that it is compared with
+    thresholds: list[float] = field(default_factory=list)
+    is_length: bool = False  # it is compared with computed positions, or cuts sequences short
+    is_mask: bool = False  # it becomes floats or booleans
+
+
+def find_uses(source: Value) -> Uses:
+    uses, pending, seen = Uses(), [source], {source}
+    for value in pending:
+        for node, position in value.uses:
+            _note_use(uses, node, position)
+            if node.op == "Concat" or (node.op in _KEEPS_VALUES and position == 0):
+                pending += [output for output in node.outputs if output not in seen]
+                seen.update(node.outputs)
+    return uses
+
+
+def _note_use(uses: Uses, node: Node, position: int) -> None:
+    if node.op in ("Gather", "GatherElements") and position == 1:
+        table = _behind(node.operand(0), ("Cast", "DequantizeLinear", "Identity"))
+        axis = node.attributes.get("axis", 0)
+        if table.shape and -len(table.shape) <= axis < len(table.shape) and isinstance(rows := table.shape[axis], int):
+            uses.table_rows = min(rows, uses.table_rows or rows)
+    elif (node.op == "Equal" or node.op in _ORDERINGS) and position < 2:
+        other = _behind(node.operand(1 - position), ("Cast", "CastLike", "Identity")).tensor
+        if other is None:
+            uses.is_length |= node.op != "Equal"
+        elif other.size == 1 and other.dtype != TensorProto.STRING:
+            (uses.equals if node.op == "Equal" else uses.thresholds).append(other.numpy().item())
+    elif (node.op, position) in _LENGTH_OPERANDS:
+        uses.is_length = True
+    elif node.op == "Cast" and node.attributes.get("to") not in _INDEX_TYPES:
+        uses.is_mask = True
+
+
+def _behind(value: Value, ops: tuple[str, ...]) -> Value:
+    while value.producer is not None and value.producer.op in ops:
+        value = value.producer.operand(0)
+    return value
+
+
+def find_vocabulary(model: Model) -> tuple[list[str], list[int]]:
+    """The words and the integer keys that the model's encoders and vectorizers know."""
+    words: list[str] = []
+    keys: list[int] = []
+    for node in model.graph.walk():
+        for name, attribute in node.attributes.items():
+            if name in ("keys_strings", "cats_strings", "string_vocabulary", "pool_strings"):
+                words += attribute[:_MOST_WORDS]
+            elif name == "int64_vocabulary":
+                keys += attribute[:_MOST_WORDS]
+    return words or ["7", "12", "305", "48", "96"], keys or [0, 1, 2]
+
+
+def find_operand_sizes(model: Model) -> dict[str, list[int]]:
+    """For each node, by its first output, the sizes of its constant operands: what its other operands must fit."""
+    sizes = {}
+    for node in model.graph.walk():
+        tensors = [value.tensor for value in node.inputs if value is not None and value.tensor is not None]
+        if tensors and node.outputs:
+            sizes[node.output.name] = [size for tensor in tensors for size in tensor.shape]
+    return sizes
