@@ -60,21 +60,25 @@ class SharedWeights:
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder)
-        self._path: Path | None = None
+        self.path: Path | None = None
         self._offsets: weakref.WeakKeyDictionary[Tensor, int] = weakref.WeakKeyDictionary()
 
     def add(self, model: Model, target: Path) -> tuple[onnx.ModelProto, int]:
         """Store what is new of the weights. Returns the model that refers to them, and the data file's size."""
         if not any(map(_is_large, _weights(model))):
             return to_proto(model), 0
-        if self._path is None:
-            self._path = _free_data_path(self.folder.resolve() / "weights", model)
-            if self._path.exists():
-                DataFile.hold_readers_of(self._path)
-            self._path.unlink(missing_ok=True)
-        with self._path.open("ab") as stream:
-            data = _DataWriter(stream, self._path.relative_to(target.parent).as_posix(), self._offsets, True)
+        if self.path is None:
+            names = (f"weights.{number}.data" if number else "weights.data" for number in itertools.count())
+            self.path = self.folder.resolve() / next(name for name in names if not os.path.lexists(self.folder / name))
+        with self.path.open("ab") as stream:
+            data = _DataWriter(stream, self.path.relative_to(target.parent).as_posix(), self._offsets, True)
             return to_proto(model, data.write), stream.tell()
+
+    def discard(self, name: str, model: Model) -> None:
+        """Remove the data file of an earlier run, unless `model` or one in the folder still reads it."""
+        path = self.folder.resolve() / name
+        if not _is_needed(path, path, model):
+            path.unlink(missing_ok=True)
 
 
 class _DataWriter:
