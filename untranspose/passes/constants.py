@@ -7,7 +7,6 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import cached_property
 
 from untranspose.ir import Graph, Model, Node, Tensor, Value, remove_unused, replace
-from untranspose.passes.growth import is_removable
 
 
 def store(node: Node, results: Sequence[Tensor | None]) -> None:
@@ -32,9 +31,9 @@ def store(node: Node, results: Sequence[Tensor | None]) -> None:
 
 
 def release(values: Iterable[Value | None], inputs: Container[Value]) -> None:
-    """Remove those of `values` that are constants with no reader left."""
+    """Remove those of `values` that are constants with no reader left. Below IR version 4, some are `inputs`."""
     for value in filter(None, values):
-        if value.tensor is not None and not value.uses and is_removable(value, inputs):
+        if value.tensor is not None and not value.uses and value not in inputs:
             value.graph.initializers.pop(value, None)
             remove_unused(value.producer)
 
@@ -51,7 +50,7 @@ class BranchInliner:
         if condition is None or condition.size != 1:
             return []
         branch: Graph = node.attributes["then_branch" if condition.numpy().all() else "else_branch"]
-        if branch.inputs or branch.proto.sparse_initializer or len(branch.outputs) != len(node.outputs):
+        if branch.inputs or branch.sparse_initializers or len(branch.outputs) != len(node.outputs):
             return []
         for other in node.subgraphs:
             if other is not branch:

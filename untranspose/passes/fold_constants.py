@@ -18,7 +18,7 @@ from untranspose.ir.tensor import element_bits
 from untranspose.passes.base import Context, Pass
 from untranspose.passes.constants import BranchInliner, release, store
 from untranspose.passes.evaluate import INEXACT, VIEWS, can_evaluate, evaluate
-from untranspose.passes.growth import is_removable, node_bytes, size_limit, stored_bytes
+from untranspose.passes.growth import node_bytes, size_limit, stored_bytes
 from untranspose.shapes import infer_node, infer_shapes
 
 SMALL_BYTES = 4096  # a result of this size is worth storing even if the file grows
@@ -161,7 +161,7 @@ class _Folder:
                 if reads[value] == len(value.uses):
                     if value.tensor is None:
                         held -= _bytes(value)
-                    elif is_removable(value, self.inputs):
+                    elif value not in self.inputs:
                         freed += value.tensor.nbytes
             yield held - freed, held
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from untranspose.ir import Model, Node
 
-from untranspose.ir import Model, Node, Value
+_LEAST_NODE_BYTES = 32
 
 
 def stored_bytes(model: Model) -> int:
@@ -26,11 +26,3 @@ def size_limit(model: Model) -> int:
 def node_bytes(node: Node) -> int:
     """Roughly what a node takes in the file, not counting the names of its outputs."""
     return _LEAST_NODE_BYTES + len(node.name) + sum(len(value.name) for value in node.inputs if value)
-
-
-def is_removable(constant: Value, inputs: Container[Value]) -> bool:
-    """Whether a constant leaves the file with its last reader. Below IR version 4, weights are also `inputs`."""
-    return constant not in inputs and not constant.graph.model.proto.training_info
-
-
-_LEAST_NODE_BYTES = 32

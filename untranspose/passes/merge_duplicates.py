@@ -10,7 +10,6 @@ import onnx
 
 from untranspose.ir import Graph, Model, Node, Tensor, Value, replace
 from untranspose.passes.base import Context, Pass
-from untranspose.passes.growth import is_removable
 
 COMPARED_ELEMENTS = 1024  # larger constants are not read
 
@@ -41,7 +40,7 @@ def _merge_constants(graph: Graph) -> None:
         if value.tensor is None or not value.uses or value.is_output:
             continue
         kept = first.setdefault(_tensor_key(value.tensor), value)
-        if kept is not value and is_removable(value, inputs):
+        if kept is not value and value not in inputs:  # below IR version 4, weights are part of the interface
             replace(value, kept)
             if value.producer is None:
                 del graph.initializers[value]

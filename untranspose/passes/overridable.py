@@ -6,7 +6,11 @@ from untranspose.ir import Model, Value
 
 
 def overridable_weights(model: Model) -> list[Value]:
-    return [value for value in model.graph.inputs if value in model.graph.initializers and value.tensor is None]
+    graph = model.graph
+    trained = set(graph.sink.inputs[len(graph.outputs) :])  # variables whether or not they are inputs
+    return [
+        value for value in graph.inputs if value in graph.initializers and not value.tensor and value not in trained
+    ]
 
 
 def overridable_note(model: Model) -> str | None:

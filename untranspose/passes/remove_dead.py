@@ -28,12 +28,11 @@ def _sweep(graph: Graph) -> None:
             _drop_unread_outputs(node)
         for inner in node.subgraphs:
             _sweep(inner)
-    if graph.model.proto.training_info:  # its graphs read the weights by name
-        return
     inputs = set(graph.inputs)
-    for value in [value for value in graph.initializers if not value.uses and value not in inputs]:
-        del graph.initializers[value]
-        graph.model.revision += 1
+    for weights in (graph.initializers, graph.sparse_initializers):
+        for value in [value for value in weights if not value.uses and value not in inputs]:
+            del weights[value]
+            graph.model.revision += 1
 
 
 def _drop_unread_outputs(node: Node) -> None:

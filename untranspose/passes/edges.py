@@ -1,0 +1,261 @@
+"""Changes the layout in which a model takes its inputs and gives its outputs.
+
+Only the interface changes here, with a plain conversion behind it. The passes then cancel that against what was there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Literal
+
+import numpy as np
+from onnx import TensorShapeProto
+
+from untranspose import layout
+from untranspose.errors import BadInputError
+from untranspose.ir import Model, Value
+from untranspose.ir.graph import OUTPUTS
+from untranspose.ir.sizes import Shape, Size, evaluate, symbols, unknown
+from untranspose.ir.tensor import Array
+from untranspose.layout.dim_order import contiguous, strides_of
+from untranspose.passes.base import Context
+from untranspose.passes.conversion import LayoutRequest, MergeAxes, Move, Permute, SplitAxis, read_request, undo
+from untranspose.passes.interface import fed_inputs, find_value, refresh_inputs
+from untranspose.shapes import SizeWriter, infer_shapes
+
+Side = Literal["input", "output"]
+
+
+@dataclass(frozen=True)
+class EdgeChange:
+    """An input or output in its new layout. `dim_order` and `strides` are those of the old axes in the new buffer.
+
+    An axis in blocks counts as two there. `numpy_line` makes the new layout of an array `x` in the old one.
+    """
+
+    name: str
+    side: Side
+    shape: tuple[int | str, ...]
+    dim_order: tuple[int, ...]
+    strides: tuple[int | str, ...]
+    numpy_line: str
+    moves: tuple[Move, ...]
+
+    def to_new(self, array: Array) -> Array:
+        return _converted(array, self.moves)
+
+    def to_old(self, array: Array) -> Array:
+        return _converted(array, undo(self.moves))
+
+
+def change_edges(
+    model: Model, context: Context, input_layouts: Sequence[str] = (), output_layouts: Sequence[str] = ()
+) -> list[EdgeChange]:
+    """Apply `--input-layout` and `--output-layout`. Names stay, and a layout that moves nothing is no change."""
+    if not input_layouts and not output_layouts:
+        return []
+    infer_shapes(model)
+    requests = [
+        *_assign("input", fed_inputs(model), input_layouts),
+        *_assign("output", model.graph.outputs, output_layouts),
+    ]
+    # Everything that can be refused is refused before the first edit.
+    changes = [(value, _plan(side, value, request)) for side, value, request in requests if request.rank]
+    changes = [(value, change) for value, change in changes if change.moves]
+    _apply(model, context, changes)
+    # `auto` comes second, so that the solver sees the layouts that the user has fixed.
+    if free := [(side, value.name, request) for side, value, request in requests if not request.rank]:
+        inputs, outputs = ([name for side, name, _ in free if side == wanted] for wanted in ("input", "output"))
+        orders = layout.choose_edge_orders(model, context.target, context.sizes, inputs, outputs)
+        values = {value.name: value for value in (*model.graph.inputs, *model.graph.outputs)}
+        chosen = []
+        for side, name, request in free:
+            order = orders.get(name, ())
+            if order == contiguous(len(order)):
+                context.note(f"The {side} {name!r} keeps its layout, since no other is better.")
+            else:
+                fixed = LayoutRequest(request.flag, name, len(order), (Permute(order),))
+                chosen.append((values[name], _plan(side, values[name], fixed)))
+        _apply(model, context, chosen)
+        changes += chosen
+    return [change for _, change in changes]
+
+
+def _assign(side: Side, values: Sequence[Value], texts: Sequence[str]) -> Iterator[tuple[Side, Value, LayoutRequest]]:
+    """The request for each value: one with its name goes before one for its rank, and that before a plain `auto`."""
+    matches: dict[Value, list[LayoutRequest]] = {value: [] for value in values}
+    for text in texts:
+        request = read_request(f"--{side}-layout", text)
+        if request.name.strip():
+            found = [find_value(request.name, values, side, request.flag)]
+        elif not (found := [value for value in matches if _takes(request, value)]):
+            ranks = ", ".join(f"{value.name!r} has {_rank_text(value)}" for value in values[:8])
+            raise BadInputError(f"{request.flag}: no {side} has rank {request.rank or '2 or more'} ({ranks})")
+        for value in found:
+            matches[value].append(request)
+    for value, requests in matches.items():
+        named = [request for request in requests if request.name.strip()]
+        best = named or [request for request in requests if request.rank] or requests
+        for other in best[1:]:
+            if (other.moves, other.strides) != (best[0].moves, best[0].strides):
+                raise BadInputError(f"{best[0].flag} and {other.flag} both apply to {value.name!r}; give one")
+        if best and value.is_output and value in value.graph.inputs:
+            raise BadInputError(f"{best[0].flag}: {value.name!r} is both an input and an output; name the others")
+        if best and (_shape_of(value) is None or len(_shape_of(value) or ()) != (best[0].rank or _rank(value))):
+            advice = (
+                "give the input's shape with --input-shape" if _shape_of(value) is None else "give one of that rank"
+            )
+            raise BadInputError(f"{best[0].flag}: the {side} {value.name!r} has {_rank_text(value)}; {advice}")
+        if best:
+            yield side, value, best[0]
+
+
+def _takes(request: LayoutRequest, value: Value) -> bool:
+    if request.rank:
+        return _rank(value) == request.rank
+    return _rank(value) >= 2 and not (value.is_output and value in value.graph.inputs)
+
+
+def _rank(value: Value) -> int:
+    return len(_shape_of(value) or ())
+
+
+def _rank_text(value: Value) -> str:
+    return "no known rank" if _shape_of(value) is None else f"rank {_rank(value)}"
+
+
+def _dims(value: Value) -> list[TensorShapeProto.Dimension] | None:
+    """Its declared sizes, unless inference contradicts their number."""
+    if value.declared is None or not value.declared.type.tensor_type.HasField("shape"):
+        return None
+    dims = value.declared.type.tensor_type.shape.dim[:]
+    return dims if value.shape is None or len(value.shape) == len(dims) else None
+
+
+def _shape_of(value: Value) -> Shape | None:
+    """Its inferred shape, with what the model declares where only the data would tell."""
+    if (dims := _dims(value)) is None:
+        return value.shape
+    shape = value.shape or [unknown(f"{value.name}:{axis}", dim.dim_param) for axis, dim in enumerate(dims)]
+    return tuple(
+        dim.dim_value if dim.dim_value > 0 and not isinstance(size, int) and not symbols(size) else size
+        for size, dim in zip(shape, dims, strict=True)
+    )
+
+
+def _shapes_along(shape: Shape, moves: Sequence[Move]) -> list[Shape]:
+    """`shape`, and the shape after each move."""
+    return list(accumulate(moves, lambda before, move: move.apply(before), initial=shape))
+
+
+def _plan(side: Side, value: Value, request: LayoutRequest) -> EdgeChange:
+    shape = _shape_of(value) or ()
+    try:
+        moves = request.moves_for(shape)
+        shapes = _shapes_along(shape, moves)
+    except ValueError as error:
+        raise BadInputError(f"{request.flag} does not fit the {side} {value.name!r} {_text(shape)}: {error}") from None
+    permutes = [(before, move.order) for before, move in zip(shapes, moves, strict=False) if isinstance(move, Permute)]
+    axes, order = permutes[-1] if permutes else (shapes[-1], contiguous(len(shapes[-1])))
+    strides = strides_of(axes, order)
+    line = _numpy_line(shape, moves)
+    return EdgeChange(value.name, side, _plain(shapes[-1]), order, _plain(strides), line, tuple(moves))
+
+
+def _plain(sizes: Sequence[Size]) -> tuple[int | str, ...]:
+    return tuple(size if isinstance(size, int) else str(size) for size in sizes)
+
+
+def _text(shape: Shape) -> str:
+    return f"[{','.join(map(str, shape))}]"
+
+
+def _numpy_line(shape: Shape, moves: Sequence[Move]) -> str:
+    line, sizes = "x", [str(size) if isinstance(size, int) else f"x.shape[{axis}]" for axis, size in enumerate(shape)]
+    for move in moves:
+        if isinstance(move, Permute):
+            sizes = [sizes[axis] for axis in move.order]
+            line += f".transpose({', '.join(map(str, move.order))})"
+            continue
+        size, block = sizes[move.axis], move.block
+        if isinstance(move, SplitAxis):
+            blocks = str(int(size) // block) if size.isdigit() else f"{size} // {block}"
+            sizes[move.axis : move.axis + 1] = [blocks, str(block)]
+        else:
+            sizes[move.axis : move.axis + 2] = [str(int(size) * block) if size.isdigit() else f"{size} * {block}"]
+        line += f".reshape({', '.join(sizes)})"
+    return f"np.ascontiguousarray({line})"
+
+
+def _converted(array: Array, moves: Sequence[Move]) -> Array:
+    for move in moves:
+        if isinstance(move, Permute):
+            array = array.transpose(move.order)
+        else:
+            array = array.reshape([evaluate(size, {}, 0) for size in move.apply(array.shape)])
+    return np.ascontiguousarray(array)
+
+
+def _apply(model: Model, context: Context, changes: Sequence[tuple[Value, EdgeChange]]) -> None:
+    for value, change in changes:
+        (_change_input if change.side == "input" else _change_output)(value, change.moves, context)
+        infer_shapes(model)
+
+
+def _change_input(value: Value, moves: Sequence[Move], context: Context) -> None:
+    expected, readers = _shapes_along(value.shape or (), moves)[-1], list(value.uses)
+    _redeclare(value, moves)
+    refresh_inputs(value.graph.model)
+    # A size without a name is called after its axis, which has moved.
+    renamed = zip(expected, value.shape or (), strict=True)
+    sizes = {name: evaluate(old, context.sizes, 1) for old, new in renamed for name in symbols(new) if old != new}
+    context.sizes = {**context.sizes, **sizes}
+    as_before = _emit(value, value.shape or (), undo(moves), f"{value.name}_old_layout")
+    for reader, position in readers:
+        reader.set_input(position, as_before)
+
+
+def _change_output(value: Value, moves: Sequence[Move], context: Context) -> None:
+    name, shape = value.name, _shape_of(value) or ()
+    value.name = value.graph.model.fresh_name(f"{name}_old_layout")
+    new = _emit(value, shape, moves, name)
+    _redeclare(value, moves)
+    new.name, new.declared, value.declared = name, value.declared, None
+    for reader, position in list(value.uses):
+        if reader.op == OUTPUTS:
+            reader.set_input(position, new)
+
+
+def _emit(source: Value, shape: Shape, moves: Sequence[Move], name: str) -> Value:
+    graph, writer, inferred = source.graph, SizeWriter(source.graph.model), source.shape
+    value, source.shape = source, shape
+    for move in moves:
+        shape = move.apply(shape)
+        if isinstance(move, Permute):
+            value = graph.add("Transpose", value, perm=move.order, name=name)
+            value.dtype, value.shape = source.dtype, shape
+        else:
+            value = writer.reshape(graph, value, shape, name)
+    source.shape = inferred
+    return value
+
+
+def _redeclare(value: Value, moves: Sequence[Move]) -> None:
+    """Move the declared sizes, with their names and denotations."""
+    if value.declared is None:
+        return
+    dims, shape = _dims(value), _shape_of(value) or ()
+    tensor = value.declared.type.tensor_type
+    tensor.ClearField("shape")
+    if dims is None:
+        return
+    for move, after in zip(moves, _shapes_along(shape, moves)[1:], strict=True):
+        if isinstance(move, Permute):
+            dims = [dims[axis] for axis in move.order]
+        else:
+            taken, made = (2, 1) if isinstance(move, MergeAxes) else (1, 2)
+            sizes = [size if isinstance(size, int) else None for size in after[move.axis : move.axis + made]]
+            dims[move.axis : move.axis + taken] = [TensorShapeProto.Dimension(dim_value=size) for size in sizes]
+    tensor.shape.dim.extend(dims)

@@ -1,0 +1,49 @@
+"""What the flags that change a model's inputs and outputs have in common."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Collection, Sequence
+
+from untranspose.errors import BadInputError
+from untranspose.ir import Model, Value
+from untranspose.shapes import infer_shapes
+
+
+def fed_inputs(model: Model) -> list[Value]:
+    """The inputs that a caller must feed."""
+    graph = model.graph
+    return [
+        value for value in graph.inputs if value not in graph.initializers and value not in graph.sparse_initializers
+    ]
+
+
+def find_name(typed: str, names: Collection[str], kind: str, flag: str) -> str:
+    """Names in a model are exact; spaces around one are forgiven."""
+    for name in (typed, typed.strip()):
+        if name in names:
+            return name
+    folded = {name.lower(): name for name in names}
+    if close := difflib.get_close_matches(typed.strip().lower(), folded, 1):
+        advice = f"did you mean {folded[close[0]]!r}?"
+    else:
+        advice = f"it has {', '.join(map(repr, list(names)[:12])) or 'none'}"
+    raise BadInputError(f"{flag}: the model has no {kind} named {typed!r}; {advice}")
+
+
+def find_value(typed: str, values: Sequence[Value], kind: str, flag: str) -> Value:
+    by_name = {value.name: value for value in values}
+    value = by_name[find_name(typed, by_name, kind, flag)]
+    if value.declared is not None and value.declared.type.WhichOneof("value") not in ("tensor_type", None):
+        raise BadInputError(f"{flag}: the {kind} {value.name!r} is no tensor, so it has no shape or layout")
+    return value
+
+
+def refresh_inputs(model: Model) -> None:
+    """Have inference start again from the declared inputs."""
+    for value in fed_inputs(model):
+        value.dtype, value.shape = 0, None
+        for reader in value.readers:
+            reader.touch()
+    model.graph.sink.touch()
+    infer_shapes(model)

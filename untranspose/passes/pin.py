@@ -1,0 +1,165 @@
+"""Pins sizes of a model's inputs, as `--input-shape` and `--dim` ask."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from onnx import TensorShapeProto
+
+from untranspose.errors import BadInputError
+from untranspose.ir import Model, Node, Value
+from untranspose.ir.sizes import Shape, Size, symbols
+from untranspose.passes.interface import fed_inputs, find_name, find_value, refresh_inputs
+from untranspose.shapes import infer_shapes
+
+_BROADCASTING = frozenset(
+    {"Add", "And", "Div", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Mean", "Min", "Mod"}
+    | {"Mul", "Or", "Pow", "PRelu", "Sub", "Sum", "Where", "Xor"}
+)
+
+
+def pin_sizes(model: Model, input_shapes: Mapping[str, Sequence[int]], dims: Mapping[str, int]) -> None:
+    """Fix the given sizes wherever an input has them, and declare the sizes of the outputs that follow."""
+    if not input_shapes and not dims:
+        return
+    infer_shapes(model)
+    inputs = fed_inputs(model)
+    pinned = _Bindings()
+    named = dict.fromkeys(name for value in inputs for size in value.shape or () for name in symbols(size))
+    for typed, size in dims.items():
+        flag = f"--dim {typed}={size}"
+        pinned.bind(find_name(typed, named, "input size", flag), size, flag)
+    shapes: dict[Value, Sequence[int]] = {}
+    for typed, shape in input_shapes.items():
+        flag = f"--input-shape {typed}:{','.join(map(str, shape))}"
+        value = find_value(typed, inputs, "input", flag)
+        pinned.bind_shape(value, shape, flag)
+        shapes[value] = shape
+
+    known_misfits = {node for node in model.graph if _is_misfit(node)}
+    for value in inputs:
+        given = shapes.get(value)
+        _declare(value, value.shape and tuple(map(pinned.apply, value.shape)) if given is None else tuple(given))
+    refresh_inputs(model)
+    for node in model.graph:  # not its subgraphs: a branch that these sizes do not fit may never be taken
+        if _is_misfit(node) and node not in known_misfits:
+            operands = " and ".join(_text(value.shape) for value in node.inputs if value and value.shape is not None)
+            raise BadInputError(
+                f"the pinned sizes contradict the model: {node.op} {node.label!r} cannot take {operands}; "
+                "give --input-shape and --dim sizes that the model runs at"
+            )
+    for value in model.graph.outputs:
+        _declare(value, value.shape)
+        for dim in _dims(value):
+            if dim.dim_param in pinned.sizes:
+                dim.dim_value = pinned.sizes[dim.dim_param]
+
+
+class _Bindings:
+    """The size of each pinned symbol, and the flag that gave it."""
+
+    def __init__(self) -> None:
+        self.sizes: dict[str, int] = {}
+        self._flags: dict[str, str] = {}
+
+    def bind(self, name: str, size: int, flag: str) -> None:
+        _require_size(size, flag)
+        if self.sizes.setdefault(name, size) != size:
+            raise BadInputError(
+                f"{flag} makes the size {name!r} {size}, but {self._flags[name]} makes it {self.sizes[name]}; "
+                "sizes of one name are equal"
+            )
+        self._flags.setdefault(name, flag)
+
+    def bind_shape(self, value: Value, shape: Sequence[int], flag: str) -> None:
+        for size in shape:
+            _require_size(size, flag)
+        if value.shape is None:
+            return
+        pairs = list(zip(value.shape, shape, strict=False))
+        if len(shape) != len(value.shape) or any(isinstance(old, int) and old != new for old, new in pairs):
+            raise BadInputError(f"{flag} contradicts the model, whose input {value.name!r} is {_text(value.shape)}")
+        for old, new in pairs:
+            for name in symbols(old):
+                self.bind(name, new, flag)
+
+    def apply(self, size: Size) -> Size:
+        return next((self.sizes[name] for name in symbols(size) if name in self.sizes), size)
+
+
+def _require_size(size: int, flag: str) -> None:
+    if not 0 <= size < 2**63:
+        raise BadInputError(f"{flag}: {size} is no size; to pin only some sizes of an input, use --dim NAME=SIZE")
+
+
+def _dims(value: Value) -> Sequence[TensorShapeProto.Dimension]:
+    return () if value.declared is None else value.declared.type.tensor_type.shape.dim
+
+
+def _declare(value: Value, shape: Shape | None) -> None:
+    """Write the fixed sizes of `shape` into the declaration of `value`."""
+    if shape is None or value.declared is None or not value.declared.type.HasField("tensor_type"):
+        return
+    declared = value.declared.type.tensor_type.shape
+    declared.SetInParent()
+    if len(declared.dim) != len(shape):
+        del declared.dim[:]
+        declared.dim.extend(TensorShapeProto.Dimension() for _ in shape)
+    for dim, size in zip(declared.dim, shape, strict=True):
+        if isinstance(size, int):
+            dim.dim_value = size
+
+
+def _is_misfit(node: Node) -> bool:
+    """Whether the fixed sizes of its operands show that it cannot run."""
+    shapes = [value.shape for value in node.inputs if value and value.shape is not None]
+    if any(isinstance(size, int) and size < 0 for value in node.outputs for size in value.shape or ()):
+        return True
+    if len(shapes) < 2 or len(shapes) != len(list(filter(None, node.inputs))):
+        return False
+    first, second, attributes = shapes[0], shapes[1], node.attributes
+    if node.op in _BROADCASTING and node.graph.model.opset >= 7:
+        return _cannot_broadcast(shapes)
+    if node.op == "Reshape":
+        return _cannot_reshape(first, node.operand(1).contents or node.operand(1).ints(), attributes.get("allowzero"))
+    if node.op == "MatMul" and first and second:
+        return _differ(first[-1], second[-min(len(second), 2)]) or _cannot_broadcast([first[:-2], second[:-2]])
+    if node.op == "Gemm" and len(first) == len(second) == 2:
+        return _differ(first[0 if attributes.get("transA") else 1], second[1 if attributes.get("transB") else 0])
+    if node.op == "Conv" and len(second) > 2:
+        is_too_small = 0 in (node.output.shape or ())[2:]
+        return len(first) != len(second) or _differ(first[1], second[1] * attributes.get("group", 1)) or is_too_small
+    if node.op == "Concat" and (result := node.output.shape):
+        axes = [axis for axis in range(len(result)) if axis != attributes.get("axis", 1) % len(result)]
+        filled = [shape for shape in shapes if 0 not in shape and len(shape) == len(result)]
+        return any(_differ(shape[axis], result[axis]) for shape in filled for axis in axes)
+    return False
+
+
+def _differ(a: Size, b: Size) -> bool:
+    return isinstance(a, int) and isinstance(b, int) and a != b
+
+
+def _cannot_broadcast(shapes: Sequence[Shape]) -> bool:
+    return any(
+        len({shape[-back] for shape in shapes if len(shape) >= back and isinstance(shape[-back], int)} - {1}) > 1
+        for back in range(1, max(map(len, shapes)) + 1)
+    )
+
+
+def _cannot_reshape(shape: Shape, target: Sequence[Size] | None, allows_zero: int | None) -> bool:
+    if target is None:
+        return False
+    sizes = [
+        shape[axis] if size == 0 and not allows_zero and axis < len(shape) else size for axis, size in enumerate(target)
+    ]
+    had, wanted = ([size for size in each if isinstance(size, int)] for each in (shape, sizes))
+    if len(had) < len(shape) or len(wanted) < len(sizes):
+        return False
+    count, asked = math.prod(had), math.prod(wanted)
+    return count % -asked != 0 if asked < 0 else count != asked
+
+
+def _text(shape: Shape | None) -> str:
+    return f"[{','.join(map(str, shape or ()))}]"
