@@ -95,9 +95,14 @@ def _weight(size: Size) -> int:
     )
 
 
+@lru_cache(maxsize=1 << 12)
+def _is_light(size: Size) -> bool:
+    return _weight(size) < _MAX_WEIGHT
+
+
 def bounded(size: Size) -> Size:
     """`size`, or an opaque atom in its place if it is too large to compute with."""
-    if _weight(size) < _MAX_WEIGHT:
+    if _is_light(size):
         return size
     least = lowest(size)
     return at_least(opaque(size), min(least, 1)) if least >= 0 else opaque(size)
@@ -118,7 +123,8 @@ def floor_div(dividend: Size, divisor: Size) -> Size:
             dividend, divisor = -dividend, -divisor
         quotient, least = _floor_by_integer(plain(dividend), divisor), lowest(dividend)
         return at_least(quotient, least // divisor) if least > -math.inf else quotient
-    for factor in (math.gcd(content(dividend), content(divisor)), *factorize(divisor)[1]):
+    shared: Shape = (math.gcd(content(dividend), content(divisor)), *factorize(divisor)[1])
+    for factor in shared:
         top, bottom = exact_div(dividend, factor), exact_div(divisor, factor)
         if factor != 1 and top is not None and bottom is not None:
             return floor_div(top, bottom)

@@ -1,0 +1,148 @@
+"""Replace the arithmetic that exporters write around shapes by constants, or by less of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from onnx import TensorProto
+
+from untranspose.ir import Model, Node, Value, remove_unused, replace
+from untranspose.passes.base import Context, Pass
+from untranspose.shapes import SizeWriter, UnwritableError, infer_node, infer_shapes, integers_of
+from untranspose.shapes.contents import NUMPY_TYPES
+from untranspose.shapes.reshaping import measured_axes
+
+_MEASURES = ("Shape", "Size")
+_MAX_ROUNDS = 16
+
+
+@dataclass
+class FoldShapes(Pass):
+    """Fold shape arithmetic: known sizes become constants, and dynamic ones take the fewest nodes."""
+
+    name: ClassVar[str] = "fold-shapes"
+
+    def run(self, model: Model, context: Context) -> None:
+        def simplify(node: Node, writer: SizeWriter) -> None:
+            if node.op == "Reshape":
+                _rewrite_target(node, writer)
+            elif node.op == "Shape":
+                _measure_elsewhere(node, writer)
+            elif len(node.outputs) == 1 and node.output.contents and _leaves_arithmetic(node.output):
+                shorten_vector(node.output, writer)
+
+        def one_round() -> None:
+            for node in reversed(list(model.graph.walk())):  # from the end, so that only what is read gets a constant
+                for value in node.outputs:
+                    if value.contents is not None and node in node.graph:
+                        fold_to_constant(value)
+            sweep(model, simplify)
+
+        until_settled(model, one_round)
+
+
+def until_settled(model: Model, one_round: Callable[[], None]) -> None:
+    """A rewrite may sharpen the shapes after it, and so allow another."""
+    for _ in range(_MAX_ROUNDS):
+        revision = model.revision
+        one_round()
+        if model.revision == revision:
+            return
+        infer_shapes(model)
+
+
+def sweep(model: Model, simplify: Callable[[Node, SizeWriter], None]) -> None:
+    """Visit the nodes in order, with a writer that may measure what came before."""
+    writer = SizeWriter(model)
+    for node in model.graph.walk():
+        simplify(node, writer)
+        if node in node.graph:
+            for value in node.outputs:
+                writer.offer(value)
+
+
+def _replace(old: Value, new: Value) -> None:
+    replace(old, new)
+    remove_unused(old.producer)
+
+
+def fold_to_constant(value: Value) -> bool:
+    """Make a constant of a value whose elements are all known."""
+    node = value.producer
+    if value.tensor is not None or node is None or not value.uses or (numbers := integers_of(value)) is None:
+        return False
+    if node.op == "Identity" and node.operand().tensor is not None and value.is_output:
+        return False  # that is how a graph returns a constant
+    array = np.array(numbers, NUMPY_TYPES[value.dtype]).reshape(
+        [dim for dim in value.shape or () if isinstance(dim, int)]
+    )
+    _replace(value, node.graph.constant(array, value.name))
+    return True
+
+
+def _leaves_arithmetic(value: Value) -> bool:
+    """Whether something reads it other than more shape arithmetic and Reshapes, which have a shorter way."""
+    return any(
+        not (node.op == "Reshape" and position == 1) and not any(output.contents for output in node.outputs)
+        for node, position in value.uses
+    )
+
+
+def _takes_more_than(value: Value, count: int) -> bool:
+    """Whether more than `count` nodes go into computing these sizes."""
+    seen: set[Node] = set()
+    pending = [value]
+    while pending and len(seen) <= count:
+        value = pending.pop()
+        node = value.producer
+        if node is not None and value.tensor is None and node not in seen:
+            seen.add(node)
+            if node.op not in _MEASURES:
+                pending.extend(filter(None, node.inputs))
+    return len(seen) > count
+
+
+def shorten_vector(value: Value, writer: SizeWriter) -> None:
+    """Write a vector of known sizes anew, if that takes fewer nodes."""
+    if value.dtype == TensorProto.INT64 and value.contents and len(value.shape or ()) == 1 and value.uses:
+        with suppress(UnwritableError):
+            plan = writer.plan_vector(value.graph, value.contents)
+            if _takes_more_than(value, writer.cost(plan)) and not value.is_output:
+                _replace(value, writer.write(value.graph, plan))
+
+
+def _rewrite_target(node: Node, writer: SizeWriter) -> None:
+    old, shape = node.input(1), node.output.shape
+    if old is None or old.tensor is not None or shape is None:
+        return
+    try:
+        target = writer.plan_reshape(node.graph, node.operand(), shape)
+    except UnwritableError:
+        return
+    if target.detour is None and _takes_more_than(old, writer.cost(target.plan)):
+        node.set_input(1, writer.write(node.graph, target.plan))
+        node.set_attributes(allowzero=1 if target.allowzero else None)
+        remove_unused(old.producer)
+
+
+def _measure_elsewhere(node: Node, writer: SizeWriter) -> None:
+    """Keep a Shape from holding on to a Transpose, or to anything that is computed only to be measured."""
+    graph, value, sizes = node.graph, node.operand(), node.output.contents
+    if value.producer is None or not node.output.uses:
+        return
+    if sizes and all(map(writer.derivable, sizes)) and all(reader.op in _MEASURES for reader, _ in value.uses):
+        _replace(node.output, writer.vector(graph, sizes))
+    elif value.producer.op == "Transpose" and value.shape is not None:
+        axes = list(range(len(value.shape)))[measured_axes(node)]
+        while value.producer is not None and value.producer.op == "Transpose" and value.shape is not None:
+            perm = value.producer.attributes.get("perm") or range(len(value.shape))[::-1]
+            axes, value = [perm[axis] for axis in axes], value.producer.operand()
+        whole = graph.add_node("Shape", [value], ["size"])
+        picked = graph.add_node("Gather", [whole.output, graph.constant(axes, "axes")], ["size"])
+        infer_node(whole)
+        infer_node(picked)
+        _replace(node.output, picked.output)

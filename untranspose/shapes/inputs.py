@@ -1,0 +1,69 @@
+"""The sizes of a model's inputs: their symbols, and a plausible value for each."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+
+from onnx import TensorProto
+
+from untranspose.ir.graph import Model, Value
+from untranspose.ir.sizes import Expr, Shape, symbol, symbols
+
+_SIGNAL_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
+_NO_NAMES = ("", "?", "none", "-1")
+
+_BATCH, _CHANNELS, _IMAGE_SIDE, _VOLUME_SIDE, _TOKENS, _SAMPLES = 1, 3, 224, 64, 128, 16000
+_BY_NAME = (
+    (r"batch", _BATCH),
+    (r"height|width", _IMAGE_SIDE),
+    (r"channel", _CHANNELS),
+    (r"sample", _SAMPLES),
+    (r"seq|token|phoneme", _TOKENS),
+)
+
+
+def declared_shape(value: Value) -> Shape | None:
+    """The shape that the file gives an input. A dim without a real name is a symbol of its own, such as `x[0]`."""
+    if value.declared is None or not (tensor := value.declared.type.tensor_type).HasField("shape"):
+        return None
+    return tuple(
+        dim.dim_value
+        if dim.HasField("dim_value") and dim.dim_value >= 0
+        else symbol(f"{value.name}[{axis}]" if str(dim.dim_param).strip().lower() in _NO_NAMES else str(dim.dim_param))
+        for axis, dim in enumerate(tensor.shape.dim)
+    )
+
+
+def nominal_sizes(model: Model, test_shapes: Mapping[str, Sequence[int]] | None = None) -> dict[str, int]:
+    """A size for each input symbol, at which costs are compared: from `test_shapes`, or else a plausible one."""
+    guessed: dict[str, int] = {}
+    given: dict[str, int] = {}
+    for value in model.graph.inputs:
+        shape = declared_shape(value) or ()
+        test_shape = (test_shapes or {}).get(value.name, ())
+        for axis, dim in enumerate(shape):
+            for name in symbols(dim):
+                guessed.setdefault(name, _guess(name, value, shape, axis))
+                if len(test_shape) == len(shape):
+                    given.setdefault(name, int(test_shape[axis]))
+    return guessed | given
+
+
+def _guess(name: str, value: Value, shape: Shape, axis: int) -> int:
+    if name != f"{value.name}[{axis}]":
+        for pattern, size in _BY_NAME:
+            if re.search(pattern, name, re.IGNORECASE):
+                return size
+    rank = len(shape)
+    if axis == 0 and rank > 1:
+        return _BATCH
+    if rank >= 4:
+        if axis == 1 and isinstance(shape[-1], Expr):
+            return _CHANNELS
+        return _IMAGE_SIDE if rank == 4 else _VOLUME_SIDE
+    if rank == 3 and axis == 1 and shape[0] != 1 and isinstance(shape[0], int) and isinstance(shape[2], int):
+        return _BATCH  # a recurrent state: layers, batch, features
+    is_float = value.declared is not None and value.declared.type.tensor_type.elem_type in _SIGNAL_TYPES
+    is_signal = is_float and all(dim == 1 for other, dim in enumerate(shape) if other not in (0, axis))
+    return _SAMPLES if is_signal else _TOKENS

@@ -1,0 +1,97 @@
+"""What a shape rule is, the table of them, and the small helpers that rules share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+from untranspose.ir.graph import Node, Value
+from untranspose.ir.sizes import Size, broadcast, lowest, unknown
+
+Dims: TypeAlias = Sequence[Size | None]
+
+
+class Inferred(NamedTuple):
+    """What is certain of one output. A type of 0 and None, for the whole or for one entry, mean "unknown"."""
+
+    dtype: int = 0
+    shape: Dims | None = None
+    contents: Dims | None = None
+
+
+# It returns what it knows of the first output, or a list for the leading outputs. It may raise ValueError or LookupError
+# for a node that cannot run, which leaves the outputs unknown.
+ShapeRule: TypeAlias = Callable[[Node], Inferred | list[Inferred]]
+
+RULES: dict[str, ShapeRule] = {}
+
+
+class MisfitError(ValueError):
+    """A node cannot run, and the user is to be told if nothing keeps it from being run."""
+
+
+def register_shape_rule(op: str, rule: ShapeRule) -> None:
+    """Teach inference an operator, named `domain::Name` outside the default domain."""
+    RULES[op] = rule
+
+
+def rule(ops: str = "", *, microsoft: str = "") -> Callable[[ShapeRule], ShapeRule]:
+    """Register a rule for operators of the default domain and of onnxruntime's, each separated by spaces."""
+
+    def register(function: ShapeRule) -> ShapeRule:
+        for op in (*ops.split(), *(f"com.microsoft::{name}" for name in microsoft.split())):
+            register_shape_rule(op, function)
+        return function
+
+    return register
+
+
+def broadcast_rule(node: Node) -> list[Inferred]:
+    """Every output has the broadcast shape of the inputs, and the type of the first."""
+    shape = broadcast_shapes([value.shape for value in node.inputs if value is not None])
+    return [Inferred(node.operand().dtype, shape)] * len(node.outputs)
+
+
+def broadcast_shapes(shapes: Sequence[Sequence[Size] | None]) -> Sequence[Size] | None:
+    result = shapes[0]
+    for shape in shapes[1:]:
+        if shape is None or result is None:
+            return None
+        if shape and shape != result:
+            short, long = (shape, result) if len(shape) <= len(result) else (result, shape)
+            extra = len(long) - len(short)
+            pairs = list(zip(long[extra:], short, strict=True))
+            if any(isinstance(a, int) and isinstance(b, int) and a != b and 1 not in (a, b) for a, b in pairs):
+                return None
+            result = (*long[:extra], *(broadcast(a, b) for a, b in pairs))
+    return result
+
+
+def axis_of(axis: int, rank: int) -> int:
+    """An axis counted from the front."""
+    return range(rank)[axis]
+
+
+def changed(shape: Dims, axis: int, size: Size | None) -> Dims:
+    dims = list(shape)
+    dims[axis] = size
+    return dims
+
+
+def is_filled(shape: Sequence[Size] | None) -> bool:
+    """Whether a tensor of this shape surely has elements."""
+    return shape is not None and all(lowest(dim) >= 1 for dim in shape)
+
+
+def shape_text(shape: Sequence[Size]) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
+def unknown_of(value: Value, position: int, *, is_element: bool = False) -> Size:
+    """The atom for a dim or an element of `value` that nothing else tells."""
+    scope, graph = [], value.graph
+    while (owner := graph.owner) is not None:  # two subgraphs may use the same name for different values
+        scope.append((next((out.name for out in owner.outputs if out.name), ""), owner.subgraphs.index(graph)))
+        graph = owner.graph
+    label = f"{value.name}[{position}]" if is_element else f"{value.name}.{position}"
+    return unknown(f"{scope}{label}", label, signed=is_element)
