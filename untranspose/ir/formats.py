@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from onnx.serialization import registry
 
 from untranspose.errors import BadInputError
 from untranspose.ir.limits import MAX_NESTING, MAX_PROTO_BYTES
+from untranspose.ir.protos import nested_tensors, printable
 
 LFS_POINTER = b"version https://git-lfs"
 
@@ -27,7 +29,15 @@ _FOREIGN = {
     rb"\x1f\x8b": "compressed with gzip; unpack it first",
     rb"(?i)\s*<(!doctype|html)": "a web page; download the model itself, not the page about it",
 }
-_PARSE_ERRORS = (DecodeError, text_format.ParseError, json_format.ParseError, onnx.parser.ParseError)
+_PARSE_ERRORS = (
+    DecodeError,
+    text_format.ParseError,
+    json_format.ParseError,
+    onnx.parser.ParseError,
+    ValueError,
+    IndexError,
+    RuntimeError,
+)
 
 
 def format_of(path: Path) -> str | None:
@@ -56,7 +66,7 @@ def decode(data: bytes, path: Path) -> onnx.ModelProto:
     form = format_of(path) or "protobuf"
     try:
         proto = _parse(data, form)
-    except (*_PARSE_ERRORS, ValueError, IndexError, RuntimeError) as error:
+    except _PARSE_ERRORS as error:
         _refuse_foreign(data)
         raise BadInputError(_explain(error, data, form)) from None
     if not proto.HasField("graph"):
@@ -69,7 +79,7 @@ def encode(proto: onnx.ModelProto, path: Path) -> bytes:
     if form != "protobuf":
         text: bytes = registry.get(form).serialize_proto(proto)
         if form == "onnxtxt":
-            _require_readable(text, path)
+            _require_whole(text, proto, path)
         return text
     try:
         data: bytes = proto.SerializeToString(deterministic=True)
@@ -89,12 +99,12 @@ def _parse(data: bytes, form: str) -> onnx.ModelProto:
     return registry.get(form).deserialize_proto(text, onnx.ModelProto())
 
 
-def _require_readable(text: bytes, path: Path) -> None:
-    """ONNX's printer writes some models in a way that its parser does not take."""
-    try:
-        _parse(text, "onnxtxt")
-    except (*_PARSE_ERRORS, ValueError, IndexError, RuntimeError):
-        raise BadInputError(f"{path}: ONNX's text syntax cannot express this model; write a .onnx file") from None
+def _require_whole(text: bytes, proto: onnx.ModelProto, path: Path) -> None:
+    """ONNX's printer leaves some tensors out, and writes others in a way that its parser does not take."""
+    with contextlib.suppress(*_PARSE_ERRORS):
+        if len(list(nested_tensors(_parse(text, "onnxtxt")))) == len(list(nested_tensors(proto))):
+            return
+    raise BadInputError(f"{path}: ONNX's text syntax cannot express this model; write a .onnx file")
 
 
 def _refuse_foreign(data: bytes) -> None:
@@ -105,13 +115,14 @@ def _refuse_foreign(data: bytes) -> None:
 
 def _explain(error: Exception, data: bytes, form: str) -> str:
     first = error.args[0] if error.args else ""
-    detail = " ".join((first.decode(errors="replace") if isinstance(first, bytes) else str(error)).split())
-    if isinstance(error, RecursionError) or re.search("MaxDepth|too deep", detail):
+    message = first.decode(errors="replace") if isinstance(first, bytes) else str(error)
+    detail = " ".join(re.sub("Error context:.*", "", message).split())  # the context is a whole line of the file
+    if isinstance(error, RecursionError) or re.search("MaxDepth|too deep|recursion depth", detail):
         return f"subgraphs nest deeper than the limit of {MAX_NESTING}; export the model with flatter control flow"
     if isinstance(error, UnicodeDecodeError):
         return "its extension names a text format, but it is not UTF-8; save it as UTF-8, or name a binary model .onnx"
     if form != "protobuf":
-        return f"cannot read it as {form} ({detail[:300]}); correct the text or the file's extension"
+        return f"cannot read it as {form} ({printable(detail[:300])}); correct the text or the file's extension"
     if b"ir_version" in data[:200] or b"irVersion" in data[:200]:
         return "it holds a model as text; give it that format's extension: .onnxtxt, .textproto or .json"
     return "the file is cut off, damaged or no ONNX model; download or export the model again"

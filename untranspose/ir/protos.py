@@ -13,8 +13,8 @@ FunctionKey = tuple[str, str, str]  # domain, name, overload
 
 DEFAULT_DOMAINS = ("", "ai.onnx")
 RUNTIME_DOMAINS = (*DEFAULT_DOMAINS, "ai.onnx.ml", "com.microsoft")
-_TENSOR_HOLDERS = {f"{kind}Proto" for kind in ("Attribute", "Function", "Graph", "Node", "SparseTensor", "Tensor")} | {
-    "TrainingInfoProto"
+_TENSOR_HOLDERS = {
+    f"{kind}Proto" for kind in ("Attribute", "Function", "Graph", "Node", "SparseTensor", "Tensor", "TrainingInfo")
 }
 
 
@@ -58,6 +58,11 @@ def nested_tensors(message: Message) -> Iterator[TensorProto]:
         for field, content in part.ListFields():
             if field.message_type is not None and field.message_type.name in _TENSOR_HOLDERS:
                 pending.extend([content] if isinstance(content, Message) else content)
+
+
+def printable(text: str) -> str:
+    """`text` with control characters, line breaks and the like escaped."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 @contextmanager

@@ -12,13 +12,13 @@ import onnx
 from onnx import AttributeProto, GraphProto, NodeProto
 
 from untranspose.errors import BadInputError
-from untranspose.ir import formats, limits
+from untranspose.ir import formats, limits, validate
 from untranspose.ir.graph import Attribute, Graph, Model, Node, Value
-from untranspose.ir.protos import DEFAULT_DOMAINS, bulk_allocation, function_key, nested_nodes, op_name
-from untranspose.ir.stored import TensorReader
+from untranspose.ir.protos import DEFAULT_DOMAINS, bulk_allocation, function_key, nested_nodes, op_name, printable
+from untranspose.ir.stored import StoredTensor, TensorReader
 from untranspose.ir.tensor import Tensor
+from untranspose.ir.validate import AGAIN
 
-_AGAIN = "export the model again"
 _PLAIN: dict[int, Callable[[AttributeProto], Attribute]] = {
     AttributeProto.INT: lambda proto: proto.i,
     AttributeProto.INTS: lambda proto: tuple(proto.ints[:]),
@@ -40,24 +40,19 @@ def load(source: str | os.PathLike[str] | onnx.ModelProto) -> Model:
     try:
         return _read_model(formats.decode(formats.read_bytes(path), path), path.absolute())
     except BadInputError as error:
-        raise BadInputError(f"{path}: {error}") from None
+        raise BadInputError(printable(f"{path}: {error}")) from None
 
 
 def _read_model(proto: onnx.ModelProto, path: Path | None) -> Model:
     if not proto.HasField("graph") or not proto.ir_version or (proto.ir_version >= 3 and not proto.opset_import):
         lacking = "graph" if not proto.HasField("graph") else "opset" if proto.ir_version else "IR version"
-        raise BadInputError(f"it has no {lacking}, so it is cut off or no ONNX model; download or {_AGAIN}")
+        raise BadInputError(f"it has no {lacking}, so it is cut off or no ONNX model; download or {AGAIN}")
     main = proto.graph
     proto.ClearField("graph")
     model = Model(proto)
     reader = Reader(model, TensorReader(path))
     reader.tensors.embed(proto)
-    for function in proto.functions:
-        for node in nested_nodes(function.node):
-            if op_name(node, reader.functions) == "Transpose":
-                for perm in node.attribute:
-                    if perm.name == "perm" and not perm.ref_attr_name:
-                        _require_permutation(tuple(perm.ints), f"in function {function.name!r}")
+    validate.require_function_perms(reader.functions)
     with bulk_allocation():
         scope = reader.read_graph(model.graph, main, {}, 0)
     _keep_side_references(model, scope)
@@ -74,8 +69,10 @@ class Reader:
         self.model = model
         self.tensors = tensors
         self.functions = {function_key(function): function for function in model.proto.functions}
+        self.prefix = ""  # once set, values are added to a finished model and get fresh names that start with it
         self._call_sizes = limits.expanded_sizes(self.functions)
         self._node_count = 0
+        self._opset = model.opset
 
     def read_graph(self, graph: Graph, proto: GraphProto, outer: Mapping[str, Value], depth: int) -> dict[str, Value]:
         """Fill `graph`, and return the values that it defines by name."""
@@ -88,11 +85,14 @@ class Reader:
         self._read_initializers(graph, proto, scope)
         self.read_nodes(graph, proto.node[:], scope, outer, depth)
         outputs = [scope.get(info.name) or _find(outer, info.name, "the graph returns") for info in proto.output]
+        was_sorted = graph.is_sorted
         graph.sink.set_inputs(outputs)
+        graph.is_sorted = was_sorted
+        _require_weights(graph)
         for info in (*proto.output, *proto.value_info):
             if (value := scope.get(info.name)) is not None and value.declared is None:
                 value.declared = info
-        for field in ("node", "input", "initializer", "sparse_initializer"):
+        for field in ("node", "input", "initializer"):
             proto.ClearField(field)
         graph.proto = proto
         iter(graph)  # sorts, and so finds cycles
@@ -119,9 +119,10 @@ class Reader:
 
     def read_nodes(
         self, graph: Graph, protos: Iterable[NodeProto], scope: dict[str, Value], outer: Mapping[str, Value], depth: int
-    ) -> None:
+    ) -> list[Node]:
         """Add nodes to `graph`. They read from `scope`, to which their outputs are added, and else from `outer`."""
         was_sorted = graph.is_sorted
+        nodes = []
         unlinked: list[tuple[Node, list[str]]] = []
         holders: list[tuple[Node, NodeProto]] = []
         for proto in protos:
@@ -136,11 +137,10 @@ class Reader:
                 if value is not None:
                     value.uses[node, position] = None
             node.outputs = tuple([self._define(scope, graph, name, node) for name in proto.output[:]])
-            if not node.outputs and "::" not in node.op:
-                raise BadInputError(f"{node.op} {node.label!r} has no output; {_AGAIN}")
-            if self._read_attributes(node, proto):
+            if self._read_attributes(node, proto, len(names)):
                 holders.append((node, proto))
             graph.append_sorted(node)
+            nodes.append(node)
         visible = ChainMap(scope, outer)  # type: ignore[arg-type]
         for node, names in unlinked:
             reader = f"{node.op} {node.label!r} reads"
@@ -148,6 +148,7 @@ class Reader:
         for node, proto in holders:
             self._read_subgraphs(node, proto, visible, depth + 1)
         graph.is_sorted = was_sorted and not unlinked and not holders
+        return nodes
 
     def _op(self, proto: NodeProto) -> str:
         op = proto.op_type
@@ -156,32 +157,36 @@ class Reader:
         elif proto.domain in DEFAULT_DOMAINS and not proto.overload and isinstance(op, str) and op.isalnum():
             return op
         if not op or not isinstance(op, str):
-            raise BadInputError(f"node {proto.name!r} names no operator; {_AGAIN}")
+            raise BadInputError(f"node {proto.name!r} names no operator; {AGAIN}")
         return op_name(proto, self.functions)
 
-    def _read_attributes(self, node: Node, proto: NodeProto) -> bool:
+    def _read_attributes(self, node: Node, proto: NodeProto, input_count: int) -> bool:
         """Read all but the subgraphs, and say whether there are any."""
         attributes: dict[str, Attribute] = {}
         node.attributes = node.in_proto = attributes
         has_subgraphs = False
+        kinds = []
         for attribute in proto.attribute[:]:
-            kind = attribute.type
+            name, kind = attribute.name, attribute.type
+            kinds.append((name, kind))
             if kind in _PLAIN:
-                attributes[attribute.name] = _PLAIN[kind](attribute)
+                attributes[name] = _PLAIN[kind](attribute)
             elif kind == AttributeProto.TENSOR:
-                attributes[attribute.name] = self.tensors.read(attribute.t)
+                attributes[name] = tensor = self.tensors.read(attribute.t)
+                if not tensor.is_whole:
+                    raise validate.lacks_data(f"attribute {name!r} of {node.op} {node.label!r}", tensor)
                 attribute.ClearField("t")
                 node.in_proto = None
-            elif kind == AttributeProto.UNDEFINED:
-                raise BadInputError(f"attribute {attribute.name!r} of {node.op} {node.label!r} has no type; {_AGAIN}")
             else:
-                attributes[attribute.name] = attribute
+                attributes[name] = attribute
                 if kind == AttributeProto.GRAPH or attribute.graphs:
                     has_subgraphs, node.in_proto = True, None
                 else:
                     self.tensors.embed(attribute)
+        if fault := validate.signature_fault(node.op, self._opset, input_count, len(node.outputs), tuple(kinds)):
+            raise BadInputError(f"{node.op} {node.label!r} {fault}; {AGAIN}")
         if node.op == "Transpose" and "perm" in attributes:
-            _require_permutation(attributes["perm"], repr(node.label))
+            validate.require_permutation(attributes["perm"], repr(node.label))
         elif node.op == "Constant" and len(attributes) == 1:
             [(name, data)] = attributes.items()
             if name in _LITERALS and not isinstance(data, Tensor | AttributeProto):
@@ -207,12 +212,15 @@ class Reader:
             if name in scope:
                 raise BadInputError(f"the value {name!r} is defined twice; give each value a name of its own")
             scope[name] = value
+            if self.prefix:
+                value.name = self.model.fresh_name(self.prefix + value.name)
             self.model.names.setdefault(value.name, 0)
         return value
 
     def _count(self, nodes: int) -> None:
-        self._node_count += nodes
-        limits.require_node_count(self._node_count)
+        if not self.prefix:  # an inlined body was counted with its call
+            self._node_count += nodes
+            limits.require_node_count(self._node_count)
 
 
 def _text(name: str | bytes) -> str:
@@ -222,14 +230,17 @@ def _text(name: str | bytes) -> str:
 
 def _find(scope: Mapping[str, Value], name: str, reader: str) -> Value:
     if name not in scope:
-        raise BadInputError(f"{reader} {name!r}, which no node, input or initializer defines; {_AGAIN}")
+        raise BadInputError(f"{reader} {name!r}, which no node, input or initializer defines; {AGAIN}")
     return scope[name]
 
 
-def _require_permutation(perm: Attribute, where: str) -> None:
-    if not isinstance(perm, tuple) or set(perm) != set(range(len(perm))) or (perm and type(perm[0]) is not int):
-        shown = list(perm) if isinstance(perm, tuple) else "that is no list"
-        raise BadInputError(f"Transpose {where} has a bad perm {shown}; it must name each axis once, counting from 0")
+def _require_weights(graph: Graph) -> None:
+    """Refuse an initializer that lacks data, unless nothing reads it: onnxruntime drops that one, and so do we."""
+    for value, tensor in list(graph.initializers.items()):
+        if isinstance(tensor, StoredTensor) and not tensor.is_whole:
+            if value.uses or value in graph.inputs:
+                raise validate.lacks_data(f"initializer {value.name!r}", tensor)
+            del graph.initializers[value]
 
 
 def _keep_side_references(model: Model, scope: Mapping[str, Value]) -> None:
@@ -243,9 +254,10 @@ def _keep_side_references(model: Model, scope: Mapping[str, Value]) -> None:
             names += [binding.key, binding.value]
             if binding.key in scope:  # training changes it, so it is no constant
                 scope[binding.key].tensor = None
-        defined = [name for node in nested_nodes(training.algorithm.node) for name in node.output]
-        for name in (*defined, *(entry.name for entry in (*training.algorithm.input, *training.algorithm.initializer))):  # type: ignore[attr-defined]
-            model.names.setdefault(name, 0)
+        taken = [value.name for value in training.algorithm.input]
+        taken += [tensor.name for tensor in training.algorithm.initializer]
+        taken += [name for node in nested_nodes(training.algorithm.node) for name in node.output]
+        model.names.update(dict.fromkeys(taken, 0))
     if kept := [scope[name] for name in dict.fromkeys(names) if name in scope]:
         graph.output_count = len(graph.sink.inputs)
         graph.sink.set_inputs([*graph.sink.inputs, *kept])

@@ -127,7 +127,7 @@ def _save_with_data(model: Model, target: Path, moves_inline: bool, cleanup: Exi
         if target.exists():
             # The old model may read `data_path`, and two files cannot be swapped at once. So a stand-in takes
             # its place first, which reads the new data under a second name.
-            second_name = _spare_name(data_path)
+            second_name = target.with_name(f"{target.name}.{os.urandom(4).hex()}.data")
             try:
                 _link_or_copy(draft_data, second_name)
                 data.relocate(second_name.name)
@@ -148,14 +148,10 @@ def _link_or_copy(source: Path, name: Path) -> None:
         shutil.copyfile(source, name)
 
 
-def _spare_name(path: Path) -> Path:
-    return path.with_name(f".untranspose-{os.urandom(6).hex()}.tmp")
-
-
 @contextmanager
 def _temporary(path: Path, cleanup: ExitStack) -> Iterator[tuple[Path, BinaryIO]]:
     """A new file that is to become `path`, with the permissions that `path` has."""
-    draft = _spare_name(path)
+    draft = path.with_name(f".untranspose-{os.urandom(6).hex()}.tmp")
     with draft.open("xb") as stream:
         cleanup.callback(draft.unlink, missing_ok=True)
         if path.exists():
@@ -231,7 +227,7 @@ def _weights(model: Model) -> Iterable[Tensor]:
 
 
 def _inline_bytes(model: Model) -> int:
-    """What the weights would take inside the model, if only those of an external-data model that must did."""
+    """The weights that stay inside the model as long as they fit."""
     return sum(tensor.nbytes for tensor in _weights(model) if _came_inline(tensor) or not model.has_external_data)
 
 

@@ -87,6 +87,17 @@ class StoredTensor(Tensor):
         self.proto = proto
         self.region = region
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has as much data as its shape calls for."""
+        if self.region is not None:
+            return True
+        if self.proto.HasField("raw_data") and self.dtype != TensorProto.STRING:
+            return len(self.proto.raw_data) == self.nbytes
+        entries = self.nbytes if element_bits(self.dtype) in (2, 4) else self.size
+        is_complex = self.dtype in (TensorProto.COMPLEX64, TensorProto.COMPLEX128)
+        return len(getattr(self.proto, _FIELDS[self.dtype])) == (2 * entries if is_complex else entries)
+
 
 def _to_array(proto: TensorProto, region: Region | None) -> Array:
     dtype, shape = proto.data_type, proto.dims[:]
@@ -102,7 +113,7 @@ def _to_array(proto: TensorProto, region: Region | None) -> Array:
 
 
 class TensorReader:
-    """Checks each tensor of one model against the data that is really there, without reading that."""
+    """Finds the external data of one model's tensors and checks that it is all there, without reading it."""
 
     def __init__(self, model_path: Path | None) -> None:
         self.model_path = model_path
@@ -115,23 +126,13 @@ class TensorReader:
                 f"tensor {proto.name!r} has an unknown type ({tensor.dtype}) or a bad shape ({list(tensor.shape)}); "
                 "upgrade the onnx package, or export the model again"
             )
-        is_raw = proto.HasField("raw_data")
-        if proto.data_location == TensorProto.EXTERNAL:
-            region = None if is_raw and self.model_path is None else self._locate(proto, tensor.nbytes)
-            proto.ClearField("external_data")
-            proto.ClearField("data_location")
-            if region is not None:
-                return StoredTensor(proto, region)
-        if is_raw and tensor.dtype != TensorProto.STRING:
-            found, needed, unit = len(proto.raw_data), tensor.nbytes, "bytes"
-        else:
-            found, needed, unit = len(getattr(proto, _FIELDS[tensor.dtype])), _entries(tensor), "entries"
-        if found != needed:
-            raise BadInputError(
-                f"tensor {proto.name!r} of shape {list(tensor.shape)} needs {needed:,} {unit} of data "
-                f"but has {found:,}; export the model again"
-            )
-        return tensor
+        if proto.data_location != TensorProto.EXTERNAL:
+            return tensor
+        is_loaded = proto.HasField("raw_data") and self.model_path is None
+        region = None if is_loaded else self._locate(proto, tensor.nbytes)
+        proto.ClearField("external_data")
+        proto.ClearField("data_location")
+        return StoredTensor(proto, region)
 
     def embed(self, message: Message) -> None:
         """Pull in the external data of a part of the model that is only passed through."""
@@ -190,13 +191,6 @@ class TensorReader:
         return file
 
 
-def _entries(tensor: Tensor) -> int:
-    """How many entries the typed field of a TensorProto has for this tensor."""
-    if tensor.dtype in (TensorProto.COMPLEX64, TensorProto.COMPLEX128):
-        return 2 * tensor.size
-    return tensor.nbytes if element_bits(tensor.dtype) in (2, 4) else tensor.size
-
-
 def raw_chunks(tensor: Tensor) -> Iterator[bytes]:
     """The tensor as `raw_data`, in pieces, so that no second copy of a large one is made."""
     if isinstance(tensor, StoredTensor) and tensor.region is not None:
@@ -218,7 +212,7 @@ def write_header(tensor: Tensor, out: TensorProto) -> None:
         header = TensorProto()  # a message of its own, as clearing a field does not free its memory
         header.CopyFrom(tensor.proto)
         for field in _DATA_FIELDS:
-            header.ClearField(field)  # type: ignore[arg-type]
+            header.ClearField(field)
         out.CopyFrom(header)
     else:
         out.data_type = tensor.dtype

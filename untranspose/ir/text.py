@@ -9,6 +9,7 @@ import numpy as np
 from onnx import AttributeProto, TensorProto
 
 from untranspose.ir.graph import Attribute, Graph, Model, Node, Value
+from untranspose.ir.protos import printable
 from untranspose.ir.tensor import Tensor
 
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9_./:;@#$+-]+")
@@ -26,11 +27,6 @@ def to_text(model: Model) -> str:
         inputs, outputs = (", ".join(map(_name, names)) for names in (function.input, function.output))
         lines.append(f"function {title}({inputs}) -> ({outputs})  # {len(function.node)} nodes")
     return "\n".join(lines) + "\n"
-
-
-def printable(text: str) -> str:
-    """`text` with control characters, line breaks and the like escaped."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _graph_lines(graph: Graph, title: str, outer_indent: str) -> Iterator[str]:

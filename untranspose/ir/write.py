@@ -16,6 +16,7 @@ from untranspose.ir.stored import write_inline
 from untranspose.ir.tensor import Tensor
 
 WriteWeight = Callable[[Tensor, TensorProto], None]
+_REAL = (float, np.floating)
 
 
 def to_proto(model: Model, write_weight: WriteWeight = write_inline) -> onnx.ModelProto:
@@ -60,6 +61,7 @@ class _Writer:
             initializer = out.initializer.add()
             self.write_weight(tensor, initializer)
             initializer.name = self.name(value)
+        del out.sparse_initializer[:]
         for value, sparse in graph.sparse_initializers.items():
             out.sparse_initializer.append(sparse)
             out.sparse_initializer[-1].values.name = self.name(value)
@@ -70,7 +72,7 @@ class _Writer:
         if self.is_edited:
             out.name = out.name or "graph"
             self._write_value_info(graph, scope, out)
-            self._write_annotations(graph, scopes[-1], out)
+            self._write_annotations(graph, scope, out)
 
     def _rename_shadows(self, scope: Mapping[str, Value], outer: list[Mapping[str, Value]]) -> None:
         """After edits, an inner value named like an outer one could hide it from a node that has come to read it."""
@@ -142,7 +144,14 @@ class _Writer:
             originals = {} if proto is None else {attribute.name: attribute for attribute in proto.attribute}
             out.ClearField("attribute")
             for name, content in node.attributes.items():
-                self._write_attribute(node, name, content, originals.get(name), out.attribute.add(), scopes)
+                attribute, original = out.attribute.add(), originals.get(name)
+                if not (node.subgraphs and self._write_subgraphs(content, attribute, scopes)):
+                    # Runtimes read external data for a Constant, but not for the attributes of other operators.
+                    write_tensor = self.write_weight if node.op == "Constant" else write_inline
+                    write_attribute(content, original, attribute, write_tensor)
+                attribute.name = name
+                if original is not None and original.HasField("doc_string"):
+                    attribute.doc_string = original.doc_string
 
     def _write_op(self, op: str, out: NodeProto) -> None:
         if not out.op_type or op != op_name(out, self.functions):
@@ -152,37 +161,29 @@ class _Writer:
             if domain:
                 out.domain = domain
 
-    def _write_attribute(
-        self,
-        node: Node,
-        name: str,
-        content: Attribute,
-        original: AttributeProto | None,
-        out: AttributeProto,
-        scopes: list[Mapping[str, Value]],
-    ) -> None:
-        if isinstance(content, list | np.ndarray):
-            content = tuple(content)
-        if type(content) is int and (original is None or original.type == AttributeProto.INT):
-            out.type, out.i = AttributeProto.INT, content
-        elif isinstance(content, Tensor):
-            out.type = AttributeProto.TENSOR
-            # Runtimes read external data for a Constant, but not for the attributes of other operators.
-            (self.write_weight if node.op == "Constant" else write_inline)(content, out.t)
-        elif isinstance(content, Graph):
+    def _write_subgraphs(self, content: Attribute, out: AttributeProto, scopes: list[Mapping[str, Value]]) -> bool:
+        """Write an attribute if it holds graphs, and say whether it did."""
+        if isinstance(content, Graph):
             out.type = AttributeProto.GRAPH
             self.write_graph(content, out.g, scopes)
-        elif isinstance(content, AttributeProto):
-            out.CopyFrom(content)
         elif isinstance(content, tuple) and content and isinstance(content[0], Graph):
             out.type = AttributeProto.GRAPHS
             for graph in content:
                 self.write_graph(graph, out.graphs.add(), scopes)
-        else:
-            _write_plain(content, original, out)
-        out.name = name
-        if original is not None and original.HasField("doc_string"):
-            out.doc_string = original.doc_string
+        return out.HasField("type")
+
+
+def write_attribute(
+    content: Attribute, original: AttributeProto | None, out: AttributeProto, write_tensor: WriteWeight = write_inline
+) -> None:
+    """Write the type and content of an attribute that holds no graph."""
+    if isinstance(content, Tensor):
+        out.type = AttributeProto.TENSOR
+        write_tensor(content, out.t)
+    elif isinstance(content, AttributeProto):
+        out.CopyFrom(content)
+    else:
+        _write_plain(tuple(content) if isinstance(content, list | np.ndarray) else content, original, out)
 
 
 def _write_plain(content: Attribute, original: AttributeProto | None, out: AttributeProto) -> None:
@@ -208,6 +209,3 @@ def _write_plain(content: Attribute, original: AttributeProto | None, out: Attri
         out.ints.extend(map(int, items))
     else:
         out.type, out.i = AttributeProto.INT, int(content)
-
-
-_REAL = (float, np.floating)
