@@ -52,7 +52,7 @@ def save(model: Model, path: str | os.PathLike[str], weights: SharedWeights | No
 def size_on_disk(path: str | os.PathLike[str]) -> int:
     """The bytes of a model's file and of the data files that it names."""
     path = Path(path)
-    return path.stat().st_size + sum(file.stat().st_size for file in _data_files(path) if file.is_file())
+    return path.stat().st_size + sum(file.stat().st_size for file in data_files(path) if file.is_file())
 
 
 class SharedWeights:
@@ -203,12 +203,12 @@ def _may_be_model(path: Path) -> bool:
 
 def _reads(model_path: Path, data_path: Path) -> bool:
     try:
-        return any(data_path in (file, file.resolve()) for file in _data_files(model_path))
+        return any(data_path in (file, file.resolve()) for file in data_files(model_path))
     except (BadInputError, OSError, ValueError):  # what cannot be read as a model needs no data
         return False
 
 
-def _data_files(path: Path) -> list[Path]:
+def data_files(path: Path) -> list[Path]:
     data = formats.read_bytes(path)
     if b"location" not in data:
         return []
