@@ -93,7 +93,7 @@ class Dumper:
             )
 
     def _summary(self) -> str:
-        rows = [("step", "pass", "ms", "nodes", "Transposes", "bytes moved", "dump")]
+        rows: list[tuple[str, ...]] = [("step", "pass", "ms", "nodes", "Transposes", "bytes moved", "dump")]
         before = self._steps[0][0]
         for step, stem in self._steps:
             figures = (

@@ -220,6 +220,8 @@ def _change_input(value: Value, moves: Sequence[Move], context: Context) -> None
 def _change_output(value: Value, moves: Sequence[Move], context: Context) -> None:
     name, shape = value.name, _shape_of(value) or ()
     value.name = value.graph.model.fresh_name(f"{name}_old_layout")
+    if value.producer is not None:
+        value.producer.touch()  # its unknown sizes are called after it
     new = _emit(value, shape, moves, name)
     _redeclare(value, moves)
     new.name, new.declared, value.declared = name, value.declared, None

@@ -82,7 +82,7 @@ def _by_onnx(node: Node, inputs: Sequence[Array | None]) -> list[Array]:
     proto = helper.make_node(node.op, names, ["y"], **node.attributes)
     declared = [helper.make_empty_tensor_value_info(name) for name in (*feed, "y")]
     graph = helper.make_graph([proto], "node", declared[:-1], declared[-1:])
-    return list(ReferenceEvaluator(graph, opsets={"": node.graph.model.opset}).run(None, feed))
+    return [np.asarray(y) for y in ReferenceEvaluator(graph, opsets={"": node.graph.model.opset}).run(None, feed)]
 
 
 def _plain(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -104,7 +104,7 @@ class _Folder:
             if next(self._growth([node]))[0] <= 0:
                 self._fold([node])
         elif node.op in ("NonZero", "Range") and _bytes(node.operand()) <= LAZY_BYTES:  # only running them tells
-            results = self._compute(node, [value and value.tensor for value in node.inputs])
+            results = self._compute(node, [value.tensor if value else None for value in node.inputs])
             if results and results[0].nbytes <= SMALL_BYTES:
                 self._replace(node, results)
 
@@ -170,7 +170,7 @@ class _Folder:
         known: dict[Value, Tensor] = {}
         reads: Counter[Value] = Counter()
         for node in nodes:
-            results = self._compute(node, [value and (value.tensor or known[value]) for value in node.inputs])
+            results = self._compute(node, [value.tensor or known[value] if value else None for value in node.inputs])
             if results is None:
                 self.refused.add(node)
                 return
@@ -190,7 +190,7 @@ class _Folder:
     def _compute(self, node: Node, inputs: Sequence[Tensor | None]) -> list[Tensor] | None:
         if node.op in VIEWS:
             return self._view(node, inputs[0]) if inputs[0] else None
-        arrays = evaluate(node, [tensor and tensor.numpy() for tensor in inputs])
+        arrays = evaluate(node, [tensor.numpy() if tensor else None for tensor in inputs])
         if arrays is None or any(
             _is_static(v) and v.shape != a.shape for v, a in zip(node.outputs, arrays, strict=True)
         ):

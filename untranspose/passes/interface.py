@@ -41,9 +41,5 @@ def find_value(typed: str, values: Sequence[Value], kind: str, flag: str) -> Val
 
 def refresh_inputs(model: Model) -> None:
     """Have inference start again from the declared inputs."""
-    for value in fed_inputs(model):
-        value.dtype, value.shape = 0, None
-        for reader in value.readers:
-            reader.touch()
-    model.graph.sink.touch()
+    model.graph.sink.touch()  # a declaration is no node, so its edit would go unseen
     infer_shapes(model)

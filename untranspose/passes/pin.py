@@ -41,14 +41,14 @@ def pin_sizes(model: Model, input_shapes: Mapping[str, Sequence[int]], dims: Map
     for value in inputs:
         given = shapes.get(value)
         _declare(value, value.shape and tuple(map(pinned.apply, value.shape)) if given is None else tuple(given))
-    refresh_inputs(model)
+    try:
+        refresh_inputs(model)
+    except BadInputError as error:
+        raise _contradiction(str(error).rpartition(";")[0]) from None
     for node in model.graph:  # not its subgraphs: a branch that these sizes do not fit may never be taken
         if _is_misfit(node) and node not in known_misfits:
             operands = " and ".join(_text(value.shape) for value in node.inputs if value and value.shape is not None)
-            raise BadInputError(
-                f"the pinned sizes contradict the model: {node.op} {node.label!r} cannot take {operands}; "
-                "give --input-shape and --dim sizes that the model runs at"
-            )
+            raise _contradiction(f"{node.op} {node.label!r} cannot take {operands}")
     for value in model.graph.outputs:
         _declare(value, value.shape)
         for dim in _dims(value):
@@ -86,6 +86,10 @@ class _Bindings:
 
     def apply(self, size: Size) -> Size:
         return next((self.sizes[name] for name in symbols(size) if name in self.sizes), size)
+
+
+def _contradiction(cause: str) -> BadInputError:
+    return BadInputError(f"the pinned sizes contradict the model: {cause}; give sizes that it runs at")
 
 
 def _require_size(size: int, flag: str) -> None:

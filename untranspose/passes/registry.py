@@ -13,7 +13,7 @@ from untranspose.passes.merge_duplicates import MergeDuplicates
 from untranspose.passes.plugins import Plugin, load_plugins
 from untranspose.passes.remove_dead import RemoveDead
 from untranspose.passes.remove_no_ops import RemoveNoOps
-from untranspose.passes.spec import canonical, choose, configure, read_spec
+from untranspose.passes.spec import Entry, canonical, choose, configure, read_spec
 
 # In the order in which they run. Plugins' passes follow.
 BUILT_IN: tuple[type[Pass], ...] = (
@@ -51,36 +51,48 @@ def build_pipeline(
 ) -> Pipeline:
     """The pipeline for `--passes`, `--skip` and `--plugin`. With no pass list it holds every pass, plugins' too."""
     known = _known(plugins)
-    chosen: list[tuple[Pass | type[Pass], dict[str, str]]] = []
-    for entry in [DEFAULT] if passes is None else [passes] if isinstance(passes, str) else passes:
-        if not isinstance(entry, str):
-            chosen.append((entry, {}))
+    defaults: list[Entry] = []
+    named: list[Entry] = []
+    for item in [DEFAULT] if passes is None else [passes] if isinstance(passes, str) else passes:
+        if not isinstance(item, str):
+            named.append(configure(item, {}))
             continue
-        for typed, options in read_spec(entry):
+        for typed, options in read_spec(item):
             if canonical(typed) == DEFAULT and not options:
-                chosen += [(each, {}) for each in known.values()]
+                defaults = [configure(each, {}) for each in known.values()]
             else:
-                chosen.append((known[choose(typed, known, "pass")], options))
+                named.append(configure(known[choose(typed, known, "pass")], options))
 
-    names = dict.fromkeys([*known, *(each.name for each, _ in chosen)])
+    names = dict.fromkeys([*known, *(each.name for each, _ in named)])
     lists = [skip] if isinstance(skip, str) else skip
     skipped = {choose(typed, names, "pass") for text in lists for typed, _ in read_spec(text)}
-    loop: list[Pass] = []
-    after: list[Pass] = []
-    for base, options in chosen:
-        if base.name not in skipped:
-            each, once = configure(base, options)
-            (after if once or each.after_loop else loop).append(each)
-    return Pipeline(tuple(loop), tuple(after))
+    entries = [(each, once) for each, once in _merged(defaults, named) if each.name not in skipped]
+    return Pipeline(tuple(each for each, once in entries if not once), tuple(each for each, once in entries if once))
+
+
+def _merged(defaults: list[Entry], named: list[Entry]) -> list[Entry]:
+    """The default passes, with each named one in the place of its namesake, or else where its kind belongs."""
+    if not defaults:
+        return named
+    places = {(each.name, once): place for place, (each, once) in enumerate(defaults)}
+    entries, added = list(defaults), []
+    for each, once in named:
+        if (each.name, once) in places:
+            entries[places.pop((each.name, once))] = each, once
+        else:
+            added.append((each, once))
+    # In the loop they come last. After it they come first, so that limits such as --max-rank have the last word.
+    return [entry for entry in added if entry[1]] + entries + [entry for entry in added if not entry[1]]
 
 
 def _known(plugins: Iterable[Plugin]) -> dict[str, Pass | type[Pass]]:
-    known: dict[str, Pass | type[Pass]] = {}
-    for each in (*BUILT_IN, *load_plugins(plugins)):
-        first = known.get(key := canonical(each.name), each)
-        if _class_of(first) is not _class_of(each) or key in (DEFAULT, "input"):
+    """Of two plugins' passes with one name the later counts, so that a file can stand in for its installed copy."""
+    known: dict[str, Pass | type[Pass]] = {canonical(kind.name): kind for kind in BUILT_IN}
+    taken = {*known, DEFAULT, "input"}
+    for each in load_plugins(plugins):
+        if canonical(each.name) in taken:
             raise BadInputError(f"the name {each.name!r} is taken; rename the plugin's pass {_class_of(each).__name__}")
-        known[key] = each
+        known[canonical(each.name)] = each
     return {each.name: each for each in known.values()}
 
 

@@ -13,6 +13,8 @@ from untranspose.passes.base import Pass
 
 ONCE = "once"  # the option that every pass has: run it a single time, after the loop
 
+Entry = tuple[Pass, bool]  # a pass, and whether it runs after the loop
+
 _ENTRY = re.compile(r"([^{},]+)(?:\{([^{}]*)\})?[\s,]*")
 _OPTION = re.compile(r"""([\w-]+)(?:\s*=\s*("[^"]*"|'[^']*'|[^\s,]+))?[\s,]*""")
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -58,8 +60,8 @@ def options_of(kind: type[Pass]) -> dict[str, Any]:
     return {field.name: field.default for field in _fields(kind)}
 
 
-def configure(base: Pass | type[Pass], options: Mapping[str, str]) -> tuple[Pass, bool]:
-    """A pass with `options` applied, and whether it is to run once."""
+def configure(base: Pass | type[Pass], options: Mapping[str, str]) -> Entry:
+    """`base` with `options` applied."""
     kind = base if isinstance(base, type) else type(base)
     types = {field.name: field.type for field in _fields(kind)} | {ONCE: bool}
     values = {}
@@ -69,12 +71,13 @@ def configure(base: Pass | type[Pass], options: Mapping[str, str]) -> tuple[Pass
     once = values.pop(ONCE, False)
     if isinstance(base, Pass):
         if not values:
-            return base, once
+            return base, once or base.after_loop
         values = {name: getattr(base, name) for name in options_of(kind)} | values
     try:
-        return kind(**values), once
+        each = kind(**values)
     except (TypeError, ValueError) as error:
-        raise BadInputError(f"cannot set up {kind.name}: {error}; write {kind.name}{{option=value}}") from error
+        raise BadInputError(f"cannot set up {kind.name}: {error}") from error
+    return each, once or each.after_loop
 
 
 def _fields(kind: Any) -> list[dataclasses.Field[Any]]:
