@@ -63,7 +63,7 @@ def _find_port(ports: Mapping[str, Port], key: str, flag: str) -> Port:
 
 
 def _convert(array: Array, port: Port) -> Array:
-    """The data in the input's type. Floats may be rounded, as numpy makes float64 by default; nothing else may change."""
+    """The data in the input's type. Floats may be rounded, since numpy's default is float64; integers may not."""
     dtype = port.numpy_dtype
     if array.dtype == dtype:
         return array

@@ -16,7 +16,7 @@ from untranspose.ir import Model
 from untranspose.verify.given import apply_given
 from untranspose.verify.interface import Port
 from untranspose.verify.options import MAX_TEST_ELEMENTS, VerifyOptions
-from untranspose.verify.recipes import Order, constant, is_float, recipes_for, settings_of, vary
+from untranspose.verify.recipes import Order, Recipe, constant, is_float, recipes_for, settings_of, vary
 from untranspose.verify.session import Feed
 from untranspose.verify.uses import find_operand_sizes, find_uses, find_vocabulary
 
@@ -25,6 +25,7 @@ Settings = Mapping[str, float | None]  # the value of each input that chooses a 
 _WINDOWED = ("Conv", "Pool", "STFT")
 _SEQUENCE_LENGTH = 3
 _MOST_RUNS = 8
+_FEW_ELEMENTS = 8  # a weight this small may hold sizes or scales
 _MOST_OVERRIDDEN = 2**26  # elements
 RANKS = (4, 3, 2, 1, 5, 0)  # to try on an input that declares none
 
@@ -38,7 +39,8 @@ class Guess(NamedTuple):
 
 class FreeSize(NamedTuple):
     role: str  # "batch", "side" (of an image), "samples" (of audio), "frames" (that a window slides over) or "count"
-    place: tuple[int, int]  # the input where it is first seen, and which of that input's free dims it is
+    input: int  # where it is first seen
+    ordinal: int  # which of that input's free dims it is
 
 
 class InputSpace:
@@ -90,7 +92,7 @@ class InputSpace:
                 symbol = (port.dims or ())[axis] or (index, axis)
                 self.free_of[index][axis] = numbers.setdefault(symbol, len(numbers))
                 if len(numbers) > len(self.free):
-                    self.free.append(FreeSize(self._role(port, axis), (index, ordinal)))
+                    self.free.append(FreeSize(self._role(port, axis), index, ordinal))
 
     def _role(self, port: Port, axis: int) -> str:
         dims = port.dims or ()
@@ -147,7 +149,7 @@ class InputSpace:
             feed[port.name] = self._fill(port, port.containers, recipe, order)
         return feed
 
-    def _fill(self, port: Port, containers: tuple[str, ...], recipe: Any, order: Order) -> Any:
+    def _fill(self, port: Port, containers: tuple[str, ...], recipe: Recipe, order: Order) -> Any:
         if not containers:
             return np.asarray(recipe(order), port.numpy_dtype)
         if containers[0] == "map":
@@ -163,5 +165,5 @@ class InputSpace:
         for name, tensor in sorted(self._overridable.items(), key=lambda item: item[1].size):
             if (room := room - tensor.size) >= 0:
                 feed[name] = vary(tensor.numpy(), rng)
-        larger = {name: data for name, data in feed.items() if data.size > 2 * RANKS[0]}
+        larger = {name: data for name, data in feed.items() if data.size > _FEW_ELEMENTS}
         yield from filter(None, [feed, larger if len(larger) < len(feed) else {}])

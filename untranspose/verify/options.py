@@ -44,7 +44,9 @@ class VerifyOptions:
                 raise BadInputError(f"--custom-ops: there is no file {fspath(library)!r}; give a shared library")
 
 
-def parse_test_shapes(given: str | Iterable[str] | Mapping[str, Sequence[int]] | None) -> dict[str, tuple[int, ...]]:
+def parse_test_shapes(
+    given: str | Iterable[str] | Mapping[str, Sequence[int]] | None, flag: str = "--test-input-shape"
+) -> dict[str, tuple[int, ...]]:
     """Read `NAME:1,3,224,224`, or a mapping that says the same. Without `NAME:` it is for the only input."""
     if isinstance(given, Mapping):
         return {name: tuple(map(int, shape)) for name, shape in given.items()}
@@ -53,10 +55,10 @@ def parse_test_shapes(given: str | Iterable[str] | Mapping[str, Sequence[int]] |
         name, _, sizes = text.rpartition(":")
         parts = re.split(r"\s*[,xX×]\s*|\s+", sizes) if (sizes := sizes.strip("[](), \t\r\n")) else []
         if not all(part.isdecimal() for part in parts):
-            raise BadInputError(f"--test-input-shape {text!r} is not a name and sizes; write it like x:1,3,224,224")
+            raise BadInputError(f"{flag} {text!r} is not a name and sizes; write it like x:1,3,224,224")
         shape = tuple(map(int, parts))
         if shapes.setdefault(name.strip(), shape) != shape:
-            raise BadInputError(f"--test-input-shape gives {name!r} two shapes; keep one")
+            raise BadInputError(f"{flag} gives {name!r} two shapes; keep one")
     return shapes
 
 
@@ -65,8 +67,8 @@ def read_test_data(given: Text | Iterable[Text] | Mapping[str, Any] | None) -> d
     if isinstance(given, Mapping):
         return dict(given)
     data: dict[str, Any] = {}
-    for text in map(fspath, [given] if isinstance(given, str | PathLike) else given or ()):
-        for name, array in _read_arrays(*_name_and_file(text)).items():
+    for text in [given] if isinstance(given, str | PathLike) else given or ():
+        for name, array in _read_arrays(*_name_and_file(fspath(text))).items():
             if data.setdefault(name, array) is not array:
                 raise BadInputError(f"--test-data gives {name!r} twice; keep one")
     return data

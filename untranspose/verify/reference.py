@@ -12,7 +12,7 @@ from untranspose import ir
 from untranspose.errors import CannotVerifyError, ResultsDifferError
 from untranspose.verify.compare import Comparison, Tolerance, compare, weakness
 from untranspose.verify.inputs import InputSpace
-from untranspose.verify.interface import Edge, check_interfaces
+from untranspose.verify.interface import Edge, Interface, check_interfaces
 from untranspose.verify.options import VerifyOptions
 from untranspose.verify.recipes import nudge
 from untranspose.verify.result import OutputCheck, Verification
@@ -28,9 +28,11 @@ _NUDGES = 3
 class MismatchError(ResultsDifferError):
     """A difference, with the inputs that show it in the new model's layout."""
 
-    def __init__(self, message: str, feed: Feed, only_optimized: bool = False) -> None:
-        super().__init__(message)
+    def __init__(self, problem: str, feed: Feed | None = None, output: str = "", only_optimized: bool = False) -> None:
+        super().__init__(f"results differ in output {output!r}: {problem}" if output else problem)
+        self.problem = problem
         self.feed = feed
+        self.output = output
         self.only_optimized = only_optimized
 
 
@@ -73,14 +75,11 @@ class Reference:
     def check(self, candidate: Source, optimized_too: bool = True) -> Verification:
         """Compare `candidate`, and unless told otherwise see that it runs with onnxruntime's optimizations on."""
         if not isinstance(candidate, ir.Model):
-            ir.load(candidate)
+            ir.load(candidate)  # a file that cannot be read is bad input, not a difference
         staged = StagedModel(candidate, like=self._original)
         interface = staged.interface.before(self._edges)
         warnings = check_interfaces(self._original.interface, interface)
-        if self._graph is not None:
-            space = InputSpace(self._graph, self._original.interface.narrowed_to(interface).inputs, self.options)
-            self._graph = None
-            self._record(space)
+        self._record(self._original.interface.narrowed_to(interface))
 
         self._progress("running the new model")
         feeds = [self._to_new(trial.feed) for trial in self._trials]
@@ -95,7 +94,16 @@ class Reference:
         )
         return Verification(tuple(outputs), tuple(map(self._shapes, self._trials)), (*self._warnings, *warnings))
 
-    def _record(self, space: InputSpace) -> None:
+    def first_feed(self) -> Feed:
+        """Inputs that the original accepts."""
+        self._record(self._original.interface)
+        return self._trials[0].feed
+
+    def _record(self, interface: Interface) -> None:
+        if self._graph is None:
+            return
+        space = InputSpace(self._graph, interface.inputs, self.options)
+        self._graph = None
         self._progress("running the original")
         try:
             session = Session(self._original, self.options.custom_ops)
@@ -125,7 +133,7 @@ class Reference:
         except RunError as error:
             how = " with onnxruntime's optimizations on" * optimized
             message = f"the new model does not {verb}{how}, though the original does\nonnxruntime: {error}"
-            raise MismatchError(message, feed, optimized) from None
+            raise MismatchError(message, feed, only_optimized=optimized) from None
 
     def _check_optimized(self, staged: StagedModel, feeds: Sequence[Feed]) -> list[str]:
         try:
@@ -150,7 +158,7 @@ class Reference:
             if comparison.may_be_noise:
                 comparison = compare(expected, actual, self._tolerance, [one[position] for one in self._noise(run)])
             if comparison.problem:
-                raise MismatchError(f"results differ in output {port.name!r}: {comparison.problem}", feed)
+                raise MismatchError(comparison.problem, feed, port.name)
             comparisons.append(comparison)
         return comparisons
 

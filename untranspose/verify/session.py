@@ -19,7 +19,8 @@ Feed = Mapping[str, Any]  # arrays; lists for sequences, dicts for maps, None fo
 _FATAL_ONLY = 4
 # The status code, and the source line and C++ signature that onnxruntime puts ahead of the cause.
 _CLUTTER = re.compile(
-    r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h|cpp):\d+ (?:.*?(?:was false\. |\) (?:const )?(?:\[with .*?\] )?(?=[A-Z]))|\w+ )"
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h|cpp):\d+ "
+    r"(?:.*?was false\. ?|.*?\) (?:const )?(?:\[with .*?\] )?(?=[A-Z])|\w+ )"
 )
 _FAILED_NODE = re.compile(r"Non-zero status code returned while running (\S+) node\. Name:'(.*?)' Status Message: ")
 _MESSAGE_LENGTH = 400

@@ -20,6 +20,7 @@ from google.protobuf.message import EncodeError
 from onnx import TensorProto, helper
 
 from untranspose import ir
+from untranspose.ir import formats
 from untranspose.verify.interface import Interface
 
 Source = str | os.PathLike[str] | onnx.ModelProto | ir.Model
@@ -44,9 +45,9 @@ class StagedModel:
         """`like` is the model whose random operators this one's must follow."""
         proto, folder = self._read(source)
         self.interface = Interface.of(proto)
-        self.data_folder = _follow_links(proto, folder)
         inner = [node for function in proto.functions for node in _walk(function.node)]
         outer = list(_walk(proto.graph.node))
+        self.data_folder = _follow_links(_tensors(proto, outer + inner), folder)
         self.is_random = any(map(_is_random, outer + inner))
         self.float_types = _float_types(outer + inner) | {port.dtype for port in self.interface.inputs.values()}
 
@@ -76,7 +77,8 @@ class StagedModel:
             weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
             ir.save(source, scratch / "model.onnx")
             source = scratch / "model.onnx"
-        return onnx.load(source, load_external_data=False), Path(source).parent
+        path = Path(source)
+        return formats.decode(formats.read_bytes(path), path), path.parent
 
 
 def _walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
@@ -87,8 +89,7 @@ def _walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
                 yield from _walk(attribute.g.node)
 
 
-def _tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
-    nodes = [node for owner in (model.graph, *model.functions) for node in _walk(owner.node)]  # type: ignore[attr-defined]
+def _tensors(model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto]) -> Iterator[TensorProto]:
     attributes = [attribute for node in nodes for attribute in node.attribute]
     for graph in (model.graph, *(attribute.g for attribute in attributes if attribute.HasField("g"))):
         yield from graph.initializer
@@ -96,9 +97,9 @@ def _tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
     yield from (attribute.t for attribute in attributes if attribute.HasField("t"))
 
 
-def _follow_links(model: onnx.ModelProto, folder: Path) -> Path:
+def _follow_links(tensors: Iterable[TensorProto], folder: Path) -> Path:
     """Point external data at the real files, since onnxruntime follows no link out of the folder it is given."""
-    entries = [entry for tensor in _tensors(model) for entry in tensor.external_data if entry.key == "location"]
+    entries = [entry for tensor in tensors for entry in tensor.external_data if entry.key == "location"]
     files = {location: (folder / location).resolve() for location in {entry.value for entry in entries}}
     if files:
         folder = Path(os.path.commonpath([file.parent for file in files.values()]))
