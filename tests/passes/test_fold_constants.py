@@ -18,7 +18,7 @@ CONSTANTS = """
 """
 EXPRESSIONS = [
     *(f"{op}(f)" for op in ("Abs", "Ceil", "Cos", "Erf", "Exp", "EyeLike", "Floor", "IsNaN", "Neg", "Relu", "Round")),
-    *(f"{op}(f)" for op in ("Sigmoid", "Sign", "Sin", "Softmax", "Softplus", "Tanh", "Trilu", "ArgMax", "ArgMin")),
+    *(f"{op}(f)" for op in ("Sigmoid", "Sign", "Sin", "Softmax", "Tanh", "Trilu", "ArgMax", "ArgMin")),
     *(f"{op}(f)" for op in ("Identity", "Transpose", "Flatten<axis=0>", "Cast<to=6>", "Cast<to=9>", "Cast<to=10>")),
     *(f"{op}(p)" for op in ("Log", "Reciprocal", "Sqrt")),
     *(f"{op}(f, p)" for op in ("Add", "Sub", "Mul", "Div", "Min", "Max", "Sum", "Mean", "Mod<fmod=1>")),

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from untranspose.errors import BadInputError
 from untranspose.ir import Model, SharedWeights, save, to_text
-from untranspose.ir.text import printable
+from untranspose.ir.protos import printable
 from untranspose.passes.diff import unified_diff
 from untranspose.passes.manager import Step
 from untranspose.passes.spec import choose, read_spec

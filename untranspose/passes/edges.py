@@ -22,7 +22,7 @@ from untranspose.ir.tensor import Array
 from untranspose.layout.dim_order import contiguous, strides_of
 from untranspose.passes.base import Context
 from untranspose.passes.conversion import LayoutRequest, MergeAxes, Move, Permute, SplitAxis, read_request, undo
-from untranspose.passes.interface import fed_inputs, find_value, refresh_inputs
+from untranspose.passes.interface import declared_tensor, fed_inputs, find_value, refresh_inputs
 from untranspose.shapes import SizeWriter, infer_shapes
 
 Side = Literal["input", "output"]
@@ -246,10 +246,9 @@ def _emit(source: Value, shape: Shape, moves: Sequence[Move], name: str) -> Valu
 
 def _redeclare(value: Value, moves: Sequence[Move]) -> None:
     """Move the declared sizes, with their names and denotations."""
-    if value.declared is None:
-        return
     dims, shape = _dims(value), _shape_of(value) or ()
-    tensor = value.declared.type.tensor_type
+    if (tensor := declared_tensor(value)) is None:
+        return
     tensor.ClearField("shape")
     if dims is None:
         return

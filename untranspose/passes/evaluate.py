@@ -22,7 +22,7 @@ VIEWS = frozenset({"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Tr
 # On floats, their last digit depends on the implementation.
 INEXACT = frozenset(
     {"Cos", "Einsum", "Erf", "Exp", "Gemm", "Log", "MatMul", "Mean", "Sigmoid", "Sin", "Softmax", "Sum", "Tanh"}
-    | {"CumSum", "Reciprocal", "ReduceL2", "ReduceMean", "ReduceProd", "ReduceSum", "Softplus"}
+    | {"CumSum", "Reciprocal", "ReduceL2", "ReduceMean", "ReduceProd", "ReduceSum"}
 )
 
 _FLOATS = {Type.FLOAT16, Type.FLOAT, Type.DOUBLE}
@@ -30,9 +30,8 @@ _NUMPY_TYPES = _FLOATS | {Type.BOOL} | {getattr(Type, f"{u}INT{bits}") for u in 
 
 # Left to onnx's evaluator, each from the opset at which that follows the specification.
 _BY_ONNX = {
-    **dict.fromkeys(("ArgMax", "ArgMin", "Einsum", "Erf", "EyeLike", "Gemm", "Softplus", "SpaceToDepth", "Trilu"), 9),
+    **dict.fromkeys(("ArgMax", "ArgMin", "Einsum", "Erf", "EyeLike", "Gemm", "SpaceToDepth", "Trilu"), 9),
     **dict.fromkeys(("Clip", "CumSum", "DepthToSpace", "GatherElements", "GatherND", "Pad", "ScatterElements"), 11),
-    "ReduceL2": 9,
     "Softmax": 13,
 }
 
@@ -118,7 +117,7 @@ def _mod(node: Node, a: Array, b: Array) -> Array:
 
 
 def _power(a: Array, b: Array) -> Array:
-    result = np.asarray(np.power(a.astype(np.float64), b.astype(np.float64)))
+    result = np.asarray(np.power(_finite(a).astype(np.float64), b.astype(np.float64)))
     _require(a.dtype.kind == "f" or (np.abs(result) < min(2**53, np.iinfo(a.dtype).max)).all())
     return result
 
@@ -180,7 +179,13 @@ def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
     return compute
 
 
-_BY_NUMPY: dict[str, Callable[..., Any]] = {
+def _norm(node: Node, x: Array, given: Array | None = None) -> Any:
+    _require(x.dtype.kind == "f" and np.isfinite(x * x).all())
+    return np.sqrt(_reduction(np.sum)(node, x * x, given))
+
+
+# Each is called with the node and its inputs.
+_BY_NUMPY: dict[str, Any] = {
     "Abs": _plain(np.abs),
     "Add": _plain(np.add),
     "And": _plain(np.logical_and),
@@ -215,6 +220,7 @@ _BY_NUMPY: dict[str, Callable[..., Any]] = {
     "Pow": _plain(_power),
     "Range": _range,
     "Reciprocal": _plain(np.reciprocal),
+    "ReduceL2": _norm,
     "ReduceMax": _reduction(np.max),
     "ReduceMean": _reduction(np.mean),
     "ReduceMin": _reduction(np.min),

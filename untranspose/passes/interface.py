@@ -5,6 +5,8 @@ from __future__ import annotations
 import difflib
 from collections.abc import Collection, Sequence
 
+from onnx import TypeProto
+
 from untranspose.errors import BadInputError
 from untranspose.ir import Model, Value
 from untranspose.shapes import infer_shapes
@@ -37,6 +39,13 @@ def find_value(typed: str, values: Sequence[Value], kind: str, flag: str) -> Val
     if value.declared is not None and value.declared.type.WhichOneof("value") not in ("tensor_type", None):
         raise BadInputError(f"{flag}: the {kind} {value.name!r} is no tensor, so it has no shape or layout")
     return value
+
+
+def declared_tensor(value: Value) -> TypeProto.Tensor | None:
+    """What the model declares of an input or output, if that is a tensor."""
+    if value.declared is None or not value.declared.type.HasField("tensor_type"):
+        return None
+    return value.declared.type.tensor_type
 
 
 def refresh_inputs(model: Model) -> None:

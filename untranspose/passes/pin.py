@@ -10,8 +10,8 @@ from onnx import TensorShapeProto
 from untranspose.errors import BadInputError
 from untranspose.ir import Model, Node, Value
 from untranspose.ir.sizes import Shape, Size, symbols
-from untranspose.passes.interface import fed_inputs, find_name, find_value, refresh_inputs
-from untranspose.shapes import infer_shapes
+from untranspose.passes.interface import declared_tensor, fed_inputs, find_name, find_value, refresh_inputs
+from untranspose.shapes import contents_of, infer_shapes
 
 _BROADCASTING = frozenset(
     {"Add", "And", "Div", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Mean", "Min", "Mod"}
@@ -30,17 +30,16 @@ def pin_sizes(model: Model, input_shapes: Mapping[str, Sequence[int]], dims: Map
     for typed, size in dims.items():
         flag = f"--dim {typed}={size}"
         pinned.bind(find_name(typed, named, "input size", flag), size, flag)
-    shapes: dict[Value, Sequence[int]] = {}
+    shapes: dict[Value, Shape] = {}
     for typed, shape in input_shapes.items():
         flag = f"--input-shape {typed}:{','.join(map(str, shape))}"
         value = find_value(typed, inputs, "input", flag)
         pinned.bind_shape(value, shape, flag)
-        shapes[value] = shape
+        shapes[value] = tuple(shape)
 
     known_misfits = {node for node in model.graph if _is_misfit(node)}
     for value in inputs:
-        given = shapes.get(value)
-        _declare(value, value.shape and tuple(map(pinned.apply, value.shape)) if given is None else tuple(given))
+        _declare(value, shapes.get(value, value.shape and tuple(map(pinned.apply, value.shape))), {})
     try:
         refresh_inputs(model)
     except BadInputError as error:
@@ -50,10 +49,7 @@ def pin_sizes(model: Model, input_shapes: Mapping[str, Sequence[int]], dims: Map
             operands = " and ".join(_text(value.shape) for value in node.inputs if value and value.shape is not None)
             raise _contradiction(f"{node.op} {node.label!r} cannot take {operands}")
     for value in model.graph.outputs:
-        _declare(value, value.shape)
-        for dim in _dims(value):
-            if dim.dim_param in pinned.sizes:
-                dim.dim_value = pinned.sizes[dim.dim_param]
+        _declare(value, value.shape, pinned.sizes)
 
 
 class _Bindings:
@@ -97,36 +93,30 @@ def _require_size(size: int, flag: str) -> None:
         raise BadInputError(f"{flag}: {size} is no size; to pin only some sizes of an input, use --dim NAME=SIZE")
 
 
-def _dims(value: Value) -> Sequence[TensorShapeProto.Dimension]:
-    return () if value.declared is None else value.declared.type.tensor_type.shape.dim
-
-
-def _declare(value: Value, shape: Shape | None) -> None:
-    """Write the fixed sizes of `shape` into the declaration of `value`."""
-    if shape is None or value.declared is None or not value.declared.type.HasField("tensor_type"):
+def _declare(value: Value, shape: Shape | None, named: Mapping[str, int]) -> None:
+    """Declare the fixed sizes of `shape`. Where it has none, a declared name that is among `named` gets that size."""
+    if (tensor := declared_tensor(value)) is None:
         return
-    declared = value.declared.type.tensor_type.shape
-    declared.SetInParent()
-    if len(declared.dim) != len(shape):
-        del declared.dim[:]
-        declared.dim.extend(TensorShapeProto.Dimension() for _ in shape)
-    for dim, size in zip(declared.dim, shape, strict=True):
+    if shape is not None and (not tensor.HasField("shape") or len(tensor.shape.dim) != len(shape)):
+        tensor.shape.CopyFrom(TensorShapeProto(dim=[TensorShapeProto.Dimension() for _ in shape]))
+    for axis, dim in enumerate(tensor.shape.dim):
+        size = shape[axis] if shape else None
         if isinstance(size, int):
             dim.dim_value = size
+        elif dim.dim_param in named and (size is None or not symbols(size)):
+            dim.dim_value = named[dim.dim_param]
 
 
 def _is_misfit(node: Node) -> bool:
-    """Whether the fixed sizes of its operands show that it cannot run."""
+    """Whether the fixed sizes of its operands show that it cannot run. Inference itself refuses a Concat."""
     shapes = [value.shape for value in node.inputs if value and value.shape is not None]
-    if any(isinstance(size, int) and size < 0 for value in node.outputs for size in value.shape or ()):
-        return True
     if len(shapes) < 2 or len(shapes) != len(list(filter(None, node.inputs))):
         return False
     first, second, attributes = shapes[0], shapes[1], node.attributes
     if node.op in _BROADCASTING and node.graph.model.opset >= 7:
         return _cannot_broadcast(shapes)
     if node.op == "Reshape":
-        return _cannot_reshape(first, node.operand(1).contents or node.operand(1).ints(), attributes.get("allowzero"))
+        return _cannot_reshape(first, contents_of(node.operand(1)), attributes.get("allowzero"))
     if node.op == "MatMul" and first and second:
         return _differ(first[-1], second[-min(len(second), 2)]) or _cannot_broadcast([first[:-2], second[:-2]])
     if node.op == "Gemm" and len(first) == len(second) == 2:
@@ -134,10 +124,6 @@ def _is_misfit(node: Node) -> bool:
     if node.op == "Conv" and len(second) > 2:
         is_too_small = 0 in (node.output.shape or ())[2:]
         return len(first) != len(second) or _differ(first[1], second[1] * attributes.get("group", 1)) or is_too_small
-    if node.op == "Concat" and (result := node.output.shape):
-        axes = [axis for axis in range(len(result)) if axis != attributes.get("axis", 1) % len(result)]
-        filled = [shape for shape in shapes if 0 not in shape and len(shape) == len(result)]
-        return any(_differ(shape[axis], result[axis]) for shape in filled for axis in axes)
     return False
 
 
