@@ -1,0 +1,93 @@
+"""One model of a zoo, and the work to do on it."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+_FILE_FLAGS = ("plugin", "custom_ops", "test_data")
+_LIST_FLAGS = ("input_layout", "output_layout", "input_shape", "dim", "skip", "test_input_shape", "print_after")
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a model is: at `url`, at `path` in the repository `huggingface`, or at `path` on disk."""
+
+    path: str = ""
+    url: str = ""
+    huggingface: str = ""
+    revision: str = ""
+    sha256: str = ""
+    external_data: Mapping[str, str] = field(default_factory=dict)  # the checksum of each file beside the model
+
+    @property
+    def is_local(self) -> bool:
+        return not self.url and not self.huggingface
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a process needs, on any machine and in any working folder."""
+
+    name: str
+    source: Source
+    licence: str = ""
+    shapes: Mapping[str, list[int]] = field(default_factory=dict)
+    values: Mapping[str, Any] = field(default_factory=dict)
+    flags: Mapping[str, Any] = field(default_factory=dict)  # keywords of `optimize`
+    time: bool = False
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float
+    memory: int | None  # in bytes; None for an equal share of the machine's
+    sharers: int = 1
+
+
+def anchor_flags(flags: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """The flags with their paths made absolute, and a list wherever one may be repeated."""
+    anchored = {name: given for name, given in flags.items() if given is not None}
+    for name in (*_FILE_FLAGS, *_LIST_FLAGS):
+        given = anchored.get(name)
+        items = [given] if isinstance(given, str | os.PathLike) else given
+        if isinstance(items, list | tuple):
+            anchored[name] = [_anchor(item, folder) for item in items] if name in _FILE_FLAGS else list(items)
+    if "dump_dir" in anchored:
+        anchored["dump_dir"] = str(folder / anchored["dump_dir"])
+    return anchored
+
+
+def merge_flags(own: Mapping[str, Any], common: Mapping[str, Any]) -> dict[str, Any]:
+    """Flags that may be repeated add up. Of the others, the one for the whole run wins."""
+    merged = {**own, **common}
+    for name in (*_FILE_FLAGS, *_LIST_FLAGS):
+        if isinstance(own.get(name), list) and isinstance(common.get(name), list):
+            merged[name] = own[name] + [item for item in common[name] if item not in own[name]]
+    return merged
+
+
+def files_named(flags: Mapping[str, Any]) -> Iterator[Path]:
+    """The files that anchored flags read."""
+    for name in _FILE_FLAGS:
+        for item in flags.get(name, ()):
+            if isinstance(item, str):
+                yield _split(item, Path())[1]
+
+
+def _anchor(item: object, folder: Path) -> object:
+    if not isinstance(item, str | os.PathLike):
+        return item
+    prefix, path = _split(os.fspath(item), folder)
+    return f"{prefix}{path}"
+
+
+def _split(text: str, folder: Path) -> tuple[str, Path]:
+    """Take apart `[NAME:]FILE`. Both may hold colons, so the split is the first that leaves a file."""
+    starts = [0, *(colon.end() for colon in re.finditer(":", text))]
+    splits = [(text[:start], folder / Path(text[start:].strip()).expanduser()) for start in starts]
+    return next((split for split in splits if split[1].is_file()), splits[-1])

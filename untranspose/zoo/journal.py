@@ -1,0 +1,68 @@
+"""The rows that an unfinished run leaves for the next one."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from importlib.metadata import version
+from pathlib import Path
+
+from untranspose.zoo.download import cache_folder
+from untranspose.zoo.isolate import Outcome
+from untranspose.zoo.job import Job, files_named
+from untranspose.zoo.result import Row
+
+
+class Journal:
+    """One file for each job that passed, named after all that went into it: a change to any of that misses the file.
+
+    It lies in the user's cache, as a zoo may be read-only. Where that cannot be written, a run just does not resume.
+    """
+
+    def __init__(self, zoo: Path, jobs: Sequence[Job]) -> None:
+        self._folder = cache_folder() / "unfinished" / _digest(str(zoo.resolve()))
+        code = _digest([version("onnx"), version("onnxruntime"), _stamps(Path(__file__).parents[1].rglob("*.py"))])
+        self._files: dict[str, Path] = {}
+        for job in jobs:
+            read = [*files_named(job.flags), *[Path(job.source.path)] * job.source.is_local]
+            with suppress(TypeError):  # a flag is an array or a Pass, which may change unseen
+                self._files[job.name] = self._folder / _digest([code, asdict(job), _stamps(read)])
+
+    def recall(self, job: Job) -> Row | None:
+        with suppress(KeyError, OSError, ValueError):
+            row, stamps = json.loads(self._files[job.name].read_bytes())
+            if _stamps(map(Path, stamps)) == stamps:
+                return replace(Row.from_dict(row), resumed=True)
+        return None
+
+    def note(self, outcome: Outcome) -> None:
+        """A failure is not kept: whatever interrupts the run may have caused it."""
+        if not outcome.row.broke and (file := self._files.get(outcome.row.name)):
+            with suppress(OSError):
+                self._folder.mkdir(parents=True, exist_ok=True)
+                file.write_text(json.dumps([asdict(outcome.row), _stamps(outcome.data_files)]))
+
+    def clear(self) -> None:
+        for file in self._files.values():
+            with suppress(OSError):
+                file.unlink()
+        with suppress(OSError):
+            self._folder.rmdir()
+
+
+def _digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True, default=os.fspath).encode()).hexdigest()[:32]
+
+
+def _stamps(files: Iterable[Path]) -> dict[str, list[int]]:
+    stamps = {}
+    for file in files:
+        stamps[str(file)] = list[int]()
+        with suppress(OSError):
+            status = file.stat()
+            stamps[str(file)] = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    return stamps

@@ -1,0 +1,137 @@
+"""What a run will do. All that can be wrong with the request is found here, before the long work."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from pydantic import ByteSize, TypeAdapter
+
+from untranspose.api.arguments import File, read_dims, read_shapes, read_target, read_verify_options, several
+from untranspose.api.destinations import check_destinations
+from untranspose.errors import BadInputError
+from untranspose.passes import build_pipeline
+from untranspose.passes.spec import choose
+from untranspose.zoo.baseline import Record, read_baseline
+from untranspose.zoo.job import Job, Limits, anchor_flags, files_named, merge_flags
+from untranspose.zoo.manifest import Flags, read_zoo
+from untranspose.zoo.result import Row
+
+_MOST_DEFAULT_JOBS = 4  # each job runs onnxruntime on several threads, and needs its share of memory
+_GONE = "is in the baseline but not in the zoo; restore it, or drop it with --update"
+
+
+@dataclass(frozen=True)
+class Plan:
+    jobs: list[Job]
+    gone: list[Row]
+    records: dict[str, Record] | None
+
+
+def make_plan(
+    zoo: Path,
+    baseline: File | None,
+    only: str | Sequence[str],
+    local_only: bool,
+    flags: Mapping[str, Any],
+    update: bool = False,
+) -> Plan:
+    everything = {job.name: job for job in read_zoo(zoo)}
+    records = _read_records(baseline, update)
+    chosen = _choose([*everything, *(records or ())], several(only))
+    common = anchor_flags(flags, Path.cwd())
+    _check_flags(common, has_plugins=any("plugin" in job.flags for job in everything.values()))
+    jobs = [
+        replace(job, flags=_own_dump_dir(merge_flags(job.flags, common), name))
+        for name, job in everything.items()
+        if name in chosen and (job.source.is_local or not local_only)
+    ]
+    gone = [
+        Row(name, "gone", _GONE, baseline_bytes_moved=record.bytes_moved)
+        for name, record in (records or {}).items()
+        if name in chosen and name not in everything
+    ]
+    # A mistaken folder must neither pass nor empty the baseline.
+    if not jobs and (not gone or (update and not everything)):
+        raise BadInputError(f"{zoo} has no model to run; give a folder of .onnx files, or a manifest that lists some")
+    return Plan(jobs, gone, records)
+
+
+def make_limits(timeout: float, max_memory: int | str | None, jobs: int | None) -> Limits:
+    if not timeout > 0:
+        raise BadInputError(f"--timeout must be a number of seconds above 0, not {timeout:g}")
+    if jobs is not None and jobs < 1:
+        raise BadInputError(f"--jobs must be 1 or more, not {jobs}")
+    memory = None if max_memory is None else _parse_size(max_memory)
+    return Limits(timeout, memory, jobs or min(os.cpu_count() or 1, _MOST_DEFAULT_JOBS))
+
+
+def check_reports(inputs: Sequence[File | None], **reports: File | None) -> None:
+    check_destinations([], None, **reports)
+    taken = {os.path.realpath(file) for file in inputs if file}
+    for flag, file in reports.items():
+        if file is not None and os.path.realpath(file) in taken:
+            raise BadInputError(f"--{flag} {file} would overwrite a model, the manifest or the baseline; rename it")
+
+
+def _parse_size(given: int | str) -> int:
+    try:
+        size = int(TypeAdapter(ByteSize).validate_python(given))
+    except ValueError:
+        size = 0
+    # In text a bare number could as well mean megabytes, and what follows a comma would be dropped.
+    if size <= 0 or (isinstance(given, str) and (not given.strip()[-1].isalpha() or "," in given)):
+        raise BadInputError(f"--max-memory {given!r} is no size with a unit; write it like 4GB, 1.5GB or 512MiB")
+    return size
+
+
+def _choose(names: Sequence[str], patterns: Sequence[str]) -> set[str]:
+    chosen = set() if patterns else set(names)
+    for pattern in patterns:
+        matches = [name for name in names if pattern in (name, f"{name}.onnx") or fnmatchcase(name, pattern)]
+        if not matches:
+            raise BadInputError(f"--only {pattern!r} matches no model; give a name, or a pattern such as 'tf_*'")
+        chosen.update(matches)
+    return chosen
+
+
+def _read_records(baseline: File | None, update: bool) -> dict[str, Record] | None:
+    if baseline is None:
+        if update:
+            raise BadInputError("--update records a baseline; say where with --baseline FILE")
+        return None
+    path = Path(baseline)
+    if update and not os.access(path.resolve().parent, os.W_OK):
+        raise BadInputError(f"cannot write the baseline {path}: its folder is missing or read-only")
+    is_new = not path.exists() or (path.is_file() and not path.stat().st_size)
+    return {} if update and is_new else read_baseline(path)
+
+
+def _check_flags(flags: Mapping[str, Any], has_plugins: bool) -> None:
+    """A slip in a flag for all models is one error, not a failed row for each."""
+    for name in flags:
+        choose(name, Flags.model_fields, "keyword")
+    for file in files_named(flags):
+        if not file.is_file():
+            raise BadInputError(f"there is no file {file}; correct the flag that names it")
+    read_target(flags.get("target", "portable"), flags.get("max_rank"))
+    read_shapes(flags.get("input_shape"), "--input-shape")
+    read_dims(flags.get("dim"))
+    read_verify_options(
+        flags.get("test_input_shape"), None, flags.get("rtol"), flags.get("atol"), flags.get("seed", 0), ()
+    )
+    # A plugin may crash or hang, so only a model's own process loads it.
+    if not has_plugins and "plugin" not in flags:
+        build_pipeline(flags.get("passes"), flags.get("skip", ()))
+
+
+def _own_dump_dir(flags: dict[str, Any], name: str) -> dict[str, Any]:
+    if "dump_dir" not in flags:
+        return flags
+    folder = quote(os.fsencode(name), safe="")
+    return {**flags, "dump_dir": str(Path(flags["dump_dir"], folder if folder.strip(".") else f"%{folder}%"))}

@@ -1,0 +1,82 @@
+"""What a run of a zoo found."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from untranspose.report import Figures
+
+Status = Literal["ok", "improved", "new", "worse", "gone", "differs", "failed"]
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Median seconds of one inference."""
+
+    before: float
+    after: float
+    input_shapes: dict[str, list[int]]
+
+
+@dataclass(frozen=True)
+class Row:
+    """One model. It has figures only if it was optimized, and an error only if it was verified too."""
+
+    name: str
+    status: Status
+    message: str = ""
+    licence: str = ""
+    before: Figures | None = None
+    after: Figures | None = None
+    baseline_bytes_moved: int | None = None
+    relative_error: float | None = None
+    inference: Timing | None = None
+    notes: tuple[str, ...] = ()
+    output: str = ""  # what its process printed
+    seconds: float = 0.0
+    resumed: bool = False
+
+    @property
+    def broke(self) -> bool:
+        return self.status in ("differs", "failed")
+
+    @property
+    def is_regression(self) -> bool:
+        return self.broke or self.status in ("worse", "gone")
+
+    @staticmethod
+    def from_dict(fields: Mapping[str, Any]) -> Row:
+        kinds = {"before": Figures, "after": Figures, "inference": Timing}
+        nested: dict[str, Any] = {name: kind(**fields[name]) for name, kind in kinds.items() if fields[name]}
+        return Row(**{**fields, **nested, "notes": tuple(fields["notes"])})
+
+
+@dataclass(frozen=True)
+class ZooReport:
+    """The rows of a run, sorted by name."""
+
+    rows: tuple[Row, ...]
+    updated: bool = False  # whether the run was recorded as the baseline
+
+    @property
+    def regressions(self) -> tuple[Row, ...]:
+        """Recording a baseline accepts its figures, but never a failure."""
+        return tuple(row for row in self.rows if (row.broke if self.updated else row.is_regression))
+
+    @property
+    def passed(self) -> bool:
+        return not self.regressions
+
+    @property
+    def summary(self) -> str:
+        counts = Counter(row.status for row in self.rows)
+        parts = ", ".join(f"{count} {status}" for status, count in counts.most_common())
+        verdict = "Passed" if self.passed else "Failed"
+        return f"{verdict}: {parts}." + " The baseline is updated." * self.updated
+
+    def to_dict(self) -> dict[str, Any]:
+        rows = [{**asdict(row), "notes": list(row.notes)} for row in self.rows]
+        return {"format_version": 1, "passed": self.passed, "updated": self.updated, "models": rows}

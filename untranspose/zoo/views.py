@@ -1,0 +1,135 @@
+"""A zoo's report as a table in the terminal, as JUnit XML and as a page. Names and messages stay text in each."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable
+from typing import NamedTuple
+from xml.etree import ElementTree
+
+from untranspose.ir.text import printable
+from untranspose.report import wording
+from untranspose.zoo.result import Row, ZooReport
+
+_COLOURS = {"improved": "green", "new": "cyan", "ok": ""}
+
+
+class Column(NamedTuple):
+    title: str
+    write: Callable[[Row], str]
+
+
+def escaped(text: str) -> str:
+    """Lines without the control characters that a terminal would obey and XML forbids."""
+    return "\n".join(map(printable, text.replace("\r\n", "\n").split("\n")))
+
+
+def print_table(report: ZooReport) -> None:
+    from rich.table import Table
+    from rich.text import Text
+
+    from untranspose.report.terminal import Terminal
+
+    terminal, columns = Terminal(), _columns(report)
+    if not terminal.console.is_terminal:
+        terminal.console.width = 10_000  # a log keeps each row on one line
+    table = Table(box=None, pad_edge=False)
+    table.add_column("Model", overflow="fold")
+    table.add_column("Result", no_wrap=True)
+    for column in columns:
+        table.add_column(column.title, justify="right", overflow="fold")
+    for row in report.rows:
+        status = Text(row.status, _COLOURS.get(row.status, "red"))
+        table.add_row(Text(printable(row.name)), status, *(column.write(row) for column in columns))
+    terminal.console.print(table)
+    terminal.line()
+    for row in report.rows:
+        for remark in _remarks(row):
+            first, *rest = remark.splitlines()
+            terminal.line((f"{row.name}: ", _COLOURS.get(row.status, "red")), first)
+            for line in rest:
+                terminal.line("  ", line)
+    for line in _totals(report):
+        terminal.line(line)
+    terminal.line((report.summary, "green" if report.passed else "red"))
+
+
+def junit(report: ZooReport) -> str:
+    regressions = {row.name for row in report.regressions}
+    errors = sum(row.status == "failed" for row in report.rows)
+    totals = {"tests": len(report.rows), "errors": errors, "failures": len(regressions) - errors, "skipped": 0}
+    attributes = {name: str(count) for name, count in totals.items()}
+    attributes |= {"name": "untranspose zoo", "time": f"{sum(row.seconds for row in report.rows):.3f}"}
+    root = ElementTree.Element("testsuites", attributes)
+    suite = ElementTree.SubElement(root, "testsuite", attributes)
+    columns = _columns(report)
+    for row in report.rows:
+        case = ElementTree.SubElement(
+            suite, "testcase", classname="zoo", name=printable(row.name), time=f"{row.seconds}"
+        )
+        if row.name in regressions:
+            tag, message = "error" if row.status == "failed" else "failure", escaped(row.message)
+            ElementTree.SubElement(case, tag, type=row.status, message=message.partition("\n")[0]).text = message
+        figures = [f"{column.title}: {cell}" for column in columns if (cell := column.write(row))]
+        ElementTree.SubElement(case, "system-out").text = escaped("\n".join([*figures, *_remarks(row), row.output]))
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'
+
+
+def page(report: ZooReport) -> str:
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("untranspose.zoo", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda content: escaped(content) if isinstance(content, str) else content,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    rows = sorted(report.rows, key=lambda row: not row.is_regression)
+    template = environment.get_template("page.html")
+    return template.render(report=report, rows=rows, columns=_columns(report), remarks=_remarks, totals=_totals(report))
+
+
+def _columns(report: ZooReport) -> list[Column]:
+    columns = [
+        Column("Transposes", lambda row: _change(row, "transposes", "{:,}".format)),
+        Column("Bytes moved", lambda row: _change(row, "bytes_moved", wording.size)),
+        Column("Error", _error),
+    ]
+    if any(row.inference for row in report.rows):
+        columns += [Column("Inference, ms", _inference), Column("Speed", _speed)]
+    return columns
+
+
+def _change(row: Row, figure: str, write: Callable[[int], str]) -> str:
+    return " -> ".join(write(getattr(side, figure)) for side in (row.before, row.after) if side)
+
+
+def _error(row: Row) -> str:
+    if row.relative_error is None:
+        return "not verified" if row.after else ""
+    return f"{row.relative_error:.0e}" if row.relative_error else "0"
+
+
+def _inference(row: Row) -> str:
+    return f"{row.inference.before * 1e3:,.2f} -> {row.inference.after * 1e3:,.2f}" if row.inference else ""
+
+
+def _speed(row: Row) -> str:
+    return f"{row.inference.before / row.inference.after:.2f}x" if row.inference else ""
+
+
+def _remarks(row: Row) -> list[str]:
+    return [row.message] * bool(row.message) + [f"note: {note}" for note in row.notes]
+
+
+def _totals(report: ZooReport) -> list[str]:
+    lines = []
+    if sides := [(row.before.bytes_moved, row.after.bytes_moved) for row in report.rows if row.before and row.after]:
+        before, after = (wording.size(sum(side)) for side in zip(*sides, strict=True))
+        lines.append(f"Bytes moved by {wording.counted(len(sides), 'model')}: {before} -> {after}.")
+    if speeds := [row.inference.before / row.inference.after for row in report.rows if row.inference]:
+        lines.append(f"Speed on one CPU thread: {statistics.geometric_mean(speeds):.2f}x (geometric mean).")
+    return lines

@@ -1,0 +1,83 @@
+"""The process in which one model is optimized: `python -m untranspose.zoo.worker FOLDER`."""
+
+from __future__ import annotations
+
+import gc
+import os
+import pickle
+import shutil
+import sys
+import threading
+import traceback
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from untranspose.api import optimize
+from untranspose.errors import BadInputError, ResultsDifferError, UntransposeError
+from untranspose.ir.save import data_files
+from untranspose.verify import VerifyOptions, parse_test_shapes, read_test_data
+from untranspose.zoo.job import Job
+from untranspose.zoo.result import Row
+from untranspose.zoo.timing import time_models
+
+
+def measure(job: Job, path: Path, scratch: Path) -> Row:
+    shapes = {**job.shapes, **parse_test_shapes(job.flags.get("test_input_shape"))}
+    data = {name: _fill(name, value, shapes.get(name)) for name, value in job.values.items()}
+    data |= read_test_data(job.flags.get("test_data"))
+    result = optimize(path, **{**job.flags, "test_input_shape": shapes, "test_data": data})
+    report, verification = result.report, result.report.verification
+    notes, inference = [*(verification.warnings if verification else ()), *report.notes], None
+    if job.time:
+        result.save(scratch / "optimized.onnx")
+        options = VerifyOptions(shapes, data, custom_ops=job.flags.get("custom_ops", ()))
+        try:
+            inference = time_models(path, scratch / "optimized.onnx", options, report.edges)
+        except UntransposeError as error:
+            notes.append(f"not timed: {error}")
+    return Row(
+        job.name,
+        "ok",
+        before=report.before,
+        after=report.after,
+        relative_error=verification.relative_error if verification else None,
+        inference=inference,
+        notes=tuple(notes),
+    )
+
+
+def _fill(name: str, value: Any, shape: Any) -> Any:
+    try:
+        return np.array(value if shape is None else np.broadcast_to(value, shape))
+    except ValueError:
+        wanted = "an array" if shape is None else f"an array of shape {list(shape)}"
+        raise BadInputError(f"the manifest's values for {name!r} do not make {wanted}; correct them") from None
+
+
+def _end_with_parent(folder: Path) -> None:
+    os.read(sys.stdin.fileno(), 1)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)
+
+
+def main(folder: Path) -> None:
+    gc.set_threshold(500_000)  # as the command line does: the objects of a graph all stay alive
+    threading.Thread(target=_end_with_parent, args=[folder], daemon=True).start()
+    job, path = pickle.loads((folder / "job").read_bytes())
+    try:
+        outcome = measure(job, path, folder), data_files(path)
+    except UntransposeError as error:
+        message = "\n".join([str(error), *getattr(error, "__notes__", ())])
+        outcome = Row(job.name, "differs" if isinstance(error, ResultsDifferError) else "failed", message), []
+    except Exception as error:
+        traceback.print_exc()
+        outcome = Row(job.name, "failed", f"{type(error).__name__}: {error}"), []
+    (folder / "draft").write_bytes(pickle.dumps(outcome))
+    (folder / "draft").replace(folder / "outcome")
+    gc.freeze()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
