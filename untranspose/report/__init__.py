@@ -1,1 +1,5 @@
-"""Terminal, JSON and HTML views of a result."""
+"""What a run found, and its views: JSON here, the others in `terminal` and `page`, which import their libraries."""
+
+from untranspose.report.records import Explanation, Figures, Remedy, Report, verification_document
+
+__all__ = ["Explanation", "Figures", "Remedy", "Report", "verification_document"]

@@ -1,0 +1,98 @@
+"""Keywords take the text of their flag, a list of such texts, or the Python value that says the same."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnx
+
+from untranspose.errors import BadInputError
+from untranspose.layout.targets import TARGETS, Target
+from untranspose.passes import Pass, Plugin
+from untranspose.passes.spec import choose
+
+if TYPE_CHECKING:
+    from untranspose.verify import VerifyOptions
+
+File = str | os.PathLike[str]
+Source = File | onnx.ModelProto
+Texts = str | Sequence[str]
+Shapes = Texts | Mapping[str, Sequence[int]]
+Dims = Texts | Mapping[str, int]
+Arrays = File | Sequence[File] | Mapping[str, Any]
+Passes = str | Pass | type[Pass] | Sequence[str | Pass | type[Pass]]
+Plugins = Plugin | Sequence[Plugin]
+Progress = Callable[[str], None]
+
+
+def silent(stage: str) -> None:
+    """The progress callback of a caller who wants none."""
+
+
+def several(given: object) -> list[Any]:
+    """One item, or any number of them."""
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        return [] if given is None else [given]
+    return list(given)
+
+
+def path_of(source: Source) -> str | None:
+    if isinstance(source, onnx.ModelProto):
+        return None
+    if not isinstance(source, str | os.PathLike):
+        raise BadInputError(f"a model is a path or an onnx.ModelProto, not {type(source).__name__}")
+    return os.fspath(source)
+
+
+def read_target(name: str, max_rank: int | None) -> Target:
+    target = TARGETS[choose(name, TARGETS, "target")]
+    if max_rank is not None and max_rank < 2:
+        raise BadInputError(f"--max-rank {max_rank}: a Transpose has a rank of at least 2; give 2 or more")
+    return target if max_rank is None else replace(target, max_rank=max_rank)
+
+
+def read_shapes(given: Shapes | None, flag: str) -> dict[str, tuple[int, ...]]:
+    if not given:
+        return {}
+    from untranspose.verify import parse_test_shapes
+
+    return parse_test_shapes(given, flag)
+
+
+def read_dims(given: Dims | None) -> dict[str, int]:
+    if isinstance(given, Mapping):
+        return dict(given)
+    dims: dict[str, int] = {}
+    for text in several(given):
+        match = re.fullmatch(r"(.+?)\s*=\s*(-?[0-9]{1,19})", text.strip(), re.DOTALL)
+        if match is None:
+            raise BadInputError(f"--dim {text!r} is not a name and a size; write it like batch=1")
+        if re.search(r"=\s*[0-9]+\s*,", match[1]):
+            raise BadInputError(f"--dim {text!r} holds several sizes; repeat the flag for each")
+        if dims.setdefault(match[1], int(match[2])) != int(match[2]):
+            raise BadInputError(f"--dim gives {match[1]!r} two sizes; keep one")
+    return dims
+
+
+def read_verify_options(
+    test_input_shape: Shapes | None,
+    test_data: Arrays | None,
+    rtol: float | None,
+    atol: float | None,
+    seed: int,
+    custom_ops: File | Sequence[File] | None,
+) -> VerifyOptions:
+    from untranspose.verify import VerifyOptions, parse_test_shapes, read_test_data
+
+    shapes, data = parse_test_shapes(test_input_shape), read_test_data(test_data)
+    return VerifyOptions(shapes, data, rtol, atol, seed, several(custom_ops))
+
+
+def shapes_under_test(options: VerifyOptions) -> dict[str, Sequence[int]]:
+    arrays = {name: data.shape for name, data in options.test_data.items() if isinstance(data, np.ndarray)}
+    return {**arrays, **options.test_input_shapes}

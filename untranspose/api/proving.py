@@ -1,0 +1,65 @@
+"""Runs the passes under verification. `untranspose.verify` is imported late, as `--no-verify` has no use for it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from untranspose import ir
+from untranspose.api.arguments import File, Progress, Source
+from untranspose.api.rewriting import Rewrite
+from untranspose.errors import ResultsDifferError, UntransposeError
+from untranspose.passes import Observer, PassError, Plugin
+
+if TYPE_CHECKING:
+    from untranspose.verify import Verification, VerifyOptions
+
+
+@dataclass(frozen=True)
+class Proof:
+    source: Source
+    options: VerifyOptions | None
+    compares_results: bool
+    checks_each_pass: bool
+    plugins: Sequence[Plugin]
+    reproducer_parent: File | None
+    progress: Progress
+
+    def run(self, rewrite: Rewrite, observers: Sequence[Observer]) -> Verification | None:
+        """A failure names the pass at fault."""
+        try:
+            rewrite.run_passes([*observers, *self._step_checks(rewrite)])
+            if not self.compares_results:
+                return None
+            from untranspose.verify import verify_models
+
+            return verify_models(self.source, rewrite.model, self.options, rewrite.edges, self._tell)
+        except (ResultsDifferError, PassError) as error:
+            raise self._traced(error, rewrite) from error.__cause__
+
+    def _tell(self, stage: str) -> None:
+        self.progress(f"verifying: {stage}")
+
+    def _step_checks(self, rewrite: Rewrite) -> list[Observer]:
+        if not self.checks_each_pass:
+            return []
+        from untranspose.verify import VerifyEach
+
+        return [VerifyEach(self.options if self.compares_results else None)]
+
+    def _traced(self, error: ResultsDifferError | PassError, failed: Rewrite) -> UntransposeError:
+        from untranspose.verify import find_fault
+
+        start = Rewrite(ir.load(self.source), failed.recipe)  # read again, so that a run which succeeds keeps no copy
+        start.change_edges()
+        return find_fault(
+            error,
+            start.model,
+            start.recipe.pipeline,
+            start.context,
+            self.options,
+            plugins=self.plugins,
+            parent=self.reproducer_parent,
+            progress=self.progress,
+        )

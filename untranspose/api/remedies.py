@@ -1,0 +1,128 @@
+"""Finds the flags that remove Transposes by optimizing the model again with each of a few."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from untranspose import ir, layout
+from untranspose.api.arguments import Progress
+from untranspose.api.rewriting import Recipe, Rewrite
+from untranspose.errors import UntransposeError
+from untranspose.layout.dim_order import contiguous
+from untranspose.layout.targets import NPU
+from untranspose.passes.interface import fed_inputs
+from untranspose.passes.overridable import overridable_weights
+from untranspose.report import Remedy
+from untranspose.report.orders import CHANNELS_FIRST, CHANNELS_LAST
+
+if TYPE_CHECKING:
+    from untranspose.layout.explain import KeptTranspose
+
+_EDGES_TRIED_ALONE = 4  # more than these are tried a side at a time
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    flags: tuple[str, ...]
+    recipe: Recipe
+
+
+def find_remedies(
+    original: ir.Model, done: Rewrite, kept: Sequence[KeptTranspose], progress: Progress
+) -> tuple[Remedy, ...]:
+    """What helps on top of the recipe that made `done` of `original`, the changes that ask least coming first."""
+    if not kept:
+        return ()
+    remedies: list[Remedy] = []
+    for candidate in _candidates(done):
+        flags = shlex.join(candidate.flags)
+        progress(f"trying {flags}")
+        try:
+            trial = Rewrite(ir.clone(original), candidate.recipe)
+            trial.change_edges()
+            trial.run_passes()
+        except UntransposeError:  # such as nominal sizes that the model does not take
+            continue
+        if (saved := done.steps[-1].bytes_moved - trial.steps[-1].bytes_moved) > 0:
+            left = layout.explain_layouts(trial.model, trial.context.target, trial.context.sizes).transposes
+            remedy = Remedy(flags, saved, _gone(kept, left))
+            if not any(other.flags in flags and other.bytes_saved >= saved for other in remedies):
+                remedies.append(remedy)
+    return tuple(remedies)
+
+
+def _candidates(done: Rewrite) -> Iterator[_Candidate]:
+    recipe = done.recipe
+    yield from _other_layouts(done)
+    if overridable_weights(done.model):
+        yield _Candidate(("--freeze-initializers",), replace(recipe, freezes_initializers=True))
+    if done.sizes:
+        yield _pinned(done)
+    if recipe.target.name != NPU.name:
+        target = replace(NPU, max_rank=recipe.target.max_rank or NPU.max_rank)
+        yield _Candidate(("--target", NPU.name), replace(recipe, target=target))
+
+
+def _other_layouts(done: Rewrite) -> Iterator[_Candidate]:
+    """The orders that `auto` would choose, for each edge alone and for all together."""
+    model, recipe, changed = done.model, done.recipe, {edge.name for edge in done.edges}
+
+    def free(values: Sequence[ir.Value]) -> list[str]:
+        movable = (value for value in values if not (value.is_output and value in model.graph.inputs))
+        return list(dict.fromkeys(v.name for v in movable if len(v.shape or ()) > 1 and v.name not in changed))
+
+    inputs, outputs = free(fed_inputs(model)), free(model.graph.outputs)
+    orders = layout.choose_edge_orders(model, recipe.target, done.context.sizes, inputs, outputs)
+    edges = [
+        (flag, f"{name}:{_layout_text(orders[name])}")
+        for flag, names in (("--input-layout", inputs), ("--output-layout", outputs))
+        for name in names
+        if name in orders and orders[name] != contiguous(len(orders[name]))
+    ]
+    sides = [[edge for edge in edges if edge[0] == flag] for flag in ("--input-layout", "--output-layout")]
+    groups = [[edge] for edge in edges] if len(edges) <= _EDGES_TRIED_ALONE else sides
+    for group in filter(None, dict.fromkeys(map(tuple, [*groups, edges]))):
+        new_inputs, new_outputs = ([text for flag, text in side if (flag, text) in group] for side in sides)
+        yield _Candidate(
+            tuple(word for edge in group for word in edge),
+            replace(
+                recipe,
+                input_layouts=[*recipe.input_layouts, *new_inputs],
+                output_layouts=[*recipe.output_layouts, *new_outputs],
+            ),
+        )
+
+
+def _layout_text(order: tuple[int, ...]) -> str:
+    if (rank := len(order)) in CHANNELS_FIRST and order == (0, rank - 1, *range(1, rank - 1)):
+        return f"{CHANNELS_LAST[rank]}-to-{CHANNELS_FIRST[rank]}"
+    return f"order={','.join(map(str, order))}"
+
+
+def _pinned(done: Rewrite) -> _Candidate:
+    """Every size at its nominal value, so that bytes compare."""
+    flags = tuple(word for name, size in done.sizes.items() for word in ("--dim", f"{name}={size}"))
+    return _Candidate(flags, replace(done.recipe, dims={**done.recipe.dims, **done.sizes}))
+
+
+_LIKENESSES: tuple[Callable[[KeptTranspose], object], ...] = (
+    lambda each: (each.output, each.anchors, each.bytes),
+    lambda each: (each.node, each.bytes, each.perm),
+    lambda each: (each.anchors, each.bytes),
+    lambda each: (each.anchors[:1], each.bytes),
+    lambda each: (each.anchors[-1:], each.bytes),
+)
+
+
+def _gone(kept: Sequence[KeptTranspose], left: Sequence[KeptTranspose]) -> tuple[str, ...]:
+    """The outputs of those in `kept` that have no counterpart in `left`, where new names may have been made up."""
+    for likeness in _LIKENESSES:
+        alike: dict[object, list[KeptTranspose]] = {}
+        for each in left:
+            alike.setdefault(likeness(each), []).append(each)
+        kept = [each for each in kept if not ((twins := alike.get(likeness(each))) and twins.pop())]
+        left = [each for twins in alike.values() for each in twins]
+    return tuple(each.output for each in kept)

@@ -1,0 +1,45 @@
+"""What `optimize` returns."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+
+import onnx
+
+from untranspose import ir
+from untranspose.api.arguments import File
+from untranspose.report import Report
+
+
+class Result:
+    """An optimized model. Its weights stay in the input's files until `model` or `save` asks for them."""
+
+    def __init__(self, graph: ir.Model, report_at_size: Callable[[int], Report]) -> None:
+        self._graph = graph
+        self._report_at_size = report_at_size
+        self._file_size: int | None = None
+
+    @cached_property
+    def model(self) -> onnx.ModelProto:
+        """The model with all its weights inside. It is a copy: editing it does not change what `save` writes."""
+        return ir.to_proto(self._graph)
+
+    @property
+    def report(self) -> Report:
+        """The figures before and after. The file size is that of the last `save`, or of a trial one before that."""
+        if self._file_size is None:
+            self._file_size = size_when_saved(self._graph)
+        return self._report_at_size(self._file_size)
+
+    def save(self, path: File) -> None:
+        """Write the model atomically, streaming external weights to `<path>.data`. `path` may be the input's."""
+        self._file_size = ir.save(self._graph, path)
+
+
+def size_when_saved(model: ir.Model, like: File | None = None) -> int:
+    """Measured on a trial file, on the disk of `like` and under its name, which sets the format."""
+    with tempfile.TemporaryDirectory(prefix=".untranspose-", dir=None if like is None else Path(like).parent) as folder:
+        return ir.save(model, Path(folder, Path(like or "model.onnx").name))

@@ -1,0 +1,108 @@
+"""One run of the passes over one model, as `optimize` and `explain` both make it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from untranspose import ir, layout, passes
+from untranspose.api.arguments import Progress, Source, path_of
+from untranspose.api.result import size_when_saved
+from untranspose.errors import BadInputError
+from untranspose.layout.targets import Target
+from untranspose.passes.inline_functions import InlineFunctions
+from untranspose.passes.interface import fed_inputs, find_value
+from untranspose.report import Figures, Report, wording
+from untranspose.shapes import infer_shapes, nominal_sizes
+
+if TYPE_CHECKING:
+    from untranspose.verify import Verification
+
+ShapeMap = Mapping[str, Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that decides what a model becomes."""
+
+    pipeline: passes.Pipeline
+    target: Target
+    input_layouts: Sequence[str]
+    output_layouts: Sequence[str]
+    input_shapes: ShapeMap
+    dims: Mapping[str, int]
+    freezes_initializers: bool
+    test_shapes: ShapeMap
+
+
+class Rewrite:
+    """Takes `model` over. Its sizes are pinned at once; `change_edges` and `run_passes` then do the rest."""
+
+    def __init__(self, model: ir.Model, recipe: Recipe) -> None:
+        self.model = model
+        self.recipe = recipe
+        self.edges: list[passes.EdgeChange] = []
+        self.steps: list[passes.Step] = []
+        if recipe.freezes_initializers:
+            passes.freeze_initializers(model)
+        passes.pin_sizes(model, _by_input(model, recipe.input_shapes, "--input-shape"), recipe.dims)
+        infer_shapes(model)
+        self.sizes = nominal_sizes(model, _by_input(model, recipe.test_shapes, "--test-input-shape"))
+        self.context = passes.Context(recipe.target, self.sizes)
+
+    def change_edges(self) -> None:
+        recipe = self.recipe
+        self.edges = passes.change_edges(self.model, self.context, recipe.input_layouts, recipe.output_layouts)
+
+    def run_passes(self, observers: Sequence[passes.Observer] = ()) -> None:
+        self.steps = self.recipe.pipeline.run(self.model, self.context, observers)
+
+    def figures(self, file_size: int) -> Figures:
+        """Of the model as it is now. A call of a local function counts as its body."""
+        model = self.model
+        if model.proto.functions:
+            model = ir.clone(model)
+            InlineFunctions().run(model, passes.Context())
+            infer_shapes(model)
+        ops = [node.op for node in model.graph.walk()]
+        return Figures(ops.count("Transpose"), layout.bytes_moved(model, self.context.sizes), len(ops), file_size)
+
+    def report(self, source: str | None, before: Figures, verification: Verification | None, file_size: int) -> Report:
+        return Report(
+            source=source,
+            target=self.recipe.target.name,
+            sizes=self.sizes,
+            before=before,
+            after=self.figures(file_size),
+            verification=verification,
+            edges=tuple(self.edges),
+            notes=tuple(self.context.notes),
+            steps=tuple(self.steps),
+        )
+
+
+def load(source: Source, progress: Progress) -> tuple[ir.Model, int]:
+    """The model, and the size of its file."""
+    progress("reading the model")
+    path, model = path_of(source), ir.load(source)
+    return model, size_when_saved(model) if path is None else ir.size_on_disk(path)
+
+
+def telling(progress: Progress) -> passes.Observer:
+    def tell(step: passes.Step, model: ir.Model) -> None:
+        progress(f"optimizing: {wording.counted(step.transposes, 'Transpose')} after step {step.index}, {step.name}")
+
+    return tell
+
+
+def _by_input(model: ir.Model, shapes: ShapeMap, flag: str) -> ShapeMap:
+    """With the model's own names, where a shape without a name is that of its only input."""
+    inputs = fed_inputs(model)
+    if "" in shapes and len(inputs) != 1:
+        names = wording.listed([repr(value.name) for value in inputs])
+        raise BadInputError(f"{flag} needs a name before the sizes, as in x:1,3,224,224; the inputs are {names}")
+    return {
+        (find_value(name, model.graph.inputs, "input", flag) if name else inputs[0]).name: shape
+        for name, shape in shapes.items()
+    }

@@ -1,0 +1,87 @@
+"""The `untranspose` program: its commands, and how it ends."""
+
+import gc
+import io
+import os
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from untranspose.cli import commands
+from untranspose.cli.zoo import zoo
+from untranspose.errors import BadInputError, UntransposeError
+
+INTERRUPTED = 130
+UNEXPECTED = 70  # a fault of our own, which must not pass for "results differ"
+TRACEBACK_VARIABLE = "UNTRANSPOSE_TRACEBACK"
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    epilog="Exit codes: 1, results differ or a pass failed; 2, bad input or usage; 3, the original could not be run.",
+)
+for command in (commands.optimize, commands.verify, commands.explain, commands.passes, zoo):
+    app.command()(command)
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"untranspose {version('untranspose')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """A layout optimizer for ONNX: removes Transposes and proves the result with onnxruntime."""
+
+
+def main() -> None:
+    # A graph is many small objects that all stay alive, which the collector would walk again and again.
+    gc.set_threshold(500_000)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    code = run(sys.argv[1:])
+    gc.freeze()  # spares the walk at exit
+    sys.exit(code)
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run one command and return its exit code. Every failure is a few lines on stderr."""
+    try:
+        app(arguments, prog_name="untranspose")
+    except SystemExit as ended:
+        if ended.code == INTERRUPTED:
+            print("untranspose: interrupted", file=sys.stderr)
+        return ended.code if isinstance(ended.code, int) else int(ended.code is not None)
+    except Exception as error:
+        if os.environ.get(TRACEBACK_VARIABLE):
+            raise
+        message, code = _describe(error)
+        print("untranspose:", message, file=sys.stderr)
+        return code
+    return 0
+
+
+def _describe(error: Exception) -> tuple[str, int]:
+    if isinstance(error, UntransposeError):
+        from untranspose.ir.protos import printable
+
+        return "\n".join(map(printable, str(error).split("\n"))), error.exit_code
+    if isinstance(error, MemoryError):
+        return "out of memory; --no-verify or a smaller --test-input-shape needs less", BadInputError.exit_code
+    if isinstance(error, OSError):
+        return f"{error}; check the path, its permissions and the free space", BadInputError.exit_code
+    advice = f"This is a bug in untranspose. Please report it, with what {TRACEBACK_VARIABLE}=1 prints."
+    return f"{error!r}\n{advice}", UNEXPECTED

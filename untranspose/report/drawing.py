@@ -1,0 +1,201 @@
+"""The graph around one node, as boxes and wires with coordinates. grandalf does the layered layout."""
+
+from __future__ import annotations
+
+import itertools
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+from grandalf import graphs, layouts
+from onnx import TensorProto
+
+from untranspose.ir import Node, Value
+from untranspose.ir.graph import OUTPUTS
+from untranspose.report import orders, wording
+
+_REACH = 2  # operators each way; a view does not count, as what it leads to is what matters
+_MAX_BOXES = 13
+_MAX_FAN = 3
+_VIEWS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})
+_WIDTH, _HEIGHT, _GAP, _MARGIN = 228, 50, 20, 8
+_LETTERS = 33  # that fit on one line of a box
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output of a graph."""
+
+    value: Value
+    side: str
+
+
+Part = Node | Port
+
+
+@dataclass(frozen=True)
+class Box:
+    x: int
+    y: int
+    title: str
+    name: str
+    shape: str
+    order: str
+    colour: str
+    kind: str  # "focus", "transpose", "port" or "operator"
+    hint: str
+    has_more_above: bool
+    has_more_below: bool
+
+
+@dataclass(frozen=True)
+class Wire:
+    path: str
+    colour: str
+
+
+@dataclass(frozen=True)
+class Drawing:
+    width: int
+    height: int
+    boxes: list[Box]
+    wires: list[Wire]
+    box_width: int = _WIDTH
+    box_height: int = _HEIGHT
+
+
+def draw(focus: Node, image_orders: Mapping[Value, str]) -> Drawing:
+    parts = neighbourhood(focus)
+    is_unnamed = focus.op == "Transpose" and focus.output not in image_orders
+    named = ChainMap(dict[Value, str](), orders.relative_orders(focus, parts) if is_unnamed else {})
+    named.maps[0] = {value: image_orders[value] for value in map(_data, parts) if value in image_orders}
+    links = {(above, part): value for part in parts for above, value in _above(part) if above in parts}
+    centres, bends = _lay_out(list(parts), list(links))
+    wires = [
+        Wire(_path([centres[above], *bends[above, below], centres[below]]), _colour(named.get(_data(above), "")))
+        for above, below in links
+    ]
+    boxes = [_box(part, centres[part], named.get(_data(part), ""), part is focus, parts) for part in parts]
+    points = [*centres.values(), *itertools.chain(*bends.values())]
+    width, height = (max(axis) for axis in zip(*points, strict=True))
+    return Drawing(width + _WIDTH // 2 + _MARGIN, height + _HEIGHT // 2 + 2 * _MARGIN, boxes, wires)
+
+
+def neighbourhood(focus: Node) -> dict[Part, None]:
+    """The parts that feed `focus` and that it feeds, nearest first."""
+    parts: dict[Part, None] = {focus: None}
+    pending = [(focus, _above, _REACH), (focus, _below, _REACH)]
+    for node, step, reach in pending:
+        for part, _ in itertools.islice(step(node), _MAX_FAN):
+            if part not in parts and len(parts) < _MAX_BOXES:
+                parts[part] = None
+                if isinstance(part, Node) and (left := reach - (part.op not in _VIEWS)):
+                    pending.append((part, step, left))
+    return parts
+
+
+def _above(part: Part) -> Iterator[tuple[Part, Value]]:
+    if isinstance(part, Port):
+        values = [part.value] if part.side == "output" else []
+    else:
+        values = [value for value in part.inputs if value is not None and not _is_detail(value)]
+    return ((value.producer or Port(value, "input"), value) for value in values)
+
+
+def _below(part: Part) -> Iterator[tuple[Part, Value]]:
+    for value in part.outputs if isinstance(part, Node) else [part.value] * (part.side == "input"):
+        for reader, _ in value.uses:
+            if reader.op not in ("Shape", "Size"):
+                yield Port(value, "output") if reader.op == OUTPUTS else reader, value
+
+
+def _is_detail(value: Value) -> bool:
+    """Weights and shape arithmetic would crowd out the data."""
+    is_size = value.dtype in (TensorProto.INT64, TensorProto.INT32) and len(value.shape or ()) < 2
+    return value.tensor is not None or is_size
+
+
+def _data(part: Part) -> Value:
+    return part.value if isinstance(part, Port) else part.output
+
+
+Point = tuple[int, int]
+Link = tuple[Part, Part]
+
+
+def _lay_out(parts: list[Part], links: list[Link]) -> tuple[dict[Part, Point], dict[Link, list[Point]]]:
+    """The centre of each box, and the points that a wire passes on its way around other boxes."""
+    vertices = {part: graphs.Vertex(part) for part in parts}
+    for vertex in vertices.values():
+        vertex.view = SimpleNamespace(w=_WIDTH, h=_HEIGHT, xy=(0, 0))
+    edges = {link: graphs.Edge(vertices[link[0]], vertices[link[1]]) for link in links}
+    passed: dict[Link, list[Point]] = {link: [] for link in links}
+    for component in graphs.Graph(list(vertices.values()), list(edges.values())).C:
+        layout = layouts.SugiyamaLayout(component)
+        layout.xspace, layout.yspace, layout.dw = _GAP, _GAP, 0
+        layout.init_all(inverted_edges=[], optimize=True)
+        layout.draw()
+        for link, edge in edges.items():
+            if edge in layout.ctrls:
+                passed[link] = [stop.view.xy for _, stop in sorted(layout.ctrls[edge].items())[1:-1]]
+    places = [vertex.view.xy for vertex in vertices.values()]
+    left = min([x - _WIDTH / 2 for x, _ in places] + [x for points in passed.values() for x, _ in points])
+    top = min(y for _, y in places) - _HEIGHT / 2
+
+    def shifted(point: Point) -> Point:
+        return round(point[0] - left) + _MARGIN, round(point[1] - top) + 2 * _MARGIN
+
+    centres = dict(zip(parts, map(shifted, places), strict=True))
+    return centres, {link: list(map(shifted, points)) for link, points in passed.items()}
+
+
+def _path(points: list[Point]) -> str:
+    """Straight down through each layer, and in a curve from one layer to the next."""
+    half = _HEIGHT // 2
+    path = f"M{points[0][0]} {points[0][1]}"
+    for (x, y), (next_x, next_y) in itertools.pairwise(points):
+        middle = (y + next_y) // 2
+        path += f"V{y + half}C{x} {middle + 6} {next_x} {middle - 6} {next_x} {next_y - half}"
+    return path
+
+
+def _box(part: Part, centre: Point, order: str, is_focus: bool, parts: Mapping[Part, None]) -> Box:
+    value = _data(part)
+    shape = "" if value.shape is None else wording.bracketed(value.shape)
+    if isinstance(part, Port):
+        title, name, kind = part.side if value.graph.owner is None else f"subgraph {part.side}", value.name, "port"
+    elif part.op == "Transpose":
+        perm = part.attributes.get("perm")
+        title = "Transpose" + (f" {wording.bracketed(perm)}" if perm else "")
+        name, kind = part.label, "focus" if is_focus else "transpose"
+    else:
+        title, name, kind = part.op, part.label, "operator"
+    return Box(
+        x=centre[0] - _WIDTH // 2,
+        y=centre[1] - _HEIGHT // 2,
+        title=_shortened(title, _LETTERS - 6 - len(order)),
+        name=_shortened(name[::-1], _LETTERS)[::-1],  # exporters' names differ at their ends
+        shape=_shortened(shape, _LETTERS),
+        order=order,
+        colour=_colour(order),
+        kind=kind,
+        hint=f"{title} {name} {shape}",
+        has_more_above=any(other not in parts for other, _ in _above(part)),
+        has_more_below=any(other not in parts for other, _ in _below(part)),
+    )
+
+
+def _shortened(text: str, letters: int) -> str:
+    return text if len(text) <= letters else text[: max(letters - 1, 0)] + "…"
+
+
+def _colour(order: str) -> str:
+    """A class of the style sheet."""
+    if not order:
+        return "unknown"
+    if order in orders.CHANNELS_FIRST.values():
+        return "first"
+    if order in orders.CHANNELS_LAST.values():
+        return "last"
+    return "source" if order.islower() and list(order) == sorted(order) else "other"

@@ -1,0 +1,118 @@
+"""What a run found. `to_dict` is what `--json` writes; its fields are spelled out, as each is a promise."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from untranspose.layout.explain import KeptTranspose, MixedConcat, RegionSummary
+    from untranspose.passes import EdgeChange, Step
+    from untranspose.verify import Verification
+
+FORMAT_VERSION = 1  # grows when a field goes or changes its meaning, not when one is added
+
+Document = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Figures:
+    """One model in numbers. Subgraphs count, and a file's size includes its external data."""
+
+    transposes: int
+    bytes_moved: int
+    nodes: int
+    file_size: int
+
+
+@dataclass(frozen=True)
+class Report:
+    """What optimizing did to a model."""
+
+    source: str | None  # the path as it was given; None for a ModelProto
+    target: str
+    sizes: Mapping[str, int]  # the value of each symbolic size at which bytes were counted
+    before: Figures
+    after: Figures
+    verification: Verification | None
+    edges: tuple[EdgeChange, ...]
+    notes: tuple[str, ...]
+    steps: tuple[Step, ...]
+
+    def to_dict(self) -> Document:
+        return {
+            "format_version": FORMAT_VERSION,
+            "source": self.source,
+            "target": self.target,
+            "sizes": dict(self.sizes),
+            "before": _pick(self.before, "transposes bytes_moved nodes file_size"),
+            "after": _pick(self.after, "transposes bytes_moved nodes file_size"),
+            "verification": self.verification and _verification(self.verification),
+            "edges": _pick_each(self.edges, "name side shape dim_order strides numpy_line"),
+            "notes": list(self.notes),
+            "steps": _pick_each(self.steps, "index name seconds changed transposes bytes_moved nodes"),
+        }
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """Flags that were tried on the model and lowered its bytes moved."""
+
+    flags: str  # as a shell takes them
+    bytes_saved: int  # in the whole model
+    removes: tuple[str, ...]  # the `output` of each Transpose that goes
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Why the Transposes of an optimized model stay, largest first, and which flags would remove them."""
+
+    report: Report
+    transposes: tuple[KeptTranspose, ...]
+    concats: tuple[MixedConcat, ...]
+    regions: tuple[RegionSummary, ...]
+    remedies: tuple[Remedy, ...] = ()
+
+    def remedies_for(self, transpose: KeptTranspose) -> list[Remedy]:
+        return [remedy for remedy in self.remedies if transpose.output in remedy.removes]
+
+    def to_dict(self) -> Document:
+        fields = "node output shape perm form normal_shape normal_perm bytes reason anchors region"
+        return self.report.to_dict() | {
+            "transposes": _pick_each(self.transposes, fields),
+            "concats": [
+                {"node": concat.node, "inputs": [{"name": name, "bytes": size} for name, size in concat.inputs]}
+                for concat in self.concats
+            ],
+            "regions": _pick_each(self.regions, "index operators exact"),
+            "remedies": _pick_each(self.remedies, "flags bytes_saved removes"),
+        }
+
+
+def verification_document(verification: Verification) -> Document:
+    """What `verify --json` writes."""
+    return {"format_version": FORMAT_VERSION, "verification": _verification(verification)}
+
+
+def _verification(verification: Verification) -> Document:
+    return _pick(verification, "max_error relative_error") | {
+        "outputs": _pick_each(verification.outputs, "name max_error relative_error"),
+        "input_shapes": [{name: list(shape) for name, shape in run.items()} for run in verification.input_shapes],
+        "warnings": list(verification.warnings),
+    }
+
+
+def _pick(record: object, fields: str) -> Document:
+    return {field: _plain(getattr(record, field)) for field in fields.split()}
+
+
+def _pick_each(records: Iterable[object], fields: str) -> list[Document]:
+    return [_pick(record, fields) for record in records]
+
+
+def _plain(content: object) -> object:
+    """As JSON holds it: tuples are lists, and a symbolic size is its text."""
+    if isinstance(content, tuple | list):
+        return [_plain(item) for item in content]
+    return content if isinstance(content, int | float | str | None) else str(content)

@@ -1,0 +1,109 @@
+"""Reports for a terminal. Whatever comes from a model is printed as plain text, with control characters escaped."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import MISSING
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from untranspose.ir.protos import printable
+from untranspose.passes import Pass, options_of, summary_of
+from untranspose.report import wording
+from untranspose.report.records import Explanation, Report
+
+if TYPE_CHECKING:
+    from untranspose.verify import Verification
+
+
+class Terminal:
+    def __init__(self) -> None:
+        self.console = Console(markup=False, emoji=False, highlight=False)
+
+    def line(self, *parts: str | tuple[str, str]) -> None:
+        """One line of texts, or of (text, style) pairs. It is not wrapped, so that it can be copied and searched."""
+        styled = ((part, "") if isinstance(part, str) else part for part in parts)
+        self.console.print(Text.assemble(*((printable(text), style) for text, style in styled)), soft_wrap=True)
+
+    def report(self, report: Report) -> None:
+        self._figures(report)
+        self.verification(report.verification)
+        self._remarks(report)
+
+    def verification(self, verification: Verification | None) -> None:
+        self.line((wording.verdict(verification), "green" if verification else "yellow"))
+        if verification is None:
+            return
+        if len(verification.outputs) > 1 and verification.max_error:
+            for output in verification.outputs:
+                self.line(f"  {output.name}: {wording.error(output.max_error, output.relative_error)}")
+        for warning in verification.warnings:
+            self.line(("Warning: ", "yellow"), warning)
+
+    def comparison(self, verification: Verification) -> None:
+        self.verification(verification)
+        for number, shapes in enumerate(verification.input_shapes, 1):
+            inputs = wording.listed([f"{name} {wording.bracketed(shape)}" for name, shape in shapes.items()])
+            self.line((f"Run {number}: {inputs or 'no tensor inputs'}", "dim"))
+
+    def explanation(self, explanation: Explanation) -> None:
+        self._figures(explanation.report)
+        self._remarks(explanation.report)
+        self.line()
+        self.line(("Transposes that stay, largest first" if explanation.transposes else "No Transpose stays.", "bold"))
+        regions, indent = wording.regions_by_index(explanation.regions), " " * 10
+        for kept in explanation.transposes:
+            region = f"  ({regions[kept.region]})" if kept.region in regions else ""
+            self.line((f"{wording.size(kept.bytes):>8}  ", "bold"), (kept.node, "cyan"), (region, "dim"))
+            self.line(indent, wording.move(kept))
+            self.line(indent, kept.reason)
+            for remedy in explanation.remedies_for(kept)[:1]:
+                self.line(indent, "Goes with ", (remedy.flags, "green"), f", which {wording.saving(remedy)}.")
+        if explanation.concats:
+            self._heading("Concats whose inputs come in different orders")
+        for concat in explanation.concats:
+            self.line("  ", wording.mixed(concat))
+        if explanation.remedies:
+            self._heading("Flags that were tried and help")
+        for remedy in explanation.remedies:
+            self.line("  ", (remedy.flags, "green"), f" {wording.saving(remedy)}.")
+        if explanation.regions:
+            self.line()
+            self.line(wording.solved(explanation.regions))
+
+    def passes(self, kinds: Iterable[type[Pass]]) -> None:
+        table = Table(box=None, pad_edge=False, show_header=False)
+        table.add_column(style="bold", no_wrap=True)
+        table.add_column()
+        for kind in kinds:
+            options = (
+                name if given is MISSING else f"{name}={given}".lower() for name, given in options_of(kind).items()
+            )
+            listed = f" Options: {', '.join(options)}." if options_of(kind) else ""
+            table.add_row(printable(kind.name), printable(summary_of(kind) + listed))
+        self.console.print(table)
+
+    def _heading(self, text: str) -> None:
+        self.line()
+        self.line((text, "bold"))
+
+    def _figures(self, report: Report) -> None:
+        table = Table(box=None, pad_edge=False, padding=(0, 0, 0, 3))
+        table.add_column(no_wrap=True)
+        for title, style in (("before", ""), ("after", "bold"), ("", "dim")):
+            table.add_column(title, justify="right", style=style, no_wrap=True)
+        for row in wording.rows(report):
+            table.add_row(*row)
+        self.console.print(table)
+        if report.sizes:
+            self.line((wording.nominal(report.sizes), "dim"))
+
+    def _remarks(self, report: Report) -> None:
+        for change in report.edges:
+            self.line(wording.edge(change))
+            self.line("  ", (change.numpy_line, "cyan"))
+        for note in report.notes:
+            self.line(("Note: ", "yellow"), note)

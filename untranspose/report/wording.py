@@ -1,0 +1,118 @@
+"""The figures and phrases that the terminal and the page share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from untranspose.report.records import Remedy, Report
+
+if TYPE_CHECKING:
+    from untranspose.layout.explain import KeptTranspose, MixedConcat, RegionSummary
+    from untranspose.passes import EdgeChange
+    from untranspose.verify import Verification
+
+_LISTED = 6
+
+
+class Row(NamedTuple):
+    label: str
+    before: str
+    after: str
+    change: str
+
+
+def size(count: float) -> str:
+    """Bytes in decimal units, to three digits."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if abs(count) < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def bracketed(items: Iterable[object]) -> str:
+    return f"[{','.join(map(str, items))}]"
+
+
+def listed(items: Sequence[str]) -> str:
+    """The first few of what may be hundreds."""
+    return ", ".join(items[:_LISTED]) + (f" and {len(items) - _LISTED} more" if len(items) > _LISTED else "")
+
+
+def rows(report: Report) -> list[Row]:
+    def row(label: str, field: str, write: Callable[[int], str]) -> Row:
+        before, after = getattr(report.before, field), getattr(report.after, field)
+        return Row(label, write(before), write(after), _change(before, after))
+
+    return [
+        row("Transposes", "transposes", "{:,}".format),
+        row("Bytes moved", "bytes_moved", size),
+        row("Nodes", "nodes", "{:,}".format),
+        row("File size", "file_size", size),
+    ]
+
+
+def _change(before: int, after: int) -> str:
+    """A whole percentage that does not say that nothing is left where something is."""
+    percent = max(round(100 * (after - before) / before), -99 if after else -100) if before else 0
+    return f"{percent:+}%" if percent else ""
+
+
+def nominal(sizes: Mapping[str, int]) -> str:
+    return f"Bytes are counted at {listed([f'{name}={value}' for name, value in sizes.items()])}." if sizes else ""
+
+
+def verdict(verification: Verification | None) -> str:
+    if verification is None:
+        return "Not verified."
+    runs = counted(len(verification.input_shapes), "run")
+    if not verification.max_error:
+        return f"Verified in onnxruntime on {runs}: the results are identical."
+    return f"Verified in onnxruntime on {runs}: {error(verification.max_error, verification.relative_error)}."
+
+
+def error(absolute: float, relative: float) -> str:
+    return f"worst error {absolute:.1e} ({relative:.1e} of the output's peak)" if absolute else "identical"
+
+
+def edge(change: EdgeChange) -> str:
+    return (
+        f"The {change.side} `{change.name}` now has shape {bracketed(change.shape)}, "
+        f"dim order {bracketed(change.dim_order)} and strides {bracketed(change.strides)}."
+    )
+
+
+def move(transpose: KeptTranspose) -> str:
+    """Its shape and permutation, and the normal form of those."""
+    stated = f"{bracketed(transpose.shape)} by {bracketed(transpose.perm)}"
+    normal = f"{bracketed(transpose.normal_shape)} by {bracketed(transpose.normal_perm)}"
+    if transpose.form == "identity":
+        return f"{stated}, which moves no data"
+    return f"{stated}, a {transpose.form} transpose" + (f": {normal}" if normal != stated else "")
+
+
+def saving(remedy: Remedy) -> str:
+    gone = f"removes {counted(len(remedy.removes), 'Transpose')} and " if remedy.removes else ""
+    return f"{gone}saves {size(remedy.bytes_saved)}"
+
+
+def mixed(concat: MixedConcat) -> str:
+    inputs = listed([f"`{name}` ({size(count)})" for name, count in concat.inputs])
+    return f"Concat `{concat.node}` has another order than {inputs}."
+
+
+def solved(regions: Sequence[RegionSummary]) -> str:
+    inexact = [f"{region.index} ({counted(region.operators, 'operator')})" for region in regions if not region.exact]
+    exact = f"Regions solved exactly: {len(regions) - len(inexact):,} of {len(regions):,}."
+    return f"{exact} Too wide for that, and only improved: {listed(inexact)}." if inexact else exact
+
+
+def regions_by_index(regions: Iterable[RegionSummary]) -> dict[int, str]:
+    return {
+        each.index: f"region {each.index}, {'solved exactly' if each.exact else 'only improved'}" for each in regions
+    }
