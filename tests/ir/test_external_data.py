@@ -7,13 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 import pytest
 from onnx import numpy_helper
 
 from untranspose.errors import BadInputError
 from untranspose.ir import SharedWeights, Tensor, load, save, size_on_disk, to_proto
 
-from support import assert_same, parse
+from support import assert_same, parse, random_feed, run
 
 
 def weight(seed, name=""):
@@ -81,6 +82,10 @@ def test_the_output_has_data_of_its_own(tmp_path, one_file):
     assert (tmp_path / "out.onnx.data").stat().st_size == 3 * 4096
     assert to_proto(load(tmp_path / "out.onnx")) == heavy()
     assert_same(heavy(), onnx.load(tmp_path / "out.onnx"))
+    feed = random_feed(heavy(), seed=1)
+    np.testing.assert_allclose(
+        ort.InferenceSession(tmp_path / "out.onnx").run(None, feed), run(heavy(), feed), atol=1e-5
+    )
 
 
 def test_saving_over_the_input_leaves_models_in_memory_usable_and_gives_the_same_bytes(tmp_path):

@@ -35,7 +35,7 @@ def signature_fault(op: str, opset: int, inputs: int, outputs: int, attributes: 
     for name, declared in sorted(schema.attributes.items()):
         if declared.required and name not in given:
             return f"lacks its attribute {name!r}"
-        kind = int(declared.type)
+        kind = int(declared.type)  # type: ignore[call-overload]
         if given.get(name, kind) != kind:
             return f"needs its attribute {name!r} to be of type {AttributeProto.AttributeType.Name(kind)}"
     return ""

@@ -1,0 +1,218 @@
+"""Compare untranspose with its peers on bytes moved, inference time, optimizer time and peak memory."""
+
+import argparse
+import json
+import os
+import platform
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import measure
+from generate import GENERATORS
+from peers import PEERS
+
+HERE = Path(__file__).resolve().parent
+ORIGINAL, OURS = "original", "untranspose"
+MAX_ERROR = 0.01  # of an output's peak: loose enough for any reordering of sums, and no substitute for verification
+LEAST_SHARE = 0.01  # a model with nothing left to move counts as this, since a geometric mean cannot take zero
+
+
+@dataclass
+class Row:
+    """One tool on one model. What was not measured is None."""
+
+    moved: int | None = None
+    inference: float | None = None
+    seconds: float | None = None
+    peak: int | None = None
+    fault: str = ""
+
+
+Rows = Mapping[str, Row]
+Command = Callable[[Path, Path], list[str | Path]]
+
+
+def tools(options: argparse.Namespace) -> dict[str, Command]:
+    def ours(target: str) -> Command:
+        program = Path(sys.executable).with_name(OURS)
+        return lambda source, out: [program, "optimize", source, out, "--no-verify", "--target", target]
+
+    def peer(name: str) -> Command:
+        return lambda source, out: [options.peers_python, HERE / "peers.py", name, source, out]
+
+    first, *others = options.target or ["portable"]
+    return {
+        OURS: ours(first),
+        **{f"{OURS} {target}": ours(target) for target in others},
+        **{name: peer(name) for name in options.peer or PEERS},
+    }
+
+
+def optimize(
+    command: Command, source: Path, folder: Path, options: argparse.Namespace, repeats: int
+) -> tuple[Row, Path]:
+    """Run one tool, and keep its best time and memory."""
+    costs = []
+    try:
+        for _ in range(repeats):
+            out = Path(tempfile.mkdtemp(dir=folder)) / source.name
+            costs.append(measure.process_cost(command(source, out), options.timeout))
+    except measure.ToolFailedError as error:
+        return Row(fault=str(error)), out
+    return Row(seconds=min(seconds for seconds, _ in costs), peak=min(peak for _, peak in costs)), out
+
+
+def compare_model(source: Path, options: argparse.Namespace) -> dict[str, Row]:
+    try:
+        feed = measure.make_feed(source)
+        expected, original = measure.profile(source, feed)
+        sessions = {ORIGINAL: measure.warm_session(source, feed)}
+    except Exception as error:  # onnxruntime's errors have no base class of their own
+        return {ORIGINAL: Row(fault=f"does not run; give input shapes in manifest.toml ({error})")}
+    rows = {ORIGINAL: Row(moved=measure.bytes_moved(original, original))}
+    with tempfile.TemporaryDirectory() as folder:
+        for name, command in tools(options).items():
+            row, out = optimize(command, source, Path(folder), options, options.repeats)
+            rows[name] = row
+            if row.fault:
+                continue
+            try:
+                actual, written = measure.profile(out, feed)
+                if (difference := measure.worst_error(expected, actual)) > MAX_ERROR:
+                    row.fault = f"results differ by {difference:.2g} of the peak"
+                    continue
+                sessions[name] = measure.warm_session(out, feed)
+                row.moved = measure.bytes_moved(written, original)
+            except Exception as error:
+                row.fault = f"its output does not run ({error})"
+        for name, seconds in measure.inference_seconds(sessions, feed, options.seconds).items():
+            rows[name].inference = seconds
+    return rows
+
+
+def compare_generated(kind: str, size: float, options: argparse.Namespace) -> dict[str, Row]:
+    """Only the optimizers' own cost, from one run each."""
+    rows = {}
+    with tempfile.TemporaryDirectory() as inputs:
+        GENERATORS[kind](size, source := Path(inputs) / f"{kind}.onnx")
+        for name, command in tools(options).items():
+            with tempfile.TemporaryDirectory() as folder:
+                rows[name], _ = optimize(command, source, Path(folder), options, repeats=1)
+    return rows
+
+
+def ratios(rows: Rows, tool: str) -> list[float | None]:
+    """Bytes moved and speed against the original; the optimizer's time and memory against untranspose's."""
+
+    def over(top: float | None, bottom: float | None) -> float | None:
+        return top / bottom if top is not None and bottom else None
+
+    row, original, ours = (rows.get(name, Row()) for name in (tool, ORIGINAL, OURS))
+    if row.fault:
+        return [None] * 4
+    return [
+        over(row.moved, original.moved),
+        over(original.inference, row.inference),
+        over(row.seconds, ours.seconds),
+        over(row.peak, ours.peak),
+    ]
+
+
+def print_line(*cells: str) -> None:
+    print(f"| {cells[0]:22} | " + " | ".join(f"{cell:>20}" for cell in cells[1:]) + " |", flush=True)
+
+
+def print_header(title: str, *columns: str) -> None:
+    print(f"\n### {title}\n")
+    print_line("", *columns)
+    print_line("-" * 22, *["-" * 19 + ":"] * len(columns))
+
+
+def print_model(name: str, rows: Rows) -> None:
+    print_header(name, "MB moved", "ms to infer (speed)", "s to optimize", "peak MB")
+    for tool, row in rows.items():
+        figures = zip((row.moved, row.inference, row.seconds, row.peak), (1e-6, 1e3, 1, 1e-6), strict=True)
+        cells = ["" if figure is None else f"{figure * unit:.2f}" for figure, unit in figures]
+        print_line(
+            tool,
+            *(c + (f" ({r:.2f}×)" if r is not None else "") for c, r in zip(cells, ratios(rows, tool), strict=True)),
+        )
+    for tool, row in rows.items():
+        if row.fault:
+            print(f"\n{tool} failed: {row.fault[:200]!r}")
+
+
+def mean(shares: Iterable[float | None]) -> str:
+    known = [max(share, LEAST_SHARE) for share in shares if share is not None]
+    return f"{statistics.geometric_mean(known):.2f}×" if known else ""
+
+
+def against_best_peer(rows: Rows, tool: str) -> float | None:
+    """Bytes moved over the least that the original or any peer moves."""
+    shares = {name: max(share, LEAST_SHARE) for name in rows if (share := ratios(rows, name)[0]) is not None}
+    others = [share for name, share in shares.items() if not name.startswith(OURS)]
+    return shares[tool] / min(others) if tool in shares else None
+
+
+def print_summary(results: Mapping[str, Rows], names: Iterable[str]) -> None:
+    ran = [rows for rows in results.values() if not rows[ORIGINAL].fault]
+    columns = ("bytes moved", "against best peer", "inference speed", "optimizer time", "peak memory", "failures")
+    print_header(f"Geometric means over {len(ran)} models", *columns)
+    for tool in names:
+        moved, *rest = (mean(ratios(rows, tool)[column] for rows in ran) for column in range(4))
+        failures = sum(bool(rows[tool].fault) for rows in ran)
+        print_line(tool, moved, mean(against_best_peer(rows, tool) for rows in ran), *rest, str(failures))
+
+
+def read_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("models", nargs="*", type=Path, help="files and folders; with none and no --chain or --heavy, the whole suite")
+    add("--chain", action="append", type=int, default=[], metavar="NODES", help="add a generated chain")
+    add("--heavy", action="append", type=float, default=[], metavar="GB", help="add a generated heavy model")
+    add("--target", action="append", help="a target of untranspose; repeat it for several (default: portable)")
+    add("--peer", action="append", choices=PEERS, help="run only these peers")
+    add("--peers-python", default=sys.executable, help="the interpreter that has the peers installed")
+    add("--repeats", type=int, default=3, choices=range(1, 11), metavar="N", help="runs of each optimizer on a model")
+    add("--seconds", type=float, default=1.0, help="time spent on timing inference, for each tool and model")
+    add("--timeout", type=float, default=300, help="seconds after which an optimizer counts as failed")
+    add("--json", type=Path, metavar="FILE", help="write the raw figures")
+    options = parser.parse_args()
+    if not (options.models or options.chain or options.heavy):
+        options.models, options.chain, options.heavy = [HERE.parent / "models"], [10_000, 100_000], [2.7]
+    if missing := [str(path) for path in options.models if not path.exists()]:
+        parser.error(f"not found: {', '.join(missing)}")
+    return options
+
+
+def main() -> int:
+    options = read_options()
+    machine = f"{platform.platform()}, {os.cpu_count()} cores, onnxruntime {version('onnxruntime')} on one thread"
+    print(machine)
+    results, generated = {}, {}
+    for path in options.models:
+        for source in sorted(path.glob("*.onnx")) if path.is_dir() else [path]:
+            name = str(source) if source.stem in results else source.stem
+            results[name] = compare_model(source, options)
+            print_model(name, results[name])
+    for kind in GENERATORS:
+        for size in getattr(options, kind):
+            name = f"{kind} {size}"
+            generated[name] = compare_generated(kind, size, options)
+            print_model(name, generated[name])
+    if results:
+        print_summary(results, tools(options))
+    everything = results | generated
+    if options.json:
+        figures = {name: {tool: asdict(row) for tool, row in rows.items()} for name, rows in everything.items()}
+        options.json.write_text(json.dumps({"version": 1, "machine": machine, "models": figures}, indent=1) + "\n")
+    return any(row.fault for rows in everything.values() for tool, row in rows.items() if tool not in PEERS)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,48 @@
+"""The benchmark's own arithmetic, on stand-in tools whose results are known."""
+
+import importlib
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+import onnx
+import pytest
+
+from support import parse
+
+
+@pytest.fixture
+def compare(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    return importlib.import_module("compare")
+
+
+def test_moves_disguises_and_wrong_results_are_told_apart(compare, tmp_path, monkeypatch):
+    bodies = {
+        "source": "t = Transpose(x) r = Relu(t) y = Transpose(r)",
+        "untranspose": "y = Relu(x)",
+        "disguise": 't = Einsum <equation = "ab->ba"> (x) r = Relu(t) y = Transpose(r)',
+        "wrong": "y = Neg(x)",
+    }
+    for name, body in bodies.items():
+        onnx.save(parse(f"g (float[N,5] x) => (float[N,5] y) {{ {body} }}"), tmp_path / f"{name}.onnx")
+    (tmp_path / "manifest.toml").write_text('[models.m]\npath = "source.onnx"\nshapes = { x = [3, 5] }')
+
+    def copier(name):
+        script = "import shutil, sys; shutil.copy(*sys.argv[1:])"
+        return lambda source, out: [sys.executable, "-Sc", script, tmp_path / f"{name}.onnx", out]
+
+    tools = {name: copier(name) for name in ("untranspose", "disguise", "wrong", "absent")}
+    monkeypatch.setattr(compare, "tools", lambda options: tools)
+    rows = compare.compare_model(tmp_path / "source.onnx", Namespace(repeats=1, timeout=60, seconds=0))
+    assert [row.moved for row in rows.values()] == [120, 0, 120, None, None]
+    assert "results differ" in rows["wrong"].fault and "No such file" in rows["absent"].fault
+    assert compare.against_best_peer(rows, "untranspose") == compare.LEAST_SHARE
+    assert compare.ratios(rows, "untranspose")[2:] == [1, 1]
+    assert compare.ratios(rows, "wrong") == [None] * 4
+
+
+@pytest.mark.parametrize(("kind", "size"), [("chain", 20), ("heavy", 0.01)])
+def test_generated_models_are_valid(compare, tmp_path, kind, size):
+    compare.GENERATORS[kind](size, tmp_path / "m.onnx")
+    onnx.checker.check_model(tmp_path / "m.onnx", full_check=True)
