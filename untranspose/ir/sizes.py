@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import TypeAlias
 
 from untranspose.ir.polynomial import (
@@ -153,6 +153,10 @@ def _floor_by_integer(dividend: Size, divisor: int) -> Size:
     if common > 1:
         reduced = from_terms((monomial, factor // common) for monomial, factor in rest.terms)
         return whole + _floor_by_integer(reduced, divisor // common)
+    offset = sum(factor for monomial, factor in rest.terms if not monomial)
+    if (atom := as_atom(rest - offset)) is not None and atom.kind in ("min", "max"):
+        quotients = (_floor_by_integer(plain(arg + offset), divisor) for arg in atom.args)
+        return whole + reduce(minimum if atom.kind == "min" else maximum, quotients)
     for monomial, factor in rest.terms:
         if factor == len(monomial) == 1 and monomial[0].kind == "floor":
             inner, inner_divisor = monomial[0].args

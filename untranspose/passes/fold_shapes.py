@@ -134,9 +134,7 @@ def _measure_elsewhere(node: Node, writer: SizeWriter) -> None:
     graph, value, sizes = node.graph, node.operand(), node.output.contents
     if value.producer is None or not node.output.uses:
         return
-    if sizes and all(map(writer.derivable, sizes)) and all(reader.op in _MEASURES for reader, _ in value.uses):
-        _replace(node.output, writer.vector(graph, sizes))
-    elif value.producer.op == "Transpose" and value.shape is not None:
+    if value.producer.op == "Transpose" and value.shape is not None:
         axes = list(range(len(value.shape)))[measured_axes(node)]
         while value.producer is not None and value.producer.op == "Transpose" and value.shape is not None:
             perm = value.producer.attributes.get("perm") or range(len(value.shape))[::-1]
@@ -146,3 +144,5 @@ def _measure_elsewhere(node: Node, writer: SizeWriter) -> None:
         infer_node(whole)
         infer_node(picked)
         _replace(node.output, picked.output)
+    elif sizes and all(map(writer.derivable, sizes)) and all(reader.op in _MEASURES for reader, _ in value.uses):
+        _replace(node.output, writer.vector(graph, sizes))

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache, partial, reduce
-from itertools import groupby
+from itertools import groupby, islice
 from typing import NamedTuple, TypeAlias
 
 from untranspose.ir.graph import Graph, Model, Value
 from untranspose.ir.polynomial import Atom, as_atom, atoms_of, of_atom
 from untranspose.ir.sizes import Expr, Size, exact_div, factorize, lowest, maximum, may_be_zero, minimum, product
+
+_MAX_DIMS_TRIED = 16
 
 
 class UnwritableError(Exception):
@@ -83,7 +85,7 @@ class Planner:
 
     def _dims_with(self, factors: Iterable[Expr], graph: Graph, source: Value | None) -> Iterator[tuple[Size, Dim]]:
         for factor in factors:
-            for dim, places in list(self._offers.get(factor, {}).items())[:16]:
+            for dim, places in islice(self._offers.get(factor, {}).items(), _MAX_DIMS_TRIED):
                 for value, axis in places:
                     if (
                         value.graph.encloses(graph)

@@ -20,6 +20,7 @@ from untranspose.ir.sizes import (
     apply,
     at_least,
     ceil_div,
+    evaluate,
     exact_div,
     floor_div,
     highest,
@@ -50,7 +51,8 @@ _EXACT_BELOW: dict[int, int] = {
 }
 # A symbolic result is followed only if its type has room for it to grow by this much from its value at sizes of 1.
 _HEADROOM = 256
-_EXACT_DENOMINATORS = (1, 2, 4, 8, 16, 32)
+# Dividing by these loses nothing.
+EXACT_DENOMINATORS = (1, 2, 4, 8, 16, 32)
 
 
 def small_shape(shape: Dims | None) -> tuple[int, ...] | None:
@@ -150,8 +152,10 @@ def _fitting(size: Size | None, dtype: int) -> Size | None:
     if size is None or dtype == TensorProto.BOOL:
         return size
     room = _EXACT_BELOW[dtype] // (1 if isinstance(size, int) else _HEADROOM)
-    parts = fraction(size)
-    return size if all(sum(abs(factor) for _, factor in terms_of(part)) < room for part in parts) else None
+    for part in fraction(size):
+        if max(abs(evaluate(part, {}, 1)), sum(abs(factor) for _, factor in terms_of(part))) >= room:
+            return None
+    return size
 
 
 def _is_data(element: Size) -> bool:
@@ -255,7 +259,7 @@ def _calculate_float(op: str, dtype: int, operands: list[Size]) -> Size | None:
         return floor_div(a, a_bottom)
     if op == "Ceil":
         return ceil_div(a, a_bottom) if a_bottom == 1 or lowest(a) >= 0 else None
-    if a_bottom not in _EXACT_DENOMINATORS or b_bottom not in _EXACT_DENOMINATORS:
+    if a_bottom not in EXACT_DENOMINATORS or b_bottom not in EXACT_DENOMINATORS:
         return None  # it has been rounded, and errors would add up
     if op in ("Add", "Sub"):
         return _fitting(_ratio(a * b_bottom + b * a_bottom * (1 if op == "Add" else -1), a_bottom * b_bottom), dtype)
@@ -278,4 +282,4 @@ def cast(element: Size, source: int, target: int) -> Size | None:
         return _fitting(_truncated(top, bottom), target)
     if value is not None:
         return _element(float(np.array(value).astype(NUMPY_TYPES[target])))
-    return _fitting(element, target) if bottom in _EXACT_DENOMINATORS else None
+    return _fitting(element, target) if bottom in EXACT_DENOMINATORS else None

@@ -22,23 +22,27 @@ from untranspose.shapes.contents import (
 )
 from untranspose.shapes.rules import Dims, Inferred, broadcast_rule, broadcast_shapes, rule
 
-rule(
-    "Sum Mean Pow PRelu BitShift BitwiseAnd BitwiseOr BitwiseXor Xor",
-    microsoft="BiasGelu BiasAdd",
-)(broadcast_rule)
+rule("Sum Mean Pow BitShift BitwiseAnd BitwiseOr BitwiseXor Xor", microsoft="BiasGelu BiasAdd")(broadcast_rule)
 
 
 @rule(
-    """Acos Acosh Asin Asinh Atan Atanh BitwiseNot Celu Clip Cos Cosh CumSum Elu Erf Exp Gelu GroupNormalization
-    HardSigmoid HardSwish Hardmax InstanceNormalization LRN LeakyRelu Log LogSoftmax LpNormalization
-    MeanVarianceNormalization Mish Reciprocal Relu ReverseSequence Round Scatter ScatterElements ScatterND Selu Shrink
-    Sigmoid Sign Sin Sinh Softmax Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu Trilu""",
+    """Acos Acosh Asin Asinh Atan Atanh BitwiseNot Celu Clip Cos Cosh CumProd CumSum Elu Erf Exp Expm1 Gelu
+    GroupNormalization HardSigmoid HardSwish Hardmax InstanceNormalization LRN LeakyRelu Log Log1p LogSoftmax
+    LpNormalization MeanVarianceNormalization Mish PRelu Reciprocal Relu ReverseSequence RotaryEmbedding Round Scatter
+    ScatterElements ScatterND Selu Shrink Sigmoid Sign Sin Sinh Softmax Softplus Softsign Sqrt Swish Tan Tanh
+    ThresholdedRelu Trilu""",
     microsoft="""FastGelu Gelu QuickGelu GroupNorm QLinearLeakyRelu QLinearSigmoid QLinearSoftmax RotaryEmbedding
-    SkipLayerNormalization SkipSimplifiedLayerNormalization Trilu""",
+    Trilu""",
 )
 def _same(node: Node) -> Inferred:
     value = node.operand()
     return Inferred(value.dtype, value.shape)
+
+
+@rule(microsoft="SkipLayerNormalization SkipSimplifiedLayerNormalization")
+def _skip_normalization(node: Node) -> list[Inferred]:
+    same = Inferred(node.operand().dtype, node.operand().shape)
+    return [same, Inferred(), Inferred(), same]
 
 
 @rule("Identity")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -9,9 +10,10 @@ from onnx import TensorProto
 
 from untranspose.errors import BadInputError
 from untranspose.ir.graph import Graph, Model, Node, Value
+from untranspose.ir.polynomial import leaf
 from untranspose.ir.sizes import Expr, Size, at_least, bounded, lowest
 from untranspose.shapes import elementwise, indexing, neural, reshaping  # noqa: F401 (they fill RULES)
-from untranspose.shapes.contents import FLOATS, NUMPY_TYPES, contents_of, integers_of, small_shape
+from untranspose.shapes.contents import FLOATS, INTEGERS, NUMPY_TYPES, contents_of, integers_of, small_shape
 from untranspose.shapes.fallback import infer_with_onnx
 from untranspose.shapes.inputs import declared_shape
 from untranspose.shapes.rules import RULES, Dims, Inferred, MisfitError, axis_of, rule, unknown_of
@@ -20,6 +22,7 @@ _UNKNOWN = Inferred()
 _MAX_DIM = 2**63 - 1
 # Each loop tries its body several times, so the work multiplies with nesting. Deeper loops carry unknown shapes.
 _MAX_NESTED_LOOPS = 3
+_MAX_ATTEMPTS = 16
 
 
 def infer_shapes(model: Model) -> None:
@@ -41,7 +44,7 @@ def infer_node(node: Node) -> None:
         if node.graph.owner is None:  # a subgraph may never run, and exporters do leave such code in them
             raise BadInputError(f"{node.op} {node.label!r} cannot run: {error}; export the model again") from None
         results = []
-    except (ValueError, LookupError, ArithmeticError):
+    except (ValueError, LookupError, ArithmeticError, TypeError):  # operands or attributes with which it cannot run
         results = []
         for graph in node.subgraphs:
             _run_body(graph, [])
@@ -75,7 +78,7 @@ def _record(value: Value, result: Inferred) -> None:
 
 
 def _completed_shape(value: Value, dims: Dims) -> tuple[Size, ...] | None:
-    shape = []
+    shape: list[Size] = []
     for dim in dims:
         if dim is None:
             dim = unknown_of(value, len(shape))
@@ -141,17 +144,17 @@ def _if(node: Node) -> list[Inferred]:
 
 
 def _settle(body: Graph, before: list[Inferred], carried: list[Inferred], after: list[Inferred]) -> list[Inferred]:
-    """Find what holds of the carried values in every iteration: assume how they start, and drop what the body breaks."""
+    """What holds of the carried values in every iteration: assume how they start, and drop what the body breaks."""
     depth, graph = 0, body
     while graph.owner is not None:
         depth += graph.owner.op != "If"
         graph = graph.owner.graph
     if depth > _MAX_NESTED_LOOPS:
         carried = [Inferred(state.dtype) for state in carried]
-    for attempt in range(16, -1, -1):
+    for attempt in itertools.count():
         outputs = _run_body(body, [*before, *carried, *after])
         weaker = [
-            Inferred(state.dtype, _agreed(state.shape, value.shape) if attempt > 1 else None)
+            Inferred(state.dtype, _agreed(state.shape, value.shape) if attempt < _MAX_ATTEMPTS else None)
             for state, value in zip(carried, outputs[: len(carried)], strict=True)
         ]
         if all(_bounds(old.shape) == _bounds(new.shape) for old, new in zip(carried, weaker, strict=True)):
@@ -180,15 +183,39 @@ def _loop(node: Node) -> list[Inferred]:
     limit = contents_of(node.input(0))
     does_start = node.input(1) is None or contents_of(node.input(1)) == (1,)
     does_run = does_start and (node.input(0) is None or bool(limit and lowest(limit[0]) >= 1))
-    going_on = body.outputs[0]
-    while going_on.producer is not None and going_on.producer.op == "Identity":
-        going_on = going_on.producer.operand()
-    count = limit[0] if limit and (going_on is body.inputs[1] or contents_of(going_on) == (1,)) else None
+    count = limit[0] if limit and does_run and _runs_to_limit(node, limit[0], carried) else None
     stacked = [  # with no iteration, onnxruntime makes up the other dims
         Inferred(value.dtype, (count, *value.shape) if does_run and value.shape is not None else None)
         for value in body.outputs[len(carried) :]
     ]
     return [*carried[1:], *stacked]
+
+
+def _runs_to_limit(node: Node, limit: Size, carried: list[Inferred]) -> bool:
+    """Whether a Loop's condition holds after every iteration but the last."""
+    body = node.attributes["body"]
+    going_on = body.outputs[0]
+    while going_on.producer is not None and going_on.producer.op == "Identity":
+        going_on = going_on.producer.operand()
+    if limit == 1 or going_on is body.inputs[1] or contents_of(going_on) == (1,):
+        return True
+    if not isinstance(limit, int) or node.graph.owner is not None or len(body.outputs) == len(carried):
+        return False
+    # TensorFlow's loops test counters of their own. Suppose that each counts iterations, and see if the body agrees.
+    counter = Inferred(TensorProto.INT64, body.inputs[0].shape)
+    index = leaf("unknown", f"iteration below {limit - 1}", "?iteration", 0, limit - 2)
+    supposed = [carried[0]._replace(contents=(1,))]
+    for state, start in zip(carried[1:], node.inputs[2:], strict=True):
+        first = integers_of(start) if state.dtype in INTEGERS and state.shape is not None and not state.shape else None
+        supposed.append(state._replace(contents=first and (first[0] + index,)))
+    outputs = _run_body(body, [counter._replace(contents=(index,)), *supposed])
+    holds = contents_of(outputs[0]) == (1,) and all(
+        contents_of(value) == (state.contents[0] + 1,)
+        for state, value in zip(supposed[1:], outputs[1:], strict=False)
+        if state.contents and state.contents[0] is not None
+    )
+    _run_body(body, [counter, *carried])
+    return holds
 
 
 @rule("Scan")

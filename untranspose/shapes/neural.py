@@ -12,6 +12,7 @@ from onnx import TensorProto
 from untranspose.ir.graph import Node, Value
 from untranspose.ir.sizes import Shape, Size, at_least, broadcast, ceil_div, floor_div, lowest, maximum, minimum
 from untranspose.shapes.contents import (
+    EXACT_DENOMINATORS,
     INTEGERS,
     calculate,
     contents_of,
@@ -19,7 +20,6 @@ from untranspose.shapes.contents import (
     fraction,
     integer_option,
     number,
-    small_shape,
 )
 from untranspose.shapes.rules import Dims, Inferred, axis_of, broadcast_shapes, changed, rule
 
@@ -140,7 +140,7 @@ def _gemm(node: Node) -> Inferred:
         (*shape[:-2], *shape[:-3:-1]) if shape and node.attributes.get(flag) else shape
         for shape, flag in zip(shapes, ("transA", "transB"), strict=True)
     )
-    if node.op.endswith("MatMul"):
+    if node.op.endswith("MatMul") or (node.op == "Gemm" and node.graph.model.opset >= 29):  # of any rank since then
         return Inferred(dtype, _multiplied(a, b))
     return Inferred(dtype, (a[0] if a and len(a) == 2 else None, b[1] if b else None))
 
@@ -216,6 +216,8 @@ def _recurrent(node: Node) -> list[Inferred]:
     value, hidden = node.operand(), node.attributes.get("hidden_size")
     directions = 2 if node.attributes.get("direction") == "bidirectional" else 1
     outer, inner, _ = value.shape or (None, None, None)
+    history: Dims
+    state: Dims
     if node.attributes.get("layout"):
         history, state = (outer, inner, directions, hidden), (outer, directions, hidden)
     else:
@@ -258,5 +260,5 @@ def _scaled(dim: Size, scale: Size) -> Size | None:
     top, bottom = fraction(scale)
     if isinstance(dim, int) and (factor := number(scale)) is not None:
         return int(dim * factor) if int(dim * factor) == int(np.float32(dim) * np.float32(factor)) else None
-    is_exact = bottom in (1, 2, 4, 8, 16, 32) and (bottom == 1 or small_shape([top]) is not None)
+    is_exact = bottom == 1 or (bottom in EXACT_DENOMINATORS and top in range(256))
     return floor_div(dim * top, bottom) if is_exact else None

@@ -103,7 +103,7 @@ def _reshaped(source: Shape | None, target: Sequence[Size], allowzero: bool) -> 
         if target[axis] == -1 or lowest(rest) >= 1:
             if isinstance(count, int) and isinstance(rest, int) and count % rest:
                 return None
-            dims[axis] = at_least(floor_div(count, rest), is_filled(source))
+            dims[axis] = at_least(floor_div(count, rest), int(is_filled(source)))
     elif None not in dims and isinstance(count, int) and isinstance(rest, int) and count != rest:
         return None
     return dims
@@ -202,4 +202,4 @@ def _blocks(node: Node) -> Inferred:
         shape = (batch, floor_div(channels, block * block), *(side * block for side in sides))
     else:
         shape = (batch, channels * block * block, *(floor_div(side, block) for side in sides))
-    return Inferred(value.dtype, [at_least(dim, is_filled(value.shape)) for dim in shape])
+    return Inferred(value.dtype, [at_least(dim, int(is_filled(value.shape))) for dim in shape])

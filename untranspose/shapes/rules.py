@@ -19,8 +19,8 @@ class Inferred(NamedTuple):
     contents: Dims | None = None
 
 
-# It returns what it knows of the first output, or a list for the leading outputs. It may raise ValueError or LookupError
-# for a node that cannot run, which leaves the outputs unknown.
+# It returns what it knows of the first output, or a list for the leading outputs. It may raise ValueError or
+# LookupError for a node that cannot run, which leaves the outputs unknown.
 ShapeRule: TypeAlias = Callable[[Node], Inferred | list[Inferred]]
 
 RULES: dict[str, ShapeRule] = {}
