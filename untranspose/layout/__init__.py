@@ -1,1 +1,23 @@
 """Memory orders, axis rules, costs and the solver that chooses among them."""
+
+from untranspose.layout.explain import LayoutExplanation, explain_layouts
+from untranspose.layout.plan import choose_edge_orders
+from untranspose.layout.rules import is_pinned, register_rule
+from untranspose.layout.rules.pointwise import elementwise
+from untranspose.layout.rules.reductions import along
+from untranspose.layout.targets import TARGETS, Target
+from untranspose.layout.traffic import bytes_moved, move_bytes
+
+__all__ = [
+    "TARGETS",
+    "LayoutExplanation",
+    "Target",
+    "along",
+    "bytes_moved",
+    "choose_edge_orders",
+    "elementwise",
+    "explain_layouts",
+    "is_pinned",
+    "move_bytes",
+    "register_rule",
+]

@@ -6,10 +6,31 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class Costs:
+    """Times, in units of what a Transpose that moves one axis takes for one float32 element.
+
+    The defaults are what `benchmarks/calibrate.py` measures for onnxruntime on one CPU thread.
+    """
+
+    broadcast_run: float = 30  # starting one inner loop of a broadcast
+    copy_run: float = 7  # starting one copy in Concat, Slice, Pad, Tile or Gather
+    reduce_run: float = 5  # starting one inner loop of a reduction
+    general_run: float = 10  # starting one copy in a Transpose that moves several axes
+    general_limit: float = 10  # the most that this adds for each element
+    weight: float = 1  # how much all that is not a move counts
+
+
+@dataclass(frozen=True)
 class Target:
     name: str
+    costs: Costs = Costs()
     max_rank: int | None = None  # of a Transpose
+    may_add_bytes: bool = False  # move more data where that saves time
+    keeps_fusions: bool = True  # leave normalizations and attention in the form that runtimes recognize
 
 
-PORTABLE = Target("portable")
-TARGETS = {target.name: target for target in (PORTABLE, Target("ort-cpu"), Target("npu", max_rank=4))}
+# Portable charges a general move less than two simple ones, so that it never prefers to move the data twice.
+PORTABLE = Target("portable", Costs(general_limit=0.75))
+ORT_CPU = Target("ort-cpu", may_add_bytes=True)
+NPU = Target("npu", Costs(general_limit=0, weight=0.01), max_rank=4, keeps_fusions=False)
+TARGETS = {target.name: target for target in (PORTABLE, ORT_CPU, NPU)}

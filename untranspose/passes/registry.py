@@ -8,11 +8,16 @@ from collections.abc import Iterable, Sequence
 from untranspose.errors import BadInputError
 from untranspose.passes.base import Pass
 from untranspose.passes.fold_constants import FoldConstants
+from untranspose.passes.fold_flattenable import FoldFlattenable
+from untranspose.passes.fold_upsampling import FoldUpsampling
+from untranspose.passes.limit_rank import LimitRank
 from untranspose.passes.manager import Pipeline
 from untranspose.passes.merge_duplicates import MergeDuplicates
+from untranspose.passes.normalize_permutations import NormalizePermutations
 from untranspose.passes.plugins import Plugin, load_plugins
 from untranspose.passes.remove_dead import RemoveDead
 from untranspose.passes.remove_no_ops import RemoveNoOps
+from untranspose.passes.remove_unit_dims import RemoveUnitDims
 from untranspose.passes.spec import Entry, canonical, choose, configure, read_spec
 
 # In the order in which they run. Plugins' passes follow.
@@ -24,11 +29,11 @@ BUILT_IN: tuple[type[Pass], ...] = (
     MergeDuplicates,
     FoldConstants,
     # InferConcatShapes,
-    # FoldUpsampling,
-    # NormalizePermutations,
-    # RemoveUnitDims,
-    # FoldFlattenable,
-    # LimitRank,
+    FoldUpsampling,
+    NormalizePermutations,
+    RemoveUnitDims,
+    FoldFlattenable,
+    LimitRank,
 )
 
 DEFAULT = "default"  # in a pass list, stands for all passes

@@ -1,0 +1,113 @@
+"""Symbolic sizes as plain integers.
+
+Layouts only multiply sizes, divide them and ask what divides what. So each irreducible symbolic factor is given a prime
+of its own, larger than any real size, and all other layout code works on integers: `N*H*16` is `p1 * p2 * 16`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from itertools import count
+
+from untranspose.ir import Value
+from untranspose.ir.sizes import Shape, Size, evaluate, factorize, lowest, product
+from untranspose.layout.orders import Dims
+
+UNKNOWN_SIZE = 128  # the nominal size of what only the data tells
+
+_LARGEST_SIZE = 2**48
+_WITNESSES = (2, 3, 5, 7, 11, 13, 17)  # enough for Miller-Rabin to be exact below 3.4e14
+
+
+def _primes() -> Iterator[int]:
+    for candidate in count(_LARGEST_SIZE + 3, 4):  # with n = 4k + 3 the test needs no squaring
+        if all(pow(base, candidate // 2, candidate) in (1, candidate - 1) for base in _WITNESSES):
+            yield candidate
+
+
+def nominal(size: Size, sizes: Mapping[str, int]) -> int:
+    """What `size` counts as in costs."""
+    return size if isinstance(size, int) else max(evaluate(size, sizes, UNKNOWN_SIZE), 1)
+
+
+class SizeCodes:
+    """The codes of one model's sizes.
+
+    A rewrite must be able to compute every size that it writes into a Reshape. A size with a part that is not
+    `derivable` from the model's inputs can only be read off a tensor, so its symbolic part stays one sealed prime.
+    """
+
+    def __init__(self, sizes: Mapping[str, int], derivable: Callable[[Size], bool]) -> None:
+        self.sizes = sizes
+        self._derivable = derivable
+        self._fresh = _primes()
+        self._prime_of: dict[Size, int] = {}
+        self._factor_of: dict[int, Size] = {}
+        self._sealed: set[int] = set()
+        self._codes: dict[tuple[Size, float], int] = {}
+        self._factored: dict[int, tuple[int, tuple[int, ...]]] = {}
+        self._nominal: dict[int, int] = {}
+
+    def dims(self, value: Value | None) -> Dims | None:
+        """The coded shape of a value; None for one without a layout to choose, such as an empty tensor."""
+        if value is None or value.shape is None:
+            return None
+        if any(isinstance(size, int) and not 0 < size <= _LARGEST_SIZE for size in value.shape):
+            return None
+        dims = tuple(size if isinstance(size, int) else self._encode(size) for size in value.shape)
+        return dims if min(dims, default=1) > 0 else None
+
+    def _encode(self, size: Size) -> int:
+        key = size, lowest(size)
+        if key not in self._codes:
+            integer, factors = factorize(size)
+            is_sealed = not all(map(self._derivable, factors))
+            primes = [self._prime(product(factors))] if is_sealed else [self._prime(factor) for factor in factors]
+            if is_sealed:
+                self._sealed.update(primes)
+            self._codes[key] = integer * math.prod(primes) if integer <= _LARGEST_SIZE else 0
+        return self._codes[key]
+
+    def _prime(self, factor: Size) -> int:
+        prime = self._prime_of.get(factor) or self._prime_of.setdefault(factor, next(self._fresh))
+        # Equal sizes can come with different bounds, one of them learnt in a branch. Only the weakest always holds.
+        self._factor_of[prime] = min(self._factor_of.get(prime, factor), factor, key=lowest)
+        return prime
+
+    def _factor(self, code: int) -> tuple[int, tuple[int, ...]]:
+        if code <= _LARGEST_SIZE:
+            return code, ()
+        if code not in self._factored:
+            rest, primes = code, []
+            for prime in self._factor_of:
+                while rest % prime == 0:
+                    rest //= prime
+                    primes.append(prime)
+            self._factored[code] = rest, tuple(primes)
+        return self._factored[code]
+
+    def size(self, code: int) -> Size:
+        integer, primes = self._factor(code)
+        return product([integer, *(self._factor_of[prime] for prime in primes)]) if primes else integer
+
+    def shape(self, dims: Dims) -> Shape:
+        return tuple(map(self.size, dims))
+
+    def is_static(self, code: int) -> bool:
+        return not self._factor(code)[1]
+
+    def is_writable(self, dims: Dims) -> bool:
+        """Whether a Reshape to this shape can be written."""
+        factored = (self._factor(code)[1] for code in dims)
+        return not self._sealed or all(len(primes) <= 1 or self._sealed.isdisjoint(primes) for primes in factored)
+
+    def nominal(self, code: int) -> int:
+        if code not in self._nominal:
+            self._nominal[code] = self.at(code, self.sizes)
+        return self._nominal[code]
+
+    def at(self, code: int, sizes: Mapping[str, int]) -> int:
+        """The value of a code when the input symbols have these sizes."""
+        integer, primes = self._factor(code)
+        return integer * math.prod(nominal(self._factor_of[prime], sizes) for prime in primes)

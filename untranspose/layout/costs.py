@@ -1,0 +1,142 @@
+"""What moves cost, and what an order does to the speed of an operator. The unit is one byte moved."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from itertools import groupby
+from typing import NamedTuple
+
+from onnx import TensorProto
+
+from untranspose.ir import Graph, Model
+from untranspose.ir.tensor import element_bits
+from untranspose.layout import orders
+from untranspose.layout.chains import ChainWriter, Link, chain, is_swap, route
+from untranspose.layout.codes import SizeCodes
+from untranspose.layout.frames import Frame, Layout
+from untranspose.layout.orders import Order
+from untranspose.layout.targets import Target
+from untranspose.shapes import SizeWriter
+
+FORBIDDEN = 1e15
+
+# Tie-breakers, each far below the one before and all below one byte.
+PER_TRANSPOSE = 2**-3
+PER_RESHAPE = 2**-10
+PER_CHANGE = 2**-14
+
+SAFE_RANK = 5
+NOMINAL_TRIPS = 8
+
+_SMALL = 4096  # elements; below this, calling an operator takes longer than any order can add
+_FLOAT_BYTES = 4
+_FLOAT8 = range(TensorProto.FLOAT8E4M3FN, TensorProto.FLOAT8E5M2FNUZ + 1)
+
+
+class Price(NamedTuple):
+    cost: float
+    moves: tuple[Order, ...]
+
+
+def repeats(graph: Graph) -> int:
+    """How often a graph is taken to run for each run of the model."""
+    if graph.owner is None:
+        return 1
+    return repeats(graph.owner.graph) * (1 if graph.owner.op == "If" else NOMINAL_TRIPS)
+
+
+class Pricing:
+    """The costs of one model on one target."""
+
+    def __init__(self, model: Model, target: Target, sizes: Mapping[str, int]) -> None:
+        self.target = target
+        self.writer = SizeWriter(model)
+        self.codes = SizeCodes(sizes, self.writer.derivable)
+        self.chains = ChainWriter(self.codes, self.writer)
+        self._opset = model.opset
+        values = [*model.graph.inputs, *(value for node in model.graph.walk() for value in node.outputs)]
+        self.max_rank = max([SAFE_RANK, *(len(value.shape) for value in values if value.shape)])
+        self.transpose_rank = min(self.max_rank, target.max_rank or self.max_rank)
+        self._prices: dict[tuple[Order, int], Price] = {}
+        self._links: dict[tuple[Layout, Layout, int], tuple[Link, ...] | None] = {}
+        self._work: dict[Frame, float] = {}
+
+    def as_written(self, move: Order, dtype: int) -> Price:
+        """The price of a move that is made in one step, as far as the target's rank allows."""
+        return self._priced(route(move, self.transpose_rank) or route(move, self.max_rank) or (move,), dtype)
+
+    def price(self, move: Order | None, dtype: int) -> Price:
+        """The cheapest way to make a move."""
+        if move is None:
+            return Price(FORBIDDEN, ())
+        if orders.is_identity(move):
+            return Price(0, ())
+        if (move, dtype) not in self._prices:
+            options = [self.as_written(move, dtype)]
+            if self.target.may_add_bytes and (swaps := route(move, self.transpose_rank, swaps_only=True)):
+                options.append(self._priced(swaps, dtype))
+            self._prices[move, dtype] = min(options, key=lambda price: price.cost)
+        return self._prices[move, dtype]
+
+    def _priced(self, moves: tuple[Order, ...], dtype: int) -> Price:
+        costs, count = self.target.costs, self.codes.nominal(orders.elements(moves[0]))
+        total = len(moves) * (count * element_bits(dtype) / 8 + PER_TRANSPOSE)
+        for move in moves:
+            if count >= _SMALL and not is_swap(move):
+                size, stride = move[-1]
+                run = self.codes.nominal(size) if stride == 1 else 1
+                total += count * element_bits(dtype) / 8 * min(costs.general_run / run, costs.general_limit)
+        return Price(total, moves)
+
+    def links(self, source: Layout, wanted: Layout, dtype: int) -> tuple[Link, ...] | None:
+        """The nodes that bring a tensor from one layout to another; None where they cannot be written or run."""
+        key = source, wanted, dtype
+        if key not in self._links:
+            price = self.price(orders.between(source.order, wanted.order), dtype)
+            links = chain(source.dims, price.moves, wanted.dims, self.transpose_rank)
+            is_writable = all(link.perm or self.codes.is_writable(link.dims) for link in links)
+            is_fine = price.cost < FORBIDDEN and is_writable and (not links or self.has_kernels(dtype))
+            self._links[key] = links if is_fine else None
+        return self._links[key]
+
+    def has_kernels(self, dtype: int) -> bool:
+        """Whether Transpose and Reshape take this type in this opset."""
+        if dtype in _FLOAT8:
+            return self._opset >= 21
+        return dtype <= TensorProto.UINT64 or (dtype == TensorProto.BFLOAT16 and self._opset >= 13)
+
+    def work(self, frame: Frame) -> float:
+        """The time of an operator in this frame, beyond what it takes in any."""
+        if frame not in self._work:
+            self._work[frame] = self._extra_elements(frame) * _FLOAT_BYTES * self.target.costs.weight
+        return self._work[frame]
+
+    def _extra_elements(self, frame: Frame) -> float:
+        signature, costs = frame.signature, self.target.costs
+        axes = signature.axes
+        counts = [self.codes.nominal(math.prod(layout.dims)) for layout in frame.layouts]
+        count = max(counts)
+        if count < _SMALL:
+            return 0
+        index = counts.index(count)
+        factors = [factor for slot in frame.slots_of(index) for factor in slot]
+        sized = [(factor.label, self.codes.nominal(signature.size(index, factor))) for factor in factors]
+
+        def runs(key: Callable[[str], object]) -> list[tuple[object, int]]:
+            """Stretches of like factors with their lengths, innermost first."""
+            moving = [(label, size) for label, size in reversed(sized) if size > 1]
+            stretches = groupby(moving, lambda entry: key(entry[0]))
+            return [(kind, math.prod(size for _, size in stretch)) for kind, stretch in stretches]
+
+        roles = runs(lambda label: label in axes.along)
+        extra = counts[-1] * axes.surcharge + count * axes.strided * any(role for role, _ in roles[1:])
+        if axes.loop == "broadcast":
+            extra += costs.broadcast_run * count / runs(signature.kind.__getitem__)[0][1]
+        elif axes.loop == "copy":
+            run = math.prod(length for _, length in roles[: 1 + (not roles[0][0])])
+            extra += costs.copy_run * counts[-1] / run
+        elif axes.loop == "reduce":
+            stretches = sum(bool(role) for role, _ in roles)
+            extra += costs.reduce_run * count / roles[0][1] + count * (2 if stretches > 1 else 0.5 * (not roles[0][0]))
+        return extra

@@ -1,0 +1,170 @@
+"""Writing a plan into the model."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from untranspose.ir import Graph, Node, Value, remove_unused
+from untranspose.ir.edit import replace_output
+from untranspose.layout import orders
+from untranspose.layout.frames import Layout
+from untranspose.layout.plan import Plan
+from untranspose.layout.rewrite import Rewrite
+from untranspose.layout.sites import Net, Site
+from untranspose.layout.ties import Port
+from untranspose.layout.views import MEASURES
+
+
+def emit(plan: Plan) -> None:
+    if plan.edits:
+        _Emitter(plan).run()
+
+
+class _Supply:
+    """The values that hold one net's data, in each layout made so far."""
+
+    def __init__(self, plan: Plan, net: Net) -> None:
+        self.source = plan.layout(net.source)
+        self.homes = plan.homes(net)
+        self.made: dict[Layout, Value] = {}
+        self.first: dict[orders.Order, Layout] = {}
+        codes, members = plan.pricing.codes, net.group.members
+        self.members = {member: Layout(order, codes.dims(member) or ()) for member, order in members.items()}
+
+    def add(self, layout: Layout, value: Value) -> None:
+        self.made[layout] = value
+        self.first.setdefault(layout.order, layout)
+
+
+class _Emitter:
+    """One sweep in the order of computation, so that shape arithmetic only ever measures what is computed already."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._pricing = plan, plan.pricing
+        supplies = [_Supply(plan, net) for edit in plan.edits for net in edit.nets]
+        self._supply = {member: supply for supply in supplies for member in supply.members}
+        self._supplies = supplies
+        self._sites: dict[Node, list[Site]] = {}
+        self._layouts: dict[Port, Layout] = {}  # of the ports that change
+        for site in (site for edit in plan.edits for site in edit.sites):
+            self._sites.setdefault(site.node, []).append(site)
+            for port, old, new in zip(
+                site.ports, site.candidates[0].layouts, plan.candidate(site).layouts, strict=True
+            ):
+                if new != old:
+                    self._layouts[port] = new
+        self._constants: dict[tuple[Value, Layout], Value] = {}
+        self._released: list[Value] = []
+
+    def run(self) -> None:
+        self._sweep(self._plan.model.graph)
+        for value in reversed(self._released):
+            if value.producer is not None:
+                remove_unused(value.producer)
+            elif not value.uses and value not in value.graph.inputs:
+                value.graph.initializers.pop(value, None)
+        for supply in self._supplies:
+            self._keep_names(supply)
+
+    def _sweep(self, graph: Graph) -> None:
+        graph.inputs[:] = map(self._define, graph.inputs)
+        for value in [value for value in graph.initializers if value in self._supply]:
+            self._define(value)
+        for node in graph:
+            if node.outputs and node.output in self._supply and self._plan.sites.views.is_view(node):
+                self._released.append(node.output)
+            elif node.op in MEASURES and node.operand() in self._supply:
+                self._measure(node)
+            else:
+                self._read_all(node)
+                for inner in node.subgraphs:
+                    self._sweep(inner)
+                node.outputs = tuple(map(self._define, node.outputs))
+                self._rewrite(node)
+        self._read_all(graph.sink)
+
+    def _define(self, old: Value) -> Value:
+        """The value that takes the place of `old`. In another layout it is other data, and gets another name."""
+        new, supply = old, self._supply.get(old)
+        if (layout := self._layouts.get(old)) is not None:
+            new = Value(old.graph, old.name and old.graph.model.fresh_name(f"{old.name}_turned"), old.producer)
+            new.dtype, new.shape = old.dtype, self._pricing.codes.shape(layout.dims)
+            (old.producer or old.graph.sink).touch()
+        if supply is not None:
+            supply.add(supply.source, new)
+        if new.name and new.tensor is None:
+            self._pricing.writer.offer(new)
+        return new
+
+    def _rewrite(self, node: Node) -> None:
+        for site in self._sites.get(node, ()):
+            _, form, frame = self._plan.candidate(site)
+            if form is not None and form.rewrite is not None and frame is not None:
+                self._released += filter(None, node.inputs)
+                form.rewrite(Rewrite(node, frame))
+
+    def _read_all(self, node: Node) -> None:
+        for position, old in enumerate(node.inputs):
+            wanted = self._layouts.get((node, position))
+            if old is None or node.inputs[position] is not old:  # an output that is listed twice is replaced at once
+                continue
+            if old in self._supply:
+                new = self._obtain(self._supply[old], wanted or self._supply[old].members[old])
+            elif wanted is not None:
+                new = self._constant(old, wanted)
+            else:
+                continue
+            self._released.append(old)
+            if node is node.graph.sink and node.graph.owner is None:
+                if new is not old:
+                    replace_output(old, new)
+            elif node is node.graph.sink and (new.graph is not node.graph or new.producer is None or new.is_output):
+                node.set_input(position, new if new is old else node.graph.add("Identity", new, name=new.name))
+            else:
+                node.set_input(position, new)
+
+    def _obtain(self, supply: _Supply, wanted: Layout) -> Value:
+        if wanted not in supply.made:
+            start = supply.first.get(wanted.order, supply.source)
+            value = supply.made[start]
+            links = self._pricing.links(start, wanted, value.dtype)
+            assert links is not None, "the plan holds only what can be written"
+            home = supply.homes[wanted.order]
+            supply.add(wanted, self._pricing.chains.write(home, value, start.dims, links))
+        return supply.made[wanted]
+
+    def _constant(self, old: Value, layout: Layout) -> Value:
+        if (old, layout) not in self._constants:
+            assert old.tensor is not None
+            dims, perm = orders.as_transpose(layout.order)
+            data = old.tensor.derive(
+                layout.dims, lambda a: np.array(a.reshape(dims).transpose(perm)).reshape(layout.dims)
+            )
+            self._constants[old, layout] = old.graph.constant(data, f"{old.name}_turned")
+        return self._constants[old, layout]
+
+    def _measure(self, node: Node) -> None:
+        """Answer a Shape or Size from the net's source, so that no Transpose is kept only to be measured."""
+        old = node.operand()
+        supply, shape = self._supply[old], old.shape or ()
+        source = supply.made[supply.source]
+        self._released.append(old)
+        if node.op == "Size" or source is old:
+            node.set_input(0, source)
+            return
+        sizes = shape[node.attributes.get("start", 0) : node.attributes.get("end")]
+        node.op = "Identity"
+        node.set_attributes(start=None, end=None)
+        node.set_input(0, self._pricing.writer.vector(node.graph, sizes, source))
+
+    @staticmethod
+    def _keep_names(supply: _Supply) -> None:
+        """A new view that is the same as one of the old takes its name."""
+        for old, layout in supply.members.items():
+            new = supply.made.pop(layout, None)
+            if new is None or new is old or new.producer is None or old.producer is None or layout == supply.source:
+                continue
+            if not new.is_output and not old.uses and new.graph is old.graph:
+                new.name = old.name
+                if new.producer.op == old.producer.op and old.producer not in old.graph:
+                    new.producer.name, new.producer.proto = old.producer.name, old.producer.proto

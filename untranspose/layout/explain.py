@@ -1,0 +1,227 @@
+"""Why each Transpose stays, from the solver's own constraints."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from untranspose.ir import Model, Node, Value
+from untranspose.ir.sizes import Size
+from untranspose.layout import orders
+from untranspose.layout.frames import Layout
+from untranspose.layout.orders import MoveKind
+from untranspose.layout.plan import Plan
+from untranspose.layout.rules import needs_of
+from untranspose.layout.sites import End, Net, Site
+from untranspose.layout.targets import Target
+from untranspose.layout.traffic import move_bytes
+from untranspose.layout.views import VIEWS, move_of, perm_of
+
+_SEARCHED_NETS = 500
+
+
+@dataclass(frozen=True)
+class KeptTranspose:
+    node: str
+    output: str
+    shape: tuple[int | str, ...]  # of its input
+    perm: tuple[int, ...]
+    form: MoveKind
+    normal_shape: tuple[int | str, ...]
+    normal_perm: tuple[int, ...]
+    bytes: int
+    reason: str
+    anchors: tuple[str, ...]  # the values whose producers force it, or that are the model's inputs or outputs
+    region: int
+
+
+@dataclass(frozen=True)
+class MixedConcat:
+    node: str
+    inputs: tuple[tuple[str, int], ...]  # those that are moved to the order of the output, with their bytes
+
+
+@dataclass(frozen=True)
+class RegionSummary:
+    index: int
+    operators: int  # that had more than one layout to choose from
+    exact: bool
+
+
+@dataclass(frozen=True)
+class LayoutExplanation:
+    transposes: list[KeptTranspose]
+    concats: list[MixedConcat]
+    regions: list[RegionSummary]
+
+
+class _Obstacle(NamedTuple):
+    text: str
+    anchor: str
+
+
+def explain_layouts(model: Model, target: Target, sizes: Mapping[str, int]) -> LayoutExplanation:
+    """Explain the Transposes of an inferred model, largest first. Nothing is edited."""
+    explainer = _Explainer(Plan(model, target, sizes))
+    nodes = list(model.graph.walk())
+    kept = [explainer.transpose(node) for node in nodes if node.op == "Transpose"]
+    concats = [MixedConcat(node.label, tuple(_moved_inputs(node, sizes))) for node in nodes if node.op == "Concat"]
+    return LayoutExplanation(
+        sorted(kept, key=lambda each: -each.bytes), [each for each in concats if each.inputs], explainer.regions
+    )
+
+
+def _moved_inputs(concat: Node, sizes: Mapping[str, int]) -> Iterator[tuple[str, int]]:
+    for value in filter(None, concat.inputs):
+        moves, node = [], value.producer
+        while node is not None and node.op in VIEWS:
+            moves += [node] * (node.op == "Transpose")
+            node = node.operand().producer
+        if moves:
+            yield moves[-1].operand().name, sum(move_bytes(move, sizes) for move in moves)
+
+
+def _shown(shape: Sequence[Size] | None) -> tuple[int | str, ...]:
+    return tuple(size if isinstance(size, int) else str(size) for size in shape or ())
+
+
+def _named(node: Node) -> str:
+    return f"{node.op} `{node.label}`"
+
+
+class _Explainer:
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._sites, self._codes = plan, plan.sites, plan.pricing.codes
+        self._improvable = {net.group for edit in plan.edits for net in edit.nets}
+        self._held = {plan.problem.owners[variable] for variable in plan.solution.held}
+        self._region_of: dict[Net, int] = {}
+        self.regions: list[RegionSummary] = []
+
+    def transpose(self, node: Node) -> KeptTranspose:
+        source, move = node.operand(), move_of(node, self._codes)
+        perm = perm_of(node, len(source.shape or ()))
+        dims, normal_perm = orders.as_transpose(move) if move is not None else ((), perm)
+        obstacles = list(dict.fromkeys(self._obstacles(node, move)))
+        return KeptTranspose(
+            node=node.label,
+            output=node.output.name,
+            shape=_shown(source.shape),
+            perm=perm,
+            form="general" if move is None else orders.kind(move),
+            normal_shape=_shown(source.shape if move is None else self._codes.shape(dims)),
+            normal_perm=normal_perm,
+            bytes=move_bytes(node, self._codes.sizes),
+            reason="; ".join(obstacle.text for obstacle in obstacles),
+            anchors=tuple(dict.fromkeys(obstacle.anchor for obstacle in obstacles)),
+            region=self._region(self._sites.net(self._sites.views.group(source))),
+        )
+
+    def _obstacles(self, node: Node, move: orders.Order | None) -> Iterator[_Obstacle]:
+        source, group = node.operand(), self._sites.views.group(node.output)
+        if move is None:
+            yield _Obstacle(f"the shape of `{source.name}` is not known before run time", source.name)
+        elif source.tensor is not None:
+            yield _Obstacle(
+                f"the weights `{source.name}` are read in two orders; a copy would grow the file", source.name
+            )
+        elif orders.is_identity(move) or group in self._improvable:
+            yield _Obstacle("nothing holds it: the passes that would remove it did not run", source.name)
+        elif group.root is node.output:
+            text = f"the Reshape to `{source.name}` cuts across the axes that an earlier Transpose moved"
+            yield _Obstacle(text, source.name)
+        else:
+            yield from self._both_sides(node, self._sites.net(group))
+
+    def _both_sides(self, node: Node, net: Net) -> Iterator[_Obstacle]:
+        readers = [end for end in net.readers if _comes_after(end.member, node)]
+        if not readers:
+            yield _Obstacle(f"`{node.output.name}` is only measured", node.output.name)
+            return
+        ahead = [self._blocker(net, end, net.source.present) for end in readers]
+        reader, obstacle = next(((e, o) for e, o in zip(readers, ahead, strict=True) if o), (readers[0], None))
+        behind = self._blocker(net, net.source, reader.present)
+        yield from filter(None, (obstacle, behind))
+        move = orders.between(net.source.present.order, reader.present.order)
+        if move is not None and len(move) > self._plan.pricing.transpose_rank:
+            text = f"as one Transpose the move would have rank {len(move)}, above {self._plan.pricing.transpose_rank}"
+            yield _Obstacle(text, net.group.root.name)
+        elif obstacle is None:
+            yield self._too_dear(net, reader, net.source.present)
+        elif behind is None:
+            yield self._too_dear(net, net.source, reader.present)
+
+    def _reach(self, net: Net, start: End, layout: Layout) -> Iterator[tuple[End, Site | None, int]]:
+        """Carry a layout away from `net`, nearest first. Yields each end, with its site and candidate if it accepts."""
+        queue, seen = deque([(start, layout)]), {net}
+        while queue and len(seen) < _SEARCHED_NETS:
+            end, wanted = queue.popleft()
+            offers = [candidate.layouts for candidate in self._sites.offer(end, wanted)]
+            if end.site is None or not offers:
+                yield end, None, 0
+                continue
+            known = [candidate.layouts for candidate in end.site.candidates]
+            yield end, end.site, known.index(offers[0]) if offers[0] in known else 0
+            for index, other in self._sites.nets_of(end.site):
+                new = offers[0][index]
+                if other not in seen and new.order != known[0][index].order:
+                    seen.add(other)
+                    ends = (each for each in (other.source, *other.readers) if each.site is not end.site)
+                    queue += [(each, new) for each in ends if each.present.order != new.order]
+
+    def _blocker(self, net: Net, start: End, layout: Layout) -> _Obstacle | None:
+        """The nearest operator, input or output that cannot have this layout."""
+        end = next((end for end, site, _ in self._reach(net, start, layout) if site is None), None)
+        if end is None:
+            return None
+        node, name = self._sites.node_at(end.port), end.member.name
+        if node is not None:
+            return _Obstacle(f"{_named(node)} {self._sites.pinned.get(node) or needs_of(node)}", node.output.name)
+        if isinstance(end.port, Value) and end.member in end.member.graph.initializers:
+            why = "may be overridden by the caller" if end.member.tensor is None else "are shared"
+            return _Obstacle(f"the weights `{name}` {why}", name)
+        order = orders.between(end.present.order, layout.order) if end is start else None
+        side = "input" if isinstance(end.port, Value) else "output"
+        return _Obstacle(f"{side} `{name}` {self._edge_order(end, order, layout)}", name)
+
+    def _edge_order(self, end: End, order: orders.Order | None, wanted: Layout) -> str:
+        rank = len(end.present.dims)
+        perm = None if order is None else orders.perm_on(end.present.dims, order, wanted.dims)
+        if rank > 3 and perm == (0, rank - 1, *range(1, rank - 1)):
+            return "is channels last"
+        if rank > 3 and perm == (0, *range(2, rank), 1):
+            return "is channels first"
+        return f"is declared as [{', '.join(map(str, _shown(end.member.shape)))}]"
+
+    def _too_dear(self, net: Net, start: End, layout: Layout) -> _Obstacle:
+        """Nothing forbids the other order on this side, so name what it would cost."""
+        costs = self._plan.problem.site_costs
+        reached = [(site, index) for _, site, index in self._reach(net, start, layout) if site is not None]
+        site, index = max(reached, key=lambda entry: costs[entry[0]][entry[1]] if entry[0] in costs else 0)
+        if site in costs and costs[site][index] > 0:
+            return _Obstacle(f"{_named(site.node)} would run slower in the other order", site.node.output.name)
+        text = f"carrying it past {_named(site.node)} would move at least as many bytes"
+        return _Obstacle(text, site.node.output.name)
+
+    def _region(self, start: Net) -> int:
+        """Regions are what the solver solves apart: nets joined by operators that have a choice."""
+        if start not in self._region_of:
+            index, variables = len(self.regions), self._plan.problem.variables
+            pending, members = [start], set[Site]()
+            while pending:
+                net = pending.pop()
+                self._region_of[net] = index
+                for end in (net.source, *net.readers):
+                    if end.site is not None and end.site in variables and end.site not in members:
+                        members.add(end.site)
+                        pending += [other for _, other in self._sites.nets_of(end.site) if other not in self._region_of]
+            self.regions.append(RegionSummary(index, len(members), members.isdisjoint(self._held)))
+        return self._region_of[start]
+
+
+def _comes_after(member: Value, transpose: Node) -> bool:
+    node = member.producer
+    while node is not None and node is not transpose and node.op in VIEWS:
+        node = node.operand().producer
+    return node is transpose

@@ -1,0 +1,232 @@
+"""Fitting a form to the layout that one of its operands arrives in, which settles the layout of all the others."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+from untranspose.layout import orders
+from untranspose.layout.forms import Axes, Operand
+from untranspose.layout.orders import Dims, Order, memoized
+
+REST = 0  # as the size of a factor: all of the label above its stride, however much that is in each operand
+
+
+class Layout(NamedTuple):
+    """A tensor as it lies in memory."""
+
+    order: Order
+    dims: Dims
+
+
+class Factor(NamedTuple):
+    label: str
+    size: int
+    stride: int
+
+
+Slot = list[Factor]  # one axis of the rewritten operator; an empty one has size 1
+
+
+@dataclass(eq=False)
+class Frame:
+    """The axes of a rewritten operator, zone by zone, and what they make of each operand."""
+
+    signature: Signature
+    slots: dict[str, list[Slot]]
+    layouts: tuple[Layout, ...] = ()
+
+    def slots_of(self, index: int) -> list[Slot]:
+        operand = self.signature.operands[index]
+        slots = (slot for zone in operand.zones for slot in self.slots[zone])
+        return [slot for slot in slots if not slot or slot[0].label in operand.labels]
+
+
+class Signature:
+    """All that decides the frames of a form, shared by the nodes that are alike in it."""
+
+    def __init__(self, operands: tuple[Operand, ...], axes: Axes) -> None:
+        self.operands, self.axes = operands, axes
+        self.sizes = [dict(zip(operand.labels, operand.sizes, strict=True)) for operand in operands]
+        self.zones = "".join(dict.fromkeys(zone for operand in operands for zone in operand.zones))
+        named = {label: zones for zones, members in axes.zones for label in members}
+        unnamed = "".join(zone for zone in self.zones if all(zone not in zones for zones, _ in axes.zones))
+        self.allowed: dict[str, str] = {}
+        self.extent: dict[str, int] = {}
+        self.whole: set[str] = set()
+        self.kind: dict[str, object] = {}  # labels of one kind may share an axis
+        for label in dict.fromkeys(label for operand in operands for label in operand.labels):
+            sizes = [by_label.get(label) for by_label in self.sizes]
+            distinct = {size for size in sizes if size not in (None, 1)}
+            self.allowed[label] = named.get(label, unnamed)
+            self.extent[label] = max(filter(None, sizes))
+            is_idle = label in axes.along and not distinct  # it must keep an axis for the operator to name
+            if axes.rigid or label in axes.whole or is_idle or (len(distinct) > 1 and label not in axes.ragged):
+                self.whole.add(label)
+            self.kind[label] = label in axes.along, tuple(size and size > 1 for size in sizes)
+        self._frames: dict[tuple[int, Layout, int], Frame | None] = {}
+
+    def size(self, index: int, factor: Factor) -> int:
+        """How long a factor is in one operand."""
+        whole = self.sizes[index].get(factor.label, 1)
+        return 1 if whole == 1 else factor.size or whole // factor.stride
+
+    def is_broadcast(self, index: int) -> bool:
+        free = (label for label in self.sizes[index] if label not in self.whole and label not in self.axes.ragged)
+        return any(self.sizes[index][label] == 1 < self.extent[label] for label in free)
+
+    def fit(self, index: int, layout: Layout, max_rank: int) -> Frame | None:
+        """The frame that gives one operand exactly this order, and as nearly as it can this shape."""
+        key = index, layout, max_rank
+        if key not in self._frames:
+            self._frames[key] = self._fit(index, layout, max_rank)
+        return self._frames[key]
+
+    def _fit(self, index: int, layout: Layout, max_rank: int) -> Frame | None:
+        slots = self._read(index, layout)
+        if slots is None:  # the shape cuts across the operator's axes, which the order alone need not
+            slots = self._read(index, Layout(layout.order, tuple(size for size, _ in layout.order)))
+        if slots is None or (slots := self._separate(slots)) is None:
+            return None
+        by_zone = self._place(index, self._complete(index, slots))
+        for squeeze in (False, True):
+            merged = {zone: self._merge(zone, members, squeeze) for zone, members in by_zone.items()}
+            frame = Frame(self, merged)
+            if not self._accepts(frame):
+                continue
+            frame.layouts = tuple(self._layout(frame, each) for each in range(len(self.operands)))
+            if all(len(each.dims) <= max_rank for each in frame.layouts):
+                is_whole = all(
+                    math.prod(each.dims) == math.prod(operand.sizes)
+                    for each, operand in zip(frame.layouts, self.operands, strict=True)
+                )
+                return frame if is_whole and frame.layouts[index].order == layout.order else None
+        return None
+
+    def _read(self, index: int, layout: Layout) -> list[Slot] | None:
+        """The axes of `layout` in terms of this form's labels."""
+        operand, memory = self.operands[index], [size for size, _ in layout.order]
+        slots = []
+        for axis in orders.axis_digits(layout.dims):
+            if (digits := orders.cut(memory, axis)) is None:
+                return None
+            slot: Slot = []
+            for digit, size, stride in digits:
+                if (parts := orders.cut(operand.sizes, (size, stride * layout.order[digit][1]))) is None:
+                    return None
+                slot += [Factor(operand.labels[position], size, stride) for position, size, stride in parts]
+            slots.append(slot)
+        return slots
+
+    def _separate(self, slots: list[Slot]) -> list[Slot] | None:
+        """Join the parts of labels that must not be split, and split axes whose factors must not be merged."""
+        unsplit = self.whole.union(self.axes.fixed, self.axes.ragged)
+        result: list[Slot] = []
+        last: Slot = []
+        for slot in slots:
+            if not slot:
+                result.append([])
+            for position, factor in enumerate(slot):
+                label, size, stride = factor
+                if last and label in unsplit and last[-1].label == label and last[-1].stride == size * stride:
+                    last[-1] = Factor(label, last[-1].size * size, stride)
+                elif position and self._may_share(last[-1], factor):
+                    last.append(factor)
+                else:
+                    result.append(last := [factor])
+        for label in unsplit:
+            parts = sorted((f.stride, place, s) for s in result for place, f in enumerate(s) if f.label == label)
+            if not parts:
+                continue
+            stride, place, slot = parts[-1]
+            is_ragged = label in self.axes.ragged and label not in self.whole
+            if stride > 1 and not (is_ragged and all(sizes.get(label, 0) % stride == 0 for sizes in self.sizes)):
+                return None
+            slot[place] = Factor(label, REST, stride)
+        return result
+
+    def _may_share(self, outer: Factor, inner: Factor) -> bool:
+        alone = self.whole.union(self.axes.ragged)
+        if outer.label in alone or inner.label in alone:
+            return False
+        return (self.kind[outer.label], self.allowed[outer.label]) == (
+            self.kind[inner.label],
+            self.allowed[inner.label],
+        )
+
+    def _complete(self, index: int, slots: list[Slot]) -> list[Slot]:
+        """Add the labels that this operand says nothing of, each after the label that it follows now."""
+        placed = {factor.label for slot in slots for factor in slot}
+        for operand in self.operands:
+            for position, label in enumerate(operand.labels):
+                needs_axis = self.extent[label] > 1 or label in self.whole or label in self.axes.ragged
+                if label in placed or not needs_axis:
+                    continue
+                before = next((other for other in reversed(operand.labels[:position]) if other in placed), None)
+                place = max((at + 1 for at, s in enumerate(slots) if any(f.label == before for f in s)), default=0)
+                if label in self.sizes[index]:  # it has size 1 here, so an axis of size 1 may be meant for it
+                    units = [at for at, slot in enumerate(slots) if not slot and (at or not place)]
+                    place = next((at for at in units if at >= place), units[-1] if units else place)
+                    slots[place : place + bool(units)] = [[Factor(label, REST, 1)]]
+                else:
+                    slots.insert(place, [Factor(label, REST, 1)])
+                placed.add(label)
+        return slots
+
+    def _place(self, index: int, slots: list[Slot]) -> dict[str, list[Slot]]:
+        """Give each axis to the first zone that takes it, never going back to an outer one."""
+        by_zone: dict[str, list[Slot]] = {zone: [] for zone in self.zones}
+        ahead = self.operands[index].zones
+        for slot in slots:
+            if slot:
+                allowed = self.allowed[slot[0].label]
+                zone = next((zone for zone in ahead if zone in allowed), allowed[0])
+            else:
+                zone = next((zone for zone in ahead if zone not in self.axes.single or not by_zone[zone]), "")
+            if zone and (slot or not self.axes.rigid):
+                by_zone[zone].append(slot)
+                ahead = ahead[max(ahead.find(zone), 0) :]
+        return by_zone
+
+    def _merge(self, zone: str, slots: list[Slot], squeeze: bool) -> list[Slot]:
+        if zone in self.axes.single:
+            return [[factor for slot in slots for factor in slot]]
+        members = [label for label, allowed in self.allowed.items() if zone in allowed]
+        if members and self.whole.issuperset(members):  # the operator counts the axes of such a zone
+            return list(filter(None, slots))
+        if not squeeze:
+            return slots
+        merged: list[Slot] = []
+        for slot in filter(None, slots):
+            if merged and self._may_share(merged[-1][-1], slot[0]):
+                merged[-1] = merged[-1] + slot
+            else:
+                merged.append(slot)
+        return merged
+
+    def _accepts(self, frame: Frame) -> bool:
+        slots = [slot for members in frame.slots.values() for slot in members]
+        fixed = [factor.label for slot in slots for factor in slot if factor.label in self.axes.fixed]
+        return (
+            all(fewest <= len(frame.slots[zone]) <= most for zone, fewest, most in self.axes.spans)
+            and all(self._may_share(*pair) for slot in slots for pair in pairwise(slot))
+            and fixed == [label for label in self.axes.fixed if label in fixed]
+        )
+
+    def _layout(self, frame: Frame, index: int) -> Layout:
+        operand, slots = self.operands[index], frame.slots_of(index)
+        strides = {
+            label: digit[1] for label, digit in zip(operand.labels, orders.axis_digits(operand.sizes), strict=True)
+        }
+        digits = ((self.size(index, f), f.stride * strides[f.label]) for slot in slots for f in slot)
+        dims = tuple(math.prod(self.size(index, factor) for factor in slot) for slot in slots)
+        while operand.min_rank is not None and len(dims) > operand.min_rank and dims[0] == 1:
+            dims = dims[1:]
+        return Layout(orders.normal(digit for digit in digits if digit[0] > 1), dims)
+
+
+@memoized
+def signature(operands: tuple[Operand, ...], axes: Axes) -> Signature:
+    return Signature(operands, axes)

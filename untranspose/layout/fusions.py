@@ -1,0 +1,124 @@
+"""The patterns that runtimes turn into one kernel, which a move must not cut."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from untranspose.ir import Model, Node, Value
+from untranspose.layout.rules import ELEMENTWISE
+from untranspose.layout.views import MEASURES
+
+_ACTIVATIONS = (ELEMENTWISE | {"Clip", "BatchNormalization"}) - {"Cast"}
+_FUSING = _ACTIVATIONS | {"Conv", "ConvTranspose", "Gemm", "MatMul", "LayerNormalization"}
+_AROUND_SOFTMAX = frozenset({"Add", "Cast", "Div", "Mul", "Where"})
+_LONGEST = 8  # nodes in a row within one pattern
+
+
+def _plain(node: Node) -> str:
+    return node.op.removeprefix("com.microsoft::")
+
+
+def _variable_inputs(node: Node) -> list[Value]:
+    return [value for value in node.inputs if value is not None and value.tensor is None]
+
+
+def is_bonded(value: Value, reader: Node) -> bool:
+    """Whether `reader` must stay directly behind the operator that makes `value`."""
+    producer = value.producer
+    if producer is None or producer.graph is not reader.graph or reader is reader.graph.sink:
+        return False
+    dequantizes, quantizes = _plain(producer) == "DequantizeLinear", _plain(reader) == "QuantizeLinear"
+    if dequantizes or quantizes:
+        return dequantizes != quantizes
+    if len(value.uses) > 1 or reader.op not in _ACTIVATIONS or producer.op not in _FUSING:
+        return False
+    if value.shape != reader.output.shape:
+        return False
+    others = [other for other in _variable_inputs(reader) if other is not value]
+    return not others or (len(others) == 1 and others[0] in _sources(value))  # x * f(x), as in Gelu and Swish
+
+
+def _sources(value: Value) -> Iterator[Value]:
+    """The values that `value` is an elementwise function of, each by itself."""
+    for _ in range(_LONGEST):
+        node = value.producer
+        if node is None or node.op not in _ACTIVATIONS or len(inputs := _variable_inputs(node)) != 1:
+            return
+        yield (value := inputs[0])
+
+
+def fused_patterns(model: Model) -> dict[Node, str]:
+    """The nodes of attention and of spelled-out normalizations over the last axis, with the name of their pattern."""
+    found: dict[Node, str] = {}
+    for node in model.graph.walk():
+        if node.op == "Softmax":
+            found |= dict.fromkeys(_attention(node), "attention")
+        elif node.op == "ReduceMean":
+            found |= dict.fromkeys(_normalization(node), "a layer normalization")
+    return found
+
+
+def _follow(node: Node, *steps: frozenset[str] | set[str]) -> list[Node]:
+    """The nodes after `node`, as long as each is the only reader of the last and has one of the expected operators."""
+    path: list[Node] = []
+    for expected in steps:
+        readers = (path[-1] if path else node).output.readers
+        if len(readers) != 1 or readers[0].op not in expected:
+            break
+        path += readers
+    return path
+
+
+def _attention(softmax: Node) -> list[Node]:
+    shape = softmax.output.shape
+    if not shape or softmax.attributes.get("axis", -1) % len(shape) != len(shape) - 1:
+        return []
+    after = _follow(softmax, {"MatMul"}) or _follow(softmax, _AROUND_SOFTMAX, {"MatMul"})
+    if not after or after[-1].op != "MatMul":
+        return []
+    paths = [[softmax]]
+    for path in paths:
+        for value in filter(None, path[-1].inputs):
+            node = value.producer
+            if node is not None and node.op == "MatMul":
+                return [*path, node, *after]
+            if node is not None and node.op in _AROUND_SOFTMAX and len(path) < _LONGEST // 2:
+                paths.append([*path, node])
+    return []
+
+
+def _normalization(mean: Node) -> list[Node]:
+    """From the mean of squares of LayerNormalization or RMSNormalization written as arithmetic."""
+    square, shape, reduced = mean.operand().producer, mean.operand().shape, mean.output.shape
+    if square is None or square.op != "Pow" or not shape or not reduced or len(shape) != len(reduced):
+        return []
+    kept = next((axis for axis, size in enumerate(shape) if size != reduced[axis]), len(shape))
+    after = _follow(mean, {"Add"}, {"Sqrt"}, {"Div"}, {"Mul"}, {"Add"})
+    if len(after) < 3 or any(size != 1 for size in reduced[kept:]):
+        return []
+    affine = [node for node in after[3:] if len(_variable_inputs(node)) == 1 or node is after[3]]
+    centre = square.operand().producer
+    centring = [centre, centre.operand(1).producer] if centre is not None and centre.op == "Sub" else []
+    return [
+        *(node for node in centring if node and node.op in ("Sub", "ReduceMean")),
+        square,
+        mean,
+        *after[:3],
+        *affine,
+    ]
+
+
+def feeding_quantizers(model: Model) -> set[Node]:
+    """The nodes whose results are rounded to steps later on, where the last bit of a sum can change a whole step."""
+    pending = [node for node in model.graph.walk() if "Quantize" in node.op or node.op == "Round"]
+    found = set(pending)
+    while pending:
+        node = pending.pop()
+        if node.op in MEASURES:
+            continue
+        sources = [value.producer or value.graph.owner for value in filter(None, node.inputs)]
+        for source in filter(None, (*sources, *(graph.sink for graph in node.subgraphs))):
+            if source not in found:
+                found.add(source)
+                pending.append(source)
+    return found

@@ -1,0 +1,160 @@
+"""Solving for layouts, and keeping only the parts of the solution that pay."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from untranspose.ir import Graph, Model
+from untranspose.ir.sizes import symbols
+from untranspose.ir.tensor import element_bits
+from untranspose.layout import orders
+from untranspose.layout.costs import FORBIDDEN, PER_TRANSPOSE, Pricing, repeats
+from untranspose.layout.elimination import minimize
+from untranspose.layout.frames import Layout
+from untranspose.layout.orders import Order
+from untranspose.layout.problem import Problem
+from untranspose.layout.sites import Candidate, End, Net, Site, Sites
+from untranspose.layout.targets import Target
+from untranspose.layout.ties import Port, value_at
+
+_LARGER = 16  # how far above its nominal size a symbol is tried
+
+
+class Moved(NamedTuple):
+    """Bytes that an edit starts moving, or with a negative `bits` stops moving."""
+
+    graph: Graph
+    elements: int
+    bits: int
+
+
+@dataclass
+class Edit:
+    """Changed sites and the nets between them. Edits share nothing, so each can be taken or left by itself."""
+
+    sites: list[Site] = field(default_factory=list)
+    nets: list[Net] = field(default_factory=list)
+
+
+class Plan:
+    """The layouts to use. Nothing is edited until it is emitted."""
+
+    def __init__(
+        self, model: Model, target: Target, sizes: Mapping[str, int], free_edges: Collection[Port] = ()
+    ) -> None:
+        self.model = model
+        self.pricing = Pricing(model, target, sizes)
+        self.sites = Sites(model, self.pricing, free_edges)
+        self.problem = Problem(self.sites)
+        self.solution = minimize(self.problem.domains, self.problem.tables)
+        values = self.solution.values
+        self._chosen = {site: values[index] for site, index in self.problem.variables.items() if values[index]}
+        self.edits = [edit for edit in self._edits() if self._pays(edit)]
+        self._chosen = {site: self._chosen[site] for edit in self.edits for site in edit.sites}
+
+    def candidate(self, site: Site) -> Candidate:
+        return site.candidates[self._chosen.get(site, 0)]
+
+    def layout(self, end: End) -> Layout:
+        return end.present if end.site is None else self.candidate(end.site).layouts[end.index]
+
+    def homes(self, net: Net) -> dict[Order, Graph]:
+        """Each order that a net's readers want, with the graph to make it in: as deep as can be, but in no loop."""
+        root, homes = net.group.root.graph, dict[Order, Graph]()
+        for end in net.readers:
+            assert isinstance(end.port, tuple)
+            order, home = self.layout(end).order, end.port[0].graph
+            while not home.encloses(homes.get(order, home)) or repeats(home) > repeats(root):
+                home = home.parent or root
+            homes[order] = home
+        return homes
+
+    def _edits(self) -> Iterator[Edit]:
+        seen: set[Net | Site] = set()
+        starts: Iterable[Net | Site] = (*self._chosen, *(net for net in self.sites.nets.values() if net.group.moves))
+        for start in starts:
+            edit, pending = Edit(), [start]
+            while pending:
+                if (item := pending.pop()) in seen:
+                    continue
+                seen.add(item)
+                if isinstance(item, Site):
+                    edit.sites.append(item)
+                    old, new = item.candidates[0].layouts, self.candidate(item).layouts
+                    pending += [net for index, net in self.sites.nets_of(item) if old[index] != new[index]]
+                else:
+                    edit.nets.append(item)
+                    ends = (item.source, *item.readers)
+                    pending += [end.site for end in ends if end.site and self.layout(end) != end.present]
+            if edit.sites or edit.nets:
+                yield edit
+
+    def _pays(self, edit: Edit) -> bool:
+        """Whether the cost falls, counting the Transposes that are really there."""
+        pricing, change = self.pricing, 0.0
+        moved: list[Moved] = []
+
+        def count(graph: Graph, moves: Sequence[Order], dtype: int, sign: int) -> None:
+            moved.extend(Moved(graph, orders.elements(move), sign * element_bits(dtype)) for move in moves)
+
+        for site in edit.sites:
+            costs = self.problem.site_costs[site]
+            change += costs[self._chosen[site]] - costs[0]
+            if (move := site.own_move()) is not None:
+                count(site.node.graph, [move], site.node.output.dtype, -1)
+        for net in edit.nets:
+            dtype, source = net.group.root.dtype, self.layout(net.source)
+            for node, move in net.group.moves.items():
+                price = pricing.as_written(move, dtype)
+                change -= price.cost * repeats(node.graph)
+                count(node.graph, price.moves, dtype, -1)
+            for end in net.readers:
+                links = pricing.links(source, self.layout(end), dtype)
+                change += FORBIDDEN * (links is None or (end.is_bonded and bool(links)))
+            for order, home in self.homes(net).items():
+                price = pricing.price(orders.between(source.order, order), dtype)
+                change += price.cost * repeats(home)
+                count(home, price.moves, dtype, 1)
+        return change < -PER_TRANSPOSE / 2 and (pricing.target.may_add_bytes or self._never_adds_bytes(moved))
+
+    def _never_adds_bytes(self, moved: list[Moved]) -> bool:
+        """Try it with each symbol small and large, and with the branches of Ifs taken and not taken."""
+        codes, totals = self.pricing.codes, dict[tuple[Graph, int], int]()
+        for graph, elements, bits in moved:
+            totals[graph, elements] = totals.get((graph, elements), 0) + bits
+        if max(totals.values(), default=0) <= 0:
+            return True
+        names = sorted({name for _, elements in totals for name in symbols(codes.size(elements))})
+        extremes = ({name: size} for name in names for size in (1, _LARGER * codes.sizes.get(name, 1)))
+        graphs = list(dict.fromkeys(graph for graph, _ in totals))
+        return all(
+            sum(bits * codes.at(count, sizes) for (graph, count), bits in totals.items() if _runs_with(graph, scope))
+            <= 0
+            for sizes in (codes.sizes, *({**codes.sizes, **extreme} for extreme in extremes))
+            for scope in (self.model.graph, *graphs)
+        )
+
+
+def _runs_with(graph: Graph, scope: Graph) -> bool:
+    """Whether `graph` is taken to run whenever `scope` does: it encloses it, or is a loop within one that does."""
+    while graph.owner is not None and graph.owner.op != "If":
+        graph = graph.owner.graph
+    return graph.encloses(scope)
+
+
+def choose_edge_orders(
+    model: Model, target: Target, sizes: Mapping[str, int], inputs: Sequence[str], outputs: Sequence[str]
+) -> dict[str, tuple[int, ...]]:
+    """The best dim order for each of these inputs and outputs of the model. Nothing is edited."""
+    graph = model.graph
+    ports: list[Port] = [value for value in graph.inputs if value.name in inputs]
+    ports += [(graph.sink, position) for position, value in enumerate(graph.outputs) if value.name in outputs]
+    plan, chosen = Plan(model, target, sizes, ports), {}
+    for port in ports:
+        value, found = value_at(port), plan.sites.site_at(port)
+        chosen[value.name] = tuple(range(len(value.shape or ())))
+        if found is not None and (frame := plan.candidate(found[0]).frame) is not None:
+            chosen[value.name] = tuple(frame.signature.operands[0].labels.index(s[0].label) for s in frame.slots_of(0))
+    return chosen

@@ -1,0 +1,182 @@
+"""The table of axis rules. Adding an operator is one entry here."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import onnx
+
+from untranspose.ir import Node
+from untranspose.layout.forms import PinnedError, Rule
+from untranspose.layout.rules import copies, indexing, normalizations, products, reductions, spatial
+from untranspose.layout.rules.pointwise import cast_like, dropout, elementwise, last_axis_bias, on_inputs, quantize
+from untranspose.layout.rules.reductions import along
+from untranspose.layout.views import MEASURES, VIEWS
+from untranspose.shapes import Inferred, broadcast_rule, register_shape_rule
+
+OLDEST_OPSET = 7  # before it, broadcasting went by attributes
+NEWEST_OPSET = 28  # the rules were checked against the schemas up to here; a later schema pins its operator
+
+
+def _names(text: str, domain: str = "") -> list[str]:
+    return [domain + name for name in text.split()]
+
+
+_MICROSOFT = "com.microsoft::"
+
+ELEMENTWISE = frozenset(
+    _names(
+        """Abs Acos Acosh Add And Asin Asinh Atan Atanh BitCast BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast
+        Ceil Celu Cos Cosh Div Elu Equal Erf Exp Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish IsInf IsNaN
+        LeakyRelu Less LessOrEqual Log Max Mean Min Mish Mod Mul Neg Not Or Pow PRelu Reciprocal RegexFullMatch Relu
+        Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt StringConcat Sub Sum SwiGLU Swish Tan Tanh
+        ThresholdedRelu Where Xor"""
+    )
+    + _names("Gelu QuickGelu", _MICROSOFT)
+)
+REDUCTIONS = frozenset(_names("L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare", "Reduce"))
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(sorted(ELEMENTWISE), elementwise),
+    **dict.fromkeys(sorted(REDUCTIONS), reductions.reduce),
+    **dict.fromkeys(["ArgMax", "ArgMin"], along(default=0, strided=0.75)),
+    **dict.fromkeys(["AveragePool", "LpPool", "MaxPool"], spatial.pool),
+    **dict.fromkeys(["Conv", "ConvTranspose"], spatial.conv),
+    **dict.fromkeys(["CumProd", "CumSum"], reductions.cumulative),
+    **dict.fromkeys(["DepthToSpace", "SpaceToDepth"], spatial.depth_and_space),
+    **dict.fromkeys(["DequantizeLinear", "QuantizeLinear"], quantize),
+    **dict.fromkeys(["GatherElements", "Scatter", "ScatterElements"], indexing.by_element),
+    **dict.fromkeys(["GatherND", "ScatterND"], indexing.by_tuple),
+    **dict.fromkeys(["GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool"], reductions.global_pool),
+    **dict.fromkeys(["GroupNormalization", "LRN"], normalizations.across_channels),
+    **dict.fromkeys(["Hardmax", "LogSoftmax", "Softmax"], reductions.softmax),
+    **dict.fromkeys(["LayerNormalization", "RMSNormalization"], normalizations.layer_norm),
+    **dict.fromkeys(["Resize", "Upsample"], spatial.resize),
+    **dict.fromkeys(_names("BiasGelu FastGelu", _MICROSOFT), last_axis_bias),
+    **dict.fromkeys(_names("DequantizeLinear QuantizeLinear", _MICROSOFT), quantize),
+    **dict.fromkeys(_names("QLinearAdd QLinearMul", _MICROSOFT), on_inputs(0, 3)),
+    **dict.fromkeys(_names("QLinearLeakyRelu QLinearSigmoid", _MICROSOFT), on_inputs(0)),
+    "Attention": products.attention,
+    "BatchNormalization": normalizations.batch_norm,
+    "CastLike": cast_like,
+    "CenterCropPad": copies.center_crop_pad,
+    "Clip": on_inputs(0),
+    "Compress": indexing.compress,
+    "Concat": copies.concat,
+    "Det": reductions.determinant,
+    "Dropout": dropout,
+    "DynamicQuantizeLinear": on_inputs(0, outputs=1),
+    "Expand": copies.expand,
+    "Gather": indexing.gather,
+    "Gemm": products.gemm,
+    "InstanceNormalization": normalizations.instance_norm,
+    "LpNormalization": reductions.lp_normalization,
+    "MatMul": products.matmul,
+    "MatMulInteger": products.integer_matmul(1, 2, 3),
+    "MeanVarianceNormalization": reductions.mean_variance,
+    "OneHot": indexing.one_hot,
+    "Pad": copies.pad,
+    "QLinearMatMul": products.integer_matmul(3, 1, 4),
+    "ReverseSequence": copies.reverse_sequence,
+    "Slice": copies.slice_,
+    "Split": copies.split,
+    "Tile": copies.tile,
+    "TopK": along(strided=0.5),
+    "Transpose": spatial.transpose,
+    "Trilu": copies.trilu,
+}
+
+# Their operands turn independently of one another; see `ties`.
+TIED = frozenset({"Einsum", "If", "Loop", "Scan"})
+
+# The standard operators that keep their layout, with the reason that `explain` gives.
+PINNED: dict[str, str] = {
+    name: reason
+    for reason, names in {
+        "is random, so its values depend on the order of memory": (
+            "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
+        ),
+        "needs channels first": (
+            "AffineGrid CausalConvWithState Col2Im ConvInteger DeformConv GridSample MaxRoiPool MaxUnpool QLinearConv "
+            "RoiAlign NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss"
+        ),
+        "needs time first": "GRU LSTM RNN",
+        "lists its results in the order of memory": "NonMaxSuppression NonZero Unique",
+        "takes its axes in one fixed order": (
+            "DFT ImageDecoder LinearAttention RotaryEmbedding STFT StringNormalizer StringSplit TensorScatter "
+            "TfIdfVectorizer"
+        ),
+        "makes its result in one fixed order": (
+            "BlackmanWindow Constant ConstantOfShape EyeLike HammingWindow HannWindow MelWeightMatrix Range"
+        ),
+        "works on sequences or optionals, which keep their layout": (
+            "ConcatFromSequence Optional OptionalGetElement OptionalHasElement SequenceAt SequenceConstruct "
+            "SequenceEmpty SequenceErase SequenceInsert SequenceLength SequenceMap SplitToSequence"
+        ),
+    }.items()
+    for name in names.split()
+}
+
+
+# What an operator with a rule insists on, for `explain`.
+_NEEDS: dict[str, str] = {
+    name: need
+    for need, names in {
+        "needs channels first": (
+            "AveragePool BatchNormalization Conv ConvTranspose GlobalLpPool GroupNormalization InstanceNormalization "
+            "LpPool LRN MaxPool"
+        ),
+        "needs the axes that it normalizes last": "Hardmax LayerNormalization LogSoftmax RMSNormalization Softmax",
+        "needs the axes of its matrices last": "Attention Det Gemm MatMul MatMulInteger QLinearMatMul Trilu",
+        "has a kernel for few layouts": "Resize Upsample",
+        "passes its values on in one order of whole axes": "If Loop Scan",
+    }.items()
+    for name in names.split()
+}
+
+
+def needs_of(node: Node) -> str:
+    return _NEEDS.get(node.op, "needs the axes that it works along kept whole")
+
+
+def register_rule(op: str, rule: Rule) -> None:
+    """Give the operator `domain::Name` an axis rule.
+
+    Its outputs are taken to have the type and shape of its first input, or under `elementwise` the broadcast shape of
+    all inputs. Where that is not so, call `register_shape_rule` afterwards.
+    """
+    RULES[op] = rule
+    if "::" in op:
+        register_shape_rule(op, broadcast_rule if rule is elementwise else _like_first_input)
+
+
+def _like_first_input(node: Node) -> list[Inferred]:
+    return [Inferred(node.operand().dtype, node.operand().shape)] * len(node.outputs)
+
+
+@cache
+def _is_known(op: str, opset: int) -> bool:
+    if "::" in op:
+        return True
+    is_released = OLDEST_OPSET <= opset <= onnx.defs.onnx_opset_version() and onnx.defs.has(op, opset)
+    return is_released and onnx.defs.get_schema(op, opset).since_version <= NEWEST_OPSET
+
+
+def check_schema(node: Node) -> None:
+    opset = node.graph.model.opset
+    if not _is_known(node.op, opset):
+        raise PinnedError(f"has no axis rule for its definition in opset {opset}")
+
+
+def rule_for(node: Node) -> Rule:
+    if node.op in VIEWS and node.op not in RULES:
+        raise PinnedError("has a shape that cannot be related to its input's before run time")
+    if node.op not in RULES:
+        raise PinnedError(PINNED.get(node.op, "has no axis rule"))
+    check_schema(node)
+    return RULES[node.op]
+
+
+def is_pinned(node: Node) -> bool:
+    """Whether no layout can pass through this kind of operator."""
+    return not any(node.op in known for known in (RULES, TIED, VIEWS, MEASURES))

@@ -1,0 +1,129 @@
+"""Operators that join, cut, pad and repeat."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from untranspose.layout.forms import Axes, Form, Op, Operand, broadcast, labels, operand, pick, require, zoned
+from untranspose.layout.rewrite import Rewrite
+
+
+def _one_to_one(op: Op, along: str, rewrite: Callable[[Rewrite], None], rigid: bool = False) -> Sequence[Form]:
+    axes = labels(len(op.dims()))
+    rule = Axes(along=along, whole=along, rigid=rigid, loop="copy")
+    return [Form([Operand(axes, op.dims())], [operand(axes, op.output_dims())], rule, rewrite)]
+
+
+def concat(op: Op) -> Sequence[Form]:
+    axes = labels(len(op.output_dims()))
+    joined = pick(axes, [op.integer("axis", 1)])
+    inputs = [operand(axes, op.dims(position)) for position in range(len(op.node.inputs))]
+
+    def rewrite(new: Rewrite) -> None:
+        new.node.set_attributes(axis=new.top(joined)[0])
+
+    return [Form(inputs, [Operand(axes, op.output_dims())], Axes(along=joined, ragged=joined, loop="copy"), rewrite)]
+
+
+def split(op: Op) -> Sequence[Form]:
+    axes = labels(len(op.dims()))
+    parted = pick(axes, [op.integer("axis", 0)])
+    require(all(map(op.has_output, range(len(op.node.outputs)))), "leaves an output out")
+    outputs = [operand(axes, op.output_dims(position)) for position in range(len(op.node.outputs))]
+    is_computed = op.has(1) and not op.is_constant(1)
+    lengths = None if is_computed else op.ints("split", 1)
+
+    def rewrite(new: Rewrite) -> None:
+        axis, top = new.top(parted)
+        new.node.set_attributes(axis=axis)
+        if lengths and top.stride > 1:
+            new.set_ints("split", 1, [length // top.stride for length in lengths])
+
+    rule = Axes(along=parted, ragged=parted, whole=parted * is_computed, loop="copy")
+    return [Form([Operand(axes, op.dims())], outputs, rule, rewrite)]
+
+
+def slice_(op: Op) -> Sequence[Form]:
+    named = op.ints("axes", 3)
+    if named is None:
+        count = len(op.node.attributes["starts"]) if "starts" in op.attributes else op.dims(1)[0]
+        require(count <= len(op.dims()), "has `starts` of unknown length")
+        named = list(range(count))
+    sliced = pick(labels(len(op.dims())), named)
+
+    def rewrite(new: Rewrite) -> None:
+        if "starts" in op.attributes:
+            new.node.set_attributes(axes=new.axes(sliced))
+        else:
+            new.set_constant(3, new.axes(sliced), new.node.operand(1))
+
+    return _one_to_one(op, sliced, rewrite)
+
+
+def pad(op: Op) -> Sequence[Form]:
+    axes, named = labels(len(op.dims())), op.ints("axes", 3)
+    if named is not None:
+        return _one_to_one(op, pick(axes, named), lambda new: new.set_ints("axes", 3, new.axes(pick(axes, named))))
+    if op.has(1) and not op.is_constant(1):
+        return _one_to_one(op, axes, lambda new: new.arrange_input(1, axes, 0, parts=2), rigid=True)
+    pads = op.ints("pads", 1) or []
+    require(len(pads) == 2 * len(axes), "has the wrong number of `pads`")
+    begins, ends = pads[: len(axes)], pads[len(axes) :]
+    padded = "".join(label for label, begin, end in zip(axes, begins, ends, strict=True) if begin or end)
+
+    def rewrite(new: Rewrite) -> None:
+        new.set_ints("pads", 1, new.arrange(begins, axes, 0) + new.arrange(ends, axes, 0))
+
+    return _one_to_one(op, padded, rewrite, rigid=not padded)
+
+
+def center_crop_pad(op: Op) -> Sequence[Form]:
+    axes = labels(len(op.dims()))
+    resized = pick(axes, op.ints("axes", 2) or range(len(axes)))
+    return _one_to_one(op, resized, lambda new: new.node.set_attributes(axes=new.axes(resized)))
+
+
+def tile(op: Op) -> Sequence[Form]:
+    axes = repeated = labels(len(op.dims()))
+    require(op.dims(1) == (len(axes),), "has the wrong number of `repeats`")
+    if op.is_constant(1):
+        repeats = op.ints("repeats", 1) or []
+        repeated = "".join(label for label, count in zip(axes, repeats, strict=True) if count != 1)
+    return _one_to_one(op, repeated, lambda new: new.arrange_input(1, axes, 1), rigid=not op.is_constant(1))
+
+
+def expand(op: Op) -> Sequence[Form]:
+    axes, lengths = labels(len(op.output_dims())), op.dims(1)
+    require(len(lengths) == 1 and lengths[0] <= len(axes), "has a `shape` of unknown length")
+
+    def rewrite(new: Rewrite) -> None:
+        new.arrange_input(1, axes[len(axes) - lengths[0] :], 1)
+
+    return [Form([broadcast(axes, op.dims())], [Operand(axes, op.output_dims())], Axes(rigid=True), rewrite)]
+
+
+def trilu(op: Op) -> Sequence[Form]:
+    """A triangle of the last two axes. Swapping those mirrors the triangle."""
+    data = operand(labels(len(op.dims()) - 2) + "rc", op.dims(), "brc")
+    rule = Axes(zoned(r="r", c="c"), single="rc", whole="rc")
+
+    def mirror(new: Rewrite) -> None:
+        new.node.set_attributes(upper=1 - bool(op.integer("upper", 1)))
+        if op.has(1):
+            new.node.set_input(1, new.add("Neg", new.node.operand(1)))
+
+    swapped = data._replace(zones="bcr")
+    return [Form([data], [data], rule), Form([swapped], [swapped], rule, mirror)]
+
+
+def reverse_sequence(op: Op) -> Sequence[Form]:
+    """Time and batch are the first two axes, either way round."""
+    present = "tn" if op.integer("time_axis", 0) == 0 else "nt"
+    rule = Axes(zoned(t="t", n="n"), single="tn", whole="tn")
+
+    def form(first: str) -> Form:
+        data = operand(present + labels(len(op.dims()) - 2), op.dims(), first + "b")
+        attributes = {"time_axis": first.index("t"), "batch_axis": first.index("n")}
+        return Form([data], [data], rule, lambda new: new.node.set_attributes(**attributes))
+
+    return [form(present), form(present[::-1])]

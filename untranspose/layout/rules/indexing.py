@@ -1,0 +1,69 @@
+"""Operators that read or write by index."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from untranspose.layout.forms import Axes, Form, Op, Operand, labels, operand, pick, require, zoned
+from untranspose.layout.rewrite import Rewrite
+from untranspose.layout.rules.reductions import along
+
+
+def gather(op: Op) -> Sequence[Form]:
+    """The axes of the indices take the place of the indexed axis, wherever that goes."""
+    axes = labels(len(op.dims()))
+    indexed, picked = pick(axes, [op.integer("axis", 0)]), labels(len(op.dims(1)), start=len(axes))
+    inputs = [Operand(axes, op.dims(), "bas"), Operand(picked, op.dims(1), "i")]
+    output = operand(axes.replace(indexed, picked), op.output_dims(), "bis")
+
+    def rewrite(new: Rewrite) -> None:
+        new.node.set_attributes(axis=new.rank("b"))
+
+    rule = Axes(zoned(a=indexed, i=picked), single="a", along=indexed + picked, whole=indexed, loop="copy")
+    return [Form(inputs, [output], rule, rewrite)]
+
+
+def by_element(op: Op) -> Sequence[Form]:
+    """GatherElements, ScatterElements and Scatter: all operands have the same axes."""
+    axes = labels(len(op.dims()))
+    indexed = pick(axes, [op.integer("axis", 0)])
+    inputs = [operand(axes, op.dims(position)) for position in range(len(op.node.inputs))]
+
+    def rewrite(new: Rewrite) -> None:
+        new.node.set_attributes(axis=new.top(indexed)[0])
+
+    return [Form(inputs, [operand(axes, op.output_dims())], Axes(along=indexed, whole=indexed), rewrite)]
+
+
+def by_tuple(op: Op) -> Sequence[Form]:
+    """GatherND and ScatterND: the axes that the index tuples address stay, and the slices behind them may turn."""
+    dims, indices = op.dims(), op.dims(1)
+    batch = op.integer("batch_dims", 0)
+    require(indices and batch + indices[-1] <= len(dims), "has index tuples of unknown length")
+    axes, listed = labels(len(dims)), labels(len(indices) - 1, start=len(dims))
+    addressed, slices = axes[: batch + indices[-1]], axes[batch + indices[-1] :]
+    data = Operand(axes, dims, "ab")
+    # Where an index is given twice the later update wins, and batch axes must stay first: then the list stays too.
+    is_free = op.node.op == "GatherND" and not batch
+    stay = addressed + listed * (not is_free)
+    rule = Axes(zoned(a=addressed, i=listed, t="t"), single="t", whole=stay + "t", fixed=stay)
+    tuples = Operand(listed + "t", indices, "it")
+    if op.node.op == "GatherND":
+        return [Form([data, tuples], [operand(listed + slices, op.output_dims(), "ib")], rule)]
+    return [Form([data, tuples, operand(listed + slices, op.dims(2), "ib")], [data], rule)]
+
+
+def compress(op: Op) -> Sequence[Form]:
+    require("axis" in op.attributes, "flattens its input")
+    return along()(op)
+
+
+def one_hot(op: Op) -> Sequence[Form]:
+    axes = labels(len(op.output_dims()))
+    hot = pick(axes, [op.integer("axis", -1)])
+
+    def rewrite(new: Rewrite) -> None:
+        new.node.set_attributes(axis=new.top(hot, operand=1)[0])
+
+    rule = Axes(along=hot, rigid=True)
+    return [Form([operand(axes.replace(hot, ""), op.dims())], [Operand(axes, op.output_dims())], rule, rewrite)]

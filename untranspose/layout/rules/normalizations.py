@@ -1,0 +1,97 @@
+"""Normalization layers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnx import TensorProto
+
+from untranspose.ir import Value
+from untranspose.layout.forms import Axes, Form, Op, Operand, labels, operand, pick, require, zoned
+from untranspose.layout.rewrite import Rewrite
+
+
+def _spread(data: Operand, along: str) -> Operand:
+    """A parameter with the axes `along` of `data`, laid out to broadcast against it."""
+    sizes = tuple(size if label in along else 1 for label, size in zip(data.labels, data.sizes, strict=True))
+    return Operand(data.labels, sizes, "b", min_rank=1)
+
+
+def _epsilon(op: Op, new: Rewrite) -> Value:
+    return new.scalar(op.node.attributes.get("epsilon", 1e-5), new.node.operand())
+
+
+def layer_norm(op: Op) -> Sequence[Form]:
+    """LayerNormalization and RMSNormalization, over the last axes."""
+    dims = op.dims()
+    axes = labels(len(dims))
+    start = axes.index(pick(axes, [op.integer("axis", -1)]))
+    group, present = axes[start:], [op.has(position) for position in range(1, len(op.node.inputs))]
+    require(all(op.dims(1 + at) == dims[start:] for at, has in enumerate(present) if has), "broadcasts its scale")
+    data, weights = Operand(axes, dims, "br"), Operand(group, dims[start:], "r")
+    statistics = [
+        operand(axes, op.output_dims(position), "br") if op.has_output(position) else None
+        for position in range(1, len(op.node.outputs))
+    ]
+
+    def rewrite(new: Rewrite) -> None:
+        new.node.set_attributes(axis=-new.rank("r"))
+
+    rule = Axes(zoned(r=group), spans=(("r", 1, len(axes)),), along=group, fixed=group * op.is_exact)
+    forms = [Form([data, *(weights if has else None for has in present)], [data, *statistics], rule, rewrite)]
+
+    def spell_out(new: Rewrite) -> None:
+        def mean(value: Value) -> Value:
+            inputs, attributes = new.with_axes(value, sorted(new.axes(group)))
+            return new.add("ReduceMean", *inputs, **attributes)
+
+        x, scale, bias = new.node.operand(), new.node.operand(1), new.node.input(2)
+        centred = new.add("Sub", x, mean(x)) if new.node.op == "LayerNormalization" else x
+        spread = new.add("Sqrt", new.add("Add", mean(new.add("Mul", centred, centred)), _epsilon(op, new)))
+        unit = new.add("Div", centred, spread)
+        new.become(*(("Mul", unit, scale) if bias is None else ("Add", new.add("Mul", unit, scale), bias)))
+
+    # Narrower types are left out because the operator computes their statistics in float32.
+    is_float = all(value.dtype == TensorProto.FLOAT for value in filter(None, op.node.inputs))
+    if not op.target.keeps_fusions and not op.is_exact and is_float and not statistics:
+        free = data._replace(zones="b")
+        inputs = [free, *(_spread(free, group) if has else None for has in present)]
+        forms.append(Form(inputs, [free], Axes(along=group, loop="broadcast", surcharge=8), spell_out))
+    return forms
+
+
+def _per_channel(op: Op, axes: Axes) -> Form:
+    data = operand("nc" + labels(len(op.dims()) - 2), op.dims(), "ncs")
+    parameters = [operand("c", op.dims(position), "c") for position in range(1, len(op.node.inputs))]
+    return Form([data, *parameters], [data], axes)
+
+
+def batch_norm(op: Op) -> Sequence[Form]:
+    is_inference = not op.integer("training_mode", 0) and len(op.node.outputs) == 1
+    require(is_inference and op.integer("spatial", 1), "computes statistics of its own")
+    forms = [_per_channel(op, Axes(zoned(c="c"), single="nc", along="c", loop="copy"))]
+
+    def as_arithmetic(new: Rewrite) -> None:
+        x, scale, bias, mean, variance = (new.node.operand(position) for position in range(5))
+        gain = new.add("Div", scale, new.add("Sqrt", new.add("Add", variance, _epsilon(op, new))))
+        new.become("Add", new.add("Mul", x, gain), new.add("Sub", bias, new.add("Mul", mean, gain)))
+
+    is_float = all(value.dtype == TensorProto.FLOAT for value in filter(None, op.node.inputs))
+    if is_float and not op.is_exact:
+        data = forms[0].operands[0]._replace(zones="bc")
+        rule = Axes(zoned(c="c"), single="c", loop="broadcast", surcharge=0.5)
+        forms.append(Form([data, *forms[0].inputs[1:]], [data], rule, as_arithmetic))
+    return forms
+
+
+def instance_norm(op: Op) -> Sequence[Form]:
+    space = labels(len(op.dims()) - 2)
+    rule = Axes(zoned(n="n", c="c"), single="nc", spans=(("s", 1, 3),), along=space, fixed=space * op.is_exact)
+    return [_per_channel(op, rule)]
+
+
+def across_channels(op: Op) -> Sequence[Form]:
+    """GroupNormalization and LRN, which mix neighbouring channels: only the spatial axes move."""
+    op.reorders_sums()
+    data = operand("nc" + labels(len(op.dims()) - 2), op.dims(), "ncs")
+    return [Form([data], [data], Axes(zoned(n="n", c="c"), single="nc", rigid=True))]

@@ -1,0 +1,145 @@
+"""Matrix products and attention, with their equivalent forms."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import product
+
+from onnx import TensorProto
+
+from untranspose.layout.forms import Axes, Form, Op, Operand, broadcast, labels, operand, require, zoned
+from untranspose.layout.rewrite import Rewrite
+
+# Conv and Gemm have kernels for fewer types than MatMul.
+_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
+_MATRICES = Axes(zoned(m="m", k="k", n="n"), single="mkn")
+_ROWS = Axes(zoned(k="k", n="n"), single="kn")
+
+
+def _swap_operands(new: Rewrite) -> None:
+    new.node.set_inputs([new.node.operand(1), new.node.operand(0), *new.node.inputs[2:]])
+
+
+def _dense(op: Op, weights: int) -> tuple[Operand, Operand, Operand]:
+    """The operands of a product with one matrix, where every leading axis only counts rows."""
+    rows = labels(len(op.dims()) - 1)
+    data, result = operand(rows + "k", op.dims(), "bk"), operand(rows + "n", op.output_dims(), "bn")
+    return data, operand("kn", op.dims(weights), "kn"), result
+
+
+def _as_conv(data: Operand, weights: Operand, result: Operand, *bias: Operand | None) -> Form:
+    """A dense layer on channels-first data is a 1×1 Conv."""
+    rows = data.labels.replace("k", "")
+    kernel = Operand(weights.labels + rows, weights.sizes + (1,) * len(rows), "nks")
+    rule = Axes(zoned(k="k", n="n"), single="bkn", spans=(("s", 1, 3),), surcharge=0.1)
+
+    def rewrite(new: Rewrite) -> None:
+        new.become("Conv", *new.node.inputs, kernel_shape=(1,) * new.rank("s"))
+
+    return Form([data._replace(zones="bks"), kernel, *bias], [result._replace(zones="bns")], rule, rewrite)
+
+
+def _per_head(data: Operand, weights: Operand, result: Operand) -> Form:
+    """Columns that are wanted outside the rows, as attention heads are, come from a stack of narrow matrices."""
+    spread = Operand(data.labels + "n", (*data.sizes, 1), "bhmk")
+    rule = Axes(zoned(k="k", hn="n"), single="hmkn", surcharge=2)
+    return Form([spread, weights._replace(zones="hkn")], [result._replace(zones="bhmn")], rule)
+
+
+def _gemm_forms(op: Op, first: str, second: str, bias: Operand | None) -> list[Form]:
+    """Gemm's flags let each matrix lie either way round, and swapping them turns the result."""
+
+    def form(left: str, right: str, result: str) -> Form:
+        def rewrite(new: Rewrite) -> None:
+            flags = [left != result[0] + "k", right != "k" + result[1]]
+            if result == "nm":
+                flags = [right != "nk", left != "km"]
+                _swap_operands(new)
+            new.node.op = "Gemm"
+            new.node.set_attributes(transA=int(flags[0]) or None, transB=int(flags[1]) or None)
+
+        inputs = [operand(first, op.dims(), left), operand(second, op.dims(1), right)]
+        addend = bias and bias._replace(zones=result)
+        return Form([*inputs, addend], [operand("mn", op.output_dims(), result)], _MATRICES, rewrite)
+
+    lefts = [first, first[::-1]][: 2 - op.is_constant(0)]
+    rights = [second, second[::-1]][: 2 - op.is_constant(1)]
+    return [form(left, right, result) for result, left, right in product(("mn", "nm"), lefts, rights)]
+
+
+def matmul(op: Op) -> Sequence[Form]:
+    op.reorders_sums()
+    left, right = op.dims(), op.dims(1)
+    require(len(left) >= 2, "multiplies a vector")
+    if len(right) == 1:
+        rows = labels(len(left) - 1)
+        inputs = [Operand(rows + "k", left, "bk"), Operand("k", right, "k")]
+        return [Form(inputs, [operand(rows, op.output_dims())], Axes(zoned(k="k"), single="k"))]
+    forms, is_float = [], op.node.output.dtype in _FLOATS
+    if len(right) == 2:
+        data, weights, result = _dense(op, 1)
+        forms.append(Form([data, weights], [result], _ROWS))
+        if is_float and op.is_constant(1):
+            forms.append(_as_conv(data, weights, result))
+        if op.is_constant(1) and not op.target.keeps_fusions:
+            forms.append(_per_head(data, weights, result))
+    batch = labels(max(len(left), len(right)) - 2)
+
+    def batched(zones: Sequence[str], rewrite: Callable[[Rewrite], None] | None, surcharge: float) -> Form:
+        inputs = [broadcast(batch + "mk", left, zones[0]), broadcast(batch + "kn", right, zones[1])]
+        result = operand(batch + "mn", op.output_dims(), zones[2])
+        return Form(inputs, [result], _MATRICES._replace(surcharge=surcharge), rewrite)
+
+    forms.append(batched(("bmk", "bkn", "bmn"), None, 0))
+    if len(left) == len(right) == 2 and is_float and op.opset >= 11:
+        forms += _gemm_forms(op, "mk", "kn", None)
+    # Runtimes pack a constant matrix ahead of time only when it is the second operand.
+    forms.append(batched(("bkm", "bnk", "bnm"), _swap_operands, 0.25 * op.is_constant(1)))
+    return forms
+
+
+def gemm(op: Op) -> Sequence[Form]:
+    op.reorders_sums()
+    first, second = "km" if op.integer("transA", 0) else "mk", "nk" if op.integer("transB", 0) else "kn"
+    forms = _gemm_forms(op, first, second, broadcast("mn", op.dims(2)) if op.has(2) else None)
+    columns = op.output_dims()[1:]
+    is_dense = op.is_constant(1) and op.attributes.get("alpha", 1) == op.attributes.get("beta", 1) == 1
+    has_plain_bias = not op.has(2) or op.dims(2) in (columns, (1, *columns))
+    if is_dense and has_plain_bias and op.node.output.dtype in _FLOATS:
+        data, weights, result = operand(first, op.dims()), operand(second, op.dims(1)), operand("mn", op.output_dims())
+        forms.append(_as_conv(data, weights, result, Operand("n", columns, "n") if op.has(2) else None))
+    return forms
+
+
+def integer_matmul(weights: int, first_parameter: int, second_parameter: int) -> Callable[[Op], Sequence[Form]]:
+    """MatMulInteger and QLinearMatMul, given where their matrix and the parameters of their two operands are."""
+
+    def rule(op: Op) -> Sequence[Form]:
+        require(len(op.dims(weights)) == 2, "has a batch of matrices")
+        require(not op.has(first_parameter) or math.prod(op.dims(first_parameter)) == 1, "quantizes row by row")
+        require(not op.has(second_parameter) or len(op.dims(second_parameter)) <= 1, "has a batch of zero points")
+        data, _, result = _dense(op, weights)
+        return [Form([data], [result], _ROWS._replace(whole="kn"))]
+
+    return rule
+
+
+def attention(op: Op) -> Sequence[Form]:
+    """Attention takes its heads as an axis ahead of the tokens, or packed into the last axis."""
+    op.reorders_sums()
+    require(len(op.dims()) == 4 and len(op.node.outputs) == 1 and len(op.node.inputs) <= 4, "has no other layout")
+    heads = op.dims()[1], op.dims(1)[1]
+    require(all(map(op.codes.is_static, heads)), "has a number of heads that is only known at run time")
+    shapes = [op.dims(), op.dims(1), op.dims(2), op.output_dims()]
+    # Each operand has labels and zones of its own, and `fixed` keeps them as they are: all four turn, or none.
+    names = [labels(4, start=4 * index) for index in range(4)]
+    zone_names = ["ABC", "DEF", "GHI", "JKL"]
+    parts = [part for name in names for part in (name[0], name[2], name[1] + name[3])]  # batch, tokens, heads and depth
+    zones, fixed = tuple(zip("".join(zone_names), parts, strict=True)), "".join(parts)
+    packed = [operand(*described) for described in zip(names, shapes, zone_names, strict=True)]
+
+    def rewrite(new: Rewrite) -> None:
+        new.node.set_attributes(q_num_heads=heads[0], kv_num_heads=heads[1])
+
+    return [Form(packed[:3], packed[3:], Axes(zones, single="".join(zone_names), fixed=fixed), rewrite)]

@@ -1,0 +1,126 @@
+"""Operators that work along axes which they name: reductions, Softmax, sorting, scans."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from untranspose.layout.forms import Axes, Form, Op, Operand, Rule, labels, operand, pick, require, zoned
+from untranspose.layout.rewrite import Rewrite
+
+_ORDER_FREE = ("ReduceMax", "ReduceMin", "GlobalMaxPool")
+
+
+def _without(axis_labels: str, dropped: str) -> str:
+    return "".join(label for label in axis_labels if label not in dropped)
+
+
+def reduce(op: Op) -> Sequence[Form]:
+    if op.node.op not in _ORDER_FREE:
+        op.reorders_sums()
+    axes, named = labels(len(op.dims())), op.ints("axes", 1)
+    reduced = pick(axes, named) if named else "" if op.integer("noop_with_empty_axes", 0) else axes
+    kept = axes if op.integer("keepdims", 1) else _without(axes, reduced)
+
+    def rewrite(new: Rewrite) -> None:
+        if named:
+            new.set_ints("axes", 1, sorted(new.axes(reduced)))
+
+    # With no axes named it reduces every axis there is, so none of size 1 may be added.
+    rule = Axes(along=reduced, loop="reduce", rigid=not named)
+    return [Form([Operand(axes, op.dims())], [operand(kept, op.output_dims())], rule, rewrite)]
+
+
+def global_pool(op: Op) -> Sequence[Form]:
+    """A pool over all of space, which in another layout is a reduction."""
+    if op.node.op not in _ORDER_FREE:
+        op.reorders_sums()
+    space = labels(len(op.dims()) - 2)
+    data, pooled = operand("nc" + space, op.dims(), "ncs"), operand("nc" + space, op.output_dims(), "ncs")
+    pool = Axes(zoned(n="n", c="c"), single="nc", spans=(("s", 1, 3),), along=space, loop="reduce")
+    forms = [Form([data], [pooled], pool)]
+    reduction = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}.get(op.node.op)
+
+    def rewrite(new: Rewrite) -> None:
+        inputs, attributes = new.with_axes(new.node.operand(), sorted(new.axes(space)))
+        new.become(str(reduction), *inputs, **attributes)
+
+    if reduction and space:
+        as_reduction = Axes(along=space, loop="reduce")
+        forms.append(Form([data._replace(zones="b")], [pooled._replace(zones="b")], as_reduction, rewrite))
+    return forms
+
+
+def along(attribute: str = "axis", default: int = -1, *, strided: float = 0) -> Rule:
+    """The rule of an operator that treats each line of its first input along one axis by itself.
+
+    Its outputs have the same axes, and its other inputs are parameters. `attribute` names the axis. `strided` is
+    the extra time, in moves of the tensor, that it takes along any axis but the last.
+    """
+
+    def rule(op: Op) -> Sequence[Form]:
+        axes = labels(len(op.dims()))
+        line = pick(axes, [op.integer(attribute, default)])
+        kept = axes if op.integer("keepdims", 1) else _without(axes, line)
+        outputs = [
+            operand(kept, op.output_dims(position)) if op.has_output(position) else None
+            for position in range(len(op.node.outputs))
+        ]
+
+        def rewrite(new: Rewrite) -> None:
+            new.node.set_attributes(**{attribute: new.top(line)[0]})
+
+        return [Form([Operand(axes, op.dims())], outputs, Axes(along=line, whole=line, strided=strided), rewrite)]
+
+    return rule
+
+
+def lp_normalization(op: Op) -> Sequence[Form]:
+    op.reorders_sums()
+    return along(strided=0.5)(op)
+
+
+def softmax(op: Op) -> Sequence[Form]:
+    """Softmax and its kin: along one axis, or before opset 13 over all axes from that one on."""
+    if op.opset >= 13:
+        return along(strided=1.75)(op)  # onnxruntime transposes there and back for any axis but the last
+    axes = labels(len(op.dims()))
+    group = axes[axes.index(pick(axes, [op.integer("axis", 1)])) :]
+    keeps_order = op.is_exact or op.node.op == "Hardmax"  # whose ties go to the first element
+    data = Operand(axes, op.dims(), "br")
+
+    def rewrite(new: Rewrite) -> None:
+        new.node.set_attributes(axis=new.rank("b"))
+
+    rule = Axes(zoned(r=group), spans=(("r", 1, len(axes)),), along=group, fixed=group * keeps_order)
+    return [Form([data], [data], rule, rewrite)]
+
+
+def cumulative(op: Op) -> Sequence[Form]:
+    """CumSum and CumProd, whose axis is an input."""
+    axes = labels(len(op.dims()))
+    line = pick(axes, op.ints("axis", 1) or [])
+    require(len(line) == 1, "names no single axis")
+
+    def rewrite(new: Rewrite) -> None:
+        new.set_constant(1, new.top(line)[0], new.node.operand(1))
+
+    data = Operand(axes, op.dims())
+    return [Form([data], [data], Axes(along=line, whole=line), rewrite)]
+
+
+def mean_variance(op: Op) -> Sequence[Form]:
+    op.reorders_sums()
+    axes = labels(len(op.dims()))
+    reduced = pick(axes, op.ints("axes", 1) or [0, 2, 3])
+
+    def rewrite(new: Rewrite) -> None:
+        new.node.set_attributes(axes=tuple(sorted(new.axes(reduced))))
+
+    data = Operand(axes, op.dims())
+    return [Form([data], [data], Axes(along=reduced, rigid=True, strided=1.75), rewrite)]
+
+
+def determinant(op: Op) -> Sequence[Form]:
+    batch = labels(len(op.dims()) - 2)
+    rule = Axes(zoned(r="r", c="c"), single="rc", whole="rc")
+    return [Form([operand(batch + "rc", op.dims(), "brc")], [operand(batch, op.output_dims())], rule)]

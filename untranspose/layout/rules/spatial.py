@@ -1,0 +1,144 @@
+"""Operators on images: convolutions, pools, resizing, and moves between space and depth."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from onnx import TensorProto
+
+from untranspose.layout.forms import Axes, Form, Op, Operand, labels, operand, pick, require, zoned
+from untranspose.layout.orders import Dims
+from untranspose.layout.rewrite import Rewrite
+from untranspose.layout.views import perm_of
+
+_PER_SPATIAL_AXIS = ("kernel_shape", "strides", "dilations", "output_padding", "output_shape", "pads")
+_TURNED = 0.1  # kernels are tuned for the orientation that models come in
+
+
+def _turn_window(new: Rewrite) -> None:
+    space = labels(new.rank("s"))
+    order = [space.index(slot[0].label) for slot in new.frame.slots["s"]]
+    for name in _PER_SPATIAL_AXIS:
+        if old := new.node.attributes.get(name):
+            turned = (old[start + axis] for start in range(0, len(old), len(space)) for axis in order)
+            new.node.set_attributes(**{name: tuple(turned)})
+
+
+def _windowed(op: Op, inputs: Sequence[Operand | None], output: Operand, rule: Axes) -> list[Form]:
+    """An operator with a window, as it is or with its spatial axes in another order."""
+    space = output.labels[2:]
+    lengths = [len(op.node.attributes[name]) for name in _PER_SPATIAL_AXIS if name in op.attributes]
+    require(space and set(lengths) <= {0, len(space), 2 * len(space)}, "has a window of another rank")
+    require(len(op.node.attributes.get("output_shape", ())) <= len(space), "has a window of another rank")
+    rule = rule._replace(whole=rule.whole + space)
+    upright, turned = rule._replace(fixed=space), rule._replace(surcharge=_TURNED)
+    return [Form(inputs, [output], upright), Form(inputs, [output], turned, _turn_window)]
+
+
+def pool(op: Op) -> Sequence[Form]:
+    if op.node.op != "MaxPool":
+        op.reorders_sums()
+    require(not op.has_output(1), "returns flat indices")
+    axes = "nc" + labels(len(op.dims()) - 2)
+    rule = Axes(zoned(n="n", c="c"), single="nc")
+    return _windowed(op, [operand(axes, op.dims(), "ncs")], operand(axes, op.output_dims(), "ncs"), rule)
+
+
+def conv(op: Op) -> Sequence[Form]:
+    """Conv and ConvTranspose. Their weights take any order of the channels, except among groups of several."""
+    op.reorders_sums()
+    dims, kernel, result, groups = op.dims(), op.dims(1), op.output_dims(), op.integer("group", 1)
+    require(len(dims) == len(result) >= 3, "has no spatial axis")
+    space = labels(len(dims) - 2)
+    if groups == 1:
+        written, filters = "m", "mc" if op.node.op == "Conv" else "cm"
+    else:
+        written, filters = ("c", "cg") if groups == dims[1] == result[1] else ("m", "fg")
+    channels = "".join(dict.fromkeys("nc" + written + filters))
+    rule = Axes(tuple(zip(channels, channels, strict=True)), single=channels, whole="cmfg" * (filters == "fg"))
+    data, output = Operand("nc" + space, dims, "ncs"), Operand("n" + written + space, result, f"n{written}s")
+    bias = operand(written, op.dims(2), written) if op.has(2) else None
+    forms = _windowed(op, [data, operand(filters + space, kernel, filters + "s"), bias], output, rule)
+
+    def as_matmul(new: Rewrite) -> None:
+        x, weights, addend = new.node.operand(), new.node.operand(1), new.node.input(2)
+        new.become(*(("MatMul", x, weights) if addend is None else ("Add", new.add("MatMul", x, weights), addend)))
+
+    is_plain = set(op.node.attributes.get("strides", ())) <= {1} and not any(op.node.attributes.get("pads", ()))
+    if op.node.op == "Conv" and groups == 1 and math.prod(kernel[2:]) == 1 and is_plain and dims[2:] == result[2:]:
+        inputs = [data._replace(zones="bc"), Operand("mc", kernel[:2], "cm"), bias]
+        rows = Axes(zoned(c="c", m="m"), single="cm", surcharge=0.5)  # the bias and the activation no longer fuse
+        forms.append(Form(inputs, [output._replace(zones="bm")], rows, as_matmul))
+    return forms
+
+
+def resize(op: Op) -> Sequence[Form]:
+    """Resize and Upsample, in the layouts that onnxruntime has a kernel for."""
+    dims, result, mode = op.dims(), op.output_dims(), op.attributes.get("mode", "nearest")
+    require(op.attributes.get("coordinate_transformation_mode") != "tf_crop_and_resize", "crops as it resizes")
+    require("scales" not in op.attributes, "has its scales in an attribute")
+    axes = labels(len(dims))
+    listed = pick(axes, op.node.attributes.get("axes") or range(len(axes)))
+    given = (at for at in ((1,) if op.opset < 11 else (3, 2)) if op.has(at) and op.node.operand(at).shape != (0,))
+    position = next(given, 0)
+    require(position and op.dims(position) == (len(listed),), "has scales of unknown length")
+
+    def rewrite(new: Rewrite) -> None:
+        if "axes" in op.attributes:
+            new.node.set_attributes(axes=new.axes(listed))
+        else:
+            new.arrange_input(position, axes, 1)
+
+    data, output = Operand(axes, dims), operand(axes, result)
+    scaled = _scaled(op, position, listed, dict(zip(axes, zip(dims, result, strict=True), strict=True)))
+    if mode == "nearest":
+        return [Form([data], [output], Axes(along=scaled, rigid=True, strided=0.5), rewrite)]
+    is_bilinear = mode == "linear" and len(axes) == 4 and not op.integer("antialias", 0)
+    is_float = op.node.output.dtype == TensorProto.FLOAT
+    require(is_bilinear and is_float and set(scaled) <= set(axes[1:]), "interpolates, which needs this layout")
+    op.reorders_sums()
+    forms = []
+    for channels in (axes[1], axes[3]):
+        if channels not in scaled:
+            rule = Axes(zoned(n=axes[0], c=channels), single="nc", rigid=True)
+            forms += [
+                Form([data._replace(zones=zones)], [output._replace(zones=zones)], rule, rewrite)
+                for zones in ("ncs", "nsc")
+            ]
+    require(forms, "interpolates, which needs this layout")
+    return forms
+
+
+def _scaled(op: Op, position: int, listed: str, sizes: dict[str, tuple[int, int]]) -> str:
+    """The labels that a Resize may interpolate along."""
+    parameter = op.node.operand(position)
+    if position == 3 and op.attributes.get("keep_aspect_ratio_policy", "stretch") == "stretch":
+        return "".join(label for label in listed if sizes[label][0] != sizes[label][1])
+    if position == 3 or parameter.tensor is None:
+        return listed
+    return "".join(label for label, scale in zip(listed, parameter.tensor.numpy(), strict=True) if scale != 1)
+
+
+def _only_moves(source: str, result: str, sizes: Dims) -> Sequence[Form]:
+    """An operator that only moves data vanishes in any layout that has the move made already."""
+    moved = Operand(result, tuple(sizes[source.index(label)] for label in result))
+    return [Form([Operand(source, sizes)], [moved], rewrite=lambda new: new.become("Identity", new.node.operand()))]
+
+
+def transpose(op: Op) -> Sequence[Form]:
+    """For a Transpose that does not combine with the views ahead of it; others are views themselves."""
+    axes = labels(len(op.dims()))
+    return _only_moves(axes, pick(axes, perm_of(op.node, len(axes))), op.dims())
+
+
+def depth_and_space(op: Op) -> Sequence[Form]:
+    """DepthToSpace and SpaceToDepth."""
+    to_space, block = op.node.op == "DepthToSpace", op.integer("blocksize", 1)
+    deep, wide = (op.dims(), op.output_dims()) if to_space else (op.output_dims(), op.dims())
+    require(len(deep) == 4, "has an operand of an unexpected rank")
+    sizes = {"n": deep[0], "c": wide[1], "h": deep[2], "w": deep[3], "y": block, "x": block}
+    require(math.prod(sizes.values()) == math.prod(deep) == math.prod(wide), "has sizes that may not divide")
+    depth = "ncyxhw" if op.attributes.get("mode") == "CRD" else "nyxchw"
+    source, result = (depth, "nchywx") if to_space else ("nchywx", depth)
+    return _only_moves(source, result, tuple(sizes[label] for label in source))

@@ -1,0 +1,78 @@
+"""Groups of values that are views of the same data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from untranspose.ir import Model, Node, Value
+from untranspose.layout import orders
+from untranspose.layout.codes import SizeCodes
+from untranspose.layout.orders import Dims, Order
+
+RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})
+VIEWS = RESHAPES | {"Transpose"}
+MEASURES = frozenset({"Shape", "Size"})
+
+
+def perm_of(node: Node, rank: int) -> Dims:
+    return tuple(node.attributes.get("perm") or reversed(range(rank)))
+
+
+def move_of(node: Node, codes: SizeCodes) -> Order | None:
+    """What a Reshape, Transpose or the like does to memory. None for other nodes, and where its shapes are unclear."""
+    if node.op not in VIEWS:
+        return None
+    source, result = codes.dims(node.input(0)), codes.dims(node.output)
+    if source is None or result is None or math.prod(source) != math.prod(result):
+        return None
+    if node.op == "Transpose":
+        return orders.transposed(source, perm_of(node, len(source)))
+    return orders.contiguous(source)
+
+
+@dataclass(eq=False)
+class Group:
+    """A value and all views of it. Orders are relative to the root as it is now."""
+
+    root: Value
+    members: dict[Value, Order]
+    moves: dict[Node, Order] = field(default_factory=dict)  # the Transposes among them that move data
+
+    def uses(self) -> Iterator[tuple[Value, Node, int]]:
+        """Where the members are read, other than by one another."""
+        for member in self.members:
+            for node, position in member.uses:
+                if position or node.op not in VIEWS or node.output not in self.members:
+                    yield member, node, position
+
+
+class Views:
+    """The groups of a model. A group ends at a Transpose that does not combine with the ones before it."""
+
+    def __init__(self, model: Model, codes: SizeCodes) -> None:
+        self._codes = codes
+        self._groups: dict[Value, Group] = {}
+        self.moving: list[Group] = []
+        for node in model.graph.walk():
+            if (move := move_of(node, codes)) is None:
+                continue
+            source = node.operand()
+            group = self.group(source)
+            if (order := orders.compose(group.members[source], move)) is None:
+                continue
+            group.members[node.output] = order
+            self._groups[node.output] = group
+            if not orders.is_identity(move):
+                if not group.moves:
+                    self.moving.append(group)
+                group.moves[node] = move
+
+    def group(self, value: Value) -> Group:
+        if value not in self._groups:
+            self._groups[value] = Group(value, {value: orders.contiguous(self._codes.dims(value) or ())})
+        return self._groups[value]
+
+    def is_view(self, node: Node) -> bool:
+        return node.op in VIEWS and self.group(node.output).root is not node.output

@@ -1,0 +1,35 @@
+"""Chains of Reshapes and Transposes in their shortest form."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from untranspose.ir import Model
+from untranspose.layout import orders, tidy
+from untranspose.layout.costs import Pricing
+from untranspose.passes.base import Context, Pass
+
+
+@dataclass
+class FoldFlattenable(Pass):
+    """Merge the axes of a Transpose that travel together, and shorten each chain of Reshapes and Transposes.
+
+    The rank of a Transpose that must stay is lowered only where that adds no node, or with `always=true` everywhere.
+    """
+
+    name = "fold-flattenable"
+    always: bool = False
+
+    @property
+    def after_loop(self) -> bool:
+        return self.always
+
+    def run(self, model: Model, context: Context) -> None:
+        if model.opset < 5:
+            return
+        pricing = Pricing(model, context.target, context.sizes)
+        for run in tidy.runs(model, pricing, merging=True):
+            options = [tidy.shortest(run, pricing)]
+            if not orders.is_identity(run.move):
+                options.append(tidy.through(run, *orders.as_transpose(run.move)))
+            tidy.improve(run, options, pricing, rank_first=self.always)

@@ -1,0 +1,38 @@
+"""Transposes of no higher rank than the target takes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from untranspose.ir import Model
+from untranspose.layout import orders, tidy
+from untranspose.layout.chains import chain, route
+from untranspose.layout.costs import Pricing
+from untranspose.layout.views import perm_of
+from untranspose.passes.base import Context, Pass
+
+
+@dataclass
+class LimitRank(Pass):
+    """Bring Transposes down to the rank that the target or `--max-rank` allows, as several where one will not do."""
+
+    name = "limit-rank"
+
+    @property
+    def after_loop(self) -> bool:
+        return True
+
+    def run(self, model: Model, context: Context) -> None:
+        limit = context.target.max_rank
+        if limit is None:
+            return
+        pricing = Pricing(model, context.target, context.sizes)
+        for run in tidy.runs(model, pricing, merging=False):
+            if model.opset >= 5 and any(len(node.output.shape or ()) > limit for node in run.transposes):
+                moves = () if orders.is_identity(run.move) else route(run.move, limit)
+                links = chain(run.source, moves, run.result, limit) if moves is not None else None
+                if links is not None and tidy.can_write(run, links, pricing):
+                    tidy.substitute(run, links, pricing)
+        for node in model.graph.walk():
+            if node.op == "Transpose" and (rank := len(perm_of(node, len(node.output.shape or ())))) > limit:
+                context.note(f"Transpose `{node.label}` has rank {rank} and could not be lowered to {limit}.")

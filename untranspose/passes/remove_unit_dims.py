@@ -1,0 +1,51 @@
+"""Transposes without their axes of size 1."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from untranspose.ir import Model
+from untranspose.layout import orders, tidy
+from untranspose.layout.chains import Link
+from untranspose.layout.costs import Pricing
+from untranspose.layout.views import perm_of
+from untranspose.passes.base import Context, Pass
+
+
+@dataclass
+class RemoveUnitDims(Pass):
+    """Drop axes of size 1 from Transposes; one that moves no data becomes a Reshape, or nothing.
+
+    The rank of a Transpose that must stay is lowered only where that adds no node, or with `always=true` everywhere.
+    """
+
+    name = "remove-unit-dims"
+    always: bool = False
+
+    @property
+    def after_loop(self) -> bool:
+        return self.always
+
+    def run(self, model: Model, context: Context) -> None:
+        transposes = [node for node in model.graph.walk() if node.op == "Transpose"]
+        if model.opset < 5 or not any({0, 1}.intersection(node.output.shape or ()) for node in transposes):
+            return
+        pricing = Pricing(model, context.target, context.sizes)
+        for node in transposes:
+            source, shape = node.operand(), node.output.shape or ()
+            if 0 in shape and source.shape is not None and pricing.writer.is_literal(source.shape, shape):
+                result = pricing.writer.reshape(node.graph, source, shape)
+                tidy.take_over(node.output, result, is_new=result is not source)
+        for run in tidy.runs(model, pricing, merging=False):
+            if run.transposes:
+                tidy.improve(run, [_without_units(run, pricing)], pricing, rank_first=self.always)
+
+
+def _without_units(run: tidy.Run, pricing: Pricing) -> tuple[Link, ...]:
+    if orders.is_identity(run.move):
+        return tidy.shortest(run, pricing)
+    (transpose,) = run.transposes
+    dims = pricing.codes.dims(transpose.operand()) or ()
+    kept = [axis for axis, size in enumerate(dims) if size != 1]
+    perm = tuple(kept.index(axis) for axis in perm_of(transpose, len(dims)) if axis in kept)
+    return tidy.through(run, tuple(dims[axis] for axis in kept), perm)
