@@ -42,7 +42,7 @@ def zoo(
     html: Annotated[str | None, Option(metavar="FILE", help="Write the table as a page.")] = None,
 ) -> None:
     """Optimize and verify many models, and exit with 1 on a regression."""
-    from untranspose.ir.text import printable
+    from untranspose.ir.protos import printable
     from untranspose.zoo import run, views
 
     def tell(row: "Row", done: int, total: int) -> None:

@@ -28,8 +28,8 @@ class _Baseline(Fields):
 
 
 def read_baseline(path: Path) -> dict[str, Record]:
-    def parse(data: bytes) -> Any:
-        return json.loads(data, object_pairs_hook=_without_repeats)
+    def parse(file: Path) -> Any:
+        return json.loads(file.read_bytes(), object_pairs_hook=_without_repeats)
 
     advice = "remove it and record it again with --update" if path.exists() else "record one with --update"
     return read_file(path, "baseline", parse, _Baseline, advice).models

@@ -44,12 +44,12 @@ def _field_name(typed: str) -> str:
     return typed.strip().lstrip("-").lower().replace("-", "_").replace("license", "licence")
 
 
-def read_file(path: Path, kind: str, parse: Callable[[bytes], Any], schema: type[Schema], advice: str) -> Schema:
+def read_file(path: Path, kind: str, parse: Callable[[Path], Any], schema: type[Schema], advice: str) -> Schema:
     """Read a versioned file. `advice` is for one that is no `kind` at all."""
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise ValueError(f"it is larger than {_MAX_BYTES >> 20} MiB")
-        table = parse(path.read_bytes())
+        table = parse(path)
         keys = table if isinstance(table, dict) else ()
         version = next((table[key] for key in keys if _field_name(key) == "format_version"), None)
         if version is None:

@@ -107,7 +107,9 @@ def read_zoo(path: Path) -> list[Job]:
         jobs = _name_files(path.parent, [path])
     else:
         advice = "give a folder of .onnx files, or a manifest in TOML"
-        manifest = read_file(path, "manifest", lambda data: tomllib.loads(data.decode("utf-8-sig")), Manifest, advice)
+        manifest = read_file(
+            path, "manifest", lambda file: tomllib.loads(file.read_text("utf-8-sig")), Manifest, advice
+        )
         jobs = [entry.to_job(name, path.parent.absolute()) for name, entry in manifest.models.items()]
     return sorted(jobs, key=lambda job: job.name)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-from untranspose.ir.text import printable
+from untranspose.ir.protos import printable
 from untranspose.report import wording
 from untranspose.zoo.result import Row, ZooReport
 
