@@ -84,7 +84,7 @@ def test_requantizing_goes_only_with_equal_parameters(rewrite, second, left):
 
 def test_duplicates_merge_through_chains_and_equal_constants(rewrite):
     text = """g (float[2,3] x) => (float[3,2] y, float[3,2] z) <float c = {2}, float d = {2}> {
-        a = Mul(x, c)  b = Mul(x, d)  y = Transpose(a)  z = Transpose(b) }"""
+        a = Mul(x, c)  y = Transpose(a)  b = Mul(x, d)  z = Transpose(b) }"""
     after = rewrite(text, "merge-duplicates")
     assert (ops(after), len(after.graph.initializer)) == (["Mul", "Transpose", "Identity"], 1)
 

@@ -4,7 +4,7 @@ from typing import ClassVar
 import pytest
 
 from untranspose.errors import BadInputError
-from untranspose.ir import load
+from untranspose.ir import clone, load, to_proto
 from untranspose.passes import Context, Pass, PassError, Pipeline, available_passes, build_pipeline, summary_of
 from untranspose.passes.manager import MAX_CHANGES
 from untranspose.passes.spec import write_spec
@@ -77,6 +77,23 @@ def test_steps_describe_the_model_that_they_leave():
     ]
     replay = build_pipeline(steps[1].spec)
     assert (replay.loop, replay.names) == ((), ["remove-no-ops"])
+
+
+def test_plain_assignments_count_as_edits_and_spare_clones():
+    class Assigns(Edits):
+        def run(self, model, context):
+            first, second = model.graph
+            first.op = "Neg"
+            second.attributes["perm"] = (1, 0)
+
+    model = load(parse(TEXT))
+    twin = clone(model)
+    assert [step.changed for step in Pipeline((Assigns("a"),)).run(model, Context())[1:]] == [True, False]
+    assert [(node.op_type, len(node.attribute)) for node in to_proto(model).graph.node] == [
+        ("Neg", 0),
+        ("Transpose", 1),
+    ]
+    assert [node.attributes for node in twin.graph] == [{}, {}]
 
 
 def test_an_error_names_the_pass():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 from untranspose import layout
@@ -102,21 +103,37 @@ class Pipeline:
 
 def _run_pass(each: Pass, model: Model, context: Context, previous: Step) -> Step:
     spec, revision, started = write_spec(each, once=True), model.revision, time.perf_counter()
+    is_ours = type(each).__module__.startswith(f"{__package__}.")
     try:
-        each.run(model, context)
+        with nullcontext() if is_ours else _noticing_assignments(model):
+            each.run(model, context)
         changed = model.revision != revision
         infer_shapes(model)
         seconds = time.perf_counter() - started
         figures = _figures(model, context) if changed else {}
     except Exception as error:
         # Our own passes come upon faults of the input. After a plugin's edit, a cycle or a bad perm is its own work.
-        is_ours = type(each).__module__.startswith(f"{__package__}.")
         if isinstance(error, BadInputError) and (is_ours or model.revision == revision):
             raise
         raise PassError(each.name, spec, f"{type(error).__name__}: {error}") from error
     return replace(
         previous, index=previous.index + 1, name=each.name, spec=spec, seconds=seconds, changed=changed, **figures
     )
+
+
+@contextmanager
+def _noticing_assignments(model: Model) -> Iterator[None]:
+    """Lets a plugin write `node.op = ...` and `node.attributes[...] = ...`, edits that no method records."""
+    before = [(node, node.op, node.attributes) for node in model.graph.walk()]
+    for node, _, attributes in before:
+        node.attributes = dict(attributes)  # clones share the old one
+    yield
+    for node, op, old in before:
+        new = node.attributes
+        if node.op == op and new.keys() == old.keys() and all(new[name] is old[name] for name in old):
+            node.attributes = old
+        else:
+            node.set_attributes()
 
 
 def _figures(model: Model, context: Context) -> dict[str, int]:

@@ -51,9 +51,7 @@ def _merge_constants(graph: Graph) -> None:
 def _merge_nodes(graph: Graph) -> None:
     first: dict[Hashable, Node] = {}
     for node in graph:
-        # Only a node that shares its input can have a twin, which spares most nodes the key.
-        source = node.input(0)
-        if source is None or len(source.uses) < 2 or node.subgraphs or not _is_mergeable(node.op):
+        if node.subgraphs or not _is_mergeable(node.op):
             continue
         attributes = tuple((name, _attribute_key(node.attributes[name])) for name in sorted(node.attributes))
         kept = first.setdefault((node.op, node.inputs, attributes, *(bool(out.name) for out in node.outputs)), node)
