@@ -223,7 +223,7 @@ def test_a_subgraph_output_is_declared_as_inferred_when_stale_or_reset(is_reset)
 
 
 def test_names_that_are_not_utf8():
-    data = parse("g (float[2] x) => (float[2] y) { NAME = Neg(x) y = Abs(NAME) }").SerializeToString()
+    data = parse("NAME (float[2] x) => (float[2] y) { [NAME] NAME = Neg(x) y = Abs(NAME) }").SerializeToString()
     original = onnx.ModelProto.FromString(data.replace(b"NAME", b"\xc3\xfb\xd7\xd6"))
     assert_same(original, to_proto(edit(load(original))))
 

@@ -21,7 +21,7 @@ _TENSOR_HOLDERS = {
 def function_key(proto: FunctionProto | NodeProto) -> FunctionKey:
     """What identifies a local function, or the one that a node would call."""
     name = proto.op_type if isinstance(proto, NodeProto) else proto.name
-    return "" if proto.domain in DEFAULT_DOMAINS else proto.domain, name, proto.overload
+    return "" if proto.domain in DEFAULT_DOMAINS else proto.domain, as_text(name), proto.overload
 
 
 def op_name(node: NodeProto, functions: Container[FunctionKey]) -> str:
@@ -58,6 +58,11 @@ def nested_tensors(message: Message) -> Iterator[TensorProto]:
         for field, content in part.ListFields():
             if field.message_type is not None and field.message_type.name in _TENSOR_HOLDERS:
                 pending.extend([content] if isinstance(content, Message) else content)
+
+
+def as_text(field: str | bytes) -> str:
+    """Protobuf hands over a string that is not UTF-8 as bytes."""
+    return field if isinstance(field, str) else field.decode(errors="backslashreplace")
 
 
 def printable(text: str) -> str:

@@ -14,7 +14,15 @@ from onnx import AttributeProto, GraphProto, NodeProto
 from untranspose.errors import BadInputError
 from untranspose.ir import formats, limits, validate
 from untranspose.ir.graph import Attribute, Graph, Model, Node, Value
-from untranspose.ir.protos import DEFAULT_DOMAINS, bulk_allocation, function_key, nested_nodes, op_name, printable
+from untranspose.ir.protos import (
+    DEFAULT_DOMAINS,
+    as_text,
+    bulk_allocation,
+    function_key,
+    nested_nodes,
+    op_name,
+    printable,
+)
 from untranspose.ir.stored import StoredTensor, TensorReader
 from untranspose.ir.tensor import Tensor
 from untranspose.ir.validate import AGAIN
@@ -88,7 +96,7 @@ class Reader:
         was_sorted = graph.is_sorted
         graph.sink.set_inputs(outputs)
         graph.is_sorted = was_sorted
-        _require_weights(graph)
+        _require_weights(graph, scope)
         for info in (*proto.output, *proto.value_info):
             if (value := scope.get(info.name)) is not None and value.declared is None:
                 value.declared = info
@@ -126,7 +134,7 @@ class Reader:
         unlinked: list[tuple[Node, list[str]]] = []
         holders: list[tuple[Node, NodeProto]] = []
         for proto in protos:
-            node = Node(graph, self._op(proto), _text(proto.name))
+            node = Node(graph, self._op(proto), as_text(proto.name))
             node.proto = proto
             names = proto.input[:]
             try:
@@ -167,7 +175,7 @@ class Reader:
         has_subgraphs = False
         kinds = []
         for attribute in proto.attribute[:]:
-            name, kind = attribute.name, attribute.type
+            name, kind = as_text(attribute.name), attribute.type
             kinds.append((name, kind))
             if kind in _PLAIN:
                 attributes[name] = _PLAIN[kind](attribute)
@@ -204,10 +212,10 @@ class Reader:
                 attribute.ClearField("g" if is_single else "graphs")
                 for graph, body in zip(graphs, protos, strict=True):
                     self.read_graph(graph, body, outer, depth)
-                node.set_attributes(**{attribute.name: graphs[0] if is_single else graphs})
+                node.set_attributes(**{as_text(attribute.name): graphs[0] if is_single else graphs})
 
     def _define(self, scope: dict[str, Value], graph: Graph, name: str, producer: Node | None = None) -> Value:
-        value = Value(graph, _text(name), producer)
+        value = Value(graph, as_text(name), producer)
         if name:
             if name in scope:
                 raise BadInputError(f"the value {name!r} is defined twice; give each value a name of its own")
@@ -223,24 +231,20 @@ class Reader:
             limits.require_node_count(self._node_count)
 
 
-def _text(name: str | bytes) -> str:
-    """Protobuf hands over a name that is not UTF-8 as bytes."""
-    return name if isinstance(name, str) else name.decode(errors="backslashreplace")
-
-
 def _find(scope: Mapping[str, Value], name: str, reader: str) -> Value:
     if name not in scope:
         raise BadInputError(f"{reader} {name!r}, which no node, input or initializer defines; {AGAIN}")
     return scope[name]
 
 
-def _require_weights(graph: Graph) -> None:
+def _require_weights(graph: Graph, scope: dict[str, Value]) -> None:
     """Refuse an initializer that lacks data, unless nothing reads it: onnxruntime drops that one, and so do we."""
     for value, tensor in list(graph.initializers.items()):
         if isinstance(tensor, StoredTensor) and not tensor.is_whole:
             if value.uses or value in graph.inputs:
                 raise validate.lacks_data(f"initializer {value.name!r}", tensor)
             del graph.initializers[value]
+            scope.pop(value.name, None)
 
 
 def _keep_side_references(model: Model, scope: Mapping[str, Value]) -> None:

@@ -11,7 +11,7 @@ from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, ValueInfoPr
 
 from untranspose.ir.declarations import DeclarationJudge, declare
 from untranspose.ir.graph import Attribute, Graph, Model, Node, Value
-from untranspose.ir.protos import bulk_allocation, function_key, op_name
+from untranspose.ir.protos import as_text, bulk_allocation, function_key, op_name
 from untranspose.ir.stored import write_inline
 from untranspose.ir.tensor import Tensor
 
@@ -70,7 +70,8 @@ class _Writer:
             self._write_node(node, add_node(), scopes)
         self._write_outputs(graph, out)
         if self.is_edited:
-            out.name = out.name or "graph"
+            if not out.name:
+                out.name = "graph"
             self._write_value_info(graph, scope, out)
             self._write_annotations(graph, scope, out)
 
@@ -151,7 +152,7 @@ class _Writer:
                     write_attribute(content, original, attribute, write_tensor)
                 attribute.name = name
                 if original is not None and original.HasField("doc_string"):
-                    attribute.doc_string = original.doc_string
+                    attribute.doc_string = as_text(original.doc_string)
 
     def _write_op(self, op: str, out: NodeProto) -> None:
         if not out.op_type or op != op_name(out, self.functions):
