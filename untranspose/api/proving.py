@@ -46,7 +46,7 @@ class Proof:
             return []
         from untranspose.verify import VerifyEach
 
-        return [VerifyEach(self.options if self.compares_results else None)]
+        return [VerifyEach(self.options if self.compares_results else None, rewrite.edges)]
 
     def _traced(self, error: ResultsDifferError | PassError, failed: Rewrite) -> UntransposeError:
         from untranspose.verify import find_fault

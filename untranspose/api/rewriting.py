@@ -102,7 +102,11 @@ def _by_input(model: ir.Model, shapes: ShapeMap, flag: str) -> ShapeMap:
     if "" in shapes and len(inputs) != 1:
         names = wording.listed([repr(value.name) for value in inputs])
         raise BadInputError(f"{flag} needs a name before the sizes, as in x:1,3,224,224; the inputs are {names}")
+    # numpy.savez numbers the arrays that it is given without names.
+    known = {f"arr_{position}": value for position, value in enumerate(inputs)} | {
+        value.name: value for value in inputs
+    }
     return {
-        (find_value(name, model.graph.inputs, "input", flag) if name else inputs[0]).name: shape
+        (known.get(name or "arr_0") or find_value(name, model.graph.inputs, "input", flag)).name: shape
         for name, shape in shapes.items()
     }
