@@ -16,12 +16,12 @@ _LONGEST_PAUSE_SECONDS = 30.0
 def progress() -> Iterator[Callable[[str], None]]:
     """Gives the callback that the library tells of each stage."""
     display = _Display()
-    display.start()
     try:
         yield display.tell
     finally:
         display.is_done.set()
-        display.join()
+        if display.is_alive():
+            display.join()
 
 
 class _Display(threading.Thread):
@@ -30,13 +30,15 @@ class _Display(threading.Thread):
     def __init__(self) -> None:
         super().__init__(daemon=True)
         self.is_done = threading.Event()
-        self.stage = "starting"
+        self.stage = ""
         self.started = time.monotonic()
 
     def tell(self, stage: str) -> None:
         from untranspose.ir.protos import printable
 
         self.stage = printable(stage)
+        if self.ident is None:  # not before the first stage, as imports alone can take a while
+            self.start()
 
     def run(self) -> None:
         if not self.is_done.wait(QUIET_SECONDS):

@@ -1,0 +1,68 @@
+import json
+import shlex
+
+import pytest
+
+import untranspose
+
+from support import parse
+
+LAYER_NORM = """
+g (float[1,2,6,5] x) => (float[1,2,4,5] y)
+<float[2,2,2,1] w = {1,2,3,4,5,6,7,8}, float[2] scale = {1,2}> {
+    a = Conv(x, w)
+    b = Transpose<perm=[0,2,3,1]>(a)
+    c = LayerNormalization(b, scale)
+    d = Transpose<perm=[0,3,1,2]>(c)
+    y = Conv(d, w)
+}"""
+
+
+def test_transposes_come_largest_first_with_reasons_in_the_models_names(wrapped):
+    first, second = untranspose.explain(wrapped).transposes
+    assert (first.bytes, second.bytes) == (360, 240)
+    assert "`stem`" in first.reason and "`image`" in first.reason
+    assert "`head`" in second.reason and "`mask`" in second.reason
+
+
+def test_each_edge_has_its_own_flag(wrapped):
+    explanation = untranspose.explain(wrapped)
+    first, second = (explanation.remedies_for(kept)[0] for kept in explanation.transposes)
+    assert (first.flags, first.bytes_saved) == ("--input-layout image:NHWC-to-NCHW", 360)
+    assert (second.flags, second.bytes_saved) == ("--output-layout mask:NHWC-to-NCHW", 240)
+    assert [len(remedy.removes) for remedy in explanation.remedies] == [1, 1, 2]
+
+
+def test_a_remedy_saves_what_it_says(workdir, cli):
+    explanation = untranspose.explain("in.onnx")
+    after = explanation.report.after
+    assert explanation.remedies
+    for remedy in explanation.remedies:
+        assert cli("optimize", "in.onnx", "out.onnx", "--json", "r.json", *shlex.split(remedy.flags)).code == 0
+        figures = json.loads((workdir / "r.json").read_text())["after"]
+        assert figures["bytes_moved"] == after.bytes_moved - remedy.bytes_saved
+        assert figures["transposes"] == after.transposes - len(remedy.removes)
+
+
+def test_flags_that_were_given_are_not_proposed(wrapped):
+    explanation = untranspose.explain(wrapped, input_layout="auto")
+    assert [remedy.flags for remedy in explanation.remedies] == ["--output-layout mask:NHWC-to-NCHW"]
+
+
+@pytest.mark.parametrize(
+    ("text", "flags"),
+    [
+        (LAYER_NORM, "--target npu"),
+        (
+            "g (float[4,2] x, float[3,2] w) => (float[4,3] y) <float[3,2] w = {1,2,3,4,5,6}>"
+            "{ t = Transpose(w) y = com.example.Dense(x, t) }",
+            "--freeze-initializers",
+        ),
+        ("g (float[n,5] x) => (float[5,n] y) { y = Transpose(x) }", "--dim n=1"),
+    ],
+)
+def test_other_flags_are_tried(text, flags):
+    explanation = untranspose.explain(parse(text))
+    remedy = next(remedy for remedy in explanation.remedies if remedy.flags == flags)
+    assert remedy.bytes_saved == explanation.report.after.bytes_moved > 0
+    assert remedy.removes == tuple(kept.output for kept in explanation.transposes)
