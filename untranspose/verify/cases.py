@@ -31,12 +31,12 @@ class Case:
         data = {name: data for name, data in (self.feed or {}).items() if name in names}
         return replace(self.options, test_input_shapes={}, test_data=data)
 
-    def evaluate(self, names: Sequence[str]) -> dict[str, Any]:
+    def evaluate(self, names: Sequence[str], seeded_like: StagedModel | None = None) -> dict[str, Any]:
         """The data of these values of the main graph. Raises RunError."""
         if not names or self.feed is None:
             return {}
         case = self.showing(names)
-        with Session(StagedModel(case.model, self.options.seed), self.options.custom_ops) as session:
+        with Session(StagedModel(case.model, self.options.seed, seeded_like), self.options.custom_ops) as session:
             return dict(zip(names, session.run(case.fitted_options().test_data), strict=True))
 
     def showing(self, names: Sequence[str]) -> Case:

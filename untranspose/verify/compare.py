@@ -40,7 +40,6 @@ class Comparison:
     error: float = 0.0
     relative_error: float = 0.0
     problem: str = ""  # empty if they agree
-    may_be_noise: bool = False  # whether knowing the original's rounding noise could change the verdict
 
 
 def compare(expected: Any, actual: Any, tolerance: Tolerance, nudged: Sequence[Any] | None = None) -> Comparison:
@@ -59,7 +58,7 @@ def compare(expected: Any, actual: Any, tolerance: Tolerance, nudged: Sequence[A
         one = _compare_arrays(array, new[path], tolerance, None if nudged is None else alike)
         if one.problem:
             where = f"in its element {list(path)}, " if path else ""
-            return Comparison(one.error, one.relative_error, where + one.problem, one.may_be_noise)
+            return Comparison(one.error, one.relative_error, where + one.problem)
         error, relative_error = max(error, one.error), max(relative_error, one.relative_error)
     return Comparison(error, relative_error)
 
@@ -134,7 +133,7 @@ def _compare_arrays(old: Array, new: Array, tolerance: Tolerance, nudged: Sequen
     if not wrong.any():
         return Comparison(worst, relative_error)
     problem = _point_at(wrong, np.where(wrong, error, 0), old, new, "are out of tolerance")
-    return Comparison(worst, relative_error, problem, may_be_noise=nudged is None and tolerance.atol is None)
+    return Comparison(worst, relative_error, problem)
 
 
 def _allowed_error(expected: Array, actual: Array, share: float, nudged: Sequence[Array] | None) -> Array:
@@ -155,7 +154,8 @@ def _allowed_error(expected: Array, actual: Array, share: float, nudged: Sequenc
     noise[~(np.isfinite(noise) & ordinary)] = 0
     # A zero is often a clipped value, whose noise does not show in its own neighbourhood.
     noise = np.where((expected == 0) | (actual == 0), noise.max(), _nearby_peak(noise))
-    return np.maximum(allowed, np.minimum(_NOISE_FACTOR * noise, max(_NOISE_CAP, share) * peak + _CANCELLATION))  # type: ignore[no-any-return]
+    cap = max(_NOISE_CAP, share) * peak + _CANCELLATION
+    return np.asarray(np.maximum(allowed, np.minimum(_NOISE_FACTOR * noise, cap)))
 
 
 def _nearby_peak(magnitude: Array) -> Array:

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from onnx import ValueInfoProto
+
 from untranspose import ir
 from untranspose.errors import ResultsDifferError
 from untranspose.ir.check import InvariantError
 from untranspose.passes import PassError, Step
 from untranspose.passes.registry import BUILT_IN
+from untranspose.verify.given import after_edges
+from untranspose.verify.interface import Edge, Port
 from untranspose.verify.options import VerifyOptions
 from untranspose.verify.reference import Reference
 
@@ -14,14 +20,22 @@ from untranspose.verify.reference import Reference
 class VerifyEach:
     """An observer of a pipeline that checks the IR's invariants and, unless `options` is None, the results."""
 
-    def __init__(self, options: VerifyOptions | None, optimized_too: bool = False) -> None:
+    def __init__(self, options: VerifyOptions | None, edges: Sequence[Edge] = (), optimized_too: bool = False) -> None:
+        """`edges` were changed before the pipeline starts; `options` speak of the layouts before that."""
         self._options = options
+        self._edges = edges
         self._optimized_too = optimized_too
         self._reference: Reference | None = None
 
     def __call__(self, step: Step, model: ir.Model) -> None:
         if step.index == 0:
-            self._reference = Reference(model, self._options) if self._options else None
+            if self._options is not None:
+                graph = model.graph
+                ports = {
+                    value.name: Port.of(value.declared or ValueInfoProto(name=value.name), value in graph.initializers)
+                    for value in graph.inputs
+                }
+                self._reference = Reference(model, after_edges(self._options, ports, self._edges))
             return
         if not may_have_changed(step):
             return

@@ -9,6 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from untranspose import ir
 from untranspose.errors import BadInputError, CannotVerifyError, ResultsDifferError, UntransposeError
 from untranspose.passes import Context, Pass, PassError, Pipeline, Plugin, Step, available_passes
@@ -131,7 +133,7 @@ class _Tracer:
     """Checks after each pass, and keeps the last model that was right."""
 
     def __init__(self, start: Case, optimized_too: bool) -> None:
-        self._check = VerifyEach(None if start.feed is None else start.fitted_options(), optimized_too)
+        self._check = VerifyEach(None if start.feed is None else start.fitted_options(), (), optimized_too)
         self.before = start.model
         self.passed = 0
 
@@ -158,10 +160,15 @@ class _Replay:
             model = ir.load(Path(scratch, MODEL))
             options = replace(case.options, test_input_shapes={}, test_data=read_test_data(Path(scratch, INPUTS)))
             only_optimized = isinstance(self.symptom, MismatchError) and self.symptom.only_optimized
-            check = VerifyEach(None if isinstance(self.symptom, PassError) else options, only_optimized)
+            check = VerifyEach(None if isinstance(self.symptom, PassError) else options, (), only_optimized)
+            shapes = {
+                name: np.shape(data)
+                for name, data in case.fitted_options().test_data.items()
+                if isinstance(data, np.ndarray)
+            }
             try:
                 Pipeline((), (self.culprit,)).run(
-                    model, Context(self.context.target, nominal_sizes(model, {})), [check]
+                    model, Context(self.context.target, nominal_sizes(model, shapes)), [check]
                 )
             except UntransposeError as error:
                 return type(error) is type(self.symptom) and type(error.__cause__) is type(self.symptom.__cause__)

@@ -13,7 +13,7 @@ from onnx import TensorProto
 
 from untranspose.errors import BadInputError
 from untranspose.ir.tensor import Array
-from untranspose.verify.interface import Port
+from untranspose.verify.interface import Edge, Port
 from untranspose.verify.options import VerifyOptions
 from untranspose.verify.recipes import is_float
 
@@ -41,6 +41,19 @@ def apply_given(ports: Mapping[str, Port], options: VerifyOptions) -> tuple[dict
     return {name: _resize(port, shapes.get(name), sizes) for name, port in ports.items()}, data
 
 
+def after_edges(options: VerifyOptions, ports: Mapping[str, Port], edges: Sequence[Edge]) -> VerifyOptions:
+    """The options for a model whose inputs already have their new layouts."""
+    to_new = {edge.name: edge.to_new for edge in edges if edge.side == "input"}
+    data = {_find_port(ports, key, "--test-data").name: given for key, given in options.test_data.items()}
+    shapes = {_find_port(ports, key, "--test-input-shape").name: one for key, one in options.test_input_shapes.items()}
+    try:
+        data |= {name: to_new[name](np.asarray(data[name])) for name in to_new if name in data}
+        shapes |= {name: to_new[name](np.broadcast_to(False, shapes[name])).shape for name in to_new if name in shapes}
+    except ValueError as error:
+        raise BadInputError(f"the test inputs do not fit the original's layout ({error}); give them in that") from None
+    return replace(options, test_data=data, test_input_shapes=shapes)
+
+
 def _resize(port: Port, shape: Sequence[int] | None, sizes: Mapping[int | str, int]) -> Port:
     if shape is not None:
         return replace(port, dims=tuple(shape))
@@ -56,6 +69,9 @@ def _find_port(ports: Mapping[str, Port], key: str, flag: str) -> Port:
     # What numpy.savez calls the arrays that it was given without names.
     if (unnamed := re.fullmatch(r"arr_(\d+)", key)) and int(unnamed[1]) < len(required):
         return required[int(unnamed[1])]
+    alike = [port for name, port in ports.items() if name.strip().lower() == key.strip().lower()]
+    if len(alike) == 1:
+        return alike[0]
     close = difflib.get_close_matches(key, ports, 1)
     problem = f"the model has no input {key!r}" if key else "say which input is meant, as in NAME:..."
     advice = f"did you mean {close[0]!r}?" if close else f"its inputs are {[port.name for port in required]}"

@@ -24,7 +24,7 @@ _SQUARES = (224, 256, 128, 64, 32, 28, 384, 512, 640, 299, 112, 96, 48, 160, 192
 _SIZES = (1, 3, 2, 4, 8, 12, 16, 32, 64, 128, 256, 512, 1024, 60, 80, 77, 100, 224, 2048, 3000)
 _SAMPLES = (512, 256, 576, 320, 1024, 1536, 8192, 16000, 16384, 32000, 48000, 65536, 160000, 262144, 480000)
 
-_MOST_ELEMENTS = 2**25
+_MOST_ELEMENTS = 2**23
 _LARGEST = {"samples": 2**20, "batch": 256}
 _LARGEST_OTHER = 4096  # attention grows with the square of a size
 _FEW = 4
@@ -33,8 +33,12 @@ _FEW = 4
 def first_guess(space: InputSpace, run: int, previous: Guess | None) -> Guess:
     """Sizes above 1 that differ from each other, from the fixed ones and from those of the run before."""
     taken = {dim for port in space.ports for dim in port.dims or ()}
-    sizes = []
+    leaders = {number: group[0] for group in _twins(space) if len(group) > _FEW for number in group[1:]}
+    sizes: list[int] = []
     for number, free in enumerate(space.free):
+        if number in leaders:
+            sizes.append(sizes[leaders[number]])
+            continue
         preferred = _FIRST_SIZES[free.role][run % 2]
         old = previous and previous.sizes[number]
         sizes.append(next((size for size in (*preferred, *range(2, 14)) if size not in taken and size != old), 2))
@@ -68,10 +72,8 @@ class _Changes:
         self.space = space
         self.sizes = sizes
         self.roles = [free.role for free in space.free]
-        patterns = [tuple(dim if isinstance(dim, int) else None for dim in port.dims or ()) for port in space.ports]
-        # Sizes that are probably one: the same axis of inputs that are declared alike, such as a decoder's caches.
-        self.twins = _groups([(free.ordinal, patterns[free.input]) for free in space.free])
-        self.movable = _with_singles([*_groups(sizes), *self.twins], len(sizes))
+        self.twins = _twins(space)
+        self.movable = _with_singles([*self.twins, *_groups(sizes)], len(sizes))
         inner = ([number for number in axes.values() if self.roles[number] != "batch"] for axes in space.free_of)
         self.pairs = list(dict.fromkeys(pair for numbers in inner for pair in list(itertools.pairwise(numbers))[::-1]))
 
@@ -81,12 +83,14 @@ class _Changes:
         yield from self._ties(batches)
         yield from self._sides(_LIKELY_PAIRS)
         yield from self._each(_SAMPLES, only="samples")
-        yield from ({number: old} for guess in accepted for number, old in enumerate(guess.sizes))
-        yield from self._each([*self.sizes, *hints[: 2 * _FEW]])
+        for guess in accepted:
+            yield {number: old for number, old in enumerate(guess.sizes) if number not in batches}
+            yield from ({number: guess.sizes[number] for number in group} for group in self.movable)
+        yield from self._each([*hints[: 2 * _FEW], *(2 * hint for hint in hints[:_FEW]), *self.sizes])
         yield from self._each(map(sum, itertools.combinations(dict.fromkeys([*self.sizes, 1]), 2)))
         yield dict.fromkeys(batches, 1)
         yield from self._sides([*_OTHER_PAIRS, *((side, side) for side in _SQUARES)])
-        yield from self._each([*fixed, *hints, *_SIZES, *(2 * hint for hint in hints)])
+        yield from self._each([*fixed, *hints, *_SIZES])
         yield from (dict.fromkeys(range(len(self.sizes)), size) for size in _SIZES[: 2 * _FEW])
 
     def _ties(self, batches: list[int]) -> Iterator[Change]:
@@ -108,6 +112,12 @@ class _Changes:
             for old in itertools.islice(olds, _FEW):
                 pairs = [pair for pair in self.pairs if (self.sizes[pair[0]], self.sizes[pair[1]]) == old]
                 yield {number: size for pair in pairs for number, size in zip(pair, (height, width), strict=True)}
+
+
+def _twins(space: InputSpace) -> list[list[int]]:
+    """Sizes that are probably one: the same axis of inputs that are declared alike, such as a decoder's caches."""
+    patterns = [tuple(dim if isinstance(dim, int) else None for dim in port.dims or ()) for port in space.ports]
+    return _groups([(free.ordinal, patterns[free.input]) for free in space.free])
 
 
 def _groups(keys: Sequence[Hashable]) -> list[list[int]]:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from untranspose.ir import Node, Value
 from untranspose.verify.cases import Case, key_of, values_by_name
 from untranspose.verify.reference import MismatchError, Reference
+from untranspose.verify.stepwise import redefined
 
 _AT_ONCE = 128  # values, all of which are held in memory
 
@@ -21,8 +21,7 @@ class Difference(NamedTuple):
 def first_difference(before: Case, after: Case) -> Difference | None:
     """A name stands for the same data before and after a pass, so values are compared by name, in running order."""
     old, new = values_by_name(before.model.graph), values_by_name(after.model.graph)
-    suspects = [name for name, value in new.items() if name in old and _is_redefined(old[name], value)]
-    found = _first_of(suspects, before, after)
+    found = _first_of(redefined(old, new), before, after)
     if found is None:
         return None
     holder, twin = old[found.value].producer, new[found.value].producer
@@ -30,19 +29,6 @@ def first_difference(before: Case, after: Case) -> Difference | None:
         inner = first_difference(before.opened(key_of(holder), branch), after.opened(key_of(twin), branch))
         return inner._replace(outer_value=found.value) if inner else found
     return found
-
-
-def _is_redefined(old: Value, new: Value) -> bool:
-    """Whether a difference can start here. One that is computed as before can only pass another on."""
-    if old.producer is None or new.producer is None:
-        return (
-            old.graph.initializers.get(old) is not new.graph.initializers.get(new) or old.producer is not new.producer
-        )
-    return bool(new.producer.subgraphs) or _definition(old.producer, old) != _definition(new.producer, new)
-
-
-def _definition(node: Node, output: Value) -> tuple[object, ...]:
-    return node.op, node.attributes, [value and value.name for value in node.inputs], node.outputs.index(output)
 
 
 def _first_of(names: Sequence[str], before: Case, after: Case) -> Difference | None:

@@ -54,7 +54,7 @@ def parse_test_shapes(
     for text in [given] if isinstance(given, str) else given or ():
         name, _, sizes = text.rpartition(":")
         parts = re.split(r"\s*[,xX×]\s*|\s+", sizes) if (sizes := sizes.strip("[](), \t\r\n")) else []
-        if not all(part.isdecimal() for part in parts):
+        if not all(re.fullmatch("[0-9]{1,19}", part) for part in parts):
             raise BadInputError(f"{flag} {text!r} is not a name and sizes; write it like x:1,3,224,224")
         shape = tuple(map(int, parts))
         if shapes.setdefault(name.strip(), shape) != shape:

@@ -79,7 +79,8 @@ def constant(value: float) -> Recipe:
 def vary(default: Array, rng: Generator) -> Array:
     """Other values for a weight that may be overridden, as plausible as its own. Integers may be shapes, and stay."""
     if default.dtype.kind == "f" and default.size > _FEW:
-        return np.asarray(default * (0.5 + rng.random(default.shape, np.float32) / 2), default.dtype)
+        factors = 0.5 + rng.random(default.shape, np.float32) / 2
+        return np.asarray(default * factors if default.any() else factors, default.dtype)
     if default.dtype.kind == "f":  # the 1s may be a Resize's scales
         return np.asarray(np.where(default == 1, default, default * 1.5 + (default == 0) / 4), default.dtype)
     return np.roll(default, 1) if default.dtype.itemsize == 1 else default

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from untranspose import ir
 from untranspose.errors import CannotVerifyError, ResultsDifferError
+from untranspose.verify.cases import Case
 from untranspose.verify.compare import Comparison, Tolerance, compare, weakness
 from untranspose.verify.inputs import InputSpace
 from untranspose.verify.interface import Edge, Interface, check_interfaces
@@ -19,10 +21,12 @@ from untranspose.verify.result import OutputCheck, Verification
 from untranspose.verify.search import Trial, find_trials
 from untranspose.verify.session import Feed, RunError, Session
 from untranspose.verify.staging import Source, StagedModel
+from untranspose.verify.stepwise import agree_stepwise
 
 Progress = Callable[[str], None]
 
 _NUDGES = 3
+_UNSTABLE = 5e-4  # noise, as a share of the peak, beyond which the tolerance no longer follows it
 
 
 class MismatchError(ResultsDifferError):
@@ -64,8 +68,8 @@ class Reference:
         self.options = options or VerifyOptions()
         self._edges = edges
         self._progress = progress or (lambda stage: None)
-        # Loading refuses a bad file, and a clone keeps the caller's later edits out.
-        self._graph: ir.Model | None = ir.clone(original) if isinstance(original, ir.Model) else ir.load(original)
+        self._source = ir.clone(original) if isinstance(original, ir.Model) else original  # safe from later edits
+        self._graph: ir.Model | None = _as_graph(self._source)  # until the inputs are found
         self._original = StagedModel(original, self.options.seed)
         self._tolerance = Tolerance(self.options.rtol, self.options.atol, self._original.float_types)
         self._trials: list[Trial] = []
@@ -74,8 +78,7 @@ class Reference:
 
     def check(self, candidate: Source, optimized_too: bool = True) -> Verification:
         """Compare `candidate`, and unless told otherwise see that it runs with onnxruntime's optimizations on."""
-        if not isinstance(candidate, ir.Model):
-            ir.load(candidate)  # a file that cannot be read is bad input, not a difference
+        _as_graph(candidate)  # a file that cannot be read is bad input, not a difference
         staged = StagedModel(candidate, like=self._original)
         interface = staged.interface.before(self._edges)
         warnings = check_interfaces(self._original.interface, interface)
@@ -83,8 +86,11 @@ class Reference:
 
         self._progress("running the new model")
         feeds = [self._to_new(trial.feed) for trial in self._trials]
-        results = self._run(staged, feeds)
-        comparisons = [self._compare(run, outputs, feeds[run]) for run, outputs in enumerate(results)]
+        comparisons = []
+        for run, results in enumerate(self._run(staged, feeds)):
+            compared, doubts = self._compare(run, results, candidate)
+            comparisons.append(compared)
+            warnings += doubts
         if optimized_too:
             self._progress("running it with onnxruntime's optimizations on")
             warnings += self._check_optimized(staged, feeds)
@@ -92,7 +98,9 @@ class Reference:
             OutputCheck(port.name, max(one.error for one in runs), max(one.relative_error for one in runs))
             for port, runs in zip(interface.outputs, zip(*comparisons, strict=True), strict=True)
         )
-        return Verification(tuple(outputs), tuple(map(self._shapes, self._trials)), (*self._warnings, *warnings))
+        return Verification(
+            tuple(outputs), tuple(map(self._shapes, self._trials)), tuple(dict.fromkeys([*self._warnings, *warnings]))
+        )
 
     def first_feed(self) -> Feed:
         """Inputs that the original accepts."""
@@ -146,21 +154,49 @@ class Reference:
             raise error from None
         return []
 
-    def _compare(self, run: int, outputs: Sequence[Any], feed: Feed) -> list[Comparison]:
-        trial, comparisons = self._trials[run], []
+    def _compare(self, run: int, outputs: Sequence[Any], candidate: Source) -> tuple[list[Comparison], list[str]]:
+        """How each output compares in one run, and warnings."""
+        trial, ports = self._trials[run], self._original.interface.outputs
         edges = {edge.name: edge for edge in self._edges if edge.side == "output"}
-        for position, port in enumerate(self._original.interface.outputs):
-            expected, actual = trial.outputs[position], outputs[position]
+        comparisons = []
+        warnings: list[str] = []
+        for position, (port, expected, actual) in enumerate(zip(ports, trial.outputs, outputs, strict=True)):
             if port.name in edges:
                 with suppress(ValueError):  # a wrong shape, which the comparison reports
                     actual = edges[port.name].to_old(actual)
             comparison = compare(expected, actual, self._tolerance)
-            if comparison.may_be_noise:
-                comparison = compare(expected, actual, self._tolerance, [one[position] for one in self._noise(run)])
+            if comparison.problem and self.options.atol is None:
+                nudged = [results[position] for results in self._noise(run)]
+                comparison = compare(expected, actual, self._tolerance, nudged)
+                if (
+                    comparison.problem
+                    and self._is_unstable(expected, nudged)
+                    and (warnings or self._agrees_stepwise(run, candidate))
+                ):
+                    comparison = replace(comparison, problem="")
+                    warnings.append(
+                        f"output {port.name!r} differs, but so does the original's when its inputs move by one "
+                        "rounding step; the models were compared piece by piece instead, and every piece agrees"
+                    )
             if comparison.problem:
-                raise MismatchError(comparison.problem, feed, port.name)
+                raise MismatchError(comparison.problem, self._to_new(trial.feed), port.name)
             comparisons.append(comparison)
-        return comparisons
+        return comparisons, warnings
+
+    def _is_unstable(self, expected: Any, nudged: Sequence[Any]) -> bool:
+        """Whether the original would fail a comparison with itself, or nearly so."""
+        comparisons = [compare(expected, other, self._tolerance, nudged) for other in nudged]
+        return any(one.problem or one.relative_error > _UNSTABLE for one in comparisons)
+
+    def _agrees_stepwise(self, run: int, candidate: Source) -> bool:
+        self._progress("comparing piece by piece")
+        feed = self._trials[run].feed
+        old = Case(_as_graph(self._source), feed, self.options)
+        new = Case(_as_graph(candidate), self._to_new(feed), self.options)
+        try:
+            return agree_stepwise(old, new, self._original, self._tolerance, self._edges)
+        except RunError:
+            return False
 
     def _noise(self, run: int) -> list[list[Any]]:
         if run not in self._nudged:
@@ -177,6 +213,10 @@ class Reference:
         ports = self._original.interface.inputs.values()
         arrays = ((port.name, trial.feed.get(port.name)) for port in ports if not port.has_default)
         return {name: data.shape for name, data in arrays if isinstance(data, np.ndarray)}
+
+
+def _as_graph(source: Source) -> ir.Model:
+    return source if isinstance(source, ir.Model) else ir.load(source)
 
 
 def run_nudged(session: Session, feed: Feed) -> list[list[Any]]:

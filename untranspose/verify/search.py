@@ -23,6 +23,7 @@ from untranspose.verify.session import Feed, RunError, Session
 
 # Runs and seconds for the first set of inputs, and for each further one, which can fall back on the first's sizes.
 _FIRST_BUDGET, _LATER_BUDGET = (1000, 60), (150, 10)
+_GLANCE = (3, 10)  # at each rank, for inputs that declare none
 _TRIES_FOR_BETTER_VALUES = 6
 _SHAPES_SHOWN = 6
 _BLAMES_VALUES = re.compile(r"ind(ex|ices)|out of (data )?(bounds|range)|zero")
@@ -43,21 +44,24 @@ class _Failure(NamedTuple):
     @property
     def kind(self) -> tuple[int, str]:
         """Where it failed and in what words. A node that has a new complaint got past its old one."""
-        return self.reached, re.sub(r"[\d,]+", "", self.error.cause)
+        return self.reached, re.sub(r"(?<!xis )\d+|,", "", self.error.cause)
 
 
 def find_trials(space: InputSpace, session: Session) -> tuple[list[Trial], list[str]]:
     """A run for each setting and at least two, of different sizes where the model allows; and warnings."""
     dead_ends = []
-    for rank in RANKS if any(port.dims is None for port in space.declared) else RANKS[:1]:
+    attempts = [(RANKS[0], _FIRST_BUDGET)]
+    if any(port.dims is None for port in space.declared):
+        attempts = [(rank, budget) for budget in (_GLANCE, _LATER_BUDGET) for rank in RANKS]
+    for rank, budget in attempts:
         space.assume_rank(rank)
-        search = _Search(space, session)
+        search = _Search(space, session, budget)
         search.run_all()
         if search.trials:
             return search.trials, search.warnings
         dead_ends += [(failure, space.shapes(failure.guess)) for failure in search.furthest]
     failure, shapes = max(dead_ends, key=lambda dead_end: dead_end[0].reached)
-    tried = [f"{port.name!r} {list(shape)}" for port, shape in zip(space.ports, shapes, strict=True)]
+    tried = [f"{port.name!r} {list(shape)}" for port, shape in zip(space.declared, shapes, strict=True)]
     shown = ", ".join(tried[:_SHAPES_SHOWN] + ["..."] * (len(tried) > _SHAPES_SHOWN))
     inputs = f"any inputs tried, such as {shown}" if tried else "its inputs"
     raise CannotVerifyError(
@@ -69,7 +73,8 @@ def find_trials(space: InputSpace, session: Session) -> tuple[list[Trial], list[
 
 
 class _Search:
-    def __init__(self, space: InputSpace, session: Session) -> None:
+    def __init__(self, space: InputSpace, session: Session, budget: tuple[int, int]) -> None:
+        self.budget = budget
         self.space = space
         self.session = session
         self.trials: list[Trial] = []
@@ -118,7 +123,7 @@ class _Search:
 
     def _find(self) -> tuple[Guess, Trial] | None:
         """Depth first along the changes that get further, then from those that did no harm."""
-        tries, seconds = _LATER_BUDGET if self._run else _FIRST_BUDGET
+        tries, seconds = _LATER_BUDGET if self._run else self.budget
         deadline = time.monotonic() + seconds
         used = {guess.sizes for guess in self._accepted if guess.sizes}
         tried: set[Guess] = set()
