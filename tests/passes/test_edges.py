@@ -98,6 +98,23 @@ def test_a_layout_without_a_name_takes_all_of_its_rank_and_a_name_goes_first():
     assert shapes(after.graph.output) == {"out:0": ["N", 3, 4, 5], "z": ["N", 4, 5, 3]}
 
 
+def test_inputs_that_meet_in_a_concat_change_one_after_the_other():
+    text = "g (float[N,16,H,W] a, float[N,8,H,W] b) => (float[N,24,H,W] y) { y = Concat<axis=1>(a, b) }"
+    _, after = changed(parse(text), ["NCHW-to-NCHW8c"], ["NCHW-to-NCHW8c"], passes=None)
+    assert shapes(after.graph.output) == {"y": ["N", 3, "H", "W", 8]}
+
+
+def test_an_input_with_a_dynamic_number_of_blocks_is_refused():
+    with pytest.raises(BadInputError, match="number of blocks is dynamic"):
+        change_edges(load(relu("1,K,4,4,8")), Context(), ["NCHW8c-to-NCHW"])
+
+
+def test_nominal_sizes_follow_their_axes():
+    context = Context(sizes={"x[0]": 7, "x[1]": 9})
+    change_edges(load(relu("?,?")), context, ["HW-to-WH"])
+    assert context.sizes == {"x[0]": 9, "x[1]": 7}
+
+
 def test_a_layout_that_moves_nothing_is_no_change():
     assert changed(relu("1,2,3,4,8"), ["NCHW8c-to-NCHW8c"], ["order=0,1,2,3,4"]) == ([], relu("1,2,3,4,8"))
 
@@ -158,6 +175,12 @@ def pinned(input_shapes=None, **dims):
 def test_pinned_sizes_reach_other_inputs_and_the_outputs():
     assert pinned({"x": (2, 3, 4, 5)}) == {"x": [2, 3, 4, 5], "v": [2, "K"], "y": [2, 60], "z": [2, 2]}
     assert pinned(batch=1) == {"x": [1, 3, "H", None], "v": [1, "K"], "y": [1, "flat"], "z": [1, 2]}
+
+
+def test_an_input_that_is_an_output_too_is_pinned_on_both_sides():
+    model = load(parse("g (float[N,3] x) => (float[N,3] x) {}"))
+    pin_sizes(model, {}, {"N": 2})
+    assert shapes(to_proto(model).graph.output) == {"x": [2, 3]}
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from untranspose.errors import BadInputError
-from untranspose.ir.sizes import Shape, exact_div
+from untranspose.ir.sizes import Shape, evaluate, exact_div
+from untranspose.ir.tensor import Array
 from untranspose.layout.dim_order import contiguous, dense_order, is_dim_order
 
 FORMS = "NHWC-to-NCHW, NCHW-to-NCHW8c, order=0,2,3,1, strides=60,1,15,3 or auto"
@@ -63,6 +66,33 @@ Move = Permute | SplitAxis | MergeAxes
 
 def undo(moves: Sequence[Move]) -> list[Move]:
     return [move.inverse() for move in reversed(moves)]
+
+
+def numpy_line(shape: Shape, moves: Sequence[Move]) -> str:
+    """Python that does `moves` to an array `x` of `shape`."""
+    line, sizes = "x", [str(size) if isinstance(size, int) else f"x.shape[{axis}]" for axis, size in enumerate(shape)]
+    for move in moves:
+        if isinstance(move, Permute):
+            sizes = [sizes[axis] for axis in move.order]
+            line += f".transpose({', '.join(map(str, move.order))})"
+            continue
+        size, block = sizes[move.axis], move.block
+        if isinstance(move, SplitAxis):
+            blocks = str(int(size) // block) if size.isdigit() else f"{size} // {block}"
+            sizes[move.axis : move.axis + 1] = [blocks, str(block)]
+        else:
+            sizes[move.axis : move.axis + 2] = [str(int(size) * block) if size.isdigit() else f"{size} * {block}"]
+        line += f".reshape({', '.join(sizes)})"
+    return f"np.ascontiguousarray({line})"
+
+
+def converted(array: Array, moves: Sequence[Move]) -> Array:
+    for move in moves:
+        if isinstance(move, Permute):
+            array = array.transpose(move.order)
+        else:
+            array = array.reshape([evaluate(size, {}, 0) for size in move.apply(array.shape)])
+    return np.ascontiguousarray(array)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal
 
-import numpy as np
 from onnx import TensorShapeProto
 
 from untranspose import layout
@@ -21,9 +20,18 @@ from untranspose.ir.sizes import Shape, Size, evaluate, symbols, unknown
 from untranspose.ir.tensor import Array
 from untranspose.layout.dim_order import contiguous, strides_of
 from untranspose.passes.base import Context
-from untranspose.passes.conversion import LayoutRequest, MergeAxes, Move, Permute, SplitAxis, read_request, undo
-from untranspose.passes.interface import declared_tensor, fed_inputs, find_value, refresh_inputs
-from untranspose.shapes import SizeWriter, infer_shapes
+from untranspose.passes.conversion import (
+    LayoutRequest,
+    MergeAxes,
+    Move,
+    Permute,
+    converted,
+    numpy_line,
+    read_request,
+    undo,
+)
+from untranspose.passes.interface import declared_tensor, fed_inputs, find_input, find_value
+from untranspose.shapes import SizeWriter, declared_shape, infer_shapes
 
 Side = Literal["input", "output"]
 
@@ -44,10 +52,10 @@ class EdgeChange:
     moves: tuple[Move, ...]
 
     def to_new(self, array: Array) -> Array:
-        return _converted(array, self.moves)
+        return converted(array, self.moves)
 
     def to_old(self, array: Array) -> Array:
-        return _converted(array, undo(self.moves))
+        return converted(array, undo(self.moves))
 
 
 def change_edges(
@@ -57,10 +65,7 @@ def change_edges(
     if not input_layouts and not output_layouts:
         return []
     infer_shapes(model)
-    requests = [
-        *_assign("input", fed_inputs(model), input_layouts),
-        *_assign("output", model.graph.outputs, output_layouts),
-    ]
+    requests = [*_assign("input", model, input_layouts), *_assign("output", model, output_layouts)]
     # Everything that can be refused is refused before the first edit.
     changes = [(value, _plan(side, value, request)) for side, value, request in requests if request.rank]
     changes = [(value, change) for value, change in changes if change.moves]
@@ -83,13 +88,15 @@ def change_edges(
     return [change for _, change in changes]
 
 
-def _assign(side: Side, values: Sequence[Value], texts: Sequence[str]) -> Iterator[tuple[Side, Value, LayoutRequest]]:
+def _assign(side: Side, model: Model, texts: Sequence[str]) -> Iterator[tuple[Side, Value, LayoutRequest]]:
     """The request for each value: one with its name goes before one for its rank, and that before a plain `auto`."""
+    values = fed_inputs(model) if side == "input" else model.graph.outputs
     matches: dict[Value, list[LayoutRequest]] = {value: [] for value in values}
     for text in texts:
         request = read_request(f"--{side}-layout", text)
         if request.name.strip():
-            found = [find_value(request.name, values, side, request.flag)]
+            name, flag = request.name, request.flag
+            found = [find_input(name, model, flag) if side == "input" else find_value(name, values, side, flag)]
         elif not (found := [value for value in matches if _takes(request, value)]):
             ranks = ", ".join(f"{value.name!r} has {_rank_text(value)}" for value in values[:8])
             raise BadInputError(f"{request.flag}: no {side} has rank {request.rank or '2 or more'} ({ranks})")
@@ -101,15 +108,17 @@ def _assign(side: Side, values: Sequence[Value], texts: Sequence[str]) -> Iterat
         for other in best[1:]:
             if (other.moves, other.strides) != (best[0].moves, best[0].strides):
                 raise BadInputError(f"{best[0].flag} and {other.flag} both apply to {value.name!r}; give one")
-        if best and value.is_output and value in value.graph.inputs:
-            raise BadInputError(f"{best[0].flag}: {value.name!r} is both an input and an output; name the others")
-        if best and (_shape_of(value) is None or len(_shape_of(value) or ()) != (best[0].rank or _rank(value))):
-            advice = (
-                "give the input's shape with --input-shape" if _shape_of(value) is None else "give one of that rank"
-            )
-            raise BadInputError(f"{best[0].flag}: the {side} {value.name!r} has {_rank_text(value)}; {advice}")
         if best:
+            _require_fit(side, value, best[0])
             yield side, value, best[0]
+
+
+def _require_fit(side: Side, value: Value, request: LayoutRequest) -> None:
+    if value.is_output and value in value.graph.inputs:
+        raise BadInputError(f"{request.flag}: {value.name!r} is both an input and an output; name the others")
+    if _shape_of(value) is None or request.rank not in (None, _rank(value)):
+        advice = "give shapes with --input-shape" if _shape_of(value) is None else "give a layout of that rank"
+        raise BadInputError(f"{request.flag}: the {side} {value.name!r} has {_rank_text(value)}; {advice}")
 
 
 def _takes(request: LayoutRequest, value: Value) -> bool:
@@ -155,12 +164,15 @@ def _plan(side: Side, value: Value, request: LayoutRequest) -> EdgeChange:
     try:
         moves = request.moves_for(shape)
         shapes = _shapes_along(shape, moves)
+        for before, move in zip(shapes, moves, strict=False):
+            if side == "input" and isinstance(move, MergeAxes) and not isinstance(before[move.axis], int):
+                raise ValueError("its number of blocks is dynamic; pin it with --dim or --input-shape")
     except ValueError as error:
         raise BadInputError(f"{request.flag} does not fit the {side} {value.name!r} {_text(shape)}: {error}") from None
     permutes = [(before, move.order) for before, move in zip(shapes, moves, strict=False) if isinstance(move, Permute)]
     axes, order = permutes[-1] if permutes else (shapes[-1], contiguous(len(shapes[-1])))
     strides = strides_of(axes, order)
-    line = _numpy_line(shape, moves)
+    line = numpy_line(shape, moves)
     return EdgeChange(value.name, side, _plain(shapes[-1]), order, _plain(strides), line, tuple(moves))
 
 
@@ -172,32 +184,6 @@ def _text(shape: Shape) -> str:
     return f"[{','.join(map(str, shape))}]"
 
 
-def _numpy_line(shape: Shape, moves: Sequence[Move]) -> str:
-    line, sizes = "x", [str(size) if isinstance(size, int) else f"x.shape[{axis}]" for axis, size in enumerate(shape)]
-    for move in moves:
-        if isinstance(move, Permute):
-            sizes = [sizes[axis] for axis in move.order]
-            line += f".transpose({', '.join(map(str, move.order))})"
-            continue
-        size, block = sizes[move.axis], move.block
-        if isinstance(move, SplitAxis):
-            blocks = str(int(size) // block) if size.isdigit() else f"{size} // {block}"
-            sizes[move.axis : move.axis + 1] = [blocks, str(block)]
-        else:
-            sizes[move.axis : move.axis + 2] = [str(int(size) * block) if size.isdigit() else f"{size} * {block}"]
-        line += f".reshape({', '.join(sizes)})"
-    return f"np.ascontiguousarray({line})"
-
-
-def _converted(array: Array, moves: Sequence[Move]) -> Array:
-    for move in moves:
-        if isinstance(move, Permute):
-            array = array.transpose(move.order)
-        else:
-            array = array.reshape([evaluate(size, {}, 0) for size in move.apply(array.shape)])
-    return np.ascontiguousarray(array)
-
-
 def _apply(model: Model, context: Context, changes: Sequence[tuple[Value, EdgeChange]]) -> None:
     for value, change in changes:
         (_change_input if change.side == "input" else _change_output)(value, change.moves, context)
@@ -207,7 +193,7 @@ def _apply(model: Model, context: Context, changes: Sequence[tuple[Value, EdgeCh
 def _change_input(value: Value, moves: Sequence[Move], context: Context) -> None:
     expected, readers = _shapes_along(value.shape or (), moves)[-1], list(value.uses)
     _redeclare(value, moves)
-    refresh_inputs(value.graph.model)
+    value.shape = declared_shape(value)  # inference has to wait until its readers get the old layout again
     # A size without a name is called after its axis, which has moved.
     renamed = zip(expected, value.shape or (), strict=True)
     sizes = {name: evaluate(old, context.sizes, 1) for old, new in renamed for name in symbols(new) if old != new}

@@ -9,7 +9,6 @@ from onnx import TypeProto
 
 from untranspose.errors import BadInputError
 from untranspose.ir import Model, Value
-from untranspose.shapes import infer_shapes
 
 
 def fed_inputs(model: Model) -> list[Value]:
@@ -41,14 +40,15 @@ def find_value(typed: str, values: Sequence[Value], kind: str, flag: str) -> Val
     return value
 
 
+def find_input(typed: str, model: Model, flag: str) -> Value:
+    fed = fed_inputs(model)
+    if any(value.name == typed and value not in fed for value in model.graph.inputs):
+        raise BadInputError(f"{flag}: {typed!r} is a stored weight, whose shape cannot change; name another input")
+    return find_value(typed, fed, "input", flag)
+
+
 def declared_tensor(value: Value) -> TypeProto.Tensor | None:
     """What the model declares of an input or output, if that is a tensor."""
     if value.declared is None or not value.declared.type.HasField("tensor_type"):
         return None
     return value.declared.type.tensor_type
-
-
-def refresh_inputs(model: Model) -> None:
-    """Have inference start again from the declared inputs."""
-    model.graph.sink.touch()  # a declaration is no node, so its edit would go unseen
-    infer_shapes(model)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 
@@ -10,7 +11,7 @@ from onnx import TensorShapeProto
 from untranspose.errors import BadInputError
 from untranspose.ir import Model, Node, Value
 from untranspose.ir.sizes import Shape, Size, symbols
-from untranspose.passes.interface import declared_tensor, fed_inputs, find_name, find_value, refresh_inputs
+from untranspose.passes.interface import declared_tensor, fed_inputs, find_input, find_name
 from untranspose.shapes import contents_of, infer_shapes
 
 _BROADCASTING = frozenset(
@@ -33,15 +34,16 @@ def pin_sizes(model: Model, input_shapes: Mapping[str, Sequence[int]], dims: Map
     shapes: dict[Value, Shape] = {}
     for typed, shape in input_shapes.items():
         flag = f"--input-shape {typed}:{','.join(map(str, shape))}"
-        value = find_value(typed, inputs, "input", flag)
+        value = find_input(typed, model, flag)
         pinned.bind_shape(value, shape, flag)
         shapes[value] = tuple(shape)
 
     known_misfits = {node for node in model.graph if _is_misfit(node)}
     for value in inputs:
         _declare(value, shapes.get(value, value.shape and tuple(map(pinned.apply, value.shape))), {})
+    model.graph.sink.touch()  # a declaration is no node, so its edit would go unseen
     try:
-        refresh_inputs(model)
+        infer_shapes(model)
     except BadInputError as error:
         raise _contradiction(str(error).rpartition(";")[0]) from None
     for node in model.graph:  # not its subgraphs: a branch that these sizes do not fit may never be taken
@@ -50,6 +52,13 @@ def pin_sizes(model: Model, input_shapes: Mapping[str, Sequence[int]], dims: Map
             raise _contradiction(f"{node.op} {node.label!r} cannot take {operands}")
     for value in model.graph.outputs:
         _declare(value, value.shape, pinned.sizes)
+    # An input that is also an output is declared a second time, in a message that clones share.
+    handed_on = {value.name: value.declared for value in inputs if value.is_output and value.declared}
+    if handed_on:
+        model.graph.proto = copy.deepcopy(model.graph.proto)
+        for output in model.graph.proto.output:
+            if output.name in handed_on:
+                output.type.CopyFrom(handed_on[output.name].type)
 
 
 class _Bindings:
