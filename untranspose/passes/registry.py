@@ -9,7 +9,10 @@ from untranspose.errors import BadInputError
 from untranspose.passes.base import Pass
 from untranspose.passes.fold_constants import FoldConstants
 from untranspose.passes.fold_flattenable import FoldFlattenable
+from untranspose.passes.fold_shapes import FoldShapes
 from untranspose.passes.fold_upsampling import FoldUpsampling
+from untranspose.passes.infer_concat_shapes import InferConcatShapes
+from untranspose.passes.inline_functions import InlineFunctions
 from untranspose.passes.limit_rank import LimitRank
 from untranspose.passes.manager import Pipeline
 from untranspose.passes.merge_duplicates import MergeDuplicates
@@ -22,13 +25,13 @@ from untranspose.passes.spec import Entry, canonical, choose, configure, read_sp
 
 # In the order in which they run. Plugins' passes follow.
 BUILT_IN: tuple[type[Pass], ...] = (
-    # InlineFunctions,
-    # FoldShapes,
+    InlineFunctions,
+    FoldShapes,
     RemoveDead,
     RemoveNoOps,
     MergeDuplicates,
     FoldConstants,
-    # InferConcatShapes,
+    InferConcatShapes,
     FoldUpsampling,
     NormalizePermutations,
     RemoveUnitDims,
