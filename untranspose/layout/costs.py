@@ -131,12 +131,13 @@ class Pricing:
 
         roles = runs(lambda label: label in axes.along)
         extra = counts[-1] * axes.surcharge + count * axes.strided * any(role for role, _ in roles[1:])
+        loop = 0.0
         if axes.loop == "broadcast":
-            extra += costs.broadcast_run * count / runs(signature.kind.__getitem__)[0][1]
+            loop = costs.broadcast_run * count / runs(signature.kind.__getitem__)[0][1]
         elif axes.loop == "copy":
             run = math.prod(length for _, length in roles[: 1 + (not roles[0][0])])
-            extra += costs.copy_run * counts[-1] / run
+            loop = costs.copy_run * counts[-1] / run
         elif axes.loop == "reduce":
             stretches = sum(bool(role) for role, _ in roles)
-            extra += costs.reduce_run * count / roles[0][1] + count * (2 if stretches > 1 else 0.5 * (not roles[0][0]))
-        return extra
+            loop = costs.reduce_run * count / roles[0][1] + count * (2 if stretches > 1 else 0.5 * (not roles[0][0]))
+        return extra + max(loop - costs.overlooked * count, 0)

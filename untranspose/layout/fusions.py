@@ -6,11 +6,12 @@ from collections.abc import Iterator
 
 from untranspose.ir import Model, Node, Value
 from untranspose.layout.rules import ELEMENTWISE
-from untranspose.layout.views import MEASURES
+from untranspose.layout.views import MEASURES, VIEWS
 
 _ACTIVATIONS = (ELEMENTWISE | {"Clip", "BatchNormalization"}) - {"Cast"}
 _FUSING = _ACTIVATIONS | {"Conv", "ConvTranspose", "Gemm", "MatMul", "LayerNormalization"}
 _AROUND_SOFTMAX = frozenset({"Add", "Cast", "Div", "Mul", "Where"})
+_AFFINE = frozenset({"Add", "BatchNormalization", "Div", "Mul", "Sub"})
 _LONGEST = 8  # nodes in a row within one pattern
 
 
@@ -45,6 +46,29 @@ def _sources(value: Value) -> Iterator[Value]:
         if node is None or node.op not in _ACTIVATIONS or len(inputs := _variable_inputs(node)) != 1:
             return
         yield (value := inputs[0])
+
+
+def folds_into_conv(node: Node) -> bool:
+    """Whether `node` scales or shifts the result of a Conv by constants, which runtimes fold into its weights."""
+    for _ in range(_LONGEST):
+        inputs = _variable_inputs(node)
+        if not inputs or not (node.op in VIEWS or (node.op in _AFFINE and len(inputs) == 1)):
+            return False
+        if inputs[0].producer is None or len(inputs[0].uses) > 1:
+            return False
+        node = inputs[0].producer
+        if node.op == "Conv":
+            return True
+    return False
+
+
+def attention_operands(model: Model) -> set[Value]:
+    """The values that an attention pattern reads, directly or after scaling them."""
+    read = [value for node, name in fused_patterns(model).items() if name == "attention" for value in node.inputs]
+    scaled = (value.producer for value in filter(None, read))
+    return set(
+        filter(None, [*read, *(value for node in scaled if node and node.op in _AFFINE for value in node.inputs)])
+    )
 
 
 def fused_patterns(model: Model) -> dict[Node, str]:

@@ -14,6 +14,7 @@ from untranspose.layout import orders
 from untranspose.layout.costs import FORBIDDEN, PER_CHANGE, PER_RESHAPE, Pricing, repeats
 from untranspose.layout.elimination import Table
 from untranspose.layout.frames import Layout
+from untranspose.layout.fusions import folds_into_conv
 from untranspose.layout.sites import End, Net, Site, Sites
 
 _SHARED_TABLE = 1 << 11  # beyond this, whether an order is made at all becomes a variable of its own
@@ -49,6 +50,8 @@ class Problem:
         pricing, present = self._pricing, site.present_frame(self._pricing.max_rank)
         base = 0 if present is None else pricing.work(present)
         costs = [0 if frame is None else pricing.work(frame) - base for _, _, frame in site.candidates]
+        if any(costs) and folds_into_conv(site.node):
+            costs = [0] * len(costs)
         if not pricing.target.may_add_bytes:  # time saved must not pay for a move
             costs = [max(cost, 0) for cost in costs]
         if (move := site.own_move()) is not None and not orders.is_identity(move):

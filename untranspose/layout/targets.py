@@ -17,6 +17,7 @@ class Costs:
     reduce_run: float = 5  # starting one inner loop of a reduction
     general_run: float = 10  # starting one copy in a Transpose that moves several axes
     general_limit: float = 10  # the most that this adds for each element
+    overlooked: float = 0  # how much of an inner loop's extra time, for each element, is not counted
     weight: float = 1  # how much all that is not a move counts
 
 
@@ -29,8 +30,9 @@ class Target:
     keeps_fusions: bool = True  # leave normalizations and attention in the form that runtimes recognize
 
 
-# Portable charges a general move less than two simple ones, so that it never prefers to move the data twice.
-PORTABLE = Target("portable", Costs(general_limit=0.75))
+# Portable minds only inner loops that are slow on any runtime. It charges a general move less than two simple ones, so
+# that it never prefers to move the data twice.
+PORTABLE = Target("portable", Costs(general_limit=0.75, overlooked=2))
 ORT_CPU = Target("ort-cpu", may_add_bytes=True)
 NPU = Target("npu", Costs(general_limit=0, weight=0.01), max_rank=4, keeps_fusions=False)
 TARGETS = {target.name: target for target in (PORTABLE, ORT_CPU, NPU)}

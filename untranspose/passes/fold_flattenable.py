@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from untranspose.ir import Model
 from untranspose.layout import orders, tidy
 from untranspose.layout.costs import Pricing
+from untranspose.layout.fusions import attention_operands
 from untranspose.passes.base import Context, Pass
 
 
@@ -28,7 +29,10 @@ class FoldFlattenable(Pass):
         if model.opset < 5:
             return
         pricing = Pricing(model, context.target, context.sizes)
+        fused = attention_operands(model) if context.target.keeps_fusions and not self.always else set()
         for run in tidy.runs(model, pricing, merging=True):
+            if run.nodes[-1].output in fused and len(run.transposes) == 1 and len(run.nodes) <= 2:
+                continue  # runtimes recognize attention by how its heads are split off
             options = [tidy.shortest(run, pricing)]
             if not orders.is_identity(run.move):
                 options.append(tidy.through(run, *orders.as_transpose(run.move)))
