@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
 from untranspose.ir import Model, Node, Value
@@ -21,7 +22,8 @@ from untranspose.layout.views import MEASURES, Group, Views
 
 _MAX_CANDIDATES = 16
 _MAX_SHAPES = 3  # candidates that differ in the shapes alone
-_COPIED_BYTES = 4096  # a shared constant up to this size is copied for each layout that it is wanted in
+# A shared constant is copied for each layout that it is wanted in. The file may grow by this much for that.
+_COPIED_BYTES, _COPIED_SHARE = 24 << 10, 0.03
 
 
 class Candidate(NamedTuple):
@@ -85,9 +87,14 @@ class Net:
     proposed: set[Layout] = field(default_factory=set)
 
 
-def is_free(value: Value) -> bool:
-    """Whether a value is a constant that can be stored in any layout at no cost."""
-    return value.tensor is not None and (len(value.uses) == 1 or value.tensor.nbytes <= _COPIED_BYTES)
+def _free_constants(model: Model) -> set[Value]:
+    """The constants that can be stored in any layout: those read once, and as many shared ones as the file can bear."""
+    read = (value for node in model.graph.walk() for value in node.inputs if value is not None)
+    sizes = {value: value.tensor.nbytes for value in read if value.tensor is not None}
+    shared = sorted((value for value in sizes if len(value.uses) > 1), key=sizes.__getitem__)
+    budget = _COPIED_BYTES + _COPIED_SHARE * sum(sizes.values())
+    totals = accumulate(sizes[value] for value in shared)
+    return sizes.keys() - {value for value, total in zip(shared, totals, strict=True) if total > budget}
 
 
 class Sites:
@@ -104,6 +111,7 @@ class Sites:
         self.pinned: dict[Node, str] = {}  # with the reason
         self._at: dict[Port, tuple[Site, int]] = {}
         self._visited: set[Node] = set()
+        self._free = _free_constants(model)
         self._exact = feeding_quantizers(model)
         self._fused = fused_patterns(model) if pricing.target.keeps_fusions else {}
         for port in free_edges:
@@ -124,7 +132,7 @@ class Sites:
 
     def nets_of(self, site: Site) -> Iterator[tuple[int, Net]]:
         for index, port in enumerate(site.ports):
-            if not is_free(value := value_at(port)):
+            if (value := value_at(port)) not in self._free:
                 yield index, self.net(self.views.group(value))
 
     def site_at(self, port: Port) -> tuple[Site, int] | None:
@@ -189,7 +197,7 @@ class Sites:
 
     def _spread(self, seeds: list[Group]) -> None:
         """Offer the layouts on each side of every move to the other side, and on through whatever accepts them."""
-        nets = [self.net(group) for group in seeds if not is_free(group.root)]
+        nets = [self.net(group) for group in seeds if group.root not in self._free]
         queue = deque((net, end.present) for net in nets for end in (net.source, *net.readers))
         while queue:
             net, layout = queue.popleft()

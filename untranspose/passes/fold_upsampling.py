@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from onnx import TensorProto
 
 from untranspose.ir import Model, Node, Value
+from untranspose.layout import orders
 from untranspose.layout.codes import SizeCodes
 from untranspose.layout.orders import Dims
 from untranspose.layout.tidy import take_over
@@ -18,6 +20,7 @@ from untranspose.passes.base import Context, Pass
 
 _REPEATERS = ("Tile", "Expand")
 _TYPES = (TensorProto.FLOAT, TensorProto.INT8, TensorProto.UINT8)
+_NEAREST = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 _LONGEST = 12  # nodes in one upsampling
 
 
@@ -33,74 +36,79 @@ class FoldUpsampling(Pass):
         codes = SizeCodes(context.sizes, lambda size: True)
         for node in model.graph.walk():
             if node.op in _REPEATERS and node.output.dtype in _TYPES:
-                for image in _images_before(node, codes):
-                    if (found := _upsampling(image, node, codes)) is not None:
-                        _write_resize(image, *found)
-                        break
+                found = (_upsampling(image, node, codes) for image in _images_before(node, codes))
+                if (upsampling := next(filter(None, found), None)) is not None:
+                    _write_resize(upsampling)
 
 
-def _is_reshape(node: Node | None, codes: SizeCodes) -> bool:
-    return node is not None and node.op in RESHAPES and move_of(node, codes) is not None
+class _Upsampling(NamedTuple):
+    """`result` is `image` scaled and then transposed."""
+
+    image: Value
+    scales: Dims
+    perm: Dims
+    result: Value
 
 
 def _images_before(repeater: Node, codes: SizeCodes) -> Iterator[Value]:
     value = repeater.operand()
-    while value.producer is not None and _is_reshape(value.producer, codes):
+    while value.producer is not None and value.producer.op in RESHAPES and move_of(value.producer, codes) is not None:
         yield (value := value.producer.operand())
 
 
-def _upsampling(image: Value, node: Node, codes: SizeCodes) -> tuple[Value, Dims] | None:
-    """Follow Reshapes and repeats from `node` to the last value that is `image` upsampled; give its scales too."""
+def _upsampling(image: Value, node: Node, codes: SizeCodes) -> _Upsampling | None:
+    """Follow views and repeats from `node` for as long as they only scale and reorder the axes of `image`."""
     dims, found = codes.dims(image), None
-    repeats: list[tuple[int, int]] = []  # how many elements each repeat copies at a time, and how often
+    if dims is None or len(dims) not in (4, 5):
+        return None
+    scales, perm = [1] * len(dims), tuple(range(len(dims)))
+
+    def grown() -> Dims:
+        return tuple(dims[axis] * scales[axis] for axis in perm)
+
     for _ in range(_LONGEST):
-        before, after = codes.dims(node.operand()), codes.dims(node.output)
-        if dims is None or before is None or after is None:
-            break
-        if node.op in _REPEATERS and len(before) == len(after):
-            grown = [axis for axis in reversed(range(len(after))) if before[axis] != after[axis]]
-            if any(before[axis] != 1 or not codes.is_static(after[axis]) for axis in grown):
+        if (move := move_of(node, codes)) is not None:
+            if (turn := orders.perm_on(grown(), move, codes.dims(node.output) or ())) is None:
                 break
-            repeats += [(math.prod(after[axis + 1 :]), after[axis]) for axis in grown]
-        elif not _is_reshape(node, codes):
+            perm = tuple(perm[place] for place in turn)
+        elif (repeats := _repeats(node, codes)) is None:
             break
-        if (scales := _scales(dims, after, repeats)) is not None:
-            found = node.output, scales
+        else:
+            for block, count in repeats:
+                place = next((at for at in range(1, len(dims)) if math.prod(grown()[at + 1 :]) == block), None)
+                if place is None:
+                    return found
+                scales[perm[place]] *= count
+        # Repeating one axis alone, as attention does with its heads, is a plain copy and faster as it is.
+        is_image = 1 in (scales[1], scales[-1]) and sum(scale > 1 for scale in scales) >= 2
+        if is_image and grown() == codes.dims(node.output):
+            found = _Upsampling(image, tuple(scales), perm, node.output)
         readers = [use for use in node.output.uses if use[0].op not in MEASURES]
-        if len(readers) != 1 or readers[0][1] or readers[0][0].graph is not node.graph or not readers[0][0].outputs:
+        if len(readers) != 1 or readers[0][1] or readers[0][0].graph is not node.graph:
             break
         node = readers[0][0]
     return found
 
 
-def _scales(image: Dims, result: Dims, repeats: list[tuple[int, int]]) -> Dims | None:
-    if len(image) != len(result) or len(image) not in (4, 5):
+def _repeats(node: Node, codes: SizeCodes) -> list[tuple[int, int]] | None:
+    """For each axis of size 1 that `node` repeats, innermost first: how many elements it copies, and how often."""
+    if node.op not in _REPEATERS:
         return None
-    grown = list(image)
-    for block, count in repeats:
-        axes = (axis for axis in range(len(image)) if math.prod(grown[axis + 1 :]) == block)
-        axis = next((axis for axis in axes if result[axis] % (grown[axis] * count) == 0), None)
-        if axis is None:
-            return None
-        grown[axis] *= count
-    scales = tuple(size // old for size, old in zip(grown, image, strict=True))
-    # Repeating one axis alone, as attention does with its heads, is a plain copy and faster as it is.
-    is_image = scales[0] == 1 and 1 in (scales[1], scales[-1]) and sum(scale > 1 for scale in scales) >= 2
-    return scales if is_image and tuple(grown) == result else None
+    before, after = codes.dims(node.operand()), codes.dims(node.output)
+    if before is None or after is None or len(before) != len(after):
+        return None
+    changed = [axis for axis in reversed(range(len(after))) if before[axis] != after[axis]]
+    if any(before[axis] != 1 or not codes.is_static(after[axis]) for axis in changed):
+        return None
+    return [(math.prod(after[axis + 1 :]), after[axis]) for axis in changed]
 
 
-def _write_resize(image: Value, result: Value, scales: Dims) -> None:
-    graph = result.graph
+def _write_resize(found: _Upsampling) -> None:
+    graph = found.result.graph
     region = graph.constant(np.zeros(0, np.float32), "roi") if graph.model.opset < 13 else None
-    factors = graph.constant(np.array(scales, np.float32), "scales")
-    resized = graph.add(
-        "Resize",
-        image,
-        region,
-        factors,
-        mode="nearest",
-        coordinate_transformation_mode="asymmetric",
-        nearest_mode="floor",
-    )
-    resized.dtype, resized.shape = result.dtype, result.shape
-    take_over(result, resized, is_new=True)
+    scales = graph.constant(np.array(found.scales, np.float32), "scales")
+    value = graph.add("Resize", found.image, region, scales, **_NEAREST)
+    if found.perm != tuple(sorted(found.perm)):
+        value = graph.add("Transpose", value, perm=found.perm)
+    value.dtype, value.shape = found.result.dtype, found.result.shape
+    take_over(found.result, value, is_new=True)
