@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,6 +11,7 @@ from onnx import TensorProto
 
 from untranspose.errors import BadInputError
 from untranspose.ir.tensor import Array
+from untranspose.passes.interface import find_name
 from untranspose.verify.interface import Edge, Port
 from untranspose.verify.options import VerifyOptions
 from untranspose.verify.recipes import is_float
@@ -61,21 +60,14 @@ def _resize(port: Port, shape: Sequence[int] | None, sizes: Mapping[int | str, i
 
 
 def _find_port(ports: Mapping[str, Port], key: str, flag: str) -> Port:
-    if key in ports:
-        return ports[key]
     required = [port for port in ports.values() if not port.has_default]
-    if not key and len(required) == 1:
-        return required[0]
-    # What numpy.savez calls the arrays that it was given without names.
-    if (unnamed := re.fullmatch(r"arr_(\d+)", key)) and int(unnamed[1]) < len(required):
-        return required[int(unnamed[1])]
-    alike = [port for name, port in ports.items() if name.strip().lower() == key.strip().lower()]
-    if len(alike) == 1:
-        return alike[0]
-    close = difflib.get_close_matches(key, ports, 1)
-    problem = f"the model has no input {key!r}" if key else "say which input is meant, as in NAME:..."
-    advice = f"did you mean {close[0]!r}?" if close else f"its inputs are {[port.name for port in required]}"
-    raise BadInputError(f"{flag}: {problem}; {advice}")
+    if not key and len(required) != 1:
+        raise BadInputError(
+            f"{flag}: say which input is meant, as in NAME:...; it has {[one.name for one in required]}"
+        )
+    # numpy.savez numbers the arrays that it is given without names.
+    numbered = {f"arr_{position}": port for position, port in enumerate(required)}
+    return ports.get(key) or numbered.get(key or "arr_0") or ports[find_name(key, ports, "input", flag)]
 
 
 def _convert(array: Array, port: Port) -> Array:

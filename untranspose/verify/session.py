@@ -82,7 +82,7 @@ class Session:
         options.enable_cpu_mem_arena = False
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", fspath(self.model.data_folder)
+            "session.model_external_initializers_file_folder_path", fspath(self.model.data_folder.absolute())
         )
         if not self._optimized:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -94,6 +94,6 @@ class Session:
             except Exception as error:
                 raise BadInputError(f"--custom-ops: cannot load {fspath(library)!r}: {RunError(error)}") from None
         try:
-            return ort.InferenceSession(self.model.serialized, options, ["CPUExecutionProvider"], enable_fallback=False)
+            return ort.InferenceSession(self.model.path, options, ["CPUExecutionProvider"], enable_fallback=False)
         except Exception as error:
             raise RunError(error) from None

@@ -20,6 +20,7 @@ from google.protobuf.message import EncodeError
 from onnx import TensorProto, helper
 
 from untranspose import ir
+from untranspose.errors import CannotVerifyError
 from untranspose.ir import formats
 from untranspose.verify.interface import Interface
 
@@ -39,10 +40,13 @@ class Seed(NamedTuple):
 
 
 class StagedModel:
-    """A serialized model with seeded random operators and a name on every node. Large weights stay on disk."""
+    """A temporary copy with seeded random operators and a name on every node. External data stays where it is."""
 
     def __init__(self, source: Source, seed: int = 0, like: StagedModel | None = None) -> None:
         """`like` is the model whose random operators this one's must follow."""
+        scratch = Path(tempfile.mkdtemp(prefix="untranspose-"))
+        weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
+        self.path = scratch / "model.onnx"
         proto, folder = self._read(source)
         self.interface = Interface.of(proto)
         inner = [node for function in proto.functions for node in _walk(function.node)]
@@ -64,7 +68,12 @@ class StagedModel:
         self.positions = {node.name: position for position, node in enumerate(outer)}
         self.first_outputs = [next(iter(node.output), "") for node in outer]
         self.feed_names = _cast_foreign_types(proto, self.interface)
-        self.serialized = proto.SerializeToString()
+        try:
+            self.path.write_bytes(proto.SerializeToString())
+        except OSError as error:
+            raise CannotVerifyError(
+                f"cannot write {self.path} ({error.strerror}); set TMPDIR, or use --no-verify"
+            ) from None
 
     def _read(self, source: Source) -> tuple[onnx.ModelProto, Path]:
         """A protobuf that may be edited, and the folder of its external data."""
@@ -73,10 +82,8 @@ class StagedModel:
                 return onnx.ModelProto.FromString(source.SerializeToString()), Path()
             source = ir.load(source)
         if isinstance(source, ir.Model):
-            scratch = Path(tempfile.mkdtemp(prefix="untranspose-"))
-            weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
-            ir.save(source, scratch / "model.onnx")
-            source = scratch / "model.onnx"
+            ir.save(source, self.path)
+            source = self.path
         path = Path(source)
         return formats.decode(formats.read_bytes(path), path), path.parent
 
