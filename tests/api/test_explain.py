@@ -41,7 +41,7 @@ def test_a_remedy_saves_what_it_says(workdir, cli):
         assert cli("optimize", "in.onnx", "out.onnx", "--json", "r.json", *shlex.split(remedy.flags)).code == 0
         figures = json.loads((workdir / "r.json").read_text())["after"]
         assert figures["bytes_moved"] == after.bytes_moved - remedy.bytes_saved
-        assert figures["transposes"] == after.transposes - len(remedy.removes)
+        assert figures["transposes"] == remedy.transposes_left == after.transposes - len(remedy.removes)
 
 
 def test_flags_that_were_given_are_not_proposed(wrapped):
@@ -66,3 +66,9 @@ def test_other_flags_are_tried(text, flags):
     remedy = next(remedy for remedy in explanation.remedies if remedy.flags == flags)
     assert remedy.bytes_saved == explanation.report.after.bytes_moved > 0
     assert remedy.removes == tuple(kept.output for kept in explanation.transposes)
+
+
+def test_a_trial_that_fails_is_a_note():
+    model = parse("g (float[n,5] x) => (float[5,2] y) <int64[2] s = {2,5}> { r = Reshape(x, s) y = Transpose(r) }")
+    (note,) = untranspose.explain(model).report.notes
+    assert note.startswith("--dim n=1 could not be tried")

@@ -72,7 +72,7 @@ def test_json_of_explain(wrapped):
         *("bytes", "reason", "anchors", "region"),
     ]
     assert list(document["regions"][0]) == ["index", "operators", "exact"]
-    assert list(document["remedies"][0]) == ["flags", "bytes_saved", "removes"]
+    assert list(document["remedies"][0]) == ["flags", "bytes_saved", "transposes_left", "removes"]
 
 
 def test_json_of_verify(workdir):

@@ -53,3 +53,14 @@ def test_without_a_conv_orders_are_relative_to_the_transpose():
 @pytest.mark.parametrize(("count", "text"), [(0, "0 B"), (999, "999 B"), (999_600, "1 MB"), (1_234_567_890, "1.23 GB")])
 def test_sizes(count, text):
     assert wording.size(count) == text
+
+
+def test_a_transpose_of_sizes_is_wired_to_what_reads_them():
+    text = """g (float[3,4] x, int64[2,2] p) => (float[a,b] y) <int64[1] s = {4}> {
+        t = Transpose(p)
+        pads = Reshape(t, s)
+        y = Pad(x, pads)
+    }"""
+    drawn = drawing.draw(next(iter(inferred(parse(text)).graph)), {})
+    top_down = [box.title for box in sorted(drawn.boxes, key=lambda box: box.y)]
+    assert (top_down, len(drawn.wires)) == (["input", "Transpose", "Reshape", "Pad", "output"], 4)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
-from untranspose import ir, layout
+from untranspose import ir
 from untranspose.api import arguments
 from untranspose.api.arguments import Dims, File, Passes, Plugins, Progress, Shapes, Source, Texts, several
 from untranspose.api.destinations import check_destinations, write_json, write_text
@@ -12,7 +10,7 @@ from untranspose.api.remedies import find_remedies
 from untranspose.api.result import size_when_saved
 from untranspose.api.rewriting import Recipe, Rewrite, load, telling
 from untranspose.passes import build_pipeline
-from untranspose.report import Explanation, Report
+from untranspose.report import Explanation
 from untranspose.report.history import History
 
 
@@ -56,9 +54,10 @@ def explain(
     history = None if html is None else History(rewrite.model)
     rewrite.change_edges()
     rewrite.run_passes([telling(progress), *filter(None, [history])])
+    reasons = rewrite.reasons()
+    remedies = find_remedies(original, rewrite, reasons.transposes, progress)
     report = rewrite.report(arguments.path_of(model_or_path), before, None, size_when_saved(rewrite.model))
-    explanation = reasons(rewrite, report)
-    explanation = replace(explanation, remedies=find_remedies(original, rewrite, explanation.transposes, progress))
+    explanation = Explanation.of(report, reasons, remedies)
 
     if html is not None and history is not None:
         from untranspose.report.page import render
@@ -68,9 +67,3 @@ def explain(
     if json is not None:
         write_json(json, explanation.to_dict())
     return explanation
-
-
-def reasons(rewrite: Rewrite, report: Report) -> Explanation:
-    """What the solver says of the model that `rewrite` has made."""
-    found = layout.explain_layouts(rewrite.model, rewrite.context.target, rewrite.context.sizes)
-    return Explanation(report, tuple(found.transposes), tuple(found.concats), tuple(found.regions))

@@ -9,11 +9,11 @@ from functools import partial
 from untranspose.api import arguments
 from untranspose.api.arguments import Arrays, Dims, File, Passes, Plugins, Progress, Shapes, Source, Texts, several
 from untranspose.api.destinations import check_destinations, write_json, write_text
-from untranspose.api.explaining import reasons
 from untranspose.api.proving import Proof
 from untranspose.api.result import Result, size_when_saved
 from untranspose.api.rewriting import Recipe, Rewrite, load, telling
 from untranspose.passes import Dumper, Observer, Printer, build_pipeline
+from untranspose.report import Explanation
 from untranspose.report.history import History
 
 
@@ -85,7 +85,7 @@ def optimize(
         if html is not None and history is not None:
             from untranspose.report.page import render
 
-            write_text(html, render(reasons(rewrite, report), history, model))
+            write_text(html, render(Explanation.of(report, rewrite.reasons()), history, model))
         if json is not None:
             write_json(json, report.to_dict())
     result = Result(model, report_at_size)

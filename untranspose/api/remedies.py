@@ -33,7 +33,10 @@ class _Candidate:
 def find_remedies(
     original: ir.Model, done: Rewrite, kept: Sequence[KeptTranspose], progress: Progress
 ) -> tuple[Remedy, ...]:
-    """What helps on top of the recipe that made `done` of `original`, the changes that ask least coming first."""
+    """What helps on top of the recipe that made `done` of `original`, the changes that ask least coming first.
+
+    A trial that fails leaves a note in the context of `done`.
+    """
     if not kept:
         return ()
     remedies: list[Remedy] = []
@@ -44,11 +47,12 @@ def find_remedies(
             trial = Rewrite(ir.clone(original), candidate.recipe)
             trial.change_edges()
             trial.run_passes()
-        except UntransposeError:  # such as nominal sizes that the model does not take
+        except UntransposeError as error:  # such as nominal sizes that the model does not take
+            done.context.note(f"{flags} could not be tried: {error}")
             continue
         if (saved := done.steps[-1].bytes_moved - trial.steps[-1].bytes_moved) > 0:
-            left = layout.explain_layouts(trial.model, trial.context.target, trial.context.sizes).transposes
-            remedy = Remedy(flags, saved, _gone(kept, left))
+            left = trial.reasons().transposes
+            remedy = Remedy(flags, saved, len(left), _gone(kept, left))
             if not any(other.flags in flags and other.bytes_saved >= saved for other in remedies):
                 remedies.append(remedy)
     return tuple(remedies)
@@ -114,6 +118,8 @@ _LIKENESSES: tuple[Callable[[KeptTranspose], object], ...] = (
     lambda each: (each.anchors, each.bytes),
     lambda each: (each.anchors[:1], each.bytes),
     lambda each: (each.anchors[-1:], each.bytes),
+    lambda each: each.node,
+    lambda each: each.bytes,  # it has only moved
 )
 
 

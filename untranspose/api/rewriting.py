@@ -68,6 +68,9 @@ class Rewrite:
         ops = [node.op for node in model.graph.walk()]
         return Figures(ops.count("Transpose"), layout.bytes_moved(model, self.context.sizes), len(ops), file_size)
 
+    def reasons(self) -> layout.LayoutExplanation:
+        return layout.explain_layouts(self.model, self.context.target, self.context.sizes)
+
     def report(self, source: str | None, before: Figures, verification: Verification | None, file_size: int) -> Report:
         return Report(
             source=source,

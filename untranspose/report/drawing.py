@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -65,13 +64,13 @@ class Drawing:
     box_height: int = _HEIGHT
 
 
-def draw(focus: Node, image_orders: Mapping[Value, str]) -> Drawing:
-    parts = neighbourhood(focus)
+def draw(focus: Node, image_orders: Mapping[Value, str], shows: Callable[[Node], bool] = lambda node: True) -> Drawing:
+    parts = neighbourhood(focus, shows)
     is_unnamed = focus.op == "Transpose" and focus.output not in image_orders
-    named = ChainMap(dict[Value, str](), orders.relative_orders(focus, parts) if is_unnamed else {})
-    named.maps[0] = {value: image_orders[value] for value in map(_data, parts) if value in image_orders}
-    links = {(above, part): value for part in parts for above, value in _above(part) if above in parts}
-    centres, bends = _lay_out(list(parts), list(links))
+    named = orders.relative_orders(focus, parts) if is_unnamed else {}
+    named |= {value: image_orders[value] for value in map(_data, parts) if value in image_orders}
+    links = list(dict.fromkeys((above, part) for part in parts for above in _above(part, True) if above in parts))
+    centres, bends = _lay_out(list(parts), links)
     wires = [
         Wire(_path([centres[above], *bends[above, below], centres[below]]), _colour(named.get(_data(above), "")))
         for above, below in links
@@ -82,32 +81,35 @@ def draw(focus: Node, image_orders: Mapping[Value, str]) -> Drawing:
     return Drawing(width + _WIDTH // 2 + _MARGIN, height + _HEIGHT // 2 + 2 * _MARGIN, boxes, wires)
 
 
-def neighbourhood(focus: Node) -> dict[Part, None]:
+def neighbourhood(focus: Node, shows: Callable[[Node], bool] = lambda node: True) -> dict[Part, None]:
     """The parts that feed `focus` and that it feeds, nearest first."""
     parts: dict[Part, None] = {focus: None}
-    pending = [(focus, _above, _REACH), (focus, _below, _REACH)]
+    pending: list[tuple[Node, Callable[[Part], Iterator[Part]], int]] = [
+        (focus, _above, _REACH),
+        (focus, _below, _REACH),
+    ]
     for node, step, reach in pending:
-        for part, _ in itertools.islice(step(node), _MAX_FAN):
-            if part not in parts and len(parts) < _MAX_BOXES:
+        for part in itertools.islice(step(node), _MAX_FAN):
+            if part not in parts and len(parts) < _MAX_BOXES and (isinstance(part, Port) or shows(part)):
                 parts[part] = None
                 if isinstance(part, Node) and (left := reach - (part.op not in _VIEWS)):
                     pending.append((part, step, left))
     return parts
 
 
-def _above(part: Part) -> Iterator[tuple[Part, Value]]:
+def _above(part: Part, with_details: bool = False) -> Iterator[Part]:
     if isinstance(part, Port):
         values = [part.value] if part.side == "output" else []
     else:
-        values = [value for value in part.inputs if value is not None and not _is_detail(value)]
-    return ((value.producer or Port(value, "input"), value) for value in values)
+        values = [value for value in part.inputs if value is not None and (with_details or not _is_detail(value))]
+    return (value.producer or Port(value, "input") for value in values)
 
 
-def _below(part: Part) -> Iterator[tuple[Part, Value]]:
+def _below(part: Part) -> Iterator[Part]:
     for value in part.outputs if isinstance(part, Node) else [part.value] * (part.side == "input"):
         for reader, _ in value.uses:
             if reader.op not in ("Shape", "Size"):
-                yield Port(value, "output") if reader.op == OUTPUTS else reader, value
+                yield Port(value, "output") if reader.op == OUTPUTS else reader
 
 
 def _is_detail(value: Value) -> bool:
@@ -130,15 +132,15 @@ def _lay_out(parts: list[Part], links: list[Link]) -> tuple[dict[Part, Point], d
     for vertex in vertices.values():
         vertex.view = SimpleNamespace(w=_WIDTH, h=_HEIGHT, xy=(0, 0))
     edges = {link: graphs.Edge(vertices[link[0]], vertices[link[1]]) for link in links}
-    passed: dict[Link, list[Point]] = {link: [] for link in links}
-    for component in graphs.Graph(list(vertices.values()), list(edges.values())).C:
-        layout = layouts.SugiyamaLayout(component)
-        layout.xspace, layout.yspace, layout.dw = _GAP, _GAP, 0
-        layout.init_all(inverted_edges=[], optimize=True)
-        layout.draw()
-        for link, edge in edges.items():
-            if edge in layout.ctrls:
-                passed[link] = [stop.view.xy for _, stop in sorted(layout.ctrls[edge].items())[1:-1]]
+    (connected,) = graphs.Graph(list(vertices.values()), list(edges.values())).C
+    layout = layouts.SugiyamaLayout(connected)
+    layout.xspace, layout.yspace, layout.dw = _GAP, _GAP, 0
+    layout.init_all(inverted_edges=[], optimize=True)
+    layout.draw()
+    passed = {
+        link: [stop.view.xy for _, stop in sorted(layout.ctrls.get(edge, {}).items())[1:-1]]
+        for link, edge in edges.items()
+    }
     places = [vertex.view.xy for vertex in vertices.values()]
     left = min([x - _WIDTH / 2 for x, _ in places] + [x for points in passed.values() for x, _ in points])
     top = min(y for _, y in places) - _HEIGHT / 2
@@ -181,8 +183,8 @@ def _box(part: Part, centre: Point, order: str, is_focus: bool, parts: Mapping[P
         colour=_colour(order),
         kind=kind,
         hint=f"{title} {name} {shape}",
-        has_more_above=any(other not in parts for other, _ in _above(part)),
-        has_more_below=any(other not in parts for other, _ in _below(part)),
+        has_more_above=any(other not in parts for other in _above(part)),
+        has_more_below=any(other not in parts for other in _below(part)),
     )
 
 

@@ -88,15 +88,16 @@ class _Cards:
     def __init__(self, history: History, model: Model) -> None:
         self.history = history
         self.old_orders, self.new_orders = orders.image_orders(history.original), orders.image_orders(model)
+        self.old_labels = {node.label for node in history.original.graph.walk()}
         nodes = list(model.graph.walk())
         self.transposes = {(node.label, node.output.name): node for node in nodes if node.op == "Transpose"}
-        self.operators = {(node.op, node.label): node for node in nodes if node.op != "Transpose"}
+        self.operators = {node.label: node for node in nodes if node.op != "Transpose"}
 
     def kept(self, explanation: Explanation) -> Iterator[Card]:
         regions = wording.regions_by_index(explanation.regions)
         for kept in explanation.transposes[:MAX_DRAWINGS]:
             author = self.history.placed_by.get(kept.output)
-            remarks = [f"placed here by {author}" if author else "where the input had it", regions.get(kept.region, "")]
+            remarks = [f"placed here by {author}" if author else "in the input too", regions.get(kept.region, "")]
             yield Card(
                 name=kept.node,
                 bytes=kept.bytes,
@@ -116,9 +117,12 @@ class _Cards:
 
     def removed(self, node: Node, size: int) -> Card:
         drawings = {"Before": drawing.draw(node, self.old_orders)}
-        neighbours = (part for part in drawing.neighbourhood(node) if isinstance(part, Node))
-        if survivor := next(filter(None, (self.operators.get((each.op, each.label)) for each in neighbours)), None):
-            drawings["After"] = drawing.draw(survivor, self.new_orders)
+        near = [part.label for part in drawing.neighbourhood(node) if isinstance(part, Node)]
+        if survivor := next(filter(None, map(self.operators.get, near)), None):
+            # The same stretch of the graph: what is left of it, and what is new there.
+            drawings["After"] = drawing.draw(
+                survivor, self.new_orders, lambda other: other.label in near or other.label not in self.old_labels
+            )
         shape, perm = node.operand().shape, node.attributes.get("perm")
         return Card(
             name=node.label,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from untranspose.layout.explain import KeptTranspose, MixedConcat, RegionSummary
+    from untranspose.layout.explain import KeptTranspose, LayoutExplanation, MixedConcat, RegionSummary
     from untranspose.passes import EdgeChange, Step
     from untranspose.verify import Verification
 
@@ -61,6 +61,7 @@ class Remedy:
 
     flags: str  # as a shell takes them
     bytes_saved: int  # in the whole model
+    transposes_left: int
     removes: tuple[str, ...]  # the `output` of each Transpose that goes
 
 
@@ -72,7 +73,11 @@ class Explanation:
     transposes: tuple[KeptTranspose, ...]
     concats: tuple[MixedConcat, ...]
     regions: tuple[RegionSummary, ...]
-    remedies: tuple[Remedy, ...] = ()
+    remedies: tuple[Remedy, ...]
+
+    @staticmethod
+    def of(report: Report, reasons: LayoutExplanation, remedies: tuple[Remedy, ...] = ()) -> Explanation:
+        return Explanation(report, tuple(reasons.transposes), tuple(reasons.concats), tuple(reasons.regions), remedies)
 
     def remedies_for(self, transpose: KeptTranspose) -> list[Remedy]:
         return [remedy for remedy in self.remedies if transpose.output in remedy.removes]
@@ -86,7 +91,7 @@ class Explanation:
                 for concat in self.concats
             ],
             "regions": _pick_each(self.regions, "index operators exact"),
-            "remedies": _pick_each(self.remedies, "flags bytes_saved removes"),
+            "remedies": _pick_each(self.remedies, "flags bytes_saved transposes_left removes"),
         }
 
 

@@ -97,8 +97,7 @@ def move(transpose: KeptTranspose) -> str:
 
 
 def saving(remedy: Remedy) -> str:
-    gone = f"removes {counted(len(remedy.removes), 'Transpose')} and " if remedy.removes else ""
-    return f"{gone}saves {size(remedy.bytes_saved)}"
+    return f"saves {size(remedy.bytes_saved)} and leaves {counted(remedy.transposes_left, 'Transpose')}"
 
 
 def mixed(concat: MixedConcat) -> str:
