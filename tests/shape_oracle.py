@@ -16,6 +16,7 @@ from support import parse, random_feed
 REFUSALS = (state.Fail, state.InvalidArgument, state.RuntimeException)
 FUNCTIONS = {
     "floor": lambda a, b: a // b if b else 0,
+    "trunc": lambda a, b: int(a / b),
     "ratio": lambda a, b: a / b,
     "min": min,
     "max": max,
@@ -129,7 +130,7 @@ def random_chain(rng):
                 step = f"MaxPool<kernel_shape=[{kernel}], {window}, ceil_mode={rng.randint(0, 1)}>({last})"
             case 3:
                 step = f"{rng.choice(['Conv', 'ConvTranspose'])}<{window}>({last}, w)"
-            case 4:
+            case 4 if "Reshape" not in "".join(lines):  # onnxruntime joins misshapen empty inputs into garbage
                 step = f"Concat<axis=2>({last}, v{rng.randint(0, index)})"
             case 5:
                 step = f"Add({last}, v{rng.randint(0, index)})"

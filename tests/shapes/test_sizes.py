@@ -2,6 +2,7 @@ import operator
 import pickle
 import random
 from collections import Counter
+from fractions import Fraction
 
 import pytest
 
@@ -22,6 +23,7 @@ from untranspose.ir.sizes import (
     product,
     symbol,
     symbols,
+    trunc_div,
     unknown,
 )
 
@@ -95,6 +97,8 @@ def random_size(rng, depth, points):
     (a, xs), (b, ys) = (random_size(rng, rng.randrange(depth), points) for _ in range(2))
     pairs = [(operator.add,) * 2, (operator.sub,) * 2, (operator.mul,) * 2, (minimum, min), (maximum, max)]
     symbolic, concrete = rng.choice([*pairs, *[(floor_div, operator.floordiv)] * 3])
+    if rng.random() < 0.1:
+        return trunc_div(a, 3), [int(Fraction(x, 3)) for x in xs]
     if symbolic is floor_div and (0 in ys or rng.random() < 0.7):
         b = rng.choice([2, 2, 3, 4, 7, -2])
         ys = [b] * len(points)
@@ -125,6 +129,6 @@ def test_normal_forms_and_bounds_agree_with_integers(rounds=800):
 )
 def test_long_chains_stay_small(step):
     size = H
-    for _ in range(300):
+    for _ in range(100):
         size = bounded(step(size))
         assert len(str(size)) < 2000

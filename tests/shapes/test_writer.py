@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from untranspose.ir import remove_unused, replace, to_proto
-from untranspose.ir.sizes import broadcast, evaluate, floor_div, maximum, minimum, product, symbol
+from untranspose.ir.sizes import broadcast, evaluate, floor_div, maximum, minimum, product, symbol, trunc_div
 from untranspose.shapes import SizeWriter, UnwritableError
 
 from shape_oracle import graph, inferred
@@ -59,7 +59,7 @@ def test_what_was_removed_is_written_again():
 @pytest.mark.parametrize("opset", [10, 13, 18])
 def test_vectors(opset):
     sizes = [N, H, 7, 2 * H * W - N, floor_div(H - 2 * W, 3), floor_div(H, W), minimum(H, 2), maximum(H - 2, W) * N]
-    sizes += [broadcast(N, minimum(N - 1, 1)), -H, 5 - H * H]
+    sizes += [broadcast(N, minimum(N - 1, 1)), trunc_div(2 - H, 2), -H, 5 - H * H]
     model, writer, _ = start(opset=opset)
     assert all(map(writer.derivable, sizes))
     proto = finish(model, writer.vector(model.graph, sizes))

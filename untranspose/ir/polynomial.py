@@ -12,6 +12,7 @@ from typing import TypeAlias
 
 _MAX_PRODUCT_TERMS = 4096
 _MAX_TRIAL_FACTORS = 2000
+_EFFORT = 3  # how many atoms in a row a bound looks into
 
 
 class Atom(str):
@@ -173,7 +174,7 @@ def at_least(size: Size, least: float) -> Size:
 
 def lowest(size: Size) -> float:
     """A lower bound, perhaps minus infinity."""
-    return max(size.least, _lowest(size.terms, 4)) if isinstance(size, Expr) else size
+    return max(size.least, _lowest(size.terms, _EFFORT)) if isinstance(size, Expr) else size
 
 
 def highest(size: Size) -> float:

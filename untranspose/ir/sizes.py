@@ -53,6 +53,7 @@ __all__ = [
     "product",
     "symbol",
     "symbols",
+    "trunc_div",
     "unknown",
 ]
 
@@ -60,10 +61,12 @@ Shape: TypeAlias = tuple[Size, ...]
 
 # Past these a size becomes one opaque atom, so that a long chain of operators costs no more per node than a short one.
 _MAX_WEIGHT = 64
+_MAX_ATOM_WEIGHT = 24
 _MAX_INTEGER = 2**63
 
 _FUNCTIONS: dict[str, Callable[..., int]] = {
     "floor": lambda dividend, divisor: dividend // (divisor or 1),
+    "trunc": lambda dividend, divisor: abs(dividend) // divisor * (-1 if dividend < 0 else 1),
     "min": min,
     "max": max,
     "broadcast": max,
@@ -85,7 +88,7 @@ def apply(kind: str, args: tuple[Size, ...], low: float = -math.inf, high: float
     atom = Atom(f"{kind}({','.join(map(canonical_text, args))})")
     atom.kind, atom.args, atom.low, atom.high = kind, tuple(map(plain, args)), low, high
     atom.weight = 1 + sum(map(_weight, args))
-    return of_atom(atom) if atom.weight <= _MAX_WEIGHT else opaque(of_atom(atom))
+    return of_atom(atom) if atom.weight <= _MAX_ATOM_WEIGHT else opaque(of_atom(atom))
 
 
 def _weight(size: Size) -> int:
@@ -137,6 +140,16 @@ def ceil_div(dividend: Size, divisor: Size) -> Size:
     """The quotient rounded up. The divisor is positive."""
     quotient = exact_div(dividend, divisor)
     return floor_div(dividend + divisor - 1, divisor) if quotient is None else quotient
+
+
+def trunc_div(dividend: Size, divisor: int) -> Size:
+    """The quotient rounded toward zero. The divisor is positive."""
+    if lowest(dividend) >= 0 or exact_div(dividend, divisor) is not None:
+        return floor_div(dividend, divisor)
+    if highest(dividend) <= 0:
+        return -floor_div(-dividend, divisor)
+    low = lowest(plain(dividend))
+    return apply("trunc", (dividend, divisor), -(-low // divisor) if low > -math.inf else low)
 
 
 @lru_cache(maxsize=1 << 12)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, TypeAlias
 
 import numpy as np
 from onnx import TensorProto
@@ -15,6 +15,9 @@ from untranspose.passes.base import Context, Pass
 from untranspose.shapes import SizeWriter, UnwritableError, infer_node, infer_shapes, integers_of
 from untranspose.shapes.contents import NUMPY_TYPES
 from untranspose.shapes.reshaping import measured_axes
+
+# For the output of a run of Transposes: the value that went in, and the order of its axes.
+Origins: TypeAlias = dict[Value, tuple[Value, Sequence[int]]]
 
 _MEASURES = ("Shape", "Size")
 _MAX_ROUNDS = 16
@@ -27,11 +30,15 @@ class FoldShapes(Pass):
     name: ClassVar[str] = "fold-shapes"
 
     def run(self, model: Model, context: Context) -> None:
+        origins: Origins = {}
+
         def simplify(node: Node, writer: SizeWriter) -> None:
             if node.op == "Reshape":
                 _rewrite_target(node, writer)
+            elif node.op == "Transpose" and not node.output.contents:
+                _trace(node, origins)
             elif node.op == "Shape":
-                _measure_elsewhere(node, writer)
+                _measure_elsewhere(node, writer, origins)
             elif len(node.outputs) == 1 and node.output.contents and _leaves_arithmetic(node.output):
                 shorten_vector(node.output, writer)
 
@@ -40,6 +47,7 @@ class FoldShapes(Pass):
                 for value in node.outputs:
                     if value.contents is not None and node in node.graph:
                         fold_to_constant(value)
+            origins.clear()
             sweep(model, simplify)
 
         until_settled(model, one_round)
@@ -129,18 +137,22 @@ def _rewrite_target(node: Node, writer: SizeWriter) -> None:
         remove_unused(old.producer)
 
 
-def _measure_elsewhere(node: Node, writer: SizeWriter) -> None:
+def _trace(node: Node, origins: Origins) -> None:
+    value, perm = node.operand(), node.attributes.get("perm")
+    if value.shape is not None and node.output.shape is not None:
+        origin, axes = origins.get(value) or (value, range(len(value.shape)))
+        origins[node.output] = origin, [axes[axis] for axis in perm] if perm else axes[::-1]
+
+
+def _measure_elsewhere(node: Node, writer: SizeWriter, origins: Origins) -> None:
     """Keep a Shape from holding on to a Transpose, or to anything that is computed only to be measured."""
     graph, value, sizes = node.graph, node.operand(), node.output.contents
     if value.producer is None or not node.output.uses:
         return
-    if value.producer.op == "Transpose" and value.shape is not None:
-        axes = list(range(len(value.shape)))[measured_axes(node)]
-        while value.producer is not None and value.producer.op == "Transpose" and value.shape is not None:
-            perm = value.producer.attributes.get("perm") or range(len(value.shape))[::-1]
-            axes, value = [perm[axis] for axis in axes], value.producer.operand()
-        whole = graph.add_node("Shape", [value], ["size"])
-        picked = graph.add_node("Gather", [whole.output, graph.constant(axes, "axes")], ["size"])
+    if value in origins:
+        origin, axes = origins[value]
+        whole = graph.add_node("Shape", [origin], ["size"])
+        picked = graph.add_node("Gather", [whole.output, graph.constant(axes[measured_axes(node)], "axes")], ["size"])
         infer_node(whole)
         infer_node(picked)
         _replace(node.output, picked.output)

@@ -65,7 +65,7 @@ class Planner:
     def _can_apply(self, atom: Atom) -> bool:
         if atom.kind == "floor":
             return lowest(atom.args[1]) >= 0 and (lowest(atom.args[0]) >= 0 or self._opset >= 10)
-        return atom.kind in ("min", "max", "broadcast")
+        return atom.kind in ("trunc", "min", "max", "broadcast")
 
     def offer(self, value: Value, axis: int, dim: Expr) -> None:
         for factor in factorize(dim)[1]:
@@ -151,6 +151,8 @@ class Planner:
         if atom.kind == "broadcast":
             return plan(reduce(maximum, atom.args) * reduce(minimum, (1, *atom.args)))
         args = tuple(map(plan, atom.args))
+        if atom.kind == "trunc":
+            return Step("Div", args)
         if self._opset >= 12:
             return Step(atom.kind.title(), args)
 

@@ -28,6 +28,7 @@ from untranspose.ir.sizes import (
     maximum,
     may_be_zero,
     minimum,
+    trunc_div,
 )
 from untranspose.ir.tensor import Array
 from untranspose.shapes.rules import Dims, unknown_of
@@ -169,6 +170,8 @@ def _truncated(top: Size, bottom: Size) -> Size | None:
         top, bottom = -top, -bottom
     if lowest(bottom) < 0 or bottom == 0:
         return None
+    if isinstance(bottom, int):
+        return trunc_div(top, bottom)
     if lowest(top) >= 0:
         return floor_div(top, bottom)
     return -floor_div(-top, bottom) if highest(top) <= 0 else exact_div(top, bottom)

@@ -10,7 +10,18 @@ import numpy as np
 from onnx import TensorProto
 
 from untranspose.ir.graph import Node, Value
-from untranspose.ir.sizes import Shape, Size, at_least, broadcast, ceil_div, floor_div, lowest, maximum, minimum
+from untranspose.ir.sizes import (
+    Shape,
+    Size,
+    at_least,
+    broadcast,
+    ceil_div,
+    floor_div,
+    lowest,
+    maximum,
+    minimum,
+    trunc_div,
+)
 from untranspose.shapes.contents import (
     EXACT_DENOMINATORS,
     INTEGERS,
@@ -101,11 +112,8 @@ def _pooled(node: Node, side: Size, kernel: int, span: Size, stride: int, before
     slack = side + before + after - span
     if node.attributes.get("ceil_mode"):  # no window starts in the padding at the end
         return ceil_div(minimum(slack + stride, side + before), stride)
-    steps = floor_div(slack, stride)
-    if stride == 1 or lowest(slack) >= 0:
-        return steps + 1
-    # Where the kernel is larger than its input, onnxruntime rounds toward zero instead of refusing.
-    return maximum(steps + 1, minimum(ceil_div(slack, stride) + 1, 1))
+    # onnxruntime accepts a kernel that is larger than its input, and then rounds toward zero.
+    return maximum(floor_div(slack, stride) + 1, 1) if lowest(slack) > -stride else trunc_div(slack, stride) + 1
 
 
 @rule("GlobalAveragePool GlobalMaxPool GlobalLpPool")
