@@ -85,13 +85,14 @@ def test_the_numpy_lines_feed_and_read_the_changed_edges(wrapped):
     np.testing.assert_allclose(run(result.model, {"image": image})[0], mask, rtol=1e-5)
 
 
-def test_a_call_of_a_function_counts_as_its_body():
+def test_a_call_of_a_function_counts_as_its_body(tmp_path):
     model = parse("""
         <ir_version: 9, opset_import: ["" : 18, "local" : 1]>
         g (float[2,3] x) => (float[2,3] y) { t = local.Flip(x) y = local.Flip(t) }
         <domain: "local", opset_import: ["" : 18]>
         Flip (a) => (b) { b = Transpose(a) }""")
-    report = untranspose.optimize(model).report
+    report = untranspose.optimize(model, html=tmp_path / "page.html").report
+    assert (tmp_path / "page.html").read_text(encoding="utf-8").count('<details class="card"') == 2
     assert (report.before.transposes, report.before.bytes_moved, report.after.transposes) == (2, 48, 0)
 
 

@@ -54,6 +54,8 @@ def _require_writable(file: File, in_place: bool) -> None:
     with _writing(file):
         if path.is_dir() or os.fspath(file).endswith(("/", os.sep)):
             raise BadInputError(f"cannot write {os.fspath(file)!r}: it is a folder; name a file")
+        if not in_place and path.exists() and not path.is_file():
+            raise BadInputError(f"cannot write {path}: it is a device or a pipe; name a file")
         if not path.parent.is_dir():
             raise BadInputError(f"cannot write {path}: the folder {path.parent} does not exist; create it first")
         if not (in_place and path.exists()):

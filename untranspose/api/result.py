@@ -20,7 +20,7 @@ class Result:
     def __init__(self, graph: ir.Model, report_at_size: Callable[[int], Report]) -> None:
         self._graph = graph
         self._report_at_size = report_at_size
-        self._file_size: int | None = None
+        self._report: Report | None = None
 
     @cached_property
     def model(self) -> onnx.ModelProto:
@@ -30,13 +30,13 @@ class Result:
     @property
     def report(self) -> Report:
         """The figures before and after. The file size is that of the last `save`, or of a trial one before that."""
-        if self._file_size is None:
-            self._file_size = size_when_saved(self._graph)
-        return self._report_at_size(self._file_size)
+        if self._report is None:
+            self._report = self._report_at_size(size_when_saved(self._graph))
+        return self._report
 
     def save(self, path: File) -> None:
         """Write the model atomically, streaming external weights to `<path>.data`. `path` may be the input's."""
-        self._file_size = ir.save(self._graph, path)
+        self._report = self._report_at_size(ir.save(self._graph, path))
 
 
 def size_when_saved(model: ir.Model, like: File | None = None) -> int:

@@ -1,7 +1,5 @@
 """The `untranspose` program: its commands, and how it ends."""
 
-import gc
-import io
 import os
 import sys
 from collections.abc import Sequence
@@ -9,11 +7,10 @@ from typing import Annotated
 
 import typer
 
-from untranspose.cli import commands
+from untranspose.cli import INTERRUPTED, commands, interrupted
 from untranspose.cli.zoo import zoo
 from untranspose.errors import BadInputError, UntransposeError
 
-INTERRUPTED = 130
 UNEXPECTED = 70  # a fault of our own, which must not pass for "results differ"
 TRACEBACK_VARIABLE = "UNTRANSPOSE_TRACEBACK"
 
@@ -46,24 +43,13 @@ def _options(
     """A layout optimizer for ONNX: removes Transposes and proves the result with onnxruntime."""
 
 
-def main() -> None:
-    # A graph is many small objects that all stay alive, which the collector would walk again and again.
-    gc.set_threshold(500_000)
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
-    code = run(sys.argv[1:])
-    gc.freeze()  # spares the walk at exit
-    sys.exit(code)
-
-
 def run(arguments: Sequence[str]) -> int:
     """Run one command and return its exit code. Every failure is a few lines on stderr."""
     try:
         app(arguments, prog_name="untranspose")
     except SystemExit as ended:
         if ended.code == INTERRUPTED:
-            print("untranspose: interrupted", file=sys.stderr)
+            return interrupted()
         return ended.code if isinstance(ended.code, int) else int(ended.code is not None)
     except Exception as error:
         if os.environ.get(TRACEBACK_VARIABLE):

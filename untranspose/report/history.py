@@ -5,6 +5,7 @@ from __future__ import annotations
 from untranspose import ir
 from untranspose.passes import Step
 from untranspose.passes.diff import unified_diff
+from untranspose.passes.inline_functions import InlineFunctions
 
 LAYOUT_FLAGS = "the layout flags"  # what changes a model before step 0
 
@@ -29,6 +30,8 @@ class History:
         self.removed_by |= dict.fromkeys(self._transposes - transposes, author)
         self.placed_by |= dict.fromkeys(transposes - self._transposes, author)
         self._text, self._transposes = text, transposes
+        if step.name == InlineFunctions.name and len(self.diffs) == 2:  # the bodies of functions can be drawn only now
+            self.original = ir.clone(model)
 
 
 def _transposes(model: ir.Model) -> set[str]:

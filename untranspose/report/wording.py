@@ -97,7 +97,8 @@ def move(transpose: KeptTranspose) -> str:
 
 
 def saving(remedy: Remedy) -> str:
-    return f"saves {size(remedy.bytes_saved)} and leaves {counted(remedy.transposes_left, 'Transpose')}"
+    left = counted(remedy.transposes_left, "Transpose") if remedy.transposes_left else "no Transpose"
+    return f"saves {size(remedy.bytes_saved)} and leaves {left}"
 
 
 def mixed(concat: MixedConcat) -> str:
