@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from onnx import TensorProto
 
-from untranspose.ir import Graph, Model
+from untranspose.ir import Graph, Model, Value
 from untranspose.ir.tensor import element_bits
 from untranspose.layout import orders
 from untranspose.layout.chains import ChainWriter, Link, chain, is_swap, route
@@ -112,6 +112,23 @@ class Pricing:
             self._work[frame] = self._extra_elements(frame) * _FLOAT_BYTES * self.target.costs.weight
         return self._work[frame]
 
+    def unfused(self, value: Value) -> float:
+        """The time of a pass over `value` that a fusion would have saved."""
+        count = self.codes.nominal(math.prod(self.codes.dims(value) or ()))
+        return count * _FLOAT_BYTES * self.target.costs.unfused * (count >= _SMALL)
+
+    def longer_loop(self, frame: Frame, index: int) -> Layout | None:
+        """For a frame that is slower than a move there and back, an operand with its longest stretch innermost."""
+        dims = frame.layouts[index].dims
+        count = self.codes.nominal(math.prod(dims))
+        if frame.signature.is_broadcast(index) or self.work(frame) < 2 * _FLOAT_BYTES * max(count, _SMALL):
+            return None
+        kinds = [slot and frame.signature.kind[slot[0].label] for slot in frame.slots_of(index)[-len(dims) :]]
+        stretches = [list(axes) for _, axes in groupby(range(len(dims)), kinds.__getitem__)]
+        longest = max(stretches, key=lambda axes: self.codes.nominal(math.prod(dims[axis] for axis in axes)))
+        perm = (*(axis for axis in range(len(dims)) if axis not in longest), *longest)
+        return Layout(orders.transposed(dims, perm), tuple(dims[axis] for axis in perm))
+
     def _extra_elements(self, frame: Frame) -> float:
         signature, costs = frame.signature, self.target.costs
         axes = signature.axes
@@ -120,24 +137,23 @@ class Pricing:
         if count < _SMALL:
             return 0
         index = counts.index(count)
-        factors = [factor for slot in frame.slots_of(index) for factor in slot]
+        factors = [factor for slot in reversed(frame.slots_of(index)) for factor in reversed(slot)]
         sized = [(factor.label, self.codes.nominal(signature.size(index, factor))) for factor in factors]
 
-        def runs(key: Callable[[str], object]) -> list[tuple[object, int]]:
-            """Stretches of like factors with their lengths, innermost first."""
-            moving = [(label, size) for label, size in reversed(sized) if size > 1]
-            stretches = groupby(moving, lambda entry: key(entry[0]))
-            return [(kind, math.prod(size for _, size in stretch)) for kind, stretch in stretches]
+        def stretches(key: Callable[[str], object]) -> list[tuple[object, int]]:
+            """Runs of like factors with their lengths, innermost first."""
+            runs = groupby((entry for entry in sized if entry[1] > 1), lambda entry: key(entry[0]))
+            return [(kind, math.prod(size for _, size in run)) for kind, run in runs] or [(False, 1)]
 
-        roles = runs(lambda label: label in axes.along)
-        extra = counts[-1] * axes.surcharge + count * axes.strided * any(role for role, _ in roles[1:])
+        roles = stretches(lambda label: label in axes.along)
+        (is_along, inner), is_strided = roles[0], any(role for role, _ in roles[1:])
         loop = 0.0
         if axes.loop == "broadcast":
-            loop = costs.broadcast_run * count / runs(signature.kind.__getitem__)[0][1]
+            loop = costs.broadcast_run * count / stretches(signature.kind.__getitem__)[0][1]
         elif axes.loop == "copy":
-            run = math.prod(length for _, length in roles[: 1 + (not roles[0][0])])
-            loop = costs.copy_run * counts[-1] / run
+            loop = costs.copy_run * counts[-1] / math.prod(length for _, length in roles[: 2 - bool(is_along)])
         elif axes.loop == "reduce":
-            stretches = sum(bool(role) for role, _ in roles)
-            loop = costs.reduce_run * count / roles[0][1] + count * (2 if stretches > 1 else 0.5 * (not roles[0][0]))
-        return extra + max(loop - costs.overlooked * count, 0)
+            loop = count * (costs.reduce_run / inner + costs.strided_reduce * is_strided)
+        elif axes.loop == "columns":
+            loop = costs.broadcast_run * count / (1 if is_along else inner)
+        return counts[-1] * axes.surcharge + count * axes.strided * is_strided + max(loop - costs.overlooked * count, 0)

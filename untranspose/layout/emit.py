@@ -98,7 +98,7 @@ class _Emitter:
 
     def _rewrite(self, node: Node) -> None:
         for site in self._sites.get(node, ()):
-            _, form, frame = self._plan.candidate(site)
+            _, form, frame, _ = self._plan.candidate(site)
             if form is not None and form.rewrite is not None and frame is not None:
                 self._released += filter(None, node.inputs)
                 form.rewrite(Rewrite(node, frame))

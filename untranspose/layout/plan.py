@@ -10,6 +10,7 @@ from untranspose.ir import Graph, Model
 from untranspose.ir.sizes import symbols
 from untranspose.ir.tensor import element_bits
 from untranspose.layout import orders
+from untranspose.layout.candidates import spread
 from untranspose.layout.costs import FORBIDDEN, PER_TRANSPOSE, Pricing, repeats
 from untranspose.layout.elimination import minimize
 from untranspose.layout.frames import Layout
@@ -47,6 +48,7 @@ class Plan:
         self.model = model
         self.pricing = Pricing(model, target, sizes)
         self.sites = Sites(model, self.pricing, free_edges)
+        spread(model, self.sites)
         self.problem = Problem(self.sites)
         self.solution = minimize(self.problem.domains, self.problem.tables)
         values = self.solution.values
@@ -112,7 +114,9 @@ class Plan:
                 count(node.graph, price.moves, dtype, -1)
             for end in net.readers:
                 links = pricing.links(source, self.layout(end), dtype)
-                change += FORBIDDEN * (links is None or (end.is_bonded and bool(links)))
+                change += (
+                    FORBIDDEN if links is None else end.parting * (bool(links) - (end.member is not net.group.root))
+                )
             for order, home in self.homes(net).items():
                 price = pricing.price(orders.between(source.order, order), dtype)
                 change += price.cost * repeats(home)

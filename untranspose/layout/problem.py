@@ -14,7 +14,6 @@ from untranspose.layout import orders
 from untranspose.layout.costs import FORBIDDEN, PER_CHANGE, PER_RESHAPE, Pricing, repeats
 from untranspose.layout.elimination import Table
 from untranspose.layout.frames import Layout
-from untranspose.layout.fusions import folds_into_conv
 from untranspose.layout.sites import End, Net, Site, Sites
 
 _SHARED_TABLE = 1 << 11  # beyond this, whether an order is made at all becomes a variable of its own
@@ -25,7 +24,7 @@ class _Choice(NamedTuple):
 
     variable: int  # counted within the net
     layouts: tuple[Layout, ...]
-    is_bonded: bool
+    parting: float
 
 
 class Problem:
@@ -47,15 +46,9 @@ class Problem:
 
     def _site_costs(self, site: Site) -> list[float]:
         """What each candidate adds to the operator's own time."""
-        pricing, present = self._pricing, site.present_frame(self._pricing.max_rank)
-        base = 0 if present is None else pricing.work(present)
-        costs = [0 if frame is None else pricing.work(frame) - base for _, _, frame in site.candidates]
-        if any(costs) and folds_into_conv(site.node):
-            costs = [0] * len(costs)
-        if not pricing.target.may_add_bytes:  # time saved must not pay for a move
-            costs = [max(cost, 0) for cost in costs]
+        costs = [candidate.time for candidate in site.candidates]
         if (move := site.own_move()) is not None and not orders.is_identity(move):
-            costs[0] = pricing.as_written(move, site.node.output.dtype).cost
+            costs[0] = self._pricing.as_written(move, site.node.output.dtype).cost
         return [cost * repeats(site.node.graph) for cost in costs]
 
     def _add_net(self, net: Net) -> None:
@@ -67,7 +60,7 @@ class Problem:
 
         def choice(end: End) -> _Choice:
             variable = local[self.variables[end.site]] if end.site in self.variables else -1
-            return _Choice(variable, end.layouts, end.is_bonded)
+            return _Choice(variable, end.layouts, end.parting)
 
         key = tuple(map(choice, ends)), net.group.root.dtype, repeats(net.group.root.graph)
         if (known := self._known.get(key)) is None:
@@ -109,13 +102,13 @@ class _NetTables:
         return Table(scope, np.zeros(shape) + costs(*(grid.get(variable, 0) for variable in variables)))
 
     def _connection(self, reader: _Choice) -> Table:
-        """The Reshapes between the source and one reader, and whether the two may be parted at all."""
+        """The Reshapes between the source and one reader, and the fusion that any node there would cost."""
 
         def cost(source: Layout, wanted: Layout) -> float:
             links = self._pricing.links(source, wanted, self._dtype)
-            if links is None or (links and reader.is_bonded):
+            if links is None:
                 return FORBIDDEN
-            return PER_RESHAPE * sum(link.perm is None for link in links)
+            return PER_RESHAPE * sum(link.perm is None for link in links) + reader.parting * bool(links)
 
         matrix = np.array([[cost(source, wanted) for wanted in reader.layouts] for source in self._source.layouts])
         return self._table([self._source.variable, reader.variable], lambda source, wanted: matrix[source, wanted])

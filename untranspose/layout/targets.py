@@ -15,6 +15,8 @@ class Costs:
     broadcast_run: float = 30  # starting one inner loop of a broadcast
     copy_run: float = 7  # starting one copy in Concat, Slice, Pad, Tile or Gather
     reduce_run: float = 5  # starting one inner loop of a reduction
+    strided_reduce: float = 2.75  # for each element of a reduction over an axis that is not innermost
+    unfused: float = 2  # for each element of a Conv whose bias and activation run by themselves
     general_run: float = 10  # starting one copy in a Transpose that moves several axes
     general_limit: float = 10  # the most that this adds for each element
     overlooked: float = 0  # how much of an inner loop's extra time, for each element, is not counted
@@ -25,6 +27,7 @@ class Costs:
 class Target:
     name: str
     costs: Costs = Costs()
+    forms: tuple[str, ...] = ()  # those of `faster_forms` that it allows
     max_rank: int | None = None  # of a Transpose
     may_add_bytes: bool = False  # move more data where that saves time
     keeps_fusions: bool = True  # leave normalizations and attention in the form that runtimes recognize
@@ -32,7 +35,7 @@ class Target:
 
 # Portable minds only inner loops that are slow on any runtime. It charges a general move less than two simple ones, so
 # that it never prefers to move the data twice.
-PORTABLE = Target("portable", Costs(general_limit=0.75, overlooked=2))
-ORT_CPU = Target("ort-cpu", may_add_bytes=True)
+PORTABLE = Target("portable", Costs(general_limit=0.75, overlooked=2), forms=("sum-as-matmul",))
+ORT_CPU = Target("ort-cpu", forms=("einsum-as-matmul", "planar-conv", "sum-as-matmul"), may_add_bytes=True)
 NPU = Target("npu", Costs(general_limit=0, weight=0.01), max_rank=4, keeps_fusions=False)
 TARGETS = {target.name: target for target in (PORTABLE, ORT_CPU, NPU)}

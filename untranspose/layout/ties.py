@@ -91,7 +91,7 @@ def _einsum(op: Op) -> Iterator[Tie]:
             *inputs, output = terms
             new.node.set_attributes(equation=f"{','.join(inputs)}->{output}")
 
-        forms = [Form([Operand(term, dims)], [], _RIGID._replace(surcharge=1), rewrite)]
+        forms = [Form([Operand(term, dims)], [], _RIGID._replace(surcharge=1.25), rewrite)]
         if len(terms) == 3:
             ready = _RIGID._replace(fixed=_as_matrices(*terms)[index])
             forms.insert(0, Form([Operand(term, dims)], [], ready, rewrite))

@@ -20,5 +20,6 @@ class NormalizePermutations(Pass):
     costly = True
 
     def run(self, model: Model, context: Context) -> None:
-        if model.opset >= OLDEST_OPSET and any(node.op in MOVERS for node in model.graph.walk()):
+        may_gain = context.target.may_add_bytes or any(node.op in MOVERS for node in model.graph.walk())
+        if model.opset >= OLDEST_OPSET and may_gain:
             emit(Plan(model, context.target, context.sizes))
