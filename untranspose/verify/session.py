@@ -41,10 +41,14 @@ class RunError(Exception):
 class Session:
     """One model in memory, until the `with` block ends."""
 
-    def __init__(self, model: StagedModel, custom_ops: Sequence[Text] = (), optimized: bool = False) -> None:
+    def __init__(
+        self, model: StagedModel, custom_ops: Sequence[Text] = (), optimized: bool = False, timed: bool = False
+    ) -> None:
+        """A `timed` session runs on the calling thread alone, and keeps its buffers between runs as a user's does."""
         self.model = model
         self._custom_ops = custom_ops
         self._optimized = optimized
+        self._timed = timed
         self._session = self._load()
         self._has_run = False
 
@@ -79,7 +83,8 @@ class Session:
 
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
-        options.enable_cpu_mem_arena = False
+        options.enable_cpu_mem_arena = self._timed
+        options.intra_op_num_threads = 1 if self._timed else 0
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.add_session_config_entry(
             "session.model_external_initializers_file_folder_path", fspath(self.model.data_folder.absolute())
