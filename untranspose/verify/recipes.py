@@ -101,7 +101,8 @@ def _largest(port: Port) -> int:
 
 
 def _normal(order: Order) -> Array:
-    return order.rng.standard_normal(order.shape, np.float32)
+    """Mostly within ±1, as audio, embeddings and scaled pixels are. Wilder values make generative models run long."""
+    return order.rng.standard_normal(order.shape, np.float32) / 2
 
 
 def _uniform(low: float, high: float) -> Recipe:
