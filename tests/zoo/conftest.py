@@ -22,6 +22,8 @@ class Mischief(Pass):
             os.kill(os.getpid(), signal.SIGKILL)
         if act == "quit":
             os._exit(0)
+        if act == "throw":
+            raise KeyError(act)
         if act == "grow":
             hoard = [b"x" * 2**25 for _ in range(24)]
             time.sleep(60)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import queue
 import time
 from collections import deque
 from collections.abc import Generator, Sequence
@@ -13,51 +14,59 @@ from untranspose.zoo.isolate import Outcome, run_job
 from untranspose.zoo.job import Job, Limits
 from untranspose.zoo.result import Row
 
-_RESUME = "the same command resumes"
+_LOST = "lost the Dask scheduler; once it is back, the same command resumes"
 
 
 def run_on_cluster(jobs: Sequence[Job], limits: Limits, address: str, at_once: int | None) -> Generator[Outcome]:
     """Outcomes as they come. Dask gives the task of a worker that dies to another."""
-    try:
-        import distributed
-    except ImportError:
-        raise BadInputError("--scheduler needs Dask; install untranspose with its extra `dask`") from None
-    dask: Any = distributed  # it has few annotations
-    try:
-        client = dask.Client(address, set_as_default=False)
-    except (OSError, ValueError, TypeError) as error:
-        raise BadInputError(f"cannot reach a Dask scheduler at {address} ({error}); check its address") from None
-
-    waiting, running = deque(jobs), dict[Any, Job]()
-    with client:
+    waiting, running, ended = deque(jobs), dict[Any, Job](), queue.SimpleQueue[Any]()
+    with _connect(address) as client:
         while waiting or running:
             while waiting and len(running) < (at_once or len(jobs)):
-                job = waiting.popleft()
-                running[client.submit(_task, job, limits, pure=False)] = job
-            for future in _wait(dask, client, list(running), limits.seconds):
-                job = running.pop(future)
-                if future.cancelled():
-                    raise BadInputError(f"lost the Dask scheduler at {address}; once it is back, {_RESUME}")
-                try:
-                    yield future.result()
-                except Exception as error:  # such as KilledWorker, or a worker that lacks untranspose
-                    yield Outcome(Row(job.name, "failed", f"Dask: {type(error).__name__}: {error}", job.licence))
+                future = client.submit(_task, waiting[0], limits, pure=False)
+                running[future] = waiting.popleft()
+                future.add_done_callback(ended.put)
+            future = _wait(ended, client, limits.seconds)
+            job = running.pop(future)
+            try:
+                outcome = future.result()
+            except Exception as error:  # such as KilledWorker, or a worker that lacks untranspose
+                outcome = Outcome(Row(job.name, "failed", f"Dask: {type(error).__name__}: {error}", job.licence))
+            yield outcome
 
 
-def _wait(dask: Any, client: Any, futures: list[Any], patience: float) -> list[Any]:
-    """The futures that end next. Dask itself would wait for ever for a worker to join."""
+def _connect(address: str) -> Any:
+    try:
+        from distributed import Client
+    except ImportError:
+        raise BadInputError("--scheduler needs Dask; install untranspose with its extra `dask`") from None
+    try:
+        return Client(address, set_as_default=False)  # type: ignore[no-untyped-call]
+    except (OSError, ValueError, TypeError) as error:
+        raise BadInputError(f"cannot reach a Dask scheduler at {address!r} ({error}); check its address") from None
+
+
+def _wait(ended: queue.SimpleQueue[Any], client: Any, patience: float) -> Any:
+    """The next future to end. Dask itself would wait for ever for a worker to join."""
     deadline = time.monotonic() + patience
-    while not (done := [future for future in futures if future.done()]):
+    while time.monotonic() < deadline:
         try:
-            dask.wait(futures, timeout=1, return_when="FIRST_COMPLETED")
-        except TimeoutError:
-            if client.nthreads():
+            future = ended.get(timeout=min(patience, 1))
+        except queue.Empty:
+            if _has_workers(client):
                 deadline = time.monotonic() + patience
-            elif time.monotonic() > deadline:
-                raise BadInputError(
-                    f"the Dask cluster had no worker for {patience:g} s; start one, and {_RESUME}"
-                ) from None
-    return done
+            continue
+        if future.cancelled():
+            raise BadInputError(_LOST)
+        return future
+    raise BadInputError(f"the Dask cluster had no worker for {patience:g} s; start one, and the same command resumes")
+
+
+def _has_workers(client: Any) -> bool:
+    try:
+        return bool(client.nthreads())
+    except (OSError, AttributeError):  # a client that is reconnecting has no scheduler to ask
+        raise BadInputError(_LOST) from None
 
 
 def _task(job: Job, limits: Limits) -> Outcome:

@@ -47,27 +47,13 @@ def time_models(original: Path, optimized: Path, options: VerifyOptions, edges: 
 
 def _stopwatch(model: StagedModel, feed: Feed, options: VerifyOptions) -> Callable[[], float]:
     """A function that times one run. The first run, which plans memory, is already done."""
-    import onnxruntime as ort
-
-    settings = ort.SessionOptions()
-    settings.intra_op_num_threads = 1
-    settings.log_severity_level = 4
-    settings.add_session_config_entry("session.model_external_initializers_file_folder_path", str(model.data_folder))
-    names = model.feed_names
-    feed = {names.get(name, name): np.asarray(x, np.float32) if name in names else x for name, x in feed.items()}
-    try:
-        for library in options.custom_ops:
-            settings.register_custom_ops_library(os.fspath(library))
-        session = ort.InferenceSession(model.serialized, settings, ["CPUExecutionProvider"])
-        session.run(None, feed)
-    except Exception as error:  # its errors share no narrower base
-        raise RunError(error) from None
-    # Windows counts a thread's time in steps of 16 ms.
-    now = time.perf_counter if os.name == "nt" else time.thread_time
+    session = Session(model, options.custom_ops, optimized=True, timed=True)
+    session.run(feed)
+    now = time.perf_counter if os.name == "nt" else time.thread_time  # Windows counts the latter in steps of 16 ms
 
     def clock() -> float:
         started = now()
-        session.run(None, feed)
+        session.run(feed, repeatable=False)
         return now() - started
 
     return clock

@@ -17,6 +17,7 @@ import numpy as np
 from untranspose.api import optimize
 from untranspose.errors import BadInputError, ResultsDifferError, UntransposeError
 from untranspose.ir.save import data_files
+from untranspose.passes import PassError
 from untranspose.verify import VerifyOptions, parse_test_shapes, read_test_data
 from untranspose.zoo.job import Job
 from untranspose.zoo.result import Row
@@ -70,7 +71,9 @@ def main(folder: Path) -> None:
         outcome = measure(job, path, folder), data_files(path)
     except UntransposeError as error:
         message = "\n".join([str(error), *getattr(error, "__notes__", ())])
-        outcome = Row(job.name, "differs" if isinstance(error, ResultsDifferError) else "failed", message), []
+        # The search for the pass at fault reports a pass that raised as a difference too.
+        differs = isinstance(error, ResultsDifferError) and not isinstance(error.__context__, PassError)
+        outcome = Row(job.name, "differs" if differs else "failed", message), []
     except Exception as error:
         traceback.print_exc()
         outcome = Row(job.name, "failed", f"{type(error).__name__}: {error}"), []
