@@ -64,7 +64,8 @@ class StagedModel:
 
         # onnxruntime says which node failed by its name alone.
         for position, node in enumerate(outer):
-            node.name = node.name or f"#{position} {next(iter(node.output), '')}"
+            if not node.name:
+                node.name = f"#{position} {next(iter(node.output), '')}"
         self.positions = {node.name: position for position, node in enumerate(outer)}
         self.first_outputs = [next(iter(node.output), "") for node in outer]
         self.feed_names = _cast_foreign_types(proto, self.interface)
