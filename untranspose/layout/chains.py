@@ -55,6 +55,16 @@ def route(move: Order, max_rank: int, swaps_only: bool = False) -> tuple[Order, 
     return None if after is None else (swap, *after)
 
 
+def _perm_on(dims: Dims, move: Order, wanted: Dims) -> Dims | None:
+    """Like `orders.perm_on`, but a swap still looks like one: runtimes count axes of size 1 like any other."""
+    perm = orders.perm_on(dims, move, wanted)
+    if perm is None or not is_swap(move) or is_swap(orders.transposed((2,) * len(dims), perm)):
+        return perm
+    real = [axis for axis in perm if dims[axis] != 1]
+    leaders = [max((other for other in real if other <= axis), default=min(real)) for axis in range(len(dims))]
+    return tuple(sorted(range(len(dims)), key=lambda axis: real.index(leaders[axis])))
+
+
 @memoized
 def chain(source: Dims, moves: tuple[Order, ...], result: Dims, max_rank: int) -> tuple[Link, ...]:
     """The fewest nodes that make `moves` between two shapes. A Transpose keeps one of those shapes where it can."""
@@ -62,11 +72,11 @@ def chain(source: Dims, moves: tuple[Order, ...], result: Dims, max_rank: int) -
     dims = source
     for index, move in enumerate(moves):
         # Transposes in a row are parted by a Reshape, or a runtime would merge them again.
-        perm = orders.perm_on(dims, move, result) if len(dims) <= max_rank and not index else None
+        perm = _perm_on(dims, move, result) if len(dims) <= max_rank and not index else None
         if perm is None:
             dims, perm = orders.as_transpose(move)
             is_alone = len(moves) == 1 and len(result) <= max_rank
-            if is_alone and (back := orders.perm_on(result, orders.inverse(move), ())) is not None:
+            if is_alone and (back := _perm_on(result, orders.inverse(move), source)) is not None:
                 dims, perm = tuple(result[axis] for axis in back), orders.invert_perm(back)
             links += [Link(dims)] * (dims != (links[-1].dims if links else source))
         dims = tuple(dims[axis] for axis in perm)

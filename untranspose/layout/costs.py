@@ -79,9 +79,13 @@ class Pricing:
             self._prices[move, dtype] = min(options, key=lambda price: price.cost)
         return self._prices[move, dtype]
 
+    def plain(self, move: Order, dtype: int) -> float:
+        """The price of a move at the speed of a swap."""
+        return self.codes.nominal(orders.elements(move)) * element_bits(dtype) / 8 + PER_TRANSPOSE
+
     def _priced(self, moves: tuple[Order, ...], dtype: int) -> Price:
         costs, count = self.target.costs, self.codes.nominal(orders.elements(moves[0]))
-        total = len(moves) * (count * element_bits(dtype) / 8 + PER_TRANSPOSE)
+        total = len(moves) * self.plain(moves[0], dtype)
         for move in moves:
             if count >= _SMALL and not is_swap(move):
                 size, stride = move[-1]

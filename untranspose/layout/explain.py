@@ -14,7 +14,7 @@ from untranspose.layout.frames import Layout
 from untranspose.layout.orders import MoveKind
 from untranspose.layout.plan import Plan
 from untranspose.layout.rules import needs_of
-from untranspose.layout.sites import End, Net, Site
+from untranspose.layout.sites import Candidate, End, Net, Site
 from untranspose.layout.targets import Target
 from untranspose.layout.traffic import move_bytes
 from untranspose.layout.views import VIEWS, move_of, perm_of
@@ -60,6 +60,12 @@ class LayoutExplanation:
 class _Obstacle(NamedTuple):
     text: str
     anchor: str
+
+
+class _Reached(NamedTuple):
+    end: End
+    wanted: Layout
+    candidate: Candidate | None  # how its site meets that, if it can
 
 
 def explain_layouts(model: Model, target: Target, sizes: Mapping[str, int]) -> LayoutExplanation:
@@ -152,38 +158,37 @@ class _Explainer:
         elif behind is None:
             yield self._too_dear(net, net.source, reader.present)
 
-    def _reach(self, net: Net, start: End, layout: Layout) -> Iterator[tuple[End, Site | None, int]]:
-        """Carry a layout away from `net`, nearest first. Yields each end, with its site and candidate if it accepts."""
+    def _reach(self, net: Net, start: End, layout: Layout) -> Iterator[_Reached]:
+        """Carry a layout away from `net` through all that accept it, nearest first."""
         queue, seen = deque([(start, layout)]), {net}
         while queue and len(seen) < _SEARCHED_NETS:
             end, wanted = queue.popleft()
-            offers = [candidate.layouts for candidate in self._sites.offer(end, wanted)]
-            if end.site is None or not offers:
-                yield end, None, 0
+            offer = min(self._sites.offer(end, wanted), key=lambda candidate: candidate.time, default=None)
+            yield _Reached(end, wanted, offer)
+            if end.site is None or offer is None:
                 continue
-            known = [candidate.layouts for candidate in end.site.candidates]
-            yield end, end.site, known.index(offers[0]) if offers[0] in known else 0
             for index, other in self._sites.nets_of(end.site):
-                new = offers[0][index]
-                if other not in seen and new.order != known[0][index].order:
+                new = offer.layouts[index]
+                if other not in seen and new.order != end.site.candidates[0].layouts[index].order:
                     seen.add(other)
                     ends = (each for each in (other.source, *other.readers) if each.site is not end.site)
                     queue += [(each, new) for each in ends if each.present.order != new.order]
 
     def _blocker(self, net: Net, start: End, layout: Layout) -> _Obstacle | None:
         """The nearest operator, input or output that cannot have this layout."""
-        end = next((end for end, site, _ in self._reach(net, start, layout) if site is None), None)
-        if end is None:
+        refusals = (step for step in self._reach(net, start, layout) if step.candidate is None)
+        if (refusal := next(refusals, None)) is None:
             return None
+        end, wanted, _ = refusal
         node, name = self._sites.node_at(end.port), end.member.name
         if node is not None:
             return _Obstacle(f"{_named(node)} {self._sites.pinned.get(node) or needs_of(node)}", node.output.name)
         if isinstance(end.port, Value) and end.member in end.member.graph.initializers:
             why = "may be overridden by the caller" if end.member.tensor is None else "are shared"
             return _Obstacle(f"the weights `{name}` {why}", name)
-        order = orders.between(end.present.order, layout.order) if end is start else None
+        order = orders.between(end.present.order, wanted.order)
         side = "input" if isinstance(end.port, Value) else "output"
-        return _Obstacle(f"{side} `{name}` {self._edge_order(end, order, layout)}", name)
+        return _Obstacle(f"{side} `{name}` {self._edge_order(end, order, wanted)}", name)
 
     def _edge_order(self, end: End, order: orders.Order | None, wanted: Layout) -> str:
         rank = len(end.present.dims)
@@ -196,13 +201,10 @@ class _Explainer:
 
     def _too_dear(self, net: Net, start: End, layout: Layout) -> _Obstacle:
         """Nothing forbids the other order on this side, so name what it would cost."""
-        costs = self._plan.problem.site_costs
-        reached = [(site, index) for _, site, index in self._reach(net, start, layout) if site is not None]
-        site, index = max(reached, key=lambda entry: costs[entry[0]][entry[1]] if entry[0] in costs else 0)
-        if site in costs and costs[site][index] > 0:
-            return _Obstacle(f"{_named(site.node)} would run slower in the other order", site.node.output.name)
-        text = f"carrying it past {_named(site.node)} would move at least as many bytes"
-        return _Obstacle(text, site.node.output.name)
+        steps = [(offer.time, end.site.node) for end, _, offer in self._reach(net, start, layout) if offer and end.site]
+        time, node = max(steps, key=lambda step: step[0])
+        slower, no_fewer = "{} would run slower in the other order", "carrying it past {} would move no fewer bytes"
+        return _Obstacle((slower if time > 0 else no_fewer).format(_named(node)), node.output.name)
 
     def _region(self, start: Net) -> int:
         """Regions are what the solver solves apart: nets joined by operators that have a choice."""

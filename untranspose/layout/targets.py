@@ -17,8 +17,8 @@ class Costs:
     reduce_run: float = 5  # starting one inner loop of a reduction
     strided_reduce: float = 2.75  # for each element of a reduction over an axis that is not innermost
     unfused: float = 2  # for each element of a Conv whose bias and activation run by themselves
-    general_run: float = 10  # starting one copy in a Transpose that moves several axes
-    general_limit: float = 10  # the most that this adds for each element
+    general_run: float = 7  # starting one copy in a Transpose that moves several axes
+    general_limit: float = 7  # the most that this adds for each element
     overlooked: float = 0  # how much of an inner loop's extra time, for each element, is not counted
     weight: float = 1  # how much all that is not a move counts
 
@@ -33,9 +33,9 @@ class Target:
     keeps_fusions: bool = True  # leave normalizations and attention in the form that runtimes recognize
 
 
-# Portable minds only inner loops that are slow on any runtime. It charges a general move less than two simple ones, so
-# that it never prefers to move the data twice.
-PORTABLE = Target("portable", Costs(general_limit=0.75, overlooked=2), forms=("sum-as-matmul",))
+# Portable minds only inner loops that are slow on any runtime. It charges the slowest move just over two simple ones:
+# enough never to merge those into it, and too little to pay for moving more.
+PORTABLE = Target("portable", Costs(general_limit=1.25, overlooked=2), forms=("sum-as-matmul",))
 ORT_CPU = Target("ort-cpu", forms=("einsum-as-matmul", "planar-conv", "sum-as-matmul"), may_add_bytes=True)
 NPU = Target("npu", Costs(general_limit=0, weight=0.01), max_rank=4, keeps_fusions=False)
 TARGETS = {target.name: target for target in (PORTABLE, ORT_CPU, NPU)}

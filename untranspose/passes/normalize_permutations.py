@@ -6,10 +6,13 @@ from dataclasses import dataclass
 
 from untranspose.ir import Model
 from untranspose.layout.emit import emit
+from untranspose.layout.orders import Order
 from untranspose.layout.plan import Plan
 from untranspose.layout.rules import OLDEST_OPSET
+from untranspose.layout.sites import End
 from untranspose.layout.traffic import MOVERS
 from untranspose.passes.base import Context, Pass
+from untranspose.shapes import infer_shapes
 
 
 @dataclass
@@ -22,4 +25,25 @@ class NormalizePermutations(Pass):
     def run(self, model: Model, context: Context) -> None:
         may_gain = context.target.may_add_bytes or any(node.op in MOVERS for node in model.graph.walk())
         if model.opset >= OLDEST_OPSET and may_gain:
-            emit(Plan(model, context.target, context.sizes))
+            plan = Plan(model, context.target, context.sizes)
+            emit(Plan(model, context.target, context.sizes) if _part_dequantizers(plan) else plan)
+
+
+def _part_dequantizers(plan: Plan) -> bool:
+    """Give a reader that cannot turn a DequantizeLinear of its own, so that it does not hold the others back."""
+    revision = plan.model.revision
+    for net in plan.sites.nets.values():
+        value, node = net.group.root, net.group.root.producer
+        if node is None or node.op != "DequantizeLinear" or len(_orders(net.source)) == 1:
+            continue
+        stuck = [end.port for end in net.readers if end.parting and end.member is value and len(_orders(end)) == 1]
+        if stuck and any(len(_orders(end)) > 1 for end in net.readers):
+            twin = node.graph.add(node.op, *node.inputs, name=value.name, **node.attributes)
+            for reader, position in (port for port in stuck if isinstance(port, tuple)):
+                reader.set_input(position, twin)
+    infer_shapes(plan.model)
+    return plan.model.revision != revision
+
+
+def _orders(end: End) -> set[Order]:
+    return {layout.order for layout in end.layouts}
