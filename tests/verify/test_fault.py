@@ -1,6 +1,7 @@
 """Passes that are wrong on purpose are named, and their reproducers replay."""
 
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -141,7 +142,9 @@ def test_the_command_replays_and_names_stay_out_of_paths(blame, tmp_path):
     assert np.load(fault.folder / "inputs.npz").files == ["arr_0"]
     assert all(flag in fault.command for flag in ("--target npu", "--max-rank 3", "--rtol 0.001"))
     command = [sys.executable, "-m", *shlex.split(fault.command)]
-    replay = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env={"TMPDIR": str(tmp_path)})
+    replay = subprocess.run(
+        command, capture_output=True, text=True, cwd=tmp_path, env=os.environ | {"TMPDIR": str(tmp_path)}
+    )
     assert replay.returncode == 1, replay.stderr
     assert "at fault is spoil" in replay.stderr
     assert "'bad'" in replay.stderr

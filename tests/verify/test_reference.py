@@ -138,6 +138,16 @@ def test_an_output_that_proves_nothing_gets_a_warning(body, word):
     assert f"output 'y' is {word}" in warning
 
 
+def test_a_faint_signal_is_made_louder_or_else_warned_of():
+    def faint(gain, move):
+        return model(f"""g (float[3,3] x) => (float[3,3] y) <float gain = {{{gain}}}, float[3] bias = {{1, 2, 3}}> {{
+            m = {move}(x)  s = Mul(m, gain)  y = Add(s, bias) }}""")
+
+    with pytest.raises(ResultsDifferError):
+        verify_models(faint(3e-6, SAME), faint(3e-6, SWAPPED))
+    assert "same on all test inputs" in verify_models(faint(1e-20, SAME), faint(1e-20, SAME)).warnings[0]
+
+
 @pytest.mark.parametrize(
     "other",
     [

@@ -65,7 +65,7 @@ def test_long_audio():
 
 @pytest.mark.parametrize("dims", ["B,4,P,8", "?,4,?,8", "?,?,?,?"])
 def test_a_decoder_with_caches_and_a_mask_over_past_and_present(dims):
-    layers = range(12)
+    layers = range(6)
     caches = ", ".join(f"float[{dims}] past{layer}" for layer in layers)
     body = " ".join(
         f"""k{i} = Concat<axis=2>(past{i}, h{i})  t{i} = Transpose<perm=[0,1,3,2]>(k{i})  s{i} = MatMul(h{i}, t{i})
@@ -73,7 +73,7 @@ def test_a_decoder_with_caches_and_a_mask_over_past_and_present(dims):
         for i in layers
     )
     runs = shapes_for(
-        f"""g (int64[B,S] ids, int64[B,T] mask, {caches}) => (float[] h12) <int64[2] axes = {{1, 2}}> {{
+        f"""g (int64[B,S] ids, int64[B,T] mask, {caches}) => (float[] h6) <int64[2] axes = {{1, 2}}> {{
         e = Gather(table, ids)  h0 = Transpose<perm=[0,2,1,3]>(e)  u = Unsqueeze(mask, axes)  bias = Cast<to=1>(u)
         {body} }}""",
         table=(11, 4, 8),

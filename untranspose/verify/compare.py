@@ -63,16 +63,28 @@ def compare(expected: Any, actual: Any, tolerance: Tolerance, nudged: Sequence[A
     return Comparison(error, relative_error)
 
 
-def weakness(results: Sequence[Any], fewest: int = 2) -> str:
-    """Why these results of one output prove nothing, or "". It takes `fewest` equal elements to call it constant."""
+def weakness(results: Sequence[Any]) -> str:
+    """Why these results of one output prove nothing, or an empty text."""
     arrays = [array.ravel() for result in results for _, array in _leaves(result) if array.size]
     if not arrays:
         return "empty"
     if all(array.dtype.kind not in "OU" and not np.isfinite(array).any() for array in arrays):
         return "all NaN" if all(np.isnan(array).all() for array in arrays) else "all NaN or infinite"
-    if sum(array.size for array in arrays) >= fewest and all((array == arrays[0][0]).all() for array in arrays):
+    if sum(array.size for array in arrays) > 1 and all((array == arrays[0][0]).all() for array in arrays):
         return "constant"
     return ""
+
+
+def ignores_inputs(results: Sequence[Any]) -> bool:
+    """Whether runs on different inputs gave the same floats, up to rounding, as far as their shapes overlap."""
+    first, *others = results
+    if not others or not all(isinstance(one, np.ndarray) and one.dtype.kind == "f" and one.size for one in results):
+        return False
+    for other in others:
+        overlap = tuple(slice(min(sizes)) for sizes in zip(first.shape, other.shape, strict=False))
+        if first.ndim != other.ndim or compare(first[overlap], other[overlap], Tolerance(), nudged=[]).problem:
+            return False
+    return True
 
 
 def _leaves(data: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Array]]:

@@ -59,7 +59,11 @@ def recipes_for(port: Port, uses: Uses, words: Sequence[str]) -> list[Recipe]:
     if is_float(port.dtype) and uses.table_rows is None:
         # Scales and speeds are near 1; logarithms and roots need positive data; some models expect raw pixels.
         positive = [_uniform(0.6, 1.4), _uniform(0.05, 0.95)]
-        return [*positive, _normal, _uniform(0, 255)] if is_setting else [_normal, *positive[::-1], _uniform(0, 255)]
+        return (
+            [*positive, _normal, _uniform(0, 255)]
+            if is_setting
+            else [_normal, positive[1], _uniform(0, 255), positive[0]]
+        )
 
     small = [_integers(1, 4), _integers(0, 2), constant(1), constant(0)]
     if uses.table_rows:

@@ -12,7 +12,7 @@ import numpy as np
 from untranspose import ir
 from untranspose.errors import CannotVerifyError, ResultsDifferError
 from untranspose.verify.cases import Case
-from untranspose.verify.compare import Comparison, Tolerance, compare, weakness
+from untranspose.verify.compare import Comparison, Tolerance, compare, ignores_inputs, weakness
 from untranspose.verify.inputs import InputSpace
 from untranspose.verify.interface import Edge, Interface, check_interfaces
 from untranspose.verify.options import VerifyOptions
@@ -124,11 +124,14 @@ class Reference:
         with session:
             self._trials, self._warnings = find_trials(space, session)
         for position, port in enumerate(self._original.interface.outputs):
-            if weak := weakness([trial.outputs[position] for trial in self._trials]):
+            results = [trial.outputs[position] for trial in self._trials]
+            if weak := weakness(results):
                 self._warnings.append(
                     f"output {port.name!r} is {weak} on the test inputs, which proves nothing about its values; "
                     "give real inputs with --test-data"
                 )
+            elif not self.options.test_data and ignores_inputs(results):
+                self._warnings.append(f"output {port.name!r} is the same on all test inputs, so it proves little")
 
     def _run(self, staged: StagedModel, feeds: Sequence[Feed], optimized: bool = False) -> list[list[Any]]:
         feed, verb = feeds[0], "load"

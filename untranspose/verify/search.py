@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from untranspose.errors import CannotVerifyError
-from untranspose.verify.compare import weakness
+from untranspose.verify.compare import ignores_inputs, weakness
 from untranspose.verify.guesses import first_guess, other_recipes, other_sizes
 from untranspose.verify.inputs import RANKS, Guess, InputSpace, Settings
 from untranspose.verify.session import Feed, RunError, Session
@@ -166,14 +166,17 @@ class _Search:
 
     def _improve_values(self, guess: Guess, trial: Trial) -> tuple[Guess, Trial]:
         """Prefer values on which the outputs are finite and vary."""
-        best = _weakness(trial)
+        best = self._weakness(trial)
         for other in itertools.islice(dict.fromkeys(other_recipes(self.space, guess)), _TRIES_FOR_BETTER_VALUES):
-            if best and isinstance(outcome := self._try(other), Trial) and (score := _weakness(outcome)) < best:
+            if best and isinstance(outcome := self._try(other), Trial) and (score := self._weakness(outcome)) < best:
                 guess, trial, best = other, outcome, score
         return guess, trial
 
-
-def _weakness(trial: Trial) -> int:
-    """How many outputs prove nothing, plus how many hold a NaN."""
-    floats = [data for data in trial.outputs if isinstance(data, np.ndarray) and data.dtype.kind == "f"]
-    return sum(bool(weakness([data])) for data in trial.outputs) + sum(bool(np.isnan(data).any()) for data in floats)
+    def _weakness(self, trial: Trial) -> int:
+        """A point for each output that proves nothing, for each that holds a NaN, and for each that is as before."""
+        points = 0
+        for position, data in enumerate(trial.outputs):
+            points += bool(weakness([data]))
+            points += isinstance(data, np.ndarray) and data.dtype.kind == "f" and bool(np.isnan(data).any())
+            points += bool(self.trials) and ignores_inputs([self.trials[0].outputs[position], data])
+        return points
