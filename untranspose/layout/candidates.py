@@ -20,7 +20,7 @@ Proposal = tuple[Net, Layout]
 def spread(model: Model, sites: Sites) -> None:
     """Offer each starting layout to the sites on its net, and on through whatever accepts it, nearest first."""
     queue = deque(_across_moves(model, sites))
-    if sites.pricing.target.may_add_bytes:
+    if for_speed := sites.pricing.target.may_add_bytes:
         queue += _for_speed(model, sites)
     proposed: set[Proposal] = set()
     while queue:
@@ -29,8 +29,11 @@ def spread(model: Model, sites: Sites) -> None:
         proposed.add(proposal)
         net, layout = proposal
         for end in (net.source, *net.readers):
+            # Only a form that is faster, or that moves nothing, has anything new to make of the present layout.
+            if end.site is None or (layout == end.present and not for_speed and end.site.node.op not in MOVERS):
+                continue
             for candidate in sites.offer(end, layout):
-                if end.site is not None and _is_wanted(end.site, candidate):
+                if _is_wanted(end.site, candidate):
                     end.site.candidates.append(candidate)
                     old, new = end.site.candidates[0].layouts, candidate.layouts
                     queue += [

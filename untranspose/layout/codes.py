@@ -45,6 +45,7 @@ class SizeCodes:
         self._prime_of: dict[Size, int] = {}
         self._factor_of: dict[int, Size] = {}
         self._sealed: set[int] = set()
+        self._dims: dict[Value, tuple[Shape, Dims | None]] = {}
         self._codes: dict[tuple[Size, float], int] = {}
         self._factored: dict[int, tuple[int, tuple[int, ...]]] = {}
         self._nominal: dict[int, int] = {}
@@ -53,9 +54,13 @@ class SizeCodes:
         """The coded shape of a value; None for one without a layout to choose, such as an empty tensor."""
         if value is None or value.shape is None:
             return None
-        if any(isinstance(size, int) and not 0 < size <= _LARGEST_SIZE for size in value.shape):
-            return None
-        dims = tuple(size if isinstance(size, int) else self._encode(size) for size in value.shape)
+        shape, dims = self._dims.get(value, (None, None))
+        if shape is not value.shape:
+            self._dims[value] = value.shape, (dims := self._encode_all(value.shape))
+        return dims
+
+    def _encode_all(self, shape: Shape) -> Dims | None:
+        dims = tuple([(size <= _LARGEST_SIZE) * size if isinstance(size, int) else self._encode(size) for size in shape])
         return dims if min(dims, default=1) > 0 else None
 
     def _encode(self, size: Size) -> int:

@@ -125,7 +125,7 @@ class Pricing:
         """For a frame that is slower than a move there and back, an operand with its longest stretch innermost."""
         dims = frame.layouts[index].dims
         count = self.codes.nominal(math.prod(dims))
-        if frame.signature.is_broadcast(index) or self.work(frame) < 2 * _FLOAT_BYTES * max(count, _SMALL):
+        if frame.signature.is_broadcast[index] or self.work(frame) < 2 * _FLOAT_BYTES * max(count, _SMALL):
             return None
         kinds = [slot and frame.signature.kind[slot[0].label] for slot in frame.slots_of(index)[-len(dims) :]]
         stretches = [list(axes) for _, axes in groupby(range(len(dims)), kinds.__getitem__)]

@@ -66,6 +66,7 @@ class Signature:
             if axes.rigid or label in axes.whole or is_idle or (len(distinct) > 1 and label not in axes.ragged):
                 self.whole.add(label)
             self.kind[label] = label in axes.along, tuple(size and size > 1 for size in sizes)
+        self.is_broadcast = [self._is_broadcast(index) for index in range(len(operands))]
         self._frames: dict[tuple[int, Layout, int], Frame | None] = {}
 
     def size(self, index: int, factor: Factor) -> int:
@@ -73,7 +74,7 @@ class Signature:
         whole = self.sizes[index].get(factor.label, 1)
         return 1 if whole == 1 else factor.size or whole // factor.stride
 
-    def is_broadcast(self, index: int) -> bool:
+    def _is_broadcast(self, index: int) -> bool:
         free = (label for label in self.sizes[index] if label not in self.whole and label not in self.axes.ragged)
         return any(self.sizes[index][label] == 1 < self.extent[label] for label in free)
 

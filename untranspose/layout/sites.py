@@ -46,7 +46,7 @@ class Site:
     def frames(self, index: int, layout: Layout) -> Iterator[tuple[Form, Frame]]:
         for form, fitter in self.forms:
             if (
-                not fitter.is_broadcast(index)
+                not fitter.is_broadcast[index]
                 and (frame := fitter.fit(index, layout, self._pricing.max_rank)) is not None
             ):
                 yield form, frame
