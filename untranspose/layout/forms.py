@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from untranspose.ir import Node
@@ -65,6 +66,7 @@ def zoned(**labels_by_zones: str) -> tuple[tuple[str, str], ...]:
     return tuple(labels_by_zones.items())
 
 
+@cache
 def labels(count: int, start: int = 0) -> str:
     """Distinct labels for `count` axes, none of them a lower-case letter: rules keep those for axes with a role."""
     return "".join(chr(0x100 + start + axis) for axis in range(count))
@@ -103,8 +105,17 @@ class Op:
     def output_dims(self, position: int = 0) -> Dims:
         return self._known(self.codes.dims(self.node.outputs[position]))
 
+    def length(self, position: int, most: int) -> int:
+        """How many entries an input has that lists something for up to `most` axes."""
+        dims = self.dims(position)
+        require(len(dims) == 1 and dims[0] <= most, "has a list of unknown length among its inputs")
+        return dims[0]
+
     def is_constant(self, position: int) -> bool:
         return (value := self.node.input(position)) is not None and value.tensor is not None
+
+    def is_computed(self, position: int) -> bool:
+        return self.has(position) and not self.is_constant(position)
 
     def integer(self, name: str, default: int) -> int:
         return int(self.node.attributes.get(name, default))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
-from onnx import helper
+from onnx import defs, helper
 
 from untranspose.ir import Node, Value
 from untranspose.ir.graph import Attribute
@@ -45,7 +45,7 @@ class Rewrite:
 
     def set_ints(self, name: str, position: int, values: Sequence[int]) -> None:
         """Set a list that is an attribute in old opsets and an input in new ones."""
-        if name in self.node.attributes:
+        if self._takes_attribute(self.node.op, name):
             self.node.set_attributes(**{name: tuple(values)})
         else:
             self.set_constant(position, values, self.node.input(position))
@@ -63,10 +63,12 @@ class Rewrite:
             self.set_constant(position, np.append(value.tensor.numpy(), fill)[picks].tolist(), value)
         elif picks != list(range(parts * count)):
             if -1 in places:
-                value = self.add("Concat", value, self.scalar([fill], value), axis=0)
-            self.node.set_input(
-                position, self.add("Gather", value, self.node.graph.constant(picks, self._name("axes")))
-            )
+                self.node.set_input(position, self.add("Concat", value, self.scalar([fill], value), axis=0))
+            self.pick_from_input(position, picks, axis=0)
+
+    def pick_from_input(self, position: int, picks: Sequence[int], axis: int) -> None:
+        indices = self.node.graph.constant(picks, self._name("axes"))
+        self.node.set_input(position, self.add("Gather", self.node.operand(position), indices, axis=axis))
 
     def scalar(self, number: float | list[int], like: Value) -> Value:
         array = np.array(number, helper.tensor_dtype_to_np_dtype(like.dtype))
@@ -84,9 +86,12 @@ class Rewrite:
 
     def with_axes(self, data: Value, axes: Sequence[int]) -> tuple[list[Value], dict[str, Attribute]]:
         """The inputs and attributes of a ReduceMean or ReduceMax in this model's opset."""
-        if self.node.graph.model.opset < 18:
+        if self._takes_attribute("ReduceMean", "axes"):
             return [data], {"axes": tuple(axes)}
         return [data, self.node.graph.constant(axes, self._name("axes"))], {}
+
+    def _takes_attribute(self, op: str, name: str) -> bool:
+        return name in defs.get_schema(op, self.node.graph.model.opset).attributes
 
     def _name(self, what: str) -> str:
         return f"{self.node.output.name}_{what}"

@@ -1,4 +1,4 @@
-"""Operators whose operands turn independently: each value that control flow passes on, and each term of an Einsum."""
+"""Operators whose operands turn independently: each value that control flow passes on, each term of an Einsum."""
 
 from __future__ import annotations
 
@@ -41,7 +41,14 @@ def same_order(codes: SizeCodes, ports: Sequence[Port], stacked: Port | None = N
 
 
 def ties(op: Op) -> list[Tie]:
-    return list(_einsum(op) if op.node.op == "Einsum" else _control_flow(op))
+    return list({"CastLike": _cast_like, "Einsum": _einsum}.get(op.node.op, _control_flow)(op))
+
+
+def _cast_like(op: Op) -> Iterator[Tie]:
+    """Its second input only gives a type, in whatever layout it comes."""
+    for ports in list[list[Port]]([[(op.node, 0), op.node.output], [(op.node, 1)]]):
+        if (dims := op.codes.dims(value_at(ports[0]))) is not None:
+            yield Tie(ports, [Form([Operand(labels(len(dims)), dims)] * len(ports), [])])
 
 
 def _control_flow(op: Op) -> Iterator[Tie]:
@@ -71,7 +78,12 @@ def _control_flow(op: Op) -> Iterator[Tie]:
 
 
 def _terms(node: Node) -> list[str]:
-    return str(node.attributes.get("equation", "")).replace(" ", "").replace("->", ",").split(",")
+    """The terms of an Einsum, with that of its output last, and an ellipsis as one dot."""
+    equation = "".join(str(node.attributes.get("equation", "")).split()).replace("...", ".")
+    if "->" not in equation and equation.islower():  # runtimes disagree on how capitals sort
+        once = sorted(label for label in equation if label.isalpha() and equation.count(label) == 1)
+        equation += "->" + "." * ("." in equation) + "".join(once)
+    return equation.replace("->", ",").split(",") if "->" in equation else []
 
 
 def _einsum(op: Op) -> Iterator[Tie]:
@@ -81,20 +93,25 @@ def _einsum(op: Op) -> Iterator[Tie]:
         return
     ports: list[Port] = [*((node, position) for position in range(len(node.inputs))), node.output]
     for index, (term, port) in enumerate(zip(terms, ports, strict=True)):
-        dims = op.codes.dims(value_at(port))
-        if dims is None or "." in term or not len(set(term)) == len(term) == len(dims):
+        if (dims := op.codes.dims(value_at(port))) is None:
+            continue
+        dots = labels(len(dims) - len(term) + 1) * ("." in term)
+        axes = term.replace(".", dots)
+        if not len(set(axes)) == len(axes) == len(dims):
             continue
 
         def rewrite(new: Rewrite, index: int = index) -> None:
             terms = _terms(new.node)
-            terms[index] = "".join(slot[0].label for slot in new.frame.slots_of(0))
+            before, after = ("".join(slot[0].label for slot in new.frame.slots[zone]) for zone in "ab")
+            terms[index] = before + "." * ("." in terms[index]) + after
             *inputs, output = terms
-            new.node.set_attributes(equation=f"{','.join(inputs)}->{output}")
+            new.node.set_attributes(equation=f"{','.join(inputs)}->{output}".replace(".", "..."))
 
-        forms = [Form([Operand(term, dims)], [], _RIGID._replace(surcharge=1.25), rewrite)]
-        if len(terms) == 3:
-            ready = _RIGID._replace(fixed=_as_matrices(*terms)[index])
-            forms.insert(0, Form([Operand(term, dims)], [], ready, rewrite))
+        # The axes of an ellipsis stay together and in order.
+        operand, rule = Operand(axes, dims, "aeb"), Axes(zoned(e=dots), rigid=True, fixed=dots)
+        forms = [Form([operand], [], rule._replace(surcharge=1.25), rewrite)]  # above 1, or a tie would hide a move
+        if len(terms) == 3 and ("." in (ready := _as_matrices(*terms)[index])) == ("." in term):
+            forms.insert(0, Form([operand], [], rule._replace(fixed=ready.replace(".", dots)), rewrite))
         yield Tie([port], forms)
 
 

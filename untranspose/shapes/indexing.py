@@ -29,6 +29,12 @@ def _concat(node: Node) -> Inferred:
     return Inferred(dtype, shape, flat(np.concatenate([part for part in grids if part.size], node.attributes["axis"])))
 
 
+@rule("Compress")
+def _compress(node: Node) -> Inferred:
+    value, axis = node.operand(), node.attributes.get("axis")
+    return Inferred(value.dtype, [None] if axis is None else value.shape and changed(value.shape, axis, None))
+
+
 @rule(microsoft="QLinearConcat")
 def _quantized_concat(node: Node) -> Inferred:
     return Inferred(node.operand(1).dtype, _joined(list(filter(None, node.inputs[2::3])), node.attributes["axis"]))

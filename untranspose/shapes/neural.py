@@ -122,6 +122,13 @@ def _global_pool(node: Node) -> Inferred:
     return Inferred(value.dtype, value.shape and (*value.shape[:2], *[1] * (len(value.shape) - 2)))
 
 
+@rule(microsoft="QLinearGlobalAveragePool")
+def _quantized_global_pool(node: Node) -> Inferred:
+    value, is_last = node.operand(), node.attributes.get("channels_last")
+    kept = (0, len(value.shape or ()) - 1 if is_last else 1)
+    return Inferred(value.dtype, value.shape and [dim if axis in kept else 1 for axis, dim in enumerate(value.shape)])
+
+
 def _multiplied(a: Shape | None, b: Shape | None) -> Dims | None:
     if not a or not b or (batch := broadcast_shapes([a[:-2], b[:-2]])) is None:
         return None

@@ -9,7 +9,7 @@ import onnx
 from untranspose.ir import Node
 from untranspose.layout.forms import PinnedError, Rule
 from untranspose.layout.rules import copies, indexing, normalizations, products, reductions, spatial
-from untranspose.layout.rules.pointwise import cast_like, dropout, elementwise, last_axis_bias, on_inputs, quantize
+from untranspose.layout.rules.pointwise import dropout, elementwise, last_axis_bias, on_inputs, quantize
 from untranspose.layout.rules.reductions import along
 from untranspose.layout.views import MEASURES, VIEWS
 from untranspose.shapes import Inferred, broadcast_rule, register_shape_rule
@@ -41,7 +41,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(sorted(REDUCTIONS), reductions.reduce),
     **dict.fromkeys(["ArgMax", "ArgMin"], along(default=0, strided=0.75)),
     **dict.fromkeys(["AveragePool", "LpPool", "MaxPool"], spatial.pool),
-    **dict.fromkeys(["Conv", "ConvTranspose"], spatial.conv),
+    **dict.fromkeys(["Conv", "ConvInteger", "ConvTranspose", "QLinearConv"], spatial.conv),
     **dict.fromkeys(["CumProd", "CumSum"], reductions.cumulative),
     **dict.fromkeys(["DepthToSpace", "SpaceToDepth"], spatial.depth_and_space),
     **dict.fromkeys(["DequantizeLinear", "QuantizeLinear"], quantize),
@@ -51,18 +51,22 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["GroupNormalization", "LRN"], normalizations.across_channels),
     **dict.fromkeys(["Hardmax", "LogSoftmax", "Softmax"], reductions.softmax),
     **dict.fromkeys(["LayerNormalization", "RMSNormalization"], normalizations.layer_norm),
+    **dict.fromkeys(["MatMulInteger", "QLinearMatMul"], products.integer_matmul),
     **dict.fromkeys(["Resize", "Upsample"], spatial.resize),
     **dict.fromkeys(_names("BiasGelu FastGelu", _MICROSOFT), last_axis_bias),
     **dict.fromkeys(_names("DequantizeLinear QuantizeLinear", _MICROSOFT), quantize),
     **dict.fromkeys(_names("QLinearAdd QLinearMul", _MICROSOFT), on_inputs(0, 3)),
     **dict.fromkeys(_names("QLinearLeakyRelu QLinearSigmoid", _MICROSOFT), on_inputs(0)),
+    _MICROSOFT + "QLinearConcat": copies.concat,
+    _MICROSOFT + "QLinearGlobalAveragePool": reductions.quantized_global_pool,
     "Attention": products.attention,
     "BatchNormalization": normalizations.batch_norm,
-    "CastLike": cast_like,
     "CenterCropPad": copies.center_crop_pad,
     "Clip": on_inputs(0),
     "Compress": indexing.compress,
     "Concat": copies.concat,
+    "ConstantOfShape": copies.constant_of_shape,
+    "DFT": reductions.fourier,
     "Det": reductions.determinant,
     "Dropout": dropout,
     "DynamicQuantizeLinear": on_inputs(0, outputs=1),
@@ -72,12 +76,11 @@ RULES: dict[str, Rule] = {
     "InstanceNormalization": normalizations.instance_norm,
     "LpNormalization": reductions.lp_normalization,
     "MatMul": products.matmul,
-    "MatMulInteger": products.integer_matmul(1, 2, 3),
     "MeanVarianceNormalization": reductions.mean_variance,
     "OneHot": indexing.one_hot,
     "Pad": copies.pad,
-    "QLinearMatMul": products.integer_matmul(3, 1, 4),
     "ReverseSequence": copies.reverse_sequence,
+    "RotaryEmbedding": products.rotary_embedding,
     "Slice": copies.slice_,
     "Split": copies.split,
     "Tile": copies.tile,
@@ -87,7 +90,7 @@ RULES: dict[str, Rule] = {
 }
 
 # Their operands turn independently of one another; see `ties`.
-TIED = frozenset({"Einsum", "If", "Loop", "Scan"})
+TIED = frozenset({"CastLike", "Einsum", "If", "Loop", "Scan"})
 
 # The standard operators that keep their layout, with the reason that `explain` gives.
 PINNED: dict[str, str] = {
@@ -97,17 +100,16 @@ PINNED: dict[str, str] = {
             "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
         ),
         "needs channels first": (
-            "AffineGrid CausalConvWithState Col2Im ConvInteger DeformConv GridSample MaxRoiPool MaxUnpool QLinearConv "
-            "RoiAlign NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss"
+            "AffineGrid CausalConvWithState Col2Im DeformConv GridSample MaxRoiPool MaxUnpool RoiAlign "
+            "NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss"
         ),
         "needs time first": "GRU LSTM RNN",
         "lists its results in the order of memory": "NonMaxSuppression NonZero Unique",
         "takes its axes in one fixed order": (
-            "DFT ImageDecoder LinearAttention RotaryEmbedding STFT StringNormalizer StringSplit TensorScatter "
-            "TfIdfVectorizer"
+            "ImageDecoder LinearAttention STFT StringNormalizer StringSplit TensorScatter TfIdfVectorizer"
         ),
         "makes its result in one fixed order": (
-            "BlackmanWindow Constant ConstantOfShape EyeLike HammingWindow HannWindow MelWeightMatrix Range"
+            "BlackmanWindow Constant EyeLike HammingWindow HannWindow MelWeightMatrix Range"
         ),
         "works on sequences or optionals, which keep their layout": (
             "ConcatFromSequence Optional OptionalGetElement OptionalHasElement SequenceAt SequenceConstruct "
@@ -123,11 +125,12 @@ _NEEDS: dict[str, str] = {
     name: need
     for need, names in {
         "needs channels first": (
-            "AveragePool BatchNormalization Conv ConvTranspose GlobalLpPool GroupNormalization InstanceNormalization "
-            "LpPool LRN MaxPool"
+            "AveragePool BatchNormalization Conv ConvInteger ConvTranspose GlobalLpPool GroupNormalization "
+            "InstanceNormalization LpPool LRN MaxPool QLinearConv"
         ),
         "needs the axes that it normalizes last": "Hardmax LayerNormalization LogSoftmax RMSNormalization Softmax",
         "needs the axes of its matrices last": "Attention Det Gemm MatMul MatMulInteger QLinearMatMul Trilu",
+        "needs the features of each head last": "RotaryEmbedding",
         "has a kernel for few layouts": "Resize Upsample",
         "passes its values on in one order of whole axes": "If Loop Scan",
     }.items()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from untranspose.layout.forms import Axes, Form, Op, Operand, broadcast, labels, operand, pick, require, zoned
 from untranspose.layout.rewrite import Rewrite
+from untranspose.layout.rules.reductions import along_computed_axes
 
 
 def _one_to_one(op: Op, along: str, rewrite: Callable[[Rewrite], None], rigid: bool = False) -> Sequence[Form]:
@@ -15,9 +16,11 @@ def _one_to_one(op: Op, along: str, rewrite: Callable[[Rewrite], None], rigid: b
 
 
 def concat(op: Op) -> Sequence[Form]:
-    axes = labels(len(op.output_dims()))
+    """Concat, and QLinearConcat, which lists a scale and a zero point for the result and after each tensor."""
+    axes, count = labels(len(op.output_dims())), len(op.node.inputs)
     joined = pick(axes, [op.integer("axis", 1)])
-    inputs = [operand(axes, op.dims(position)) for position in range(len(op.node.inputs))]
+    tensors = range(count) if op.node.op == "Concat" else range(2, count, 3)
+    inputs = [operand(axes, op.dims(position)) if position in tensors else None for position in range(count)]
 
     def rewrite(new: Rewrite) -> None:
         new.node.set_attributes(axis=new.top(joined)[0])
@@ -30,8 +33,7 @@ def split(op: Op) -> Sequence[Form]:
     parted = pick(axes, [op.integer("axis", 0)])
     require(all(map(op.has_output, range(len(op.node.outputs)))), "leaves an output out")
     outputs = [operand(axes, op.output_dims(position)) for position in range(len(op.node.outputs))]
-    is_computed = op.has(1) and not op.is_constant(1)
-    lengths = None if is_computed else op.ints("split", 1)
+    lengths = None if op.is_computed(1) else op.ints("split", 1)
 
     def rewrite(new: Rewrite) -> None:
         axis, top = new.top(parted)
@@ -39,32 +41,35 @@ def split(op: Op) -> Sequence[Form]:
         if lengths and top.stride > 1:
             new.set_ints("split", 1, [length // top.stride for length in lengths])
 
-    rule = Axes(along=parted, ragged=parted, whole=parted * is_computed, loop="copy")
+    rule = Axes(along=parted, ragged=parted, whole=parted * op.is_computed(1), loop="copy")
     return [Form([Operand(axes, op.dims())], outputs, rule, rewrite)]
 
 
 def slice_(op: Op) -> Sequence[Form]:
-    named = op.ints("axes", 3)
-    if named is None:
-        count = len(op.node.attributes["starts"]) if "starts" in op.attributes else op.dims(1)[0]
-        require(count <= len(op.dims()), "has `starts` of unknown length")
-        named = list(range(count))
-    sliced = pick(labels(len(op.dims())), named)
+    if op.is_computed(3):
+        return along_computed_axes(op, 3)
+    axes, named = labels(len(op.dims())), op.ints("axes", 3)
+    if not named:  # onnxruntime takes an empty list for one left out
+        named = list(range(len(op.node.attributes["starts"]) if "starts" in op.attributes else op.length(1, len(axes))))
+    sliced = pick(axes, named)
 
     def rewrite(new: Rewrite) -> None:
         if "starts" in op.attributes:
             new.node.set_attributes(axes=new.axes(sliced))
-        else:
+        else:  # all lists have one type
             new.set_constant(3, new.axes(sliced), new.node.operand(1))
 
     return _one_to_one(op, sliced, rewrite)
 
 
 def pad(op: Op) -> Sequence[Form]:
+    if op.is_computed(3):
+        return along_computed_axes(op, 3)
     axes, named = labels(len(op.dims())), op.ints("axes", 3)
     if named is not None:
         return _one_to_one(op, pick(axes, named), lambda new: new.set_ints("axes", 3, new.axes(pick(axes, named))))
-    if op.has(1) and not op.is_constant(1):
+    if op.is_computed(1):
+        require(op.dims(1) == (2 * len(axes),), "has `pads` of unknown length")
         return _one_to_one(op, axes, lambda new: new.arrange_input(1, axes, 0, parts=2), rigid=True)
     pads = op.ints("pads", 1) or []
     require(len(pads) == 2 * len(axes), "has the wrong number of `pads`")
@@ -89,17 +94,19 @@ def tile(op: Op) -> Sequence[Form]:
     if op.is_constant(1):
         repeats = op.ints("repeats", 1) or []
         repeated = "".join(label for label, count in zip(axes, repeats, strict=True) if count != 1)
-    return _one_to_one(op, repeated, lambda new: new.arrange_input(1, axes, 1), rigid=not op.is_constant(1))
+    return _one_to_one(op, repeated, lambda new: new.arrange_input(1, axes, 1), rigid=repeated in ("", axes))
 
 
 def expand(op: Op) -> Sequence[Form]:
-    axes, lengths = labels(len(op.output_dims())), op.dims(1)
-    require(len(lengths) == 1 and lengths[0] <= len(axes), "has a `shape` of unknown length")
+    axes = labels(len(op.output_dims()))
+    listed = axes[len(axes) - op.length(1, len(axes)) :]
+    inputs, outputs = [broadcast(axes, op.dims())], [Operand(axes, op.output_dims())]
+    return [Form(inputs, outputs, Axes(rigid=True), lambda new: new.arrange_input(1, listed, 1))]
 
-    def rewrite(new: Rewrite) -> None:
-        new.arrange_input(1, axes[len(axes) - lengths[0] :], 1)
 
-    return [Form([broadcast(axes, op.dims())], [Operand(axes, op.output_dims())], Axes(rigid=True), rewrite)]
+def constant_of_shape(op: Op) -> Sequence[Form]:
+    axes = labels(op.length(0, len(op.output_dims())))
+    return [Form([], [operand(axes, op.output_dims())], Axes(rigid=True), lambda new: new.arrange_input(0, axes, 1))]
 
 
 def trilu(op: Op) -> Sequence[Form]:

@@ -36,21 +36,27 @@ def by_element(op: Op) -> Sequence[Form]:
 
 
 def by_tuple(op: Op) -> Sequence[Form]:
-    """GatherND and ScatterND: the axes that the index tuples address stay, and the slices behind them may turn."""
+    """GatherND and ScatterND: the axes that the index tuples address come first, ahead of those of the slices."""
     dims, indices = op.dims(), op.dims(1)
     batch = op.integer("batch_dims", 0)
-    require(indices and batch + indices[-1] <= len(dims), "has index tuples of unknown length")
+    require(indices and 0 <= batch <= len(dims) - indices[-1], "has index tuples of unknown length")
     axes, listed = labels(len(dims)), labels(len(indices) - 1, start=len(dims))
     addressed, slices = axes[: batch + indices[-1]], axes[batch + indices[-1] :]
-    data = Operand(axes, dims, "ab")
-    # Where an index is given twice the later update wins, and batch axes must stay first: then the list stays too.
-    is_free = op.node.op == "GatherND" and not batch
-    stay = addressed + listed * (not is_free)
-    rule = Axes(zoned(a=addressed, i=listed, t="t"), single="t", whole=stay + "t", fixed=stay)
-    tuples = Operand(listed + "t", indices, "it")
+    data, tuples = Operand(axes, dims, "ab"), Operand(listed + "t", indices, "it")
     if op.node.op == "GatherND":
-        return [Form([data, tuples], [operand(listed + slices, op.output_dims(), "ib")], rule)]
-    return [Form([data, tuples, operand(listed + slices, op.dims(2), "ib")], [data], rule)]
+        inputs, output = [data, tuples], operand(listed + slices, op.output_dims(), "ib")
+    else:
+        inputs, output = [data, tuples, operand(listed + slices, op.dims(2), "ib")], data
+
+    def rewrite(new: Rewrite) -> None:
+        if (columns := [addressed.index(slot[0].label) for slot in new.frame.slots["a"]]) != sorted(columns):
+            new.pick_from_input(1, columns, axis=new.rank("i"))
+
+    # Where an index is given twice the later update wins, and batch axes must stay first: then the list stays.
+    stay = listed if op.node.op == "ScatterND" or batch else ""
+    fixed = stay if op.is_constant(1) and not batch else addressed + stay
+    rule = Axes(zoned(a=addressed, i=listed, t="t"), single="t", whole=addressed + stay + "t", fixed=fixed)
+    return [Form(inputs, [output], rule, rewrite)]
 
 
 def compress(op: Op) -> Sequence[Form]:

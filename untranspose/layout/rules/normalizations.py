@@ -7,14 +7,8 @@ from collections.abc import Sequence
 from onnx import TensorProto
 
 from untranspose.ir import Value
-from untranspose.layout.forms import Axes, Form, Op, Operand, labels, operand, pick, require, zoned
+from untranspose.layout.forms import Axes, Form, Op, Operand, broadcast, labels, operand, pick, require, zoned
 from untranspose.layout.rewrite import Rewrite
-
-
-def _spread(data: Operand, along: str) -> Operand:
-    """A parameter with the axes `along` of `data`, laid out to broadcast against it."""
-    sizes = tuple(size if label in along else 1 for label, size in zip(data.labels, data.sizes, strict=True))
-    return Operand(data.labels, sizes, "b", min_rank=1)
 
 
 def _epsilon(op: Op, new: Rewrite) -> Value:
@@ -26,9 +20,13 @@ def layer_norm(op: Op) -> Sequence[Form]:
     dims = op.dims()
     axes = labels(len(dims))
     start = axes.index(pick(axes, [op.integer("axis", -1)]))
-    group, present = axes[start:], [op.has(position) for position in range(1, len(op.node.inputs))]
-    require(all(op.dims(1 + at) == dims[start:] for at, has in enumerate(present) if has), "broadcasts its scale")
-    data, weights = Operand(axes, dims, "br"), Operand(group, dims[start:], "r")
+    group, data = axes[start:], Operand(axes, dims, "br")
+    parameters = [op.dims(position) if op.has(position) else None for position in range(1, len(op.node.inputs))]
+    require(op.has(1), "has no scale")
+    weights = [
+        None if sizes is None else Operand(group, sizes, "r") if sizes == dims[start:] else broadcast(axes, sizes, "br")
+        for sizes in parameters
+    ]
     statistics = [
         operand(axes, op.output_dims(position), "br") if op.has_output(position) else None
         for position in range(1, len(op.node.outputs))
@@ -38,7 +36,7 @@ def layer_norm(op: Op) -> Sequence[Form]:
         new.node.set_attributes(axis=-new.rank("r"))
 
     rule = Axes(zoned(r=group), spans=(("r", 1, len(axes)),), along=group, fixed=group * op.is_exact)
-    forms = [Form([data, *(weights if has else None for has in present)], [data, *statistics], rule, rewrite)]
+    forms = [Form([data, *weights], [data, *statistics], rule, rewrite)]
 
     def spell_out(new: Rewrite) -> None:
         def mean(value: Value) -> Value:
@@ -53,9 +51,9 @@ def layer_norm(op: Op) -> Sequence[Form]:
 
     # Narrower types are left out because the operator computes their statistics in float32.
     is_float = all(value.dtype == TensorProto.FLOAT for value in filter(None, op.node.inputs))
-    if not op.target.keeps_fusions and not op.is_exact and is_float and not statistics:
+    if not op.target.keeps_fusions and not op.is_exact and is_float and not any(statistics):
         free = data._replace(zones="b")
-        inputs = [free, *(_spread(free, group) if has else None for has in present)]
+        inputs = [free, *(None if sizes is None else broadcast(axes, sizes) for sizes in parameters)]
         forms.append(Form(inputs, [free], Axes(along=group, loop="broadcast", surcharge=8), spell_out))
     return forms
 
@@ -68,6 +66,7 @@ def _per_channel(op: Op, axes: Axes) -> Form:
 
 def batch_norm(op: Op) -> Sequence[Form]:
     is_inference = not op.integer("training_mode", 0) and len(op.node.outputs) == 1
+    require(len(op.node.inputs) == 5, "lacks a parameter")
     require(is_inference and op.integer("spatial", 1), "computes statistics of its own")
     forms = [_per_channel(op, Axes(zoned(c="c"), single="nc", along="c", loop="copy"))]
 
@@ -92,6 +91,7 @@ def instance_norm(op: Op) -> Sequence[Form]:
 
 def across_channels(op: Op) -> Sequence[Form]:
     """GroupNormalization and LRN, which mix neighbouring channels: only the spatial axes move."""
-    op.reorders_sums()
+    if op.node.op != "LRN":
+        op.reorders_sums()
     data = operand("nc" + labels(len(op.dims()) - 2), op.dims(), "ncs")
     return [Form([data], [data], Axes(zoned(n="n", c="c"), single="nc", rigid=True))]

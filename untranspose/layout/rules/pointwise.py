@@ -38,10 +38,6 @@ def on_inputs(*positions: int, outputs: int | None = None) -> Rule:
     return rule
 
 
-def cast_like(op: Op) -> Sequence[Form]:
-    return _on_inputs(op, [0])
-
-
 def dropout(op: Op) -> Sequence[Form]:
     require(not op.has(2) or op.ints("training_mode", 2) == [0], "is random")
     return _on_inputs(op, [0])
@@ -58,6 +54,8 @@ def last_axis_bias(op: Op) -> Sequence[Form]:
 def quantize(op: Op) -> Sequence[Form]:
     """QuantizeLinear and DequantizeLinear, with one scale, one for each slice along an axis, or one for each block."""
     dims, scale = op.dims(), op.dims(1)
+    zero_point = op.dims(2) if op.has(2) else scale
+    require(zero_point == scale or math.prod(zero_point + scale) == 1, "has a zero point of another shape")
     axes = labels(len(dims))
     parameters = len([position for position in (1, 2) if op.has(position)])
     is_blocked = op.integer("block_size", 0) > 0

@@ -8,6 +8,7 @@ from itertools import product
 
 from onnx import TensorProto
 
+from untranspose.ir.sizes import may_be_zero
 from untranspose.layout.forms import Axes, Form, Op, Operand, broadcast, labels, operand, require, zoned
 from untranspose.layout.rewrite import Rewrite
 
@@ -26,6 +27,12 @@ def _dense(op: Op, weights: int) -> tuple[Operand, Operand, Operand]:
     rows = labels(len(op.dims()) - 1)
     data, result = operand(rows + "k", op.dims(), "bk"), operand(rows + "n", op.output_dims(), "bn")
     return data, operand("kn", op.dims(weights), "kn"), result
+
+
+def _may_be_conv(op: Op) -> bool:
+    """Unlike a product, a Conv refuses an input that turns out to have no rows."""
+    result = op.node.output
+    return op.is_constant(1) and result.dtype in _FLOATS and not any(map(may_be_zero, result.shape or ()))
 
 
 def _as_conv(data: Operand, weights: Operand, result: Operand, *bias: Operand | None) -> Form:
@@ -68,22 +75,43 @@ def _gemm_forms(op: Op, first: str, second: str, bias: Operand | None) -> list[F
     return [form(left, right, result) for result, left, right in product(("mn", "nm"), lefts, rights)]
 
 
+def _with_vector(op: Op, position: int) -> list[Form]:
+    """The product with the vector at `position`, on either side of it."""
+    vector, dims = operand("k", op.dims(position), "k"), op.dims(1 - position)
+    kept = labels(len(dims) - 1)
+    axes = kept + "k" if position else kept[:-1] + "k" + kept[-1:]
+
+    def form(zones: str, rewrite: Callable[[Rewrite], None] | None) -> Form:
+        inputs = [operand(axes, dims, zones), vector]
+        result = operand(kept, op.output_dims(), zones.replace("k", ""))
+        return Form(inputs if position else inputs[::-1], [result], Axes(zoned(k="k"), single="kn"), rewrite)
+
+    present, swapped = ("bk", "bkn") if position else ("bkn", "bk")
+    return [form(present, None), form(swapped, _swap_operands)]
+
+
+def _is_weight(op: Op, position: int) -> bool:
+    producer = op.node.operand(position).producer
+    is_dequantized = producer is not None and producer.op.endswith("DequantizeLinear")
+    return op.is_constant(position) or bool(producer and is_dequantized and producer.operand().tensor)
+
+
 def matmul(op: Op) -> Sequence[Form]:
-    op.reorders_sums()
     left, right = op.dims(), op.dims(1)
-    require(len(left) >= 2, "multiplies a vector")
-    if len(right) == 1:
-        rows = labels(len(left) - 1)
-        inputs = [Operand(rows + "k", left, "bk"), Operand("k", right, "k")]
-        return [Form(inputs, [operand(rows, op.output_dims())], Axes(zoned(k="k"), single="k"))]
+    if min(len(left), len(right)) < 2:
+        op.reorders_sums()
+        return _with_vector(op, int(len(right) == 1))
     forms, is_float = [], op.node.output.dtype in _FLOATS
     if len(right) == 2:
         data, weights, result = _dense(op, 1)
+        if op.is_exact:  # the order of the rows changes no sum
+            return [Form([data, weights], [result], _ROWS._replace(whole="kn"))]
         forms.append(Form([data, weights], [result], _ROWS))
-        if is_float and op.is_constant(1):
+        if _may_be_conv(op):
             forms.append(_as_conv(data, weights, result))
         if op.is_constant(1) and not op.target.keeps_fusions:
             forms.append(_per_head(data, weights, result))
+    op.reorders_sums()
     batch = labels(max(len(left), len(right)) - 2)
 
     def batched(zones: Sequence[str], rewrite: Callable[[Rewrite], None] | None, surcharge: float) -> Form:
@@ -95,7 +123,7 @@ def matmul(op: Op) -> Sequence[Form]:
     if len(left) == len(right) == 2 and is_float and op.opset >= 11:
         forms += _gemm_forms(op, "mk", "kn", None)
     # Runtimes pack a constant matrix ahead of time only when it is the second operand.
-    forms.append(batched(("bkm", "bnk", "bnm"), _swap_operands, 0.25 * op.is_constant(1)))
+    forms.append(batched(("bkm", "bnk", "bnm"), _swap_operands, 0.25 * _is_weight(op, 1)))
     return forms
 
 
@@ -104,34 +132,32 @@ def gemm(op: Op) -> Sequence[Form]:
     first, second = "km" if op.integer("transA", 0) else "mk", "nk" if op.integer("transB", 0) else "kn"
     forms = _gemm_forms(op, first, second, broadcast("mn", op.dims(2)) if op.has(2) else None)
     columns = op.output_dims()[1:]
-    is_dense = op.is_constant(1) and op.attributes.get("alpha", 1) == op.attributes.get("beta", 1) == 1
+    is_dense = _may_be_conv(op) and op.attributes.get("alpha", 1) == op.attributes.get("beta", 1) == 1
     has_plain_bias = not op.has(2) or op.dims(2) in (columns, (1, *columns))
-    if is_dense and has_plain_bias and op.node.output.dtype in _FLOATS:
+    if is_dense and has_plain_bias:
         data, weights, result = operand(first, op.dims()), operand(second, op.dims(1)), operand("mn", op.output_dims())
         forms.append(_as_conv(data, weights, result, Operand("n", columns, "n") if op.has(2) else None))
     return forms
 
 
-def integer_matmul(weights: int, first_parameter: int, second_parameter: int) -> Callable[[Op], Sequence[Form]]:
-    """MatMulInteger and QLinearMatMul, given where their matrix and the parameters of their two operands are."""
-
-    def rule(op: Op) -> Sequence[Form]:
-        require(len(op.dims(weights)) == 2, "has a batch of matrices")
-        require(not op.has(first_parameter) or math.prod(op.dims(first_parameter)) == 1, "quantizes row by row")
-        require(not op.has(second_parameter) or len(op.dims(second_parameter)) <= 1, "has a batch of zero points")
-        data, _, result = _dense(op, weights)
-        return [Form([data], [result], _ROWS._replace(whole="kn"))]
-
-    return rule
+def integer_matmul(op: Op) -> Sequence[Form]:
+    """MatMulInteger and QLinearMatMul with one matrix, where only the rows move."""
+    weights, per_row, per_column = (1, [2], [3]) if op.node.op == "MatMulInteger" else (3, [1, 2, 6, 7], [4, 5])
+    require(len(op.dims(weights)) == 2, "has a batch of matrices")
+    require(all(math.prod(op.dims(at)) == 1 for at in filter(op.has, per_row)), "quantizes row by row")
+    require(all(len(op.dims(at)) <= 1 for at in filter(op.has, per_column)), "has a batch of zero points")
+    data, _, result = _dense(op, weights)
+    return [Form([data], [result], _ROWS._replace(whole="kn"))]
 
 
 def attention(op: Op) -> Sequence[Form]:
     """Attention takes its heads as an axis ahead of the tokens, or packed into the last axis."""
     op.reorders_sums()
-    require(len(op.dims()) == 4 and len(op.node.outputs) == 1 and len(op.node.inputs) <= 4, "has no other layout")
+    require(not any(op.node.inputs[4:]) and not any(map(op.has_output, (1, 2, 3))), "keeps a cache or its scores")
+    shapes = [op.dims(), op.dims(1), op.dims(2), op.output_dims()]
+    require(all(len(dims) == 4 for dims in shapes), "has its heads packed already")
     heads = op.dims()[1], op.dims(1)[1]
     require(all(map(op.codes.is_static, heads)), "has a number of heads that is only known at run time")
-    shapes = [op.dims(), op.dims(1), op.dims(2), op.output_dims()]
     # Each operand has labels and zones of its own, and `fixed` keeps them as they are: all four turn, or none.
     names = [labels(4, start=4 * index) for index in range(4)]
     zone_names = ["ABC", "DEF", "GHI", "JKL"]
@@ -143,3 +169,11 @@ def attention(op: Op) -> Sequence[Form]:
         new.node.set_attributes(q_num_heads=heads[0], kv_num_heads=heads[1])
 
     return [Form(packed[:3], packed[3:], Axes(zones, single="".join(zone_names), fixed=fixed), rewrite)]
+
+
+def rotary_embedding(op: Op) -> Sequence[Form]:
+    """Like Attention, it can take its heads packed into the last axis."""
+    data = operand("nhtd", op.dims(), "ntd")
+    require(op.codes.is_static(heads := data.sizes[1]), "has a number of heads that is only known at run time")
+    rule = Axes(zoned(n="n", t="t", d="hd"), single="ntd", fixed="nthd")
+    return [Form([data], [data], rule, lambda new: new.node.set_attributes(num_heads=heads))]

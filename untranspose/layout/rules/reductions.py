@@ -14,19 +14,32 @@ def _without(axis_labels: str, dropped: str) -> str:
     return "".join(label for label in axis_labels if label not in dropped)
 
 
+def along_computed_axes(op: Op, position: int) -> Sequence[Form]:
+    """For an operator that keeps its rank and learns its axes at run time: they are looked up in the new order."""
+    axes = labels(len(op.dims()))
+    require(op.opset >= 11 and len(op.dims(position)) <= 1, "has axes that are only known at run time")
+
+    def rewrite(new: Rewrite) -> None:
+        given = new.node.operand(position)
+        new.node.set_input(position, new.add("Gather", new.scalar(list(new.axes(axes)), given), given))
+
+    return [Form([Operand(axes, op.dims())], [operand(axes, op.output_dims())], Axes(rigid=True), rewrite)]
+
+
 def reduce(op: Op) -> Sequence[Form]:
     if op.node.op not in _ORDER_FREE:
         op.reorders_sums()
+    if op.is_computed(1) and op.integer("keepdims", 1):
+        return along_computed_axes(op, 1)
     axes, named = labels(len(op.dims())), op.ints("axes", 1)
     reduced = pick(axes, named) if named else "" if op.integer("noop_with_empty_axes", 0) else axes
     kept = axes if op.integer("keepdims", 1) else _without(axes, reduced)
 
     def rewrite(new: Rewrite) -> None:
-        if named:
+        if named or 0 < len(new.axes(reduced)) < new.rank("b"):  # or else it would reduce new axes of size 1 too
             new.set_ints("axes", 1, sorted(new.axes(reduced)))
 
-    # With no axes named it reduces every axis there is, so none of size 1 may be added.
-    rule = Axes(along=reduced, loop="reduce", rigid=not named)
+    rule = Axes(along=reduced, loop="reduce")
     return [Form([Operand(axes, op.dims())], [operand(kept, op.output_dims())], rule, rewrite)]
 
 
@@ -48,6 +61,21 @@ def global_pool(op: Op) -> Sequence[Form]:
         as_reduction = Axes(along=space, loop="reduce")
         forms.append(Form([data._replace(zones="b")], [pooled._replace(zones="b")], as_reduction, rewrite))
     return forms
+
+
+def quantized_global_pool(op: Op) -> Sequence[Form]:
+    """QLinearGlobalAveragePool, which takes its channels first or last, and sums integers."""
+    space = labels(len(op.dims()) - 2)
+    axes = f"n{space}c" if op.integer("channels_last", 0) else f"nc{space}"
+    rule = Axes(zoned(n="n", c="c"), single="nc", spans=(("s", 1, 3),), along=space)
+
+    def form(zones: str) -> Form:
+        def rewrite(new: Rewrite) -> None:
+            new.node.set_attributes(channels_last=int(zones == "nsc"))
+
+        return Form([operand(axes, op.dims(), zones)], [operand(axes, op.output_dims(), zones)], rule, rewrite)
+
+    return [form("ncs"), form("nsc")]
 
 
 def along(attribute: str = "axis", default: int = -1, *, strided: float = 0) -> Rule:
@@ -97,6 +125,8 @@ def softmax(op: Op) -> Sequence[Form]:
 
 def cumulative(op: Op) -> Sequence[Form]:
     """CumSum and CumProd, whose axis is an input."""
+    if op.is_computed(1):
+        return along_computed_axes(op, 1)
     axes = labels(len(op.dims()))
     line = pick(axes, op.ints("axis", 1) or [])
     require(len(line) == 1, "names no single axis")
@@ -111,13 +141,30 @@ def cumulative(op: Op) -> Sequence[Form]:
 def mean_variance(op: Op) -> Sequence[Form]:
     op.reorders_sums()
     axes = labels(len(op.dims()))
-    reduced = pick(axes, op.ints("axes", 1) or [0, 2, 3])
+    reduced = pick(axes, op.node.attributes.get("axes", (0, 2, 3)))
+    require(reduced, "names no axis")
 
     def rewrite(new: Rewrite) -> None:
         new.node.set_attributes(axes=tuple(sorted(new.axes(reduced))))
 
     data = Operand(axes, op.dims())
     return [Form([data], [data], Axes(along=reduced, rigid=True, strided=1.75), rewrite)]
+
+
+def fourier(op: Op) -> Sequence[Form]:
+    """DFT, whose last axis holds the real and the imaginary part. Its axis is an input since opset 20."""
+    axes = labels(len(op.dims()) - 1) + "z"
+    line = pick(axes, [op.integer("axis", 1)] if op.opset < 20 else op.ints("axis", 2) or [-2])
+    require(len(axes) >= 3 and len(line) == 1 and line != "z", "names no axis of a signal")
+
+    def rewrite(new: Rewrite) -> None:
+        if op.opset < 20:
+            new.node.set_attributes(axis=new.top(line)[0])
+        else:
+            new.set_constant(2, new.top(line)[0], new.node.input(2))
+
+    rule = Axes(zoned(z="z"), single="z", along=line, rigid=True)
+    return [Form([Operand(axes, op.dims(), "bz")], [operand(axes, op.output_dims(), "bz")], rule, rewrite)]
 
 
 def determinant(op: Op) -> Sequence[Form]:

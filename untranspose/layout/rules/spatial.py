@@ -13,6 +13,8 @@ from untranspose.layout.rewrite import Rewrite
 from untranspose.layout.views import perm_of
 
 _PER_SPATIAL_AXIS = ("kernel_shape", "strides", "dilations", "output_padding", "output_shape", "pads")
+# Where the quantized convolutions have their weights, and the inputs that may have one entry for each filter.
+_CONV_INPUTS = {"ConvInteger": (1, (3,)), "QLinearConv": (3, (4, 5, 8))}
 _TURNED = 0.1  # kernels are tuned for the orientation that models come in
 
 
@@ -37,29 +39,35 @@ def _windowed(op: Op, inputs: Sequence[Operand | None], output: Operand, rule: A
 
 
 def pool(op: Op) -> Sequence[Form]:
-    if op.node.op != "MaxPool":
-        op.reorders_sums()
     require(not op.has_output(1), "returns flat indices")
     axes = "nc" + labels(len(op.dims()) - 2)
     rule = Axes(zoned(n="n", c="c"), single="nc")
-    return _windowed(op, [operand(axes, op.dims(), "ncs")], operand(axes, op.output_dims(), "ncs"), rule)
+    forms = _windowed(op, [operand(axes, op.dims(), "ncs")], operand(axes, op.output_dims(), "ncs"), rule)
+    return forms[:1] if op.is_exact and op.node.op != "MaxPool" else forms  # a turned window sums in another order
 
 
 def conv(op: Op) -> Sequence[Form]:
-    """Conv and ConvTranspose. Their weights take any order of the channels, except among groups of several."""
-    op.reorders_sums()
-    dims, kernel, result, groups = op.dims(), op.dims(1), op.output_dims(), op.integer("group", 1)
+    """A convolution of any kind. Its weights take any order of the channels, except among groups of several."""
+    weights, per_channel = _CONV_INPUTS.get(op.node.op, (1, (2,)))
+    dims, kernel, result, groups = op.dims(), op.dims(weights), op.output_dims(), op.integer("group", 1)
     require(len(dims) == len(result) >= 3, "has no spatial axis")
     space = labels(len(dims) - 2)
     if groups == 1:
-        written, filters = "m", "mc" if op.node.op == "Conv" else "cm"
+        written, filters = "m", "cm" if op.node.op == "ConvTranspose" else "mc"
     else:
         written, filters = ("c", "cg") if groups == dims[1] == result[1] else ("m", "fg")
     channels = "".join(dict.fromkeys("nc" + written + filters))
     rule = Axes(tuple(zip(channels, channels, strict=True)), single=channels, whole="cmfg" * (filters == "fg"))
     data, output = Operand("nc" + space, dims, "ncs"), Operand("n" + written + space, result, f"n{written}s")
-    bias = operand(written, op.dims(2), written) if op.has(2) else None
-    forms = _windowed(op, [data, operand(filters + space, kernel, filters + "s"), bias], output, rule)
+    inputs: list[Operand | None] = [data, *[None] * (len(op.node.inputs) - 1)]
+    inputs[weights] = operand(filters + space, kernel, filters + "s")
+    for position in filter(op.has, per_channel):
+        if op.dims(position) not in ((), (1,)):
+            inputs[position] = operand(written, op.dims(position), written)
+    # Each result keeps its sum as long as what it sums over stays. Integer kernels saturate pairs of neighbours.
+    if op.is_exact or op.node.op in _CONV_INPUTS:
+        return _windowed(op, inputs, output, rule._replace(whole=rule.whole + "c" * (groups == 1)))[:1]
+    forms = _windowed(op, inputs, output, rule)
 
     def as_matmul(new: Rewrite) -> None:
         x, weights, addend = new.node.operand(), new.node.operand(1), new.node.input(2)
@@ -67,7 +75,7 @@ def conv(op: Op) -> Sequence[Form]:
 
     is_plain = set(op.node.attributes.get("strides", ())) <= {1} and not any(op.node.attributes.get("pads", ()))
     if op.node.op == "Conv" and groups == 1 and math.prod(kernel[2:]) == 1 and is_plain and dims[2:] == result[2:]:
-        inputs = [data._replace(zones="bc"), Operand("mc", kernel[:2], "cm"), bias]
+        inputs = [data._replace(zones="bc"), Operand("mc", kernel[:2], "cm"), *inputs[2:]]
         rows = Axes(zoned(c="c", m="m"), single="cm", surcharge=0.5)  # the bias and the activation no longer fuse
         forms.append(Form(inputs, [output._replace(zones="bm")], rows, as_matmul))
     return forms
@@ -77,27 +85,31 @@ def resize(op: Op) -> Sequence[Form]:
     """Resize and Upsample, in the layouts that onnxruntime has a kernel for."""
     dims, result, mode = op.dims(), op.output_dims(), op.attributes.get("mode", "nearest")
     require(op.attributes.get("coordinate_transformation_mode") != "tf_crop_and_resize", "crops as it resizes")
-    require("scales" not in op.attributes, "has its scales in an attribute")
     axes = labels(len(dims))
     listed = pick(axes, op.node.attributes.get("axes") or range(len(axes)))
     given = (at for at in ((1,) if op.opset < 11 else (3, 2)) if op.has(at) and op.node.operand(at).shape != (0,))
     position = next(given, 0)
-    require(position and op.dims(position) == (len(listed),), "has scales of unknown length")
+    scales = op.node.attributes.get("scales")  # before opset 9
+    lengths = (len(scales),) if scales else position and op.dims(position)
+    require(lengths == (len(listed),), "has scales of unknown length")
 
     def rewrite(new: Rewrite) -> None:
         if "axes" in op.attributes:
             new.node.set_attributes(axes=new.axes(listed))
+        elif scales:
+            new.node.set_attributes(scales=new.arrange(scales, axes, 1.0))
         else:
             new.arrange_input(position, axes, 1)
 
     data, output = Operand(axes, dims), operand(axes, result)
     scaled = _scaled(op, position, listed, dict(zip(axes, zip(dims, result, strict=True), strict=True)))
-    if mode == "nearest":
+    if mode != "nearest":  # integers are rounded by another rule in each layout
+        is_linear = mode == "linear" and not op.integer("antialias", 0) and op.node.output.dtype == TensorProto.FLOAT
+        require(is_linear, "interpolates, which needs this layout")
+        op.reorders_sums()
+    if mode == "nearest" or len(axes) < 4:
         return [Form([data], [output], Axes(along=scaled, rigid=True, strided=0.5), rewrite)]
-    is_bilinear = mode == "linear" and len(axes) == 4 and not op.integer("antialias", 0)
-    is_float = op.node.output.dtype == TensorProto.FLOAT
-    require(is_bilinear and is_float and set(scaled) <= set(axes[1:]), "interpolates, which needs this layout")
-    op.reorders_sums()
+    require(len(axes) == 4 and axes[0] not in scaled, "interpolates, which needs this layout")
     forms = []
     for channels in (axes[1], axes[3]):
         if channels not in scaled:
@@ -112,12 +124,12 @@ def resize(op: Op) -> Sequence[Form]:
 
 def _scaled(op: Op, position: int, listed: str, sizes: dict[str, tuple[int, int]]) -> str:
     """The labels that a Resize may interpolate along."""
-    parameter = op.node.operand(position)
     if position == 3 and op.attributes.get("keep_aspect_ratio_policy", "stretch") == "stretch":
         return "".join(label for label in listed if sizes[label][0] != sizes[label][1])
-    if position == 3 or parameter.tensor is None:
-        return listed
-    return "".join(label for label, scale in zip(listed, parameter.tensor.numpy(), strict=True) if scale != 1)
+    scales = op.node.attributes.get("scales")
+    if not scales and position != 3 and (constant := op.node.operand(position).tensor) is not None:
+        scales = constant.numpy().tolist()
+    return "".join(label for label, scale in zip(listed, scales, strict=True) if scale != 1) if scales else listed
 
 
 def _only_moves(source: str, result: str, sizes: Dims) -> Sequence[Form]:
