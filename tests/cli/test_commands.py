@@ -2,6 +2,7 @@ import json
 import shlex
 import threading
 
+import numpy as np
 import onnx
 import pytest
 
@@ -120,6 +121,7 @@ def test_names_stay_text(workdir, cli, wrapped, monkeypatch):
         ("in.onnx out.onnx --dump-dir in.onnx", "cannot write dumps"),
         ("in.onnx out.onnx --skip remove-unit-dim", "did you mean remove-unit-dims?"),
         ("in.onnx out.onnx --target cpu", "did you mean ort-cpu?"),
+        ("in.onnx out.onnx --target gpu", "choose from portable, ort-cpu, npu"),
         ("in.onnx out.onnx --max-rank 1", "give 2 or more"),
         ("in.onnx out.onnx --dim batch", "write it like batch=1"),
         ("in.onnx out.onnx --dim batch=1,h=2", "repeat the flag"),
@@ -195,3 +197,9 @@ def test_long_work_shows_its_stage(monkeypatch):
     with progress.progress() as tell:
         tell("solving\x1b")
         assert shown.wait(30)
+
+
+def test_test_data_under_a_wrong_name_blames_its_own_flag(workdir, cli):
+    np.savez(workdir / "data.npz", picture=np.zeros((1, 6, 5, 3)))
+    ended = cli("optimize", "in.onnx", "out.onnx", "--test-data", "data.npz")
+    assert ended.code == 2 and "--test-data: the model has no input named 'picture'" in ended.err

@@ -216,3 +216,19 @@ def test_sizes_that_an_operator_cannot_take_are_refused(body, good, bad):
     pin_sizes(load(parse(text)), {}, {"N": good})
     with pytest.raises(BadInputError, match=body[4:7]):
         pin_sizes(load(parse(text)), {}, {"N": bad})
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout", "is_noted"),
+    [
+        ("1,8,9,3", "NCHW-to-NHWC", True),
+        ("N,1,H,W", "nhwc-to-nchw", True),
+        ("1,8,9,3", "NHWC-to-NCHW", False),
+        ("1,4,4,3", "NCHW-to-NHWC", False),
+        ("1,8,9,3", "NCHW-to-NCHW8c", False),
+    ],
+)
+def test_a_layout_written_backwards_gets_a_note(shape, layout, is_noted):
+    context = Context()
+    change_edges(load(relu(shape)), context, [layout])
+    assert any("did you mean" in note for note in context.notes) == is_noted

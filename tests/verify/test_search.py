@@ -110,6 +110,7 @@ def test_an_input_of_unknown_rank():
             "--test-data",
         ),
         ('<ir_version: 9, opset_import: ["lab" : 1]> g (float[2] x) => (float[2] y) { y = lab.Op(x) }', "--custom-ops"),
+        (f"g (float[2] x) => (float[2] {'y' * 400}) {{ {'y' * 400} = Erfc(x) }}", ": This is an .* for Erfc"),
     ],
 )
 def test_an_original_that_does_not_run(text, flag, capfd):

@@ -93,6 +93,5 @@ def read_verify_options(
     return VerifyOptions(shapes, data, rtol, atol, seed, several(custom_ops))
 
 
-def shapes_under_test(options: VerifyOptions) -> dict[str, Sequence[int]]:
-    arrays = {name: data.shape for name, data in options.test_data.items() if isinstance(data, np.ndarray)}
-    return {**arrays, **options.test_input_shapes}
+def shapes_of_test_data(options: VerifyOptions) -> dict[str, Sequence[int]]:
+    return {name: data.shape for name, data in options.test_data.items() if isinstance(data, np.ndarray)}

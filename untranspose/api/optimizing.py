@@ -61,7 +61,8 @@ def optimize(
         input_shapes=arguments.read_shapes(input_shape, "--input-shape"),
         dims=arguments.read_dims(dim),
         freezes_initializers=freeze_initializers,
-        test_shapes=arguments.shapes_under_test(options) if options else {},
+        test_shapes=options.test_input_shapes if options else {},
+        test_data_shapes=arguments.shapes_of_test_data(options) if options else {},
     )
     observers: list[Observer] = [telling(progress)]
     if print_after:

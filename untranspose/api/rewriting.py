@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from untranspose import ir, layout, passes
@@ -34,6 +34,7 @@ class Recipe:
     dims: Mapping[str, int]
     freezes_initializers: bool
     test_shapes: ShapeMap
+    test_data_shapes: ShapeMap = field(default_factory=dict)
 
 
 class Rewrite:
@@ -48,7 +49,8 @@ class Rewrite:
             passes.freeze_initializers(model)
         passes.pin_sizes(model, _by_input(model, recipe.input_shapes, "--input-shape"), recipe.dims)
         infer_shapes(model)
-        self.sizes = nominal_sizes(model, _by_input(model, recipe.test_shapes, "--test-input-shape"))
+        tested = _by_input(model, recipe.test_data_shapes, "--test-data")
+        self.sizes = nominal_sizes(model, {**tested, **_by_input(model, recipe.test_shapes, "--test-input-shape")})
         self.context = passes.Context(recipe.target, self.sizes)
 
     def change_edges(self) -> None:
@@ -104,7 +106,7 @@ def _by_input(model: ir.Model, shapes: ShapeMap, flag: str) -> ShapeMap:
     inputs = fed_inputs(model)
     if "" in shapes and len(inputs) != 1:
         names = wording.listed([repr(value.name) for value in inputs])
-        raise BadInputError(f"{flag} needs a name before the sizes, as in x:1,3,224,224; the inputs are {names}")
+        raise BadInputError(f"{flag} needs a name in front, as in NAME:...; the inputs are {names}")
     # numpy.savez numbers the arrays that it is given without names.
     known = {f"arr_{position}": value for position, value in enumerate(inputs)} | {
         value.name: value for value in inputs

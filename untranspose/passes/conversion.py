@@ -104,6 +104,14 @@ class LayoutRequest:
     rank: int | None = None
     moves: tuple[Move, ...] = ()
     strides: tuple[int, ...] = ()
+    sides: tuple[str, str] = ("", "")  # the old and the new layout, where they are plain letters
+
+    def looks_reversed(self, shape: Shape) -> bool:
+        """Whether `shape` has an image's few channels where the new layout has its C, and not where the old one has."""
+        if not all("C" in side for side in self.sides):
+            return False
+        as_old, as_new = (shape[side.index("C")] in (1, 2, 3, 4) for side in self.sides)
+        return as_new and not as_old
 
     def moves_for(self, shape: Shape) -> list[Move]:
         """Raises ValueError where the layout does not fit `shape`."""
@@ -133,7 +141,8 @@ def read_request(option: str, text: str) -> LayoutRequest:
     old, new = (re.findall(r"(\d*)([A-Z])", side) for side in match.groups())
     letters = [letter for block, letter in old if not block]
     moves = (*undo(_arranged(letters, old, flag)), *_arranged(letters, new, flag))
-    return LayoutRequest(flag, name, len(old), moves)
+    sides = (match[1], match[2]) if (match[1] + match[2]).isalpha() else ("", "")
+    return LayoutRequest(flag, name, len(old), moves, sides=sides)
 
 
 _LAYOUT = r"(?:(?:[1-9][0-9]{0,8})?[A-Z])+"

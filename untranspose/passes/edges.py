@@ -69,6 +69,13 @@ def change_edges(
     # Everything that can be refused is refused before the first edit.
     changes = [(value, _plan(side, value, request)) for side, value, request in requests if request.rank]
     changes = [(value, change) for value, change in changes if change.moves]
+    for side, value, request in requests:
+        if request.looks_reversed(shape := _shape_of(value) or ()):
+            old, new = request.sides
+            context.note(
+                f"The {side} {value.name!r} was {_text(shape)}, which looks like {new}, but it was taken as {old}. "
+                f"The layout that the model has comes first: did you mean {new}-to-{old}?"
+            )
     _apply(model, context, changes)
     # `auto` comes second, so that the solver sees the layouts that the user has fixed.
     if free := [(side, value.name, request) for side, value, request in requests if not request.rank]:

@@ -84,7 +84,10 @@ class _Bindings:
             return
         pairs = list(zip(value.shape, shape, strict=False))
         if len(shape) != len(value.shape) or any(isinstance(old, int) and old != new for old, new in pairs):
-            raise BadInputError(f"{flag} contradicts the model, whose input {value.name!r} is {_text(value.shape)}")
+            raise BadInputError(
+                f"{flag} contradicts the model, whose input {value.name!r} is {_text(value.shape)}; "
+                "give a size for each of those axes, in that order even where --input-layout changes it"
+            )
         for old, new in pairs:
             for name in symbols(old):
                 self.bind(name, new, flag)

@@ -32,7 +32,10 @@ def choose(typed: str, names: Collection[str], kind: str) -> str:
     if wanted in known:
         return known[wanted]
     close = [name for name in known if wanted and wanted in name] + difflib.get_close_matches(wanted, known)
-    advice = f"did you mean {known[close[0]]}?" if close else f"choose from {', '.join(names)}"
+    advice = f"choose from {', '.join(names)}"
+    if close:  # a short name is close to others that mean something else, as gpu is to npu
+        is_doubtful = len(wanted) < 4 and len(names) > 1
+        advice = f"did you mean {known[close[0]]}?" + (f" Or {advice}" if is_doubtful else "")
     raise BadInputError(f"there is no {kind} named {typed.strip()!r}; {advice}")
 
 

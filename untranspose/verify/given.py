@@ -34,8 +34,11 @@ def apply_given(ports: Mapping[str, Port], options: VerifyOptions) -> tuple[dict
     for name, shape in shapes.items():
         dims = ports[name].dims or ()
         if not ports[name].admits(shape):
-            declared = [dim if dim != "" else "?" for dim in dims]
-            raise BadInputError(f"input {name!r} is {declared}, which the test shape {list(shape)} does not fit")
+            declared = ", ".join(str(dim) or "?" for dim in dims)
+            raise BadInputError(
+                f"input {name!r} is [{declared}], which the test {'data' if name in data else 'shape'} {list(shape)} "
+                "does not fit; give it with those axes, in the original's layout"
+            )
         sizes.update((dim, size) for dim, size in zip(dims, shape, strict=False) if dim != "")
     return {name: _resize(port, shapes.get(name), sizes) for name, port in ports.items()}, data
 

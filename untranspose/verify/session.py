@@ -17,8 +17,10 @@ from untranspose.verify.staging import FOREIGN_TYPES, StagedModel
 Feed = Mapping[str, Any]  # arrays; lists for sequences, dicts for maps, None for an optional left out
 
 _FATAL_ONLY = 4
-# The status code, and the source line and C++ signature that onnxruntime puts ahead of the cause.
+# What onnxruntime puts ahead of the cause: the status code, the path of our temporary copy, the node with all its
+# operands, and the source line and C++ signature.
 _CLUTTER = re.compile(
+    r"Load model from .*? failed: ?|In Node, \(.*\) , Error |"
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h|cpp):\d+ "
     r"(?:.*?was false\. ?|.*?\) (?:const )?(?:\[with .*?\] )?(?=[A-Z])|\w+ )"
 )
