@@ -113,6 +113,9 @@ def test_shapes(proto, expected):
 
 SIDES = "s = Shape<start=2>(x)"
 CONTENTS = [
+    case("s = Size(x) f = Cast<to=1>(s) r = Pow(f, k) y = Cast<to=7>(r)", "14", "float[196] x", k=floats(0.5)),
+    case("s = Size(x) f = Cast<to=1>(s) r = Sqrt(f) y = Cast<to=7>(r)", None, "float[197] x"),
+    case(f"{SIDES} y = Pow(s, k)", "H*H W*W", k=2),
     case(f"{SIDES} i = Cast<to=6>(s) y = ReduceProd(i)", "H*W"),
     case(f"{SIDES} f = Cast<to=1>(s) d = Div(f, k) c = Ceil(d) y = Cast<to=7>(c)", "(H+2)//3 (W+2)//3", k=floats(3)),
     case(f"{SIDES} f = Cast<to=1>(s) d = Mul(f, k) y = Cast<to=7>(d)", "H//2 W+(W//2)", k=floats(0.5, 1.5)),

@@ -189,6 +189,16 @@ def _remainder(a: Size, b: Size) -> Size | None:
     return None if quotient is None else a - b * quotient
 
 
+def _exact_power(base: Size, exponent: Size | None = None) -> Size | None:
+    """A square, or the root of a square, which is how a model finds the side of its grid of patches."""
+    power = 0.5 if exponent is None else number(exponent)
+    if power == 2 and fraction(base)[1] == 1:
+        return base * base
+    if power == 0.5 and isinstance(base, int) and 0 <= base < 2**24 and math.isqrt(base) ** 2 == base:
+        return math.isqrt(base)
+    return None
+
+
 def _less(a: Size, b: Size) -> Size | None:
     if lowest(b - a) >= 1 or lowest(b) > highest(a):
         return 1
@@ -233,7 +243,7 @@ _ON_BOOLEANS: dict[str, Callable[..., Size | None]] = {
     "Or": lambda a, b: 1 if 1 in (a, b) else 0 if a == b == 0 else None,
 }
 COMPARISONS = ("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual")
-CALCULABLE = frozenset((*_ON_WHOLE_NUMBERS, *_ON_BOOLEANS))
+CALCULABLE = frozenset((*_ON_WHOLE_NUMBERS, *_ON_BOOLEANS, "Pow", "Sqrt"))
 
 
 def calculate(op: str, dtype: int, *operands: Size | None) -> Size | None:
@@ -243,6 +253,8 @@ def calculate(op: str, dtype: int, *operands: Size | None) -> Size | None:
         return None
     if op in _ON_BOOLEANS or dtype == TensorProto.BOOL:
         return _ON_BOOLEANS[op](*known) if op in _ON_BOOLEANS else None
+    if op in ("Pow", "Sqrt"):
+        return _fitting(_exact_power(*known), dtype)
     if dtype in FLOATS:
         return _calculate_float(op, dtype, known)
     return _fitting(_ON_WHOLE_NUMBERS[op](*known), dtype)

@@ -22,14 +22,14 @@ from untranspose.shapes.contents import (
 )
 from untranspose.shapes.rules import Dims, Inferred, broadcast_rule, broadcast_shapes, rule
 
-rule("Sum Mean Pow BitShift BitwiseAnd BitwiseOr BitwiseXor Xor", microsoft="BiasGelu BiasAdd")(broadcast_rule)
+rule("Sum Mean BitShift BitwiseAnd BitwiseOr BitwiseXor Xor", microsoft="BiasGelu BiasAdd")(broadcast_rule)
 
 
 @rule(
     """Acos Acosh Asin Asinh Atan Atanh BitwiseNot Celu Clip Cos Cosh CumProd CumSum Elu Erf Exp Expm1 Gelu
     GroupNormalization HardSigmoid HardSwish Hardmax InstanceNormalization LRN LeakyRelu Log Log1p LogSoftmax
     LpNormalization MeanVarianceNormalization Mish PRelu Reciprocal Relu ReverseSequence RotaryEmbedding Round Scatter
-    ScatterElements ScatterND Selu Shrink Sigmoid Sign Sin Sinh Softmax Softplus Softsign Sqrt Swish Tan Tanh
+    ScatterElements ScatterND Selu Shrink Sigmoid Sign Sin Sinh Softmax Softplus Softsign Swish Tan Tanh
     ThresholdedRelu Trilu""",
     microsoft="""FastGelu Gelu QuickGelu GroupNorm QLinearLeakyRelu QLinearSigmoid QLinearSoftmax RotaryEmbedding
     Trilu""",
