@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 from untranspose.ir import Model, Node, Value, remove_unused, replace
 from untranspose.layout import orders
-from untranspose.layout.chains import COMPUTED_RESHAPE, Link, chain
-from untranspose.layout.costs import Pricing
+from untranspose.layout.chains import COMPUTED_RESHAPE, Link, chain, route
+from untranspose.layout.costs import SAFE_RANK, Pricing
 from untranspose.layout.orders import Dims, Order
-from untranspose.layout.views import move_of
+from untranspose.layout.views import move_of, perm_of
 
 _LONGEST = 64  # a longer run is shortened piece by piece, which keeps the work linear
+
+Options = Sequence[Sequence[Link]]  # chains that could each take the place of a run
 
 
 class Run(NamedTuple):
@@ -65,41 +67,83 @@ def through(run: Run, dims: Dims, perm: Dims) -> tuple[Link, ...]:
     return (*[Link(dims)] * (dims != run.source), Link(moved, perm), *[Link(run.result)] * (moved != run.result))
 
 
-def shortest(run: Run, pricing: Pricing) -> tuple[Link, ...]:
-    return chain(run.source, () if orders.is_identity(run.move) else (run.move,), run.result, pricing.transpose_rank)
+def without_units(run: Run, pricing: Pricing) -> Options:
+    """The run's only Transpose without its axes of size 1."""
+    if orders.is_identity(run.move):
+        return shortest(run, pricing)
+    (transpose,) = run.transposes
+    dims = pricing.codes.dims(transpose.operand()) or ()
+    kept = [axis for axis, size in enumerate(dims) if size != 1]
+    perm = tuple(kept.index(axis) for axis in perm_of(transpose, len(dims)) if axis in kept)
+    return [through(run, tuple(dims[axis] for axis in kept), perm)]
 
 
-def improve(run: Run, options: Sequence[Sequence[Link]], pricing: Pricing, *, rank_first: bool) -> None:
-    """Replace `run` with the best of `options` if that is better: fewest Transposes, then nodes, then lowest rank."""
+def shortest(run: Run, pricing: Pricing) -> Options:
+    """The chains with the fewest nodes and with the lowest rank, and one with several Transposes where it must."""
+    if orders.is_identity(run.move):
+        return [chain(run.source, (), run.result, 0)]
+    dims, perm = orders.as_transpose(run.move)
+    moves = route(run.move, pricing.target.max_rank or len(dims)) or (run.move,)
+    units = max(_harmless_rank(run) - len(dims), 0)
+    return [
+        chain(run.source, moves, run.result, pricing.transpose_rank),
+        chain(run.source, (run.move,), run.result, pricing.max_rank),
+        through(run, dims, perm),
+        through(run, (1,) * units + dims, (*range(units), *(units + axis for axis in perm))),  # see `_crashes_runtime`
+    ]
 
-    def score(count: int, nodes: int, rank: int) -> tuple[int, ...]:
-        return (count, rank, nodes) if rank_first else (count, nodes, rank)
+
+def improve(run: Run, options: Options, pricing: Pricing, *, rank_first: bool = False) -> None:
+    """Replace `run` with the best of `options` if that is better.
+
+    Best is within the target's rank, then with the fewest Transposes, then with the fewest nodes and the lowest rank.
+    """
+
+    def score(perms: Sequence[Dims | None], nodes: int) -> tuple[int, ...]:
+        ranks = [len(perm) for perm in perms if perm is not None]
+        rank, is_fatal = max(ranks, default=0), _crashes_runtime(run, perms)
+        is_too_high = rank > (pricing.target.max_rank or rank)
+        return (is_too_high, is_fatal, len(ranks), *((rank, nodes) if rank_first else (nodes, rank)))
 
     def score_of(links: Sequence[Link]) -> tuple[int, ...]:
-        ranks = [len(link.dims) for link in links if link.perm is not None]
-        return score(len(ranks), pricing.chains.nodes(run.source, links), max(ranks, default=0))
+        return score([link.perm for link in links], pricing.chains.nodes(run.source, links))
 
-    ranks = [len(node.output.shape or ()) for node in run.transposes]
+    perms = [perm_of(node, len(node.output.shape or ())) if node.op == "Transpose" else None for node in run.nodes]
     nodes = sum(COMPUTED_RESHAPE if _has_computed_target(node) else node.op != "Identity" for node in run.nodes)
-    best = min((links for links in options if can_write(run, links, pricing)), key=score_of, default=None)
-    if best is not None and score_of(best) < score(len(ranks), nodes, max(ranks, default=0)):
-        substitute(run, best, pricing)
+    best = min((links for links in options if _can_write(run, links, pricing)), key=score_of, default=None)
+    if best is not None and score_of(best) < score(perms, nodes):
+        first = run.nodes[0]
+        result = pricing.chains.write(first.graph, first.operand(), run.source, best)
+        take_over(run.nodes[-1].output, result, is_new=bool(best))
+
+
+def _crashes_runtime(run: Run, perms: Sequence[Dims | None]) -> bool:
+    """onnxruntime 1.32 dies on a Transpose of the first axis into the matrices, then a Cast, then a MatMul.
+
+    It first merges Reshapes into the Transpose, and only one that lowers the rank keeps the three apart.
+    """
+    readers = [reader for cast in run.nodes[-1].output.readers if cast.op == "Cast" for reader in cast.output.readers]
+    readers += [reader for scale in readers if scale.op in ("Div", "Mul") for reader in scale.output.readers]
+    if len(run.result) < 3 or not any(perms) or not any(reader.op.endswith("MatMul") for reader in readers):
+        return False
+    if (perm := perms[-1]) is not None:
+        return 0 in perm[-2:] and [axis for axis in perm if axis] == sorted(perm)[1:]
+    is_rotation = orders.as_transpose(run.move)[1] in ((1, 0), (1, 0, 2))
+    return is_rotation and all(len(perm) < _harmless_rank(run) for perm in filter(None, perms))
+
+
+def _harmless_rank(run: Run) -> int:
+    return min(len(run.result) + 1, SAFE_RANK)
 
 
 def _has_computed_target(node: Node) -> bool:
     return node.op == "Reshape" and node.operand(1).tensor is None
 
 
-def can_write(run: Run, links: Sequence[Link], pricing: Pricing) -> bool:
+def _can_write(run: Run, links: Sequence[Link], pricing: Pricing) -> bool:
     reshapes = [link.dims for link in links if link.perm is None]
     has_kernels = not reshapes or pricing.has_kernels(run.nodes[0].output.dtype)
     return has_kernels and all(pricing.codes.is_writable(dims) and len(dims) <= pricing.max_rank for dims in reshapes)
-
-
-def substitute(run: Run, links: Sequence[Link], pricing: Pricing) -> None:
-    first, last = run.nodes[0], run.nodes[-1]
-    result = pricing.chains.write(first.graph, first.operand(), run.source, links)
-    take_over(last.output, result, is_new=bool(links))
 
 
 def take_over(old: Value, new: Value, *, is_new: bool) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from untranspose.ir import Model
-from untranspose.layout import orders, tidy
+from untranspose.layout import tidy
 from untranspose.layout.costs import Pricing
 from untranspose.layout.fusions import attention_operands
 from untranspose.passes.base import Context, Pass
@@ -33,7 +33,4 @@ class FoldFlattenable(Pass):
         for run in tidy.runs(model, pricing, merging=True):
             if run.nodes[-1].output in fused and len(run.transposes) == 1 and len(run.nodes) <= 2:
                 continue  # runtimes recognize attention by how its heads are split off
-            options = [tidy.shortest(run, pricing)]
-            if not orders.is_identity(run.move):
-                options.append(tidy.through(run, *orders.as_transpose(run.move)))
-            tidy.improve(run, options, pricing, rank_first=self.always)
+            tidy.improve(run, tidy.shortest(run, pricing), pricing, rank_first=self.always)

@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from untranspose.ir import Model
-from untranspose.layout import orders, tidy
-from untranspose.layout.chains import chain, route
+from untranspose.layout import tidy
 from untranspose.layout.costs import Pricing
 from untranspose.layout.views import perm_of
 from untranspose.passes.base import Context, Pass
@@ -29,10 +28,7 @@ class LimitRank(Pass):
         pricing = Pricing(model, context.target, context.sizes)
         for run in tidy.runs(model, pricing, merging=False):
             if model.opset >= 5 and any(len(node.output.shape or ()) > limit for node in run.transposes):
-                moves = () if orders.is_identity(run.move) else route(run.move, limit)
-                links = chain(run.source, moves, run.result, limit) if moves is not None else None
-                if links is not None and tidy.can_write(run, links, pricing):
-                    tidy.substitute(run, links, pricing)
+                tidy.improve(run, [*tidy.shortest(run, pricing), *tidy.without_units(run, pricing)], pricing)
         for node in model.graph.walk():
             if node.op == "Transpose" and (rank := len(perm_of(node, len(node.output.shape or ())))) > limit:
                 context.note(f"Transpose `{node.label}` has rank {rank} and could not be lowered to {limit}.")

@@ -5,10 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from untranspose.ir import Model
-from untranspose.layout import orders, tidy
-from untranspose.layout.chains import Link
+from untranspose.layout import tidy
 from untranspose.layout.costs import Pricing
-from untranspose.layout.views import perm_of
 from untranspose.passes.base import Context, Pass
 
 
@@ -38,14 +36,4 @@ class RemoveUnitDims(Pass):
                 tidy.take_over(node.output, result, is_new=result is not source)
         for run in tidy.runs(model, pricing, merging=False):
             if run.transposes:
-                tidy.improve(run, [_without_units(run, pricing)], pricing, rank_first=self.always)
-
-
-def _without_units(run: tidy.Run, pricing: Pricing) -> tuple[Link, ...]:
-    if orders.is_identity(run.move):
-        return tidy.shortest(run, pricing)
-    (transpose,) = run.transposes
-    dims = pricing.codes.dims(transpose.operand()) or ()
-    kept = [axis for axis, size in enumerate(dims) if size != 1]
-    perm = tuple(kept.index(axis) for axis in perm_of(transpose, len(dims)) if axis in kept)
-    return tidy.through(run, tuple(dims[axis] for axis in kept), perm)
+                tidy.improve(run, tidy.without_units(run, pricing), pricing, rank_first=self.always)
