@@ -240,7 +240,7 @@ def evaluate(size: Size, bindings: Mapping[str, int], default: int) -> int:
         if atom.kind in _FUNCTIONS:
             args = [evaluate(arg, bindings, default) for arg in atom.args]
             return 0 if atom.kind == "broadcast" and 0 in args else _FUNCTIONS[atom.kind](*args)
-        return bindings.get(atom.label, default) if atom.kind == "symbol" else default
+        return bindings.get(atom.label, default)
 
     return sum(factor * math.prod(map(value, monomial)) for monomial, factor in size.terms)
 

@@ -7,15 +7,17 @@ of its own, larger than any real size, and all other layout code works on intege
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import count
 
 from untranspose.ir import Value
+from untranspose.ir.polynomial import atoms_of
 from untranspose.ir.sizes import Shape, Size, evaluate, factorize, lowest, product
 from untranspose.layout.orders import Dims
 
 UNKNOWN_SIZE = 128  # the nominal size of what only the data tells
 
+_LARGER = 16  # how far above its nominal size a symbol is tried
 _LARGEST_SIZE = 2**48
 _WITNESSES = (2, 3, 5, 7, 11, 13, 17)  # enough for Miller-Rabin to be exact below 3.4e14
 
@@ -60,7 +62,9 @@ class SizeCodes:
         return dims
 
     def _encode_all(self, shape: Shape) -> Dims | None:
-        dims = tuple([(size <= _LARGEST_SIZE) * size if isinstance(size, int) else self._encode(size) for size in shape])
+        dims = tuple(
+            [(size <= _LARGEST_SIZE) * size if isinstance(size, int) else self._encode(size) for size in shape]
+        )
         return dims if min(dims, default=1) > 0 else None
 
     def _encode(self, size: Size) -> int:
@@ -116,3 +120,23 @@ class SizeCodes:
         """The value of a code when the input symbols have these sizes."""
         integer, primes = self._factor(code)
         return integer * math.prod(nominal(self._factor_of[prime], sizes) for prime in primes)
+
+    def trials(self, codes: Collection[int]) -> Iterator[Mapping[int, int]]:
+        """The values of `codes` at nominal sizes, then with each thing that they depend on small and large."""
+        yield (usual := {code: self.nominal(code) for code in codes})
+        dependents: dict[str, list[int]] = {}
+        for code in codes:
+            for name in dict.fromkeys(_variables(self.size(code))):
+                dependents.setdefault(name, []).append(code)
+        sparse = dict.fromkeys(dependents, 1) | dict(self.sizes)  # the data selects next to nothing
+        yield {code: self.at(code, sparse) for code in codes}
+        for name, affected in dependents.items():
+            for size in (1, _LARGER * self.sizes.get(name, UNKNOWN_SIZE)):
+                sizes = {**self.sizes, name: size}
+                yield usual | {code: self.at(code, sizes) for code in affected}
+
+
+def _variables(size: Size) -> Iterator[str]:
+    """The names of the input symbols in a size, and of what only the data tells."""
+    for atom in atoms_of(size):
+        yield from (name for arg in atom.args for name in _variables(arg)) if atom.args else [atom.label]

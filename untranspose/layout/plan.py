@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from untranspose.ir import Graph, Model
-from untranspose.ir.sizes import symbols
+from untranspose.ir import Graph, Model, Node
 from untranspose.ir.tensor import element_bits
 from untranspose.layout import orders
 from untranspose.layout.candidates import spread
@@ -19,8 +19,6 @@ from untranspose.layout.problem import Problem
 from untranspose.layout.sites import Candidate, End, Net, Site, Sites
 from untranspose.layout.targets import Target
 from untranspose.layout.ties import Port, value_at
-
-_LARGER = 16  # how far above its nominal size a symbol is tried
 
 
 class Moved(NamedTuple):
@@ -130,22 +128,27 @@ class Plan:
             totals[graph, elements] = totals.get((graph, elements), 0) + bits
         if max(totals.values(), default=0) <= 0:
             return True
-        names = sorted({name for _, elements in totals for name in symbols(codes.size(elements))})
-        extremes = ({name: size} for name in names for size in (1, _LARGER * codes.sizes.get(name, 1)))
-        graphs = list(dict.fromkeys(graph for graph, _ in totals))
-        return all(
-            sum(bits * codes.at(count, sizes) for (graph, count), bits in totals.items() if _runs_with(graph, scope))
-            <= 0
-            for sizes in (codes.sizes, *({**codes.sizes, **extreme} for extreme in extremes))
-            for scope in (self.model.graph, *graphs)
-        )
+        for counts in codes.trials(dict.fromkeys(elements for _, elements in totals)):
+            added = Counter[Graph]()
+            for (graph, elements), bits in totals.items():
+                added[graph] += bits * counts[elements]
+            if _at_worst(added) > 0:
+                return False
+        return True
 
 
-def _runs_with(graph: Graph, scope: Graph) -> bool:
-    """Whether `graph` is taken to run whenever `scope` does: it encloses it, or is a loop within one that does."""
-    while graph.owner is not None and graph.owner.op != "If":
-        graph = graph.owner.graph
-    return graph.encloses(scope)
+def _at_worst(added: Counter[Graph]) -> int:
+    """The sum over the graphs that run, if each If takes its worse branch and each loop makes one trip."""
+    inner: dict[Graph | None, dict[Node, None]] = {}
+    for graph in added:
+        while graph.owner is not None:
+            inner.setdefault(graph.parent, {})[graph.owner] = None
+            graph = graph.owner.graph
+
+    def total(graph: Graph) -> int:
+        return added[graph] + sum(max(map(total, node.subgraphs)) for node in inner.get(graph, ()))
+
+    return total(graph.model.graph)
 
 
 def choose_edge_orders(
