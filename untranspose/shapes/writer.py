@@ -82,7 +82,9 @@ class SizeWriter:
             if not positive[axis]
             and (axis >= len(source) or (source[axis] != shape[axis] and exact_div(source[axis], entry) is None))
         ]
-        options = [] if unsafe else [entries]
+        # onnxruntime turns a lone computed entry into -1, which fails beside an empty dim: compute that one as well.
+        measured = [entry if sure else dim for entry, dim, sure in zip(entries, shape, positive, strict=True)]
+        options = [] if unsafe else [measured if any(isinstance(entry, Expr) for entry in entries) else entries]
         for axis, entry in enumerate(entries):
             if (isinstance(entry, Expr) or axis in unsafe) and all(positive[:axis] + positive[axis + 1 :]):
                 options.append([*entries[:axis], -1, *entries[axis + 1 :]])
