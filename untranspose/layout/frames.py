@@ -50,6 +50,10 @@ class Signature:
     def __init__(self, operands: tuple[Operand, ...], axes: Axes) -> None:
         self.operands, self.axes = operands, axes
         self.sizes = [dict(zip(operand.labels, operand.sizes, strict=True)) for operand in operands]
+        self._strides = [
+            {label: stride for label, (_, stride) in zip(each.labels, orders.axis_digits(each.sizes), strict=True)}
+            for each in operands
+        ]
         self.zones = "".join(dict.fromkeys(zone for operand in operands for zone in operand.zones))
         named = {label: zones for zones, members in axes.zones for label in members}
         unnamed = "".join(zone for zone in self.zones if all(zone not in zones for zones, _ in axes.zones))
@@ -67,6 +71,8 @@ class Signature:
                 self.whole.add(label)
             self.kind[label] = label in axes.along, tuple(size and size > 1 for size in sizes)
         self.is_broadcast = [self._is_broadcast(index) for index in range(len(operands))]
+        self._distinct = {operand: index for index, operand in enumerate(operands)}
+        self._alone = self.whole.union(axes.ragged)
         self._frames: dict[tuple[int, Layout, int], Frame | None] = {}
 
     def size(self, index: int, factor: Factor) -> int:
@@ -97,18 +103,16 @@ class Signature:
             frame = Frame(self, merged)
             if not self._accepts(frame):
                 continue
-            frame.layouts = tuple(self._layout(frame, each) for each in range(len(self.operands)))
-            if all(len(each.dims) <= max_rank for each in frame.layouts):
-                is_whole = all(
-                    math.prod(each.dims) == math.prod(operand.sizes)
-                    for each, operand in zip(frame.layouts, self.operands, strict=True)
-                )
+            layouts = {operand: self._layout(frame, each) for operand, each in self._distinct.items()}
+            frame.layouts = tuple(map(layouts.__getitem__, self.operands))
+            if all(len(each.dims) <= max_rank for each in layouts.values()):
+                is_whole = all(math.prod(each.dims) == math.prod(operand.sizes) for operand, each in layouts.items())
                 return frame if is_whole and frame.layouts[index].order == layout.order else None
         return None
 
     def _read(self, index: int, layout: Layout) -> list[Slot] | None:
         """The axes of `layout` in terms of this form's labels."""
-        operand, memory = self.operands[index], [size for size, _ in layout.order]
+        operand, memory = self.operands[index], tuple(size for size, _ in layout.order)
         slots = []
         for axis in orders.axis_digits(layout.dims):
             if (digits := orders.cut(memory, axis)) is None:
@@ -123,7 +127,7 @@ class Signature:
 
     def _separate(self, slots: list[Slot]) -> list[Slot] | None:
         """Join the parts of labels that must not be split, and split axes whose factors must not be merged."""
-        unsplit = self.whole.union(self.axes.fixed, self.axes.ragged)
+        unsplit = self._alone.union(self.axes.fixed)
         result: list[Slot] = []
         last: Slot = []
         for slot in slots:
@@ -149,20 +153,17 @@ class Signature:
         return result
 
     def _may_share(self, outer: Factor, inner: Factor) -> bool:
-        alone = self.whole.union(self.axes.ragged)
-        if outer.label in alone or inner.label in alone:
+        first, second = outer.label, inner.label
+        if first in self._alone or second in self._alone:
             return False
-        return (self.kind[outer.label], self.allowed[outer.label]) == (
-            self.kind[inner.label],
-            self.allowed[inner.label],
-        )
+        return self.kind[first] == self.kind[second] and self.allowed[first] == self.allowed[second]
 
     def _complete(self, index: int, slots: list[Slot]) -> list[Slot]:
         """Add the labels that this operand says nothing of, each after the label that it follows now."""
         placed = {factor.label for slot in slots for factor in slot}
-        for operand in self.operands:
+        for operand in self._distinct:
             for position, label in enumerate(operand.labels):
-                needs_axis = self.extent[label] > 1 or label in self.whole or label in self.axes.ragged
+                needs_axis = self.extent[label] > 1 or label in self._alone
                 if label in placed or not needs_axis:
                     continue
                 before = next((other for other in reversed(operand.labels[:position]) if other in placed), None)
@@ -217,15 +218,17 @@ class Signature:
         )
 
     def _layout(self, frame: Frame, index: int) -> Layout:
-        operand, slots = self.operands[index], frame.slots_of(index)
-        strides = {
-            label: digit[1] for label, digit in zip(operand.labels, orders.axis_digits(operand.sizes), strict=True)
-        }
-        digits = ((self.size(index, f), f.stride * strides[f.label]) for slot in slots for f in slot)
-        dims = tuple(math.prod(self.size(index, factor) for factor in slot) for slot in slots)
-        while operand.min_rank is not None and len(dims) > operand.min_rank and dims[0] == 1:
-            dims = dims[1:]
-        return Layout(orders.normal(digit for digit in digits if digit[0] > 1), dims)
+        min_rank, strides = self.operands[index].min_rank, self._strides[index]
+        digits, dims = [], []
+        for slot in frame.slots_of(index):
+            dims.append(1)
+            for factor in slot:
+                if (size := self.size(index, factor)) > 1:
+                    digits.append((size, factor.stride * strides[factor.label]))
+                dims[-1] *= size
+        while min_rank is not None and len(dims) > min_rank and dims[0] == 1:
+            del dims[0]
+        return Layout(orders.normal(digits), tuple(dims))
 
 
 @memoized

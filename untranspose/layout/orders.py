@@ -44,13 +44,14 @@ def elements(order: Order) -> int:
     return math.prod(size for size, _ in order)
 
 
-def axis_digits(dims: Sequence[int]) -> list[Digit]:
+@memoized
+def axis_digits(dims: Dims) -> tuple[Digit, ...]:
     """One digit for each axis of a contiguous tensor."""
     digits, stride = [], 1
     for size in reversed(dims):
         digits.append((size, stride))
         stride *= size
-    return digits[::-1]
+    return tuple(reversed(digits))
 
 
 @memoized
@@ -59,7 +60,8 @@ def transposed(dims: Dims, perm: Dims) -> Order:
     return normal(digits[axis] for axis in perm)
 
 
-def cut(dims: Sequence[int], digit: Digit) -> list[tuple[int, int, int]] | None:
+@memoized
+def cut(dims: Dims, digit: Digit) -> tuple[tuple[int, int, int], ...] | None:
     """The parts of `digit` that lie in each axis, as (axis, size, stride within the axis), outermost first.
 
     None where the two share no refinement, as with the 8 of [3, 8] in [4, 6].
@@ -72,7 +74,7 @@ def cut(dims: Sequence[int], digit: Digit) -> list[tuple[int, int, int]] | None:
             if low % axis_stride or high % low or axis_size * axis_stride % high:
                 return None
             parts.append((axis, high // low, low // axis_stride))
-    return parts
+    return tuple(parts)
 
 
 @memoized
@@ -80,7 +82,7 @@ def compose(first: Order, second: Order) -> Order | None:
     """The order after both moves, or None where no single Transpose does both."""
     if is_identity(first) or is_identity(second):
         return second if is_identity(first) else first
-    sizes = [size for size, _ in first]
+    sizes = tuple(size for size, _ in first)
     digits: list[Digit] = []
     for digit in second:
         if (parts := cut(sizes, digit)) is None:
