@@ -19,7 +19,7 @@ _BY_NAME = (
     (r"height|width", _IMAGE_SIDE),
     (r"channel", _CHANNELS),
     (r"sample", _SAMPLES),
-    (r"seq|token|phoneme", _TOKENS),
+    (r"seq|token|phoneme|past", _TOKENS),
 )
 
 
