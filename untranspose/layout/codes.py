@@ -13,6 +13,7 @@ from itertools import count
 from untranspose.ir import Value
 from untranspose.ir.polynomial import atoms_of
 from untranspose.ir.sizes import Shape, Size, evaluate, factorize, lowest, product
+from untranspose.layout.divisions import Divisions
 from untranspose.layout.orders import Dims
 
 UNKNOWN_SIZE = 128  # the nominal size of what only the data tells
@@ -42,6 +43,7 @@ class SizeCodes:
 
     def __init__(self, sizes: Mapping[str, int], derivable: Callable[[Size], bool]) -> None:
         self.sizes = sizes
+        self.divisions = Divisions()
         self._derivable = derivable
         self._fresh = _primes()
         self._prime_of: dict[Size, int] = {}
@@ -70,8 +72,8 @@ class SizeCodes:
     def _encode(self, size: Size) -> int:
         key = size, lowest(size)
         if key not in self._codes:
-            integer, factors = factorize(size)
-            is_sealed = not all(map(self._derivable, factors))
+            is_sealed = not all(map(self._derivable, factorize(size)[1]))
+            integer, factors = factorize(size) if is_sealed else self.divisions.split(size)
             primes = [self._prime(product(factors))] if is_sealed else [self._prime(factor) for factor in factors]
             if is_sealed:
                 self._sealed.update(primes)
@@ -98,7 +100,8 @@ class SizeCodes:
 
     def size(self, code: int) -> Size:
         integer, primes = self._factor(code)
-        return product([integer, *(self._factor_of[prime] for prime in primes)]) if primes else integer
+        factors = [self._factor_of[prime] for prime in primes]
+        return product(self.divisions.join(integer, factors)) if primes else integer
 
     def shape(self, dims: Dims) -> Shape:
         return tuple(map(self.size, dims))

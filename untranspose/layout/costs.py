@@ -53,6 +53,7 @@ class Pricing:
         self.target = target
         self.writer = SizeWriter(model)
         self.codes = SizeCodes(sizes, self.writer.derivable)
+        self.codes.divisions.learn(model.graph, self.writer.derivable)
         self.chains = ChainWriter(self.codes, self.writer)
         self._opset = model.opset
         values = [*model.graph.inputs, *(value for node in model.graph.walk() for value in node.outputs)]

@@ -28,6 +28,8 @@ def is_bonded(value: Value, reader: Node) -> bool:
     producer = value.producer
     if producer is None or producer.graph is not reader.graph or reader is reader.graph.sink:
         return False
+    if producer.op == "DynamicQuantizeLinear":
+        return reader.op in ("ConvInteger", "MatMulInteger")
     dequantizes, quantizes = _plain(producer) == "DequantizeLinear", _plain(reader) == "QuantizeLinear"
     if dequantizes or quantizes:
         return dequantizes != quantizes
@@ -123,13 +125,17 @@ def _normalization(mean: Node) -> list[Node]:
     affine = [node for node in after[3:] if len(_variable_inputs(node)) == 1 or node is after[3]]
     centre = square.operand().producer
     centring = [centre, centre.operand(1).producer] if centre is not None and centre.op == "Sub" else []
-    return [
+    nodes = [
         *(node for node in centring if node and node.op in ("Sub", "ReduceMean")),
         square,
         mean,
         *after[:3],
         *affine,
     ]
+    # Before the operator existed, onnxruntime cancels Transposes around the pattern first and then no longer finds it.
+    around = [nodes[0].operand().producer, *nodes[-1].output.readers]
+    is_wrapped = all(node is not None and node.op == "Transpose" for node in around)
+    return [] if is_wrapped and mean.graph.model.opset < 17 else nodes
 
 
 def feeding_quantizers(model: Model) -> set[Node]:

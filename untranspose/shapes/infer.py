@@ -65,6 +65,8 @@ def _sweep(graph: Graph) -> None:
 def _record(value: Value, result: Inferred) -> None:
     """Store what was found, with an atom for each gap, and have the readers looked at if it is news."""
     dtype, dims, elements = result
+    if dims is None:
+        dims = _rank_from_readers(value)
     shape = None if dims is None else _completed_shape(value, dims)
     contents = None if elements is None else _completed_contents(value, dtype, shape, elements)
     if dtype == value.dtype and _is_same(shape, value.shape) and _is_same(contents, value.contents):
@@ -75,6 +77,12 @@ def _record(value: Value, result: Inferred) -> None:
         while node.graph is not value.graph and node.graph.owner is not None:
             node = node.graph.owner
             node.stale = True
+
+
+def _rank_from_readers(value: Value) -> Dims | None:
+    """A Transpose that surely runs tells the rank of what a custom operator, a sequence or a bare input gives it."""
+    readers = (node for node in value.readers if node.op == "Transpose" and node.graph is value.graph)
+    return next(([None] * len(perm) for node in readers if (perm := node.attributes.get("perm"))), None)
 
 
 def _completed_shape(value: Value, dims: Dims) -> tuple[Size, ...] | None:
