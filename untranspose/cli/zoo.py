@@ -1,5 +1,6 @@
 """The `zoo` command."""
 
+import logging
 import sys
 from typing import TYPE_CHECKING, Annotated
 
@@ -51,6 +52,8 @@ def zoo(
         if row.output and "print_after" in keywords:
             print(views.escaped(row.output), end="", flush=True)
 
+    # Dask logs tracebacks of its own when it loses the scheduler, which the run reports in one line.
+    logging.getLogger("distributed.client").addFilter(lambda record: not record.exc_info)
     report = run(
         source,
         baseline=baseline,
