@@ -21,6 +21,7 @@ from untranspose.shapes.contents import (
     integer_option,
     small_shape,
 )
+from untranspose.shapes.divisions import never_copies
 from untranspose.shapes.rules import Dims, Inferred, MisfitError, axis_of, broadcast_shapes, is_filled, rule, shape_text
 
 
@@ -83,7 +84,7 @@ def _reshaped(source: Shape | None, target: Sequence[Size], allowzero: bool) -> 
         return [entry if lowest(entry) >= (0 if allowzero else 1) else None for entry in target]
     count = product(source)
     wanted = [source[axis] if entry == 0 and not allowzero else entry for axis, entry in enumerate(target)]
-    if is_filled(source) and product(wanted) == count:
+    if is_filled(source) and (product(wanted) == count or never_copies(source, wanted)):
         return [at_least(entry, 1) for entry in wanted]
 
     def certain(axis: int, entry: Size) -> Size | None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from onnx import TensorProto
 
 from untranspose.ir.graph import Graph, Model, Value
-from untranspose.ir.sizes import Expr, Shape, Size, exact_div, factorize, lowest, minimum, product
+from untranspose.ir.sizes import Expr, Shape, Size, exact_div, factorize, floor_div, lowest, minimum, product
 from untranspose.shapes.arithmetic import Planner, Step, UnwritableError, constant, is_live
 from untranspose.shapes.infer import infer_node
 
@@ -20,6 +20,14 @@ class Target(NamedTuple):
     plan: Step
     allowzero: bool = False
     detour: Step | None = None  # set where an empty input needs other dims first, see `SizeWriter._detour`
+
+
+def _is_recovered(source: Sequence[Size], shape: Sequence[Size], axis: int) -> bool:
+    """Whether inference would find this dim again behind a -1, and not a quotient that hides how the sizes relate."""
+    if not source or not isinstance(shape[axis], Expr):
+        return True
+    total, others = product(source), product([*shape[:axis], *shape[axis + 1 :]])
+    return total == product(shape) or floor_div(total, others) == shape[axis]
 
 
 class SizeWriter:
@@ -86,7 +94,8 @@ class SizeWriter:
         measured = [entry if sure else dim for entry, dim, sure in zip(entries, shape, positive, strict=True)]
         options = [] if unsafe else [measured if any(isinstance(entry, Expr) for entry in entries) else entries]
         for axis, entry in enumerate(entries):
-            if (isinstance(entry, Expr) or axis in unsafe) and all(positive[:axis] + positive[axis + 1 :]):
+            is_gap = isinstance(entry, Expr) or axis in unsafe
+            if is_gap and all(positive[:axis] + positive[axis + 1 :]) and _is_recovered(source, shape, axis):
                 options.append([*entries[:axis], -1, *entries[axis + 1 :]])
         plans = []
         for option in options:
@@ -138,6 +147,8 @@ class SizeWriter:
         gaps = [axis for axis, entry in enumerate(entries) if entry == -1 or axis in zeros]
         positive = self._positives(source, shape)
         if len(gaps) > 1 or (gaps and not all(positive[: gaps[0]] + positive[gaps[0] + 1 :])):
+            return None
+        if gaps and not _is_recovered(source, shape, gaps[0]):
             return None
         return [-1 if axis in gaps else entry for axis, entry in enumerate(entries)], False
 
