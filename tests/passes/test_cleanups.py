@@ -144,3 +144,12 @@ def test_below_ir_version_4_the_inputs_stay_and_results_are_constant_nodes(rewri
     after = rewrite(OVERRIDABLE, "remove-dead,fold-constants", feed=feed, opset=8, ir_version=3)
     assert (ops(after), [value.name for value in after.graph.input]) == (["Constant", "Add"], ["x", "w", "unread"])
     assert run(after, feed)[0].tolist() == [[1, 4], [2, 5], [3, 6]]
+
+
+@pytest.mark.parametrize(
+    ("use", "stays"),
+    [("b = Div(a, e)", False), ("b = Sub(e, a)", False), ("b = Div(e, n)", True), ("b = Mul(e, e)", True)],
+)
+def test_an_expand_goes_where_its_reader_broadcasts_as_much(rewrite, use, stays):
+    text = between(f"n = ReduceL2(a, last)  s = Shape(a)  e = Expand(n, s)  {use}", "int64[1] last = {-1}")
+    assert ("Expand" in ops(rewrite(text, "remove-no-ops"))) == stays

@@ -23,6 +23,10 @@ class RemoveNoOps(Pass):
         for node in model.graph.walk():
             if (find := _SOURCES.get(node.op)) and (source := find(node)):
                 _bypass(node, source)
+            elif node.op == "Expand" and _is_broadcast_anyway(node):
+                ((reader, position),) = node.output.uses
+                reader.set_input(position, node.operand())
+                remove_unused(node)
 
 
 def _bypass(node: Node, source: Value) -> None:
@@ -35,6 +39,15 @@ def _bypass(node: Node, source: Value) -> None:
     else:
         replace(result, source)
         remove_unused(node)
+
+
+def _is_broadcast_anyway(expand: Node) -> bool:
+    """Whether its only reader is arithmetic with a tensor of the full shape, as in `x / norm.expand_as(x)`."""
+    result = expand.output
+    if len(result.uses) != 1 or result.shape is None:
+        return False
+    ((reader, position),) = result.uses
+    return reader.op in ("Add", "Sub", "Mul", "Div") and reader.operand(1 - position).shape == result.shape
 
 
 def _input_if(test: Callable[[Node], bool]) -> Callable[[Node], Value | None]:
