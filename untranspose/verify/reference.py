@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 from untranspose import ir
 from untranspose.errors import CannotVerifyError, ResultsDifferError
@@ -25,6 +26,7 @@ from untranspose.verify.stepwise import agree_stepwise
 
 Progress = Callable[[str], None]
 
+_FLOATS = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
 _NUDGES = 3
 _UNSTABLE = 5e-4  # noise, as a share of the peak, beyond which the tolerance no longer follows it
 
@@ -204,8 +206,15 @@ class Reference:
     def _noise(self, run: int) -> list[list[Any]]:
         if run not in self._nudged:
             self._progress("measuring the original's rounding noise")
+            feed = self._trials[run].feed
             with Session(self._original, self.options.custom_ops) as session:
-                self._nudged[run] = run_nudged(session, self._trials[run].feed)
+                self._nudged[run] = run_nudged(session, feed)
+            # What is computed from tokens or other integers is reached only through the weights.
+            has_integers = any(isinstance(data, np.ndarray) and data.dtype.kind in "iu" for data in feed.values())
+            if has_integers and (shaken := _with_nudged_weights(self._source)) is not None:
+                staged = StagedModel(shaken, like=self._original)
+                with suppress(RunError), Session(staged, self.options.custom_ops) as session:
+                    self._nudged[run].append(session.run(feed))
         return self._nudged[run]
 
     def _to_new(self, feed: Feed) -> Feed:
@@ -220,6 +229,16 @@ class Reference:
 
 def _as_graph(source: Source) -> ir.Model:
     return source if isinstance(source, ir.Model) else ir.load(source)
+
+
+def _with_nudged_weights(source: Source) -> ir.Model | None:
+    """A copy whose float matrices are moved by one rounding step, or None if it has none."""
+    model = ir.clone(source) if isinstance(source, ir.Model) else ir.load(source)
+    weights = model.graph.initializers
+    matrices = [value for value, tensor in weights.items() if len(tensor.shape) > 1 and tensor.dtype in _FLOATS]
+    for value in matrices:
+        weights[value] = weights[value].derive(weights[value].shape, lambda data: nudge(data, np.random.default_rng(0)))
+    return model if matrices else None
 
 
 def run_nudged(session: Session, feed: Feed) -> list[list[Any]]:
