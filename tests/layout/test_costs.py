@@ -165,3 +165,13 @@ def test_large_shared_weights_are_not_copied():
         z = Add(w, a)
     }"""
     assert optimized(text, w=(160, 128)).count("Transpose") == 2
+
+
+def test_transposes_of_unit_axes_cancel_and_leave_no_reshape():
+    # onnxruntime cannot optimize a Reshape behind this DequantizeLinear.
+    text = """g (int8[1,3,4] x) => (float[1,3,4] y) <float scale = {0.1}, int8 zero = {0}> {
+        a = Transpose <perm = [1,0,2]> (x)
+        b = DequantizeLinear(a, scale, zero)
+        y = Transpose <perm = [1,0,2]> (b)
+    }"""
+    assert optimized(text, opset=21) == ["DequantizeLinear"]

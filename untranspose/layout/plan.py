@@ -106,6 +106,7 @@ class Plan:
                 count(site.node.graph, [move], site.node.output.dtype, -1)
         for net in edit.nets:
             dtype, source = net.group.root.dtype, self.layout(net.source)
+            change -= PER_TRANSPOSE * net.group.idle * bool(edit.sites)  # by themselves they are remove-unit-dims' job
             for node, move in net.group.moves.items():
                 price = pricing.as_written(move, dtype)
                 change -= price.cost * repeats(node.graph)

@@ -39,6 +39,7 @@ class Group:
     root: Value
     members: dict[Value, Order]
     moves: dict[Node, Order] = field(default_factory=dict)  # the Transposes among them that move data
+    idle: int = 0  # how many others there are
 
     def uses(self) -> Iterator[tuple[Value, Node, int]]:
         """Where the members are read, other than by one another."""
@@ -54,7 +55,7 @@ class Views:
     def __init__(self, model: Model, codes: SizeCodes) -> None:
         self._codes = codes
         self._groups: dict[Value, Group] = {}
-        self.moving: list[Group] = []
+        self.moving: dict[Group, None] = {}  # those with a Transpose
         for node in model.graph.walk():
             if (move := move_of(node, codes)) is None:
                 continue
@@ -64,10 +65,12 @@ class Views:
                 continue
             group.members[node.output] = order
             self._groups[node.output] = group
-            if not orders.is_identity(move):
-                if not group.moves:
-                    self.moving.append(group)
-                group.moves[node] = move
+            if node.op == "Transpose":
+                self.moving[group] = None
+                if orders.is_identity(move):
+                    group.idle += 1
+                else:
+                    group.moves[node] = move
 
     def group(self, value: Value) -> Group:
         if value not in self._groups:
