@@ -61,4 +61,5 @@ def test_shows_the_inputs_of_a_concat_in_another_order():
 
 def test_a_region_past_the_table_cap_is_not_called_exact(monkeypatch):
     monkeypatch.setattr(plan, "minimize", lambda *problem: elimination.minimize(*problem, max_table=1))
-    assert [region.exact for region in explained(MIXED).regions] == [False]
+    two_operators = MIXED.replace("[join] y =", "r = Relu(c) y =").replace("(c, q)", "(r, q)")
+    assert [region.exact for region in explained(two_operators).regions] == [False]
