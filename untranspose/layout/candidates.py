@@ -13,6 +13,7 @@ from untranspose.layout.traffic import MOVERS
 
 _MAX_CANDIDATES = 16
 _MAX_SHAPES = 3  # candidates that differ in the shapes alone
+_WIDE = 8  # ports
 
 Proposal = tuple[Net, Layout]
 
@@ -31,6 +32,8 @@ def spread(model: Model, sites: Sites) -> None:
         for end in (net.source, *net.readers):
             # Only a form that is faster, or that moves nothing, has anything new to make of the present layout.
             if end.site is None or (layout == end.present and not for_speed and end.site.node.op not in MOVERS):
+                continue
+            if _is_served(end.site, end.index, layout):
                 continue
             for candidate in sites.offer(end, layout):
                 if _is_wanted(end.site, candidate):
@@ -70,6 +73,12 @@ def _for_speed(model: Model, sites: Sites) -> Iterator[Proposal]:
             turn = site.frame and sites.pricing.longer_loop(site.frame, index)
             if turn and (order := orders.compose(present.order, turn.order)) is not None:
                 yield net, Layout(order, turn.dims)
+
+
+def _is_served(site: Site, index: int, layout: Layout) -> bool:
+    """Whether an offer can be spared. Each takes time for every port, and a wide Concat gets one from every port."""
+    is_known = len(site.ports) > _WIDE and any(known.layouts[index] == layout for known in site.candidates)
+    return is_known or len(site.candidates) >= _MAX_CANDIDATES
 
 
 def _is_wanted(site: Site, candidate: Candidate) -> bool:

@@ -31,14 +31,16 @@ def is_swap(move: Order) -> bool:
 
 
 def _swaps(move: Order) -> Iterator[Order]:
-    """The swaps that could start `move`. Each of the last few at least joins two digits that end up together."""
+    """The swaps that could start `move`. Each at least joins two digits that end up together."""
     dims, perm = orders.as_transpose(move)
     axes = tuple(range(len(dims)))
     cuts = list(combinations(range(len(dims) + 1), 3)) if len(dims) <= _SEARCHED_RANK else []
     for first, second in pairwise(perm):
         cuts.append((first + 1, second, len(dims)) if first < second else (0, second + 1, first + 1))
+    neighbours = set(pairwise(perm))
     for start, middle, end in cuts:
-        yield orders.transposed(dims, axes[:start] + axes[middle:end] + axes[start:middle] + axes[end:])
+        if neighbours & {(start - 1, middle), (end - 1, start), (middle - 1, end)}:
+            yield orders.transposed(dims, axes[:start] + axes[middle:end] + axes[start:middle] + axes[end:])
 
 
 @memoized

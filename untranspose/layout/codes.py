@@ -95,6 +95,8 @@ class SizeCodes:
                 while rest % prime == 0:
                     rest //= prime
                     primes.append(prime)
+                if rest <= _LARGEST_SIZE:
+                    break
             self._factored[code] = rest, tuple(primes)
         return self._factored[code]
 

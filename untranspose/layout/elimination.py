@@ -5,12 +5,14 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 MAX_TABLE = 1 << 18
+# For graphs that are wide throughout: after so many tables of full size, the cap falls so many times.
+_FULL_TABLES = 64
 
 
 class Table(NamedTuple):
@@ -30,14 +32,16 @@ def minimize(domains: Sequence[int], tables: Iterable[Table], max_table: int = M
     graph = _Tables(domains, tables)
     queue = [(graph.width(variable), variable) for variable in range(len(domains))]
     heapq.heapify(queue)
-    best: dict[int, tuple[tuple[int, ...], NDArray[np.intp]]] = {}
+    best: dict[int, tuple[tuple[int, ...], NDArray[Any]]] = {}
     held: dict[int, None] = {}
+    small, credit = max_table // _FULL_TABLES, max_table * _FULL_TABLES
     while queue:
         width, variable = heapq.heappop(queue)
         if variable in best or variable in held or width != graph.width(variable):
             continue
         touched = [variable, *graph.neighbours[variable]]
-        if width <= max_table:
+        if width <= (max_table if credit > 0 else small) or len(touched) == 1:
+            credit -= max(width - small, 0)
             best[variable] = graph.eliminate(variable)
         else:
             widest = max(sorted(touched), key=lambda other: len(graph.neighbours[other]))
@@ -72,7 +76,7 @@ class _Tables:
             return 1 << 400
         return self.domains[variable] * math.prod([self.domains[other] for other in self.neighbours[variable]])
 
-    def eliminate(self, variable: int) -> tuple[tuple[int, ...], NDArray[np.intp]]:
+    def eliminate(self, variable: int) -> tuple[tuple[int, ...], NDArray[Any]]:
         """Replace its tables with their minimum over it; return its best value for each choice of its neighbours."""
         rest = tuple(sorted(self.neighbours[variable]))
         scope = sorted((*rest, variable))
@@ -83,7 +87,7 @@ class _Tables:
         if rest:
             least = total.min(axis)
             self._add(rest, least - least.min())  # costs stay small, so that tie-breakers survive rounding
-        return rest, total.argmin(axis)
+        return rest, total.argmin(axis).astype(np.min_scalar_type(self.domains[variable]))
 
     def hold(self, variable: int) -> None:
         for scope, costs in self._take(variable):

@@ -81,7 +81,7 @@ class _Emitter:
                     self._sweep(inner)
                 node.outputs = tuple(map(self._define, node.outputs))
                 self._rewrite(node)
-        self._read_all(graph.sink)
+        self._return_all(graph)
 
     def _define(self, old: Value) -> Value:
         """The value that takes the place of `old`. In another layout it is other data, and gets another name."""
@@ -104,24 +104,34 @@ class _Emitter:
                 form.rewrite(Rewrite(node, frame))
 
     def _read_all(self, node: Node) -> None:
-        for position, old in enumerate(node.inputs):
-            wanted = self._layouts.get((node, position))
-            if old is None or node.inputs[position] is not old:  # an output that is listed twice is replaced at once
+        inputs = tuple(old and self._read(node, position, old) for position, old in enumerate(node.inputs))
+        if inputs != node.inputs:
+            node.set_inputs(inputs)
+
+    def _return_all(self, graph: Graph) -> None:
+        sink = graph.sink
+        for position, old in enumerate(sink.inputs):
+            # An output that is listed twice is replaced at once.
+            if old is None or sink.inputs[position] is not old or (new := self._read(sink, position, old)) is old:
                 continue
-            if old in self._supply:
-                new = self._obtain(self._supply[old], wanted or self._supply[old].members[old])
-            elif wanted is not None:
-                new = self._constant(old, wanted)
+            if graph.owner is None:
+                replace_output(old, new)
+            elif new.graph is not graph or new.producer is None or new.is_output:
+                sink.set_input(position, graph.add("Identity", new, name=new.name))
             else:
-                continue
-            self._released.append(old)
-            if node is node.graph.sink and node.graph.owner is None:
-                if new is not old:
-                    replace_output(old, new)
-            elif node is node.graph.sink and (new.graph is not node.graph or new.producer is None or new.is_output):
-                node.set_input(position, new if new is old else node.graph.add("Identity", new, name=new.name))
-            else:
-                node.set_input(position, new)
+                sink.set_input(position, new)
+
+    def _read(self, node: Node, position: int, old: Value) -> Value:
+        """What a node is to read in place of `old`."""
+        wanted, supply = self._layouts.get((node, position)), self._supply.get(old)
+        if supply is not None:
+            new = self._obtain(supply, wanted or supply.members[old])
+        elif wanted is not None:
+            new = self._constant(old, wanted)
+        else:
+            return old
+        self._released.append(old)
+        return new
 
     def _obtain(self, supply: _Supply, wanted: Layout) -> Value:
         if wanted not in supply.made:
