@@ -153,3 +153,11 @@ def test_below_ir_version_4_the_inputs_stay_and_results_are_constant_nodes(rewri
 def test_an_expand_goes_where_its_reader_broadcasts_as_much(rewrite, use, stays):
     text = between(f"n = ReduceL2(a, last)  s = Shape(a)  e = Expand(n, s)  {use}", "int64[1] last = {-1}")
     assert ("Expand" in ops(rewrite(text, "remove-no-ops"))) == stays
+
+
+@pytest.mark.parametrize(("kind", "copies"), [("int8", 2), ("uint8", 1)])
+def test_int8_quantizers_keep_one_reader_each(rewrite, kind, copies):
+    branches = (f"r{n} = Relu(a)  q{n} = QuantizeLinear(r{n}, s, z)  d{n} = DequantizeLinear(q{n}, s, z)" for n in "12")
+    text = between(f"{' '.join(branches)}  b = Add(d1, d2)", f"float s = {{0.1}}, {kind} z = {{3}}")
+    after = ops(rewrite(text, "merge-duplicates"))
+    assert after.count("Relu") == after.count("QuantizeLinear") == copies

@@ -51,7 +51,7 @@ def _merge_constants(graph: Graph) -> None:
 def _merge_nodes(graph: Graph) -> None:
     first: dict[Hashable, Node] = {}
     for node in graph:
-        if node.subgraphs or not _is_mergeable(node.op):
+        if node.subgraphs or not _is_mergeable(node.op) or _ends_int8_unit(node):
             continue
         attributes = tuple((name, _attribute_key(node.attributes[name])) for name in sorted(node.attributes))
         kept = first.setdefault((node.op, node.inputs, attributes, *(bool(out.name) for out in node.outputs)), node)
@@ -59,6 +59,14 @@ def _merge_nodes(graph: Graph) -> None:
             for old, new in zip(node.outputs, kept.outputs, strict=True):
                 replace(old, new)
             graph.remove(node)
+
+
+def _ends_int8_unit(node: Node) -> bool:
+    """onnxruntime runs an operator in int8 only if each QuantizeLinear beside it has a single reader."""
+    return any(
+        each.op == "QuantizeLinear" and each.output.dtype == onnx.TensorProto.INT8
+        for each in (node, *(reader for value in node.outputs for reader, _ in value.uses))
+    )
 
 
 @cache
