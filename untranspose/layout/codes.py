@@ -19,6 +19,7 @@ from untranspose.shapes.divisions import Divisions
 UNKNOWN_SIZE = 128  # the nominal size of what only the data tells
 
 _LARGER = 16  # how far above its nominal size a symbol is tried
+_LARGEST_NOMINAL = 2**36  # keeps the cost of a tensor with many unknown sizes far below that of what is forbidden
 _LARGEST_SIZE = 2**48
 _WITNESSES = (2, 3, 5, 7, 11, 13, 17)  # enough for Miller-Rabin to be exact below 3.4e14
 
@@ -111,6 +112,10 @@ class SizeCodes:
     def is_static(self, code: int) -> bool:
         return not self._factor(code)[1]
 
+    def batches(self, code: int) -> int:
+        """How many of its factors count as 1 and may be more."""
+        return sum(self.nominal(prime) == 1 for prime in self._factor(code)[1])
+
     def is_writable(self, dims: Dims) -> bool:
         """Whether a Reshape to this shape can be written."""
         factored = (self._factor(code)[1] for code in dims)
@@ -118,7 +123,7 @@ class SizeCodes:
 
     def nominal(self, code: int) -> int:
         if code not in self._nominal:
-            self._nominal[code] = self.at(code, self.sizes)
+            self._nominal[code] = min(self.at(code, self.sizes), _LARGEST_NOMINAL)
         return self._nominal[code]
 
     def at(self, code: int, sizes: Mapping[str, int]) -> int:
@@ -128,17 +133,17 @@ class SizeCodes:
 
     def trials(self, codes: Collection[int]) -> Iterator[Mapping[int, int]]:
         """The values of `codes` at nominal sizes, then with each thing that they depend on small and large."""
-        yield (usual := {code: self.nominal(code) for code in codes})
         dependents: dict[str, list[int]] = {}
         for code in codes:
             for name in dict.fromkeys(_variables(self.size(code))):
                 dependents.setdefault(name, []).append(code)
-        sparse = dict.fromkeys(dependents, 1) | dict(self.sizes)  # the data selects next to nothing
-        yield {code: self.at(code, sparse) for code in codes}
-        for name, affected in dependents.items():
-            for size in (1, _LARGER * self.sizes.get(name, UNKNOWN_SIZE)):
-                sizes = {**self.sizes, name: size}
-                yield usual | {code: self.at(code, sizes) for code in affected}
+        sparse = {name: 1 for name in dependents if name not in self.sizes}  # the data selects next to nothing
+        for base in [self.sizes] + [{**self.sizes, **sparse}] * bool(sparse):
+            yield (usual := {code: self.at(code, base) for code in codes})
+            for name, affected in dependents.items():
+                for size in (1, _LARGER * self.sizes.get(name, UNKNOWN_SIZE)):
+                    sizes = {**base, name: size}
+                    yield usual | {code: self.at(code, sizes) for code in affected}
 
 
 def _variables(size: Size) -> Iterator[str]:

@@ -81,8 +81,9 @@ class Pricing:
         return self._prices[move, dtype]
 
     def plain(self, move: Order, dtype: int) -> float:
-        """The price of a move at the speed of a swap."""
-        return self.codes.nominal(orders.elements(move)) * element_bits(dtype) / 8 + PER_TRANSPOSE
+        """The price of a move at the speed of a swap. Of two that tie, the one that grows with the batch costs more."""
+        count = orders.elements(move)
+        return self.codes.nominal(count) * element_bits(dtype) / 8 + PER_TRANSPOSE * (1 + self.codes.batches(count))
 
     def _priced(self, moves: tuple[Order, ...], dtype: int) -> Price:
         costs, count = self.target.costs, self.codes.nominal(orders.elements(moves[0]))

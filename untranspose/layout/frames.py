@@ -70,9 +70,9 @@ class Signature:
             if axes.rigid or label in axes.whole or is_idle or (len(distinct) > 1 and label not in axes.ragged):
                 self.whole.add(label)
             self.kind[label] = label in axes.along, tuple(size and size > 1 for size in sizes)
+        self._alone = self.whole.union(axes.ragged)
         self.is_broadcast = [self._is_broadcast(index) for index in range(len(operands))]
         self._distinct = {operand: index for index, operand in enumerate(operands)}
-        self._alone = self.whole.union(axes.ragged)
         self._frames: dict[tuple[int, Layout, int], Frame | None] = {}
 
     def size(self, index: int, factor: Factor) -> int:
@@ -81,7 +81,7 @@ class Signature:
         return 1 if whole == 1 else factor.size or whole // factor.stride
 
     def _is_broadcast(self, index: int) -> bool:
-        free = (label for label in self.sizes[index] if label not in self.whole and label not in self.axes.ragged)
+        free = (label for label in self.sizes[index] if label not in self._alone and label not in self.axes.along)
         return any(self.sizes[index][label] == 1 < self.extent[label] for label in free)
 
     def fit(self, index: int, layout: Layout, max_rank: int) -> Frame | None:

@@ -11,7 +11,7 @@ from untranspose.ir import Graph, Model, Node
 from untranspose.ir.tensor import element_bits
 from untranspose.layout import orders
 from untranspose.layout.candidates import spread
-from untranspose.layout.costs import FORBIDDEN, PER_TRANSPOSE, Pricing, repeats
+from untranspose.layout.costs import PER_TRANSPOSE, Pricing, repeats
 from untranspose.layout.elimination import minimize
 from untranspose.layout.frames import Layout
 from untranspose.layout.orders import Order
@@ -112,10 +112,9 @@ class Plan:
                 change -= price.cost * repeats(node.graph)
                 count(node.graph, price.moves, dtype, -1)
             for end in net.readers:
-                links = pricing.links(source, self.layout(end), dtype)
-                change += (
-                    FORBIDDEN if links is None else end.parting * (bool(links) - (end.member is not net.group.root))
-                )
+                if (links := pricing.links(source, self.layout(end), dtype)) is None:
+                    return False
+                change += end.parting * (bool(links) - (end.member is not net.group.root))
             for order, home in self.homes(net).items():
                 price = pricing.price(orders.between(source.order, order), dtype)
                 change += price.cost * repeats(home)

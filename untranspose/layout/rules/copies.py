@@ -67,7 +67,13 @@ def pad(op: Op) -> Sequence[Form]:
         return along_computed_axes(op, 3)
     axes, named = labels(len(op.dims())), op.ints("axes", 3)
     if named is not None:
-        return _one_to_one(op, pick(axes, named), lambda new: new.set_ints("axes", 3, new.axes(pick(axes, named))))
+
+        def pad_every_axis(new: Rewrite) -> None:
+            """onnxruntime overlooks `axes` when it pushes a Transpose through a Pad."""
+            new.arrange_input(1, pick(axes, named), 0, parts=2)
+            new.node.set_inputs(new.node.inputs[: 2 + op.has(2)])
+
+        return _one_to_one(op, pick(axes, named), pad_every_axis)
     if op.is_computed(1):
         require(op.dims(1) == (2 * len(axes),), "has `pads` of unknown length")
         return _one_to_one(op, axes, lambda new: new.arrange_input(1, axes, 0, parts=2), rigid=True)
