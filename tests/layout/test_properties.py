@@ -1,0 +1,61 @@
+"""Every promise, on seeded random graphs. `UNTRANSPOSE_RANDOM_GRAPHS=5000` makes it a long run."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from layout_oracle import Setup, assert_sound, rewritten
+from random_graphs import random_case, sandwich
+from support import ops
+
+COUNT = int(os.environ.get("UNTRANSPOSE_RANDOM_GRAPHS", "150"))
+SETUPS = [
+    *[Setup()] * 5,
+    *[Setup(target="npu")] * 2,
+    *[Setup(target="ort-cpu")] * 2,
+    Setup(max_rank=3),
+    *[Setup("normalize-permutations")] * 2,
+    Setup("remove-unit-dims,fold-flattenable"),
+    Setup("remove-unit-dims{always=true}"),
+    Setup("fold-flattenable{always=true}"),
+    Setup("limit-rank", max_rank=3),
+    Setup("default,fold-flattenable{always=true}"),
+]
+
+
+@pytest.mark.parametrize("seed", range(COUNT))
+def test_random_graph(seed):
+    case = random_case(seed)
+    if assert_sound(case.model, case.feeds, SETUPS[seed % len(SETUPS)], case.rank) is None:
+        pytest.skip("onnxruntime does not run the original")
+
+
+def test_operators_between_a_transpose_and_its_inverse_need_neither():
+    kept = [
+        seed for seed in range(COUNT) if "Transpose" in ops(rewritten(sandwich(seed).model, Setup(target="npu"))[0])
+    ]
+    assert not kept
+
+
+_DIGEST = """
+import hashlib, sys
+from layout_oracle import Setup, rewritten
+from random_graphs import random_case
+for seed in range(int(sys.argv[1])):
+    setup = Setup(target=["portable", "npu", "ort-cpu"][seed % 3])
+    print(seed, hashlib.sha256(rewritten(random_case(seed).model, setup)[0].SerializeToString()).hexdigest())
+"""
+
+
+def test_the_same_bytes_under_another_hash_seed():
+    def digests(hash_seed):
+        environment = {**os.environ, "PYTHONHASHSEED": hash_seed, "PYTHONPATH": str(Path(__file__).parents[1])}
+        command = [sys.executable, "-c", _DIGEST, str(COUNT // 8)]
+        return subprocess.run(command, env=environment, check=True, capture_output=True, text=True).stdout.splitlines()
+
+    first = digests("1")
+    assert len(first) == COUNT // 8
+    assert digests("2") == first
