@@ -226,3 +226,9 @@ def test_every_format_is_read(tmp_path, name):
     assert verify_models(tmp_path / name, net).outputs[0].name == "y"
     with pytest.raises(BadInputError, match="no such file"):
         verify_models(net, tmp_path / "absent.onnx")
+
+
+def test_many_pinned_inputs_get_one_warning():
+    original, new = (model(f"g (float[{n}] a, float[{n}] b) => (float[{n}] y) {{ y = Add(a, b) }}") for n in ("N", 5))
+    (warning,) = verify_models(original, new).warnings
+    assert "'a' and 1 more have pinned sizes" in warning

@@ -128,7 +128,10 @@ def check_interfaces(original: Interface, candidate: Interface) -> list[str]:
     pinned = [port.name for port in inputs if narrowed.inputs[port.name] != port]
     # Pinning rewrites the declared outputs, which may have been stale; their real shapes are compared anyway.
     _check_ports("output", original.outputs, candidate.outputs, shapes=not pinned)
-    warnings = [f"input {name!r} has pinned sizes in the new model, so only those were tried" for name in pinned]
+    others = f" and {len(pinned) - 1} more have" if len(pinned) > 1 else " has"  # a decoder has dozens
+    warnings = [
+        f"input {name!r}{others} pinned sizes in the new model, so only those were tried" for name in pinned[:1]
+    ]
     if frozen:
         warnings.append(f"{len(frozen)} of the original's weights can no longer be overridden in the new model")
     return warnings
