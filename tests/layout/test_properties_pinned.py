@@ -97,3 +97,18 @@ def test_a_layout_reaches_a_reduction_from_its_output():
             y = Transpose<perm=[2,1,0,3]>(peak)
         }""", opset=13)  # fmt: skip
     assert ops(assert_sound(model, [random_feed(model)])) == ["Tile", "ReduceMax"]
+
+
+def test_a_new_output_of_a_scan_body_has_a_rank():
+    model = parse("""
+        g (float[2,3] x, float[4,1] rows) => (float[?,?,?] y) <int64 trips = {2}, bool yes = {1}> {
+            y = Scan(rows) <num_scan_inputs=1, body = scanned (float[1] row) => (float[?,?] back) <float[] last> {
+                last = Loop(trips, yes, x) <body = looped (int64 i, bool go, float[?,?] s) => (bool on, float[?,?] n) {
+                    on = Identity(go)
+                    n = Concat<axis=1>(s, x)
+                }>
+                there = Transpose(last)
+                back = Transpose(there)
+            }>
+        }""")
+    assert "Transpose" not in ops(assert_sound(model, [random_feed(model)]))

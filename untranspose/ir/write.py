@@ -100,8 +100,10 @@ class _Writer:
             info = out.output.add()
             self._write_declaration(value, declared, info)
             # The model's own outputs are its interface. A subgraph's size the buffers that a runtime sets aside.
-            if self.is_edited and graph.owner is not None and not self.judge.holds(info, value):
-                declare(value, info)
+            if self.is_edited and graph.owner is not None:
+                lacks_rank = graph.owner.op == "Scan" and not info.type.tensor_type.HasField("shape")
+                if lacks_rank or not self.judge.holds(info, value):
+                    declare(value, info)
 
     def _write_value_info(self, graph: Graph, scope: Mapping[str, Value], out: GraphProto) -> None:
         del out.value_info[:]
