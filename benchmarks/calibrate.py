@@ -46,6 +46,7 @@ def measure() -> dict[str, float]:
         for name, shape in (("w", (32, 32, 1, 1)), ("c", (32, 1, 1)), ("flat", (32, 1)))
     ]
     weights.append(onnx.numpy_helper.from_array(np.array([1, 32, -1]), "shape"))
+    weights.append(onnx.numpy_helper.from_array(np.arange(RUN)[::-1], "picks"))
     fused = "t = Conv(a, w) u = Mul(t, c) v = Add(u, c) y = Relu(v)"
     parted = "s = Conv(a, w) t = Reshape(s, shape) u = Mul(t, flat) v = Add(u, flat) y = Relu(v)"
     mean = "y = ReduceMean <axes = [1]> (a)"
@@ -54,6 +55,7 @@ def measure() -> dict[str, float]:
         "broadcast_run": RUN * (per_element("y = Mul(a, b)", [rows, RUN], [RUN]) - per_element("y = Neg(a)", image)),
         "copy_run": RUN
         * (per_element("y = Concat <axis = 1> (a, b)", *halves) - per_element("y = Concat <axis = 0> (a, b)", *halves)),
+        "gather_run": per_element("y = Gather <axis = 1> (a, picks)", [rows, RUN], constants=weights),
         "reduce_run": RUN * (per_element(mean, [rows, RUN]) - per_element(mean, [ELEMENTS // 1024, 1024])),
         "strided_reduce": per_element(mean, image) - per_element(mean, [ELEMENTS // 1024, 1024]),
         "unfused": per_element(parted, image, constants=weights) - per_element(fused, image, constants=weights),

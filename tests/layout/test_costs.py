@@ -175,3 +175,22 @@ def test_transposes_of_unit_axes_cancel_and_leave_no_reshape():
         y = Transpose <perm = [1,0,2]> (b)
     }"""
     assert optimized(text, opset=21) == ["DequantizeLinear"]
+
+
+@pytest.mark.parametrize("target", ["portable", "ort-cpu"])
+def test_a_gather_of_rows_does_not_become_one_of_single_elements(target):
+    text = """g (int64[64,64] i) => (float[12,64,64] y) {
+        a = Gather(table, i)
+        y = Transpose <perm = [2,0,1]> (a)
+    }"""
+    assert optimized(text, target, table=(50, 12)) == ["Gather", "Transpose"]
+
+
+def test_a_dense_layer_settles_as_a_conv_or_as_a_matmul():
+    text = """g (float[1,3136,8] x) => (float[1,3136,8] y, float[1,8,56,56] z) <int64[4] image = {1,8,56,56}> {
+        a = MatMul(x, w)
+        y = Add(a, bias)
+        t = Transpose <perm = [0,2,1]> (x)
+        z = Reshape(t, image)
+    }"""
+    assert optimized(text, "ort-cpu", w=(8, 8), bias=(8,)).count("Transpose") <= 2

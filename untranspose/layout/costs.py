@@ -160,6 +160,8 @@ class Pricing:
             loop = costs.copy_run * counts[-1] / math.prod(length for _, length in roles[: 2 - bool(is_along)])
         elif axes.loop == "reduce":
             loop = count * (costs.reduce_run / inner + costs.strided_reduce * is_strided)
+        elif axes.loop == "gather":
+            loop = costs.gather_run * counts[-1] / (1 if is_along else inner)
         elif axes.loop == "columns":
             loop = costs.broadcast_run * count / (1 if is_along else inner)
         return counts[-1] * axes.surcharge + count * axes.strided * is_strided + max(loop - costs.overlooked * count, 0)

@@ -20,6 +20,10 @@ def emit(plan: Plan) -> None:
         _Emitter(plan).run()
 
 
+def _turned(value: Value) -> str:
+    return value.name.partition("_turned")[0] + "_turned"
+
+
 class _Supply:
     """The values that hold one net's data, in each layout made so far."""
 
@@ -87,7 +91,7 @@ class _Emitter:
         """The value that takes the place of `old`. In another layout it is other data, and gets another name."""
         new, supply = old, self._supply.get(old)
         if (layout := self._layouts.get(old)) is not None:
-            new = Value(old.graph, old.name and old.graph.model.fresh_name(f"{old.name}_turned"), old.producer)
+            new = Value(old.graph, old.name and old.graph.model.fresh_name(_turned(old)), old.producer)
             new.dtype, new.shape = old.dtype, self._pricing.codes.shape(layout.dims)
             (old.producer or old.graph.sink).touch()
         if supply is not None:
@@ -150,7 +154,7 @@ class _Emitter:
             data = old.tensor.derive(
                 layout.dims, lambda a: np.array(a.reshape(dims).transpose(perm)).reshape(layout.dims)
             )
-            self._constants[old, layout] = old.graph.constant(data, f"{old.name}_turned")
+            self._constants[old, layout] = old.graph.constant(data, _turned(old))
         return self._constants[old, layout]
 
     def _measure(self, node: Node) -> None:

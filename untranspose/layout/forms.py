@@ -43,7 +43,9 @@ class Axes(NamedTuple):
     fixed: str = ""  # labels that are not split and keep their order among themselves
     ragged: str = ""  # labels whose size differs between operands, but whose common inner factors may move
     rigid: bool = False  # only the order of the axes changes, not their number or sizes
-    loop: Literal["broadcast", "copy", "reduce", "columns", ""] = ""  # the kind of inner loop, whose length sets its speed
+    loop: Literal["broadcast", "copy", "reduce", "columns", "gather", ""] = (
+        ""  # the kind of inner loop, whose length sets its speed
+    )
     strided: float = 0  # extra time, in moves of the largest operand, unless the `along` labels are innermost
     surcharge: float = 0  # extra time, in moves of the output, for taking this form at all
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from onnx import TensorProto
+
 from untranspose.ir import Model, Node, Value
 from untranspose.layout.rules import ELEMENTWISE
 from untranspose.layout.views import MEASURES, VIEWS
@@ -50,18 +52,22 @@ def _sources(value: Value) -> Iterator[Value]:
         yield (value := inputs[0])
 
 
-def folds_into_conv(node: Node) -> bool:
-    """Whether `node` scales or shifts the result of a Conv by constants, which runtimes fold into its weights."""
-    for _ in range(_LONGEST):
+def is_signed_pair(value: Value, reader: Node) -> bool:
+    """On x86, onnxruntime fuses int8 units only where each QuantizeLinear leads straight to a DequantizeLinear."""
+    ops = value.producer and value.producer.op, reader.op
+    return value.dtype == TensorProto.INT8 and ops == ("QuantizeLinear", "DequantizeLinear")
+
+
+def path_from_conv(node: Node) -> list[Node] | None:
+    """If `node` scales or shifts a Conv's result by constants, which runtimes fold into it: the nodes on the way."""
+    path: list[Node] = []
+    while len(path) < _LONGEST and (node.op in VIEWS or node.op in _AFFINE):
         inputs = _variable_inputs(node)
-        if not inputs or not (node.op in VIEWS or (node.op in _AFFINE and len(inputs) == 1)):
-            return False
-        if inputs[0].producer is None or len(inputs[0].uses) > 1:
-            return False
+        if not inputs or (node.op in _AFFINE and len(inputs) > 1) or len(inputs[0].uses) > 1 or not inputs[0].producer:
+            return None
+        path.append(node)
         node = inputs[0].producer
-        if node.op == "Conv":
-            return True
-    return False
+    return path if path and node.op == "Conv" else None
 
 
 def attention_operands(model: Model) -> set[Value]:

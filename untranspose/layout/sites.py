@@ -14,7 +14,7 @@ from untranspose.layout.costs import FORBIDDEN, Pricing
 from untranspose.layout.faster_forms import faster_forms
 from untranspose.layout.forms import Form, Op, PinnedError
 from untranspose.layout.frames import Frame, Layout, signature
-from untranspose.layout.fusions import feeding_quantizers, folds_into_conv, fused_patterns, is_bonded
+from untranspose.layout.fusions import feeding_quantizers, fused_patterns, is_bonded, is_signed_pair, path_from_conv
 from untranspose.layout.orders import Order
 from untranspose.layout.rules import TIED, check_schema, rule_for
 from untranspose.layout.ties import Port, Tie, same_order, ties, value_at
@@ -66,9 +66,10 @@ class Site:
         """What a frame adds to the operator's present time."""
         pricing = self._pricing
         added = pricing.work(frame) - (0 if self.frame is None else pricing.work(self.frame))
-        if added < 0 and not pricing.target.may_add_bytes:  # time saved must not pay for a move
-            return 0
-        return 0 if added and folds_into_conv(self.node) else added
+        if added and (path := path_from_conv(self.node)) is not None:
+            # In the Conv's own layout it takes no time at all, so it gains by going there and never by leaving.
+            added = min(added, 0) if any(node.op == "Transpose" for node in path) else max(added, 0)
+        return added if pricing.target.may_add_bytes else max(added, 0)  # time saved must not pay for a move
 
     def own_move(self) -> Order | None:
         """What the operator itself moves, if that is all it does."""
@@ -208,7 +209,7 @@ class Sites:
     def _parting(self, group: Group, member: Value, port: Port) -> float:
         if isinstance(port, Value):
             return 0
+        for_speed = self.pricing.target.may_add_bytes
         if member is group.root:
-            return FORBIDDEN * is_bonded(member, port[0])
-        is_lost = self.pricing.target.may_add_bytes and group.root.producer is not None and folds_into_conv(port[0])
-        return self.pricing.unfused(member) if is_lost else 0
+            return FORBIDDEN * (is_bonded(member, port[0]) or (for_speed and is_signed_pair(member, port[0])))
+        return self.pricing.unfused(member) if for_speed and path_from_conv(port[0]) is not None else 0

@@ -13,7 +13,8 @@ class Costs:
     """
 
     broadcast_run: float = 30  # starting one inner loop of a broadcast
-    copy_run: float = 7  # starting one copy in Concat, Slice, Pad, Tile or Gather
+    copy_run: float = 7  # starting one copy in Concat, Slice, Pad or Tile
+    gather_run: float = 15  # looking up one index in Gather
     reduce_run: float = 5  # starting one inner loop of a reduction
     strided_reduce: float = 2.75  # for each element of a reduction over an axis that is not innermost
     unfused: float = 2  # for each element of a Conv whose bias and activation run by themselves

@@ -19,7 +19,7 @@ def gather(op: Op) -> Sequence[Form]:
     def rewrite(new: Rewrite) -> None:
         new.node.set_attributes(axis=new.rank("b"))
 
-    rule = Axes(zoned(a=indexed, i=picked), single="a", along=indexed + picked, whole=indexed, loop="copy")
+    rule = Axes(zoned(a=indexed, i=picked), single="a", along=indexed + picked, whole=indexed, loop="gather")
     return [Form(inputs, [output], rule, rewrite)]
 
 
