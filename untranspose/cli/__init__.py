@@ -9,7 +9,7 @@ INTERRUPTED = 130
 
 def main() -> None:
     # A graph is many small objects that all stay alive, which the collector would walk again and again.
-    gc.set_threshold(500_000)
+    gc.set_threshold(5_000_000)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

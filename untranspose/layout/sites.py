@@ -92,7 +92,9 @@ class End:
 
     @property
     def layouts(self) -> tuple[Layout, ...]:
-        return (self.present,) if self.site is None else tuple(c.layouts[self.index] for c in self.site.candidates)
+        if self.site is None:
+            return (self.present,)
+        return tuple([candidate.layouts[self.index] for candidate in self.site.candidates])
 
 
 @dataclass(eq=False)

@@ -9,17 +9,17 @@ from dataclasses import dataclass
 class Costs:
     """Times, in units of what a Transpose that moves one axis takes for one float32 element.
 
-    The defaults are what `benchmarks/calibrate.py` measures for onnxruntime on one CPU thread.
+    The defaults are, rounded, what `benchmarks/calibrate.py` measures for onnxruntime on one CPU thread.
     """
 
-    broadcast_run: float = 30  # starting one inner loop of a broadcast
-    copy_run: float = 7  # starting one copy in Concat, Slice, Pad or Tile
-    gather_run: float = 15  # looking up one index in Gather
-    reduce_run: float = 5  # starting one inner loop of a reduction
-    strided_reduce: float = 2.75  # for each element of a reduction over an axis that is not innermost
-    unfused: float = 2  # for each element of a Conv whose bias and activation run by themselves
-    general_run: float = 7  # starting one copy in a Transpose that moves several axes
-    general_limit: float = 7  # the most that this adds for each element
+    broadcast_run: float = 20  # starting one inner loop of a broadcast
+    copy_run: float = 4  # starting one copy in Concat, Slice, Pad or Tile
+    gather_run: float = 11  # looking up one index in Gather, or taking one step of a CumSum
+    reduce_run: float = 4  # starting one inner loop of a reduction
+    strided_reduce: float = 3  # for each element of a reduction over an axis that is not innermost
+    unfused: float = 1  # for each element of a Conv whose bias and activation run by themselves
+    general_run: float = 5  # starting one copy in a Transpose that moves several axes
+    general_limit: float = 6  # the most that this adds for each element
     overlooked: float = 0  # how much of an inner loop's extra time, for each element, is not counted
     weight: float = 1  # how much all that is not a move counts
 
@@ -34,9 +34,9 @@ class Target:
     keeps_fusions: bool = True  # leave normalizations and attention in the form that runtimes recognize
 
 
-# Portable minds only inner loops that are slow on any runtime. It charges the slowest move just over two simple ones:
-# enough never to merge those into it, and too little to pay for moving more.
-PORTABLE = Target("portable", Costs(general_limit=1.25, overlooked=2), forms=("sum-as-matmul",))
+# Portable minds only inner loops that are slow on any runtime, and lets no reduction hold a Transpose by itself. It
+# charges the slowest move just over two simple ones: enough never to merge those into it, too little to pay for more.
+PORTABLE = Target("portable", Costs(strided_reduce=2, general_limit=1.25, overlooked=1.25), forms=("sum-as-matmul",))
 ORT_CPU = Target("ort-cpu", forms=("einsum-as-matmul", "planar-conv", "sum-as-matmul"), may_add_bytes=True)
 NPU = Target("npu", Costs(general_limit=0, weight=0.01), max_rank=4, keeps_fusions=False)
 TARGETS = {target.name: target for target in (PORTABLE, ORT_CPU, NPU)}

@@ -104,7 +104,7 @@ def along(attribute: str = "axis", default: int = -1, *, strided: float = 0) -> 
 
 def lp_normalization(op: Op) -> Sequence[Form]:
     op.reorders_sums()
-    return along(strided=0.5)(op)
+    return along(strided=5)(op)
 
 
 def softmax(op: Op) -> Sequence[Form]:
@@ -135,7 +135,7 @@ def cumulative(op: Op) -> Sequence[Form]:
         new.set_constant(1, new.top(line)[0], new.node.operand(1))
 
     data = Operand(axes, op.dims())
-    return [Form([data], [data], Axes(along=line, whole=line), rewrite)]
+    return [Form([data], [data], Axes(along=line, whole=line, loop="gather"), rewrite)]
 
 
 def mean_variance(op: Op) -> Sequence[Form]:
