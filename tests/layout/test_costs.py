@@ -71,7 +71,7 @@ def test_depth_to_space_as_two_swaps(target, expected):
     assert [op for op in optimized(text, target) if op != "Reshape"] == expected
 
 
-@pytest.mark.parametrize(("target", "expected"), [("portable", "Einsum"), ("ort-cpu", "MatMul")])
+@pytest.mark.parametrize(("target", "expected"), [("portable", "Einsum"), ("npu", "Einsum"), ("ort-cpu", "MatMul")])
 def test_einsum_as_matmul_hides_no_transpose(target, expected):
     text = """g (float[2,4,32,48] p, float[2,4,48,40] q) => (float[2,32,4,40] y) {
         a = Einsum <equation = "bhlt,bhtv->bhlv"> (p, q)

@@ -109,7 +109,8 @@ def _einsum(op: Op) -> Iterator[Tie]:
 
         # The axes of an ellipsis stay together and in order.
         operand, rule = Operand(axes, dims, "aeb"), Axes(zoned(e=dots), rigid=True, fixed=dots)
-        forms = [Form([operand], [], rule._replace(surcharge=1.25), rewrite)]  # above 1, or a tie would hide a move
+        # A move inside the operator is a move on every target. Above 1, or a tie would hide it there.
+        forms = [Form([operand], [], rule._replace(surcharge=1.25 / op.target.costs.weight), rewrite)]
         if len(terms) == 3 and ("." in (ready := _as_matrices(*terms)[index])) == ("." in term):
             forms.insert(0, Form([operand], [], rule._replace(fixed=ready.replace(".", dots)), rewrite))
         yield Tie([port], forms)
