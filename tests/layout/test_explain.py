@@ -63,3 +63,22 @@ def test_a_region_past_the_table_cap_is_not_called_exact(monkeypatch):
     monkeypatch.setattr(plan, "minimize", lambda *problem: elimination.minimize(*problem, max_table=1))
     two_operators = MIXED.replace("[join] y =", "r = Relu(c) y =").replace("(c, q)", "(r, q)")
     assert [region.exact for region in explained(two_operators).regions] == [False]
+
+
+def test_says_why_two_swaps_are_not_one_move():
+    found = explained("""g (float[20,30,40] x) => (float[40,30,20] y) {
+        a = Transpose <perm = [1,0,2]> (x)
+        y = Transpose <perm = [2,0,1]> (a)
+    }""")
+    assert ["slower than in these steps" in kept.reason for kept in found.transposes] == [True, True]
+
+
+def test_names_the_rank_that_an_operator_would_need():
+    (kept,) = explained("""g (float[4,4,4,4] x, float[4,1,4,1] b) => (float[4,4,4,4] y)
+        <int64[4] halves = {2,2,2,32}, int64[4] back = {4,4,4,4}> {
+        a = Reshape(x, halves)
+        t = Transpose <perm = [0,2,1,3]> (a)
+        r = Reshape(t, back)
+        [sum] y = Add(r, b)
+    }""").transposes
+    assert "Add `sum` would need a tensor of a rank above 5" in kept.reason

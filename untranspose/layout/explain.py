@@ -13,7 +13,7 @@ from untranspose.layout import orders
 from untranspose.layout.frames import Layout
 from untranspose.layout.orders import MoveKind
 from untranspose.layout.plan import Plan
-from untranspose.layout.rules import needs_of
+from untranspose.layout.rules import ELEMENTWISE, needs_of
 from untranspose.layout.sites import Candidate, End, Net, Site
 from untranspose.layout.targets import Target
 from untranspose.layout.traffic import move_bytes
@@ -153,6 +153,8 @@ class _Explainer:
         if move is not None and len(move) > self._plan.pricing.transpose_rank:
             text = f"as one Transpose the move would have rank {len(move)}, above {self._plan.pricing.transpose_rank}"
             yield _Obstacle(text, net.group.root.name)
+        elif move is not None and sum(_comes_after(reader.member, each) for each in net.group.moves) > 1:
+            yield _Obstacle("as one Transpose the move would be slower than in these steps", net.group.root.name)
         elif obstacle is None:
             yield self._too_dear(net, reader, net.source.present)
         elif behind is None:
@@ -163,6 +165,8 @@ class _Explainer:
         queue, seen = deque([(start, layout)]), {net}
         while queue and len(seen) < _SEARCHED_NETS:
             end, wanted = queue.popleft()
+            if end.site is not None and all(fitter.is_broadcast[end.index] for _, fitter in end.site.forms):
+                continue  # it follows the operator's other operands
             offer = min(self._sites.offer(end, wanted), key=lambda candidate: candidate.time, default=None)
             yield _Reached(end, wanted, offer)
             if end.site is None or offer is None:
@@ -182,13 +186,25 @@ class _Explainer:
         end, wanted, _ = refusal
         node, name = self._sites.node_at(end.port), end.member.name
         if node is not None:
-            return _Obstacle(f"{_named(node)} {self._sites.pinned.get(node) or needs_of(node)}", node.output.name)
+            return _Obstacle(f"{_named(node)} {self._why_not(node, end, wanted)}", node.output.name)
         if isinstance(end.port, Value) and end.member in end.member.graph.initializers:
             why = "may be overridden by the caller" if end.member.tensor is None else "are shared"
             return _Obstacle(f"the weights `{name}` {why}", name)
         order = orders.between(end.present.order, wanted.order)
         side = "input" if isinstance(end.port, Value) else "output"
         return _Obstacle(f"{side} `{name}` {self._edge_order(end, order, wanted)}", name)
+
+    def _why_not(self, node: Node, end: End, wanted: Layout) -> str:
+        order = orders.between(end.present.order, wanted.order)
+        if node in self._sites.pinned or end.site is None:
+            return self._sites.pinned.get(node) or needs_of(node)
+        if order is None:
+            return "reads a Reshape that cuts across the axes to be moved"
+        rank = self._plan.pricing.max_rank
+        frames = (fitter.fit(end.index, Layout(order, wanted.dims), 2 * rank) for _, fitter in end.site.forms)
+        if any(frame and max(len(layout.dims) for layout in frame.layouts) > rank for frame in frames):
+            return f"would need a tensor of a rank above {rank}"
+        return "has axes that the other order would cut across" if node.op in ELEMENTWISE else needs_of(node)
 
     def _edge_order(self, end: End, order: orders.Order | None, wanted: Layout) -> str:
         rank = len(end.present.dims)
@@ -202,7 +218,8 @@ class _Explainer:
     def _too_dear(self, net: Net, start: End, layout: Layout) -> _Obstacle:
         """Nothing forbids the other order on this side, so name what it would cost."""
         steps = [(offer.time, end.site.node) for end, _, offer in self._reach(net, start, layout) if offer and end.site]
-        time, node = max(steps, key=lambda step: step[0])
+        time, node = max(steps, key=lambda step: step[0], default=(0, start.site and start.site.node))
+        assert node is not None, "an end without a site refuses every layout"
         slower, no_fewer = "{} would run slower in the other order", "carrying it past {} would move no fewer bytes"
         return _Obstacle((slower if time > 0 else no_fewer).format(_named(node)), node.output.name)
 
