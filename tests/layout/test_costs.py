@@ -84,10 +84,10 @@ def test_one_dimensional_convs_become_planar_together():
     text = """g (float[N,16,600] x) => (float[N,8,?] y) {
         a = Conv <pads = [2, 1], dilations = [2]> (x, v)
         b = Relu(a)
-        y = Conv <strides = [2], kernel_shape = [1]> (b, w)
+        y = Conv <strides = [2], kernel_shape = [2]> (b, w)
     }"""
-    assert optimized(text, "ort-cpu", v=(16, 16, 3), w=(8, 16, 1)) == ["Reshape", "Conv", "Relu", "Conv", "Reshape"]
-    assert optimized(text, v=(16, 16, 3), w=(8, 16, 1)) == ["Conv", "Relu", "Conv"]
+    assert optimized(text, "ort-cpu", v=(16, 16, 3), w=(8, 16, 2)) == ["Reshape", "Conv", "Relu", "Conv", "Reshape"]
+    assert optimized(text, v=(16, 16, 3), w=(8, 16, 2)) == ["Conv", "Relu", "Conv"]
 
 
 def test_ort_cpu_brings_a_bias_next_to_its_conv():
@@ -194,3 +194,16 @@ def test_a_dense_layer_settles_as_a_conv_or_as_a_matmul():
         z = Reshape(t, image)
     }"""
     assert optimized(text, "ort-cpu", w=(8, 8), bias=(8,)).count("Transpose") <= 2
+
+
+@pytest.mark.parametrize(
+    "mean", ["GlobalAveragePool(a)", "ReduceMean(a, space)", "ReduceSum <keepdims = 1> (a, space)"]
+)
+def test_a_sum_over_neighbouring_axes_that_turn_becomes_a_matmul(mean):
+    text = f"""g (float[N,6,7,128] x) => (float[N,6,7,128] y) <int64[2] space = {{-1, 2}}> {{
+        a = Transpose <perm = [0,3,1,2]> (x)
+        m = {mean}
+        b = Sub(a, m)
+        y = Transpose <perm = [0,2,3,1]> (b)
+    }}"""
+    assert set(optimized(text)) - {"Reshape"} == {"MatMul", "Sub"}

@@ -218,8 +218,8 @@ class _Explainer:
     def _too_dear(self, net: Net, start: End, layout: Layout) -> _Obstacle:
         """Nothing forbids the other order on this side, so name what it would cost."""
         steps = [(offer.time, end.site.node) for end, _, offer in self._reach(net, start, layout) if offer and end.site]
-        time, node = max(steps, key=lambda step: step[0], default=(0, start.site and start.site.node))
-        assert node is not None, "an end without a site refuses every layout"
+        assert start.site is not None, "an end without a site refuses every layout"
+        time, node = max(steps, key=lambda step: step[0], default=(0, start.site.node))
         slower, no_fewer = "{} would run slower in the other order", "carrying it past {} would move no fewer bytes"
         return _Obstacle((slower if time > 0 else no_fewer).format(_named(node)), node.output.name)
 

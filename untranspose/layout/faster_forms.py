@@ -13,12 +13,14 @@ from untranspose.layout.forms import Axes, Form, Op, Operand, PinnedError, label
 from untranspose.layout.rewrite import Rewrite
 
 _PER_AXIS = ("kernel_shape", "strides", "dilations")
+_LONGEST_SUM = 1024  # its row of weights goes into the file
 
 
 def _planar_conv(op: Op) -> Form:
     """A 1-D Conv as a 2-D one of height 1, for which onnxruntime has kernels on blocked channels."""
     dims, kernel, result, groups = op.dims(), op.dims(1), op.output_dims(), op.integer("group", 1)
     require(len(dims) == 3 and op.is_constant(1), "is no 1-D Conv with constant weights")
+    require(kernel[2] > 1, "is a plain matrix product, which gains less than reordering into blocks costs")
     require(result[1] % 8 == 0 and dims[1] % 8 == 0 and groups in (1, dims[1]), "has channels that fill no blocks")
 
     def lifted(channels: str, sizes: tuple[int, ...]) -> Operand:
@@ -36,21 +38,22 @@ def _planar_conv(op: Op) -> Form:
 
 
 def _sum_as_matmul(op: Op) -> Form:
-    """A sum or mean over channels that are not innermost, as a product with one row of equal weights."""
+    """A sum or mean over axes that are not innermost, as a product with one row of equal weights."""
     dims = op.dims()
-    axes = labels(len(dims))
-    summed = pick(axes, op.ints("axes", 1) or [])
-    require(len(summed) == 1, "reduces several axes")
-    length = dims[axes.index(summed)]
-    require(op.codes.is_static(length) and 1 < length <= 4096, "reduces an axis of unknown or great length")
-    kept = tuple(1 if label == summed else size for label, size in zip(axes, dims, strict=True))
+    named = range(2, len(dims)) if op.node.op == "GlobalAveragePool" else op.ints("axes", 1) or []
+    places = sorted(map(labels(len(dims)).index, pick(labels(len(dims)), named)))
+    require(places and places == list(range(places[0], places[-1] + 1)), "reduces axes that are no neighbours")
+    before, length, after = dims[: places[0]], math.prod(dims[place] for place in places), dims[places[-1] + 1 :]
+    require(op.codes.is_static(length) and 1 < length <= _LONGEST_SUM, "reduces an axis of unknown or great length")
+    axes = labels(len(before)) + "k" + labels(len(after), start=len(before))
 
     def rewrite(new: Rewrite) -> None:
-        weights = np.full((1, length), 1 / length if new.node.op == "ReduceMean" else 1, np.float32)
+        weights = np.full((1, length), 1 if new.node.op == "ReduceSum" else 1 / length, np.float32)
         new.become("MatMul", new.node.graph.constant(weights, f"{new.node.output.name}_weights"), new.node.operand())
 
-    rule = Axes(zoned(k=summed), single="ks", along=summed, whole=summed, loop="columns")
-    return Form([Operand(axes, dims, "bks")], [Operand(axes, kept, "bks")], rule, rewrite)
+    rule = Axes(zoned(k="k"), single="ks", along="k", whole="k", loop="columns")
+    data, result = (Operand(axes, (*before, size, *after), "bks") for size in (length, 1))
+    return Form([data], [result], rule, rewrite)
 
 
 def _einsum_as_matmul(op: Op) -> Form:
@@ -79,6 +82,7 @@ def _einsum_as_matmul(op: Op) -> Form:
 _FORMS: dict[str, tuple[str, Callable[[Op], Form]]] = {
     "Conv": ("planar-conv", _planar_conv),
     "Einsum": ("einsum-as-matmul", _einsum_as_matmul),
+    "GlobalAveragePool": ("sum-as-matmul", _sum_as_matmul),
     "ReduceMean": ("sum-as-matmul", _sum_as_matmul),
     "ReduceSum": ("sum-as-matmul", _sum_as_matmul),
 }
