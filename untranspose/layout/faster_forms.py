@@ -11,6 +11,7 @@ from onnx import TensorProto
 
 from untranspose.layout.forms import Axes, Form, Op, Operand, PinnedError, labels, operand, pick, require, zoned
 from untranspose.layout.rewrite import Rewrite
+from untranspose.layout.ties import einsum_terms
 
 _PER_AXIS = ("kernel_shape", "strides", "dilations")
 _LONGEST_SUM = 1024  # its row of weights goes into the file
@@ -58,7 +59,8 @@ def _sum_as_matmul(op: Op) -> Form:
 
 def _einsum_as_matmul(op: Op) -> Form:
     """A product of two terms as the MatMul that it is, without the copies that Einsum makes around it."""
-    terms = str(op.attributes.get("equation", "")).replace(" ", "").replace("->", ",").split(",")
+    require("->" in str(op.attributes.get("equation", "")), "leaves its output implicit")
+    terms = einsum_terms(op.node)
     require(len(op.node.inputs) == 2 and len(terms) == 3, "is no product of two terms")
     require(all(term.isalpha() and len(set(term)) == len(term) for term in terms), "has an ellipsis or a diagonal")
     names = {letter: labels(1, start=ord(letter)) for letter in "".join(terms)}

@@ -77,7 +77,7 @@ def _control_flow(op: Op) -> Iterator[Tie]:
             yield from same_order(op.codes, [body.inputs[index]], stacked=(node, index))
 
 
-def _terms(node: Node) -> list[str]:
+def einsum_terms(node: Node) -> list[str]:
     """The terms of an Einsum, with that of its output last, and an ellipsis as one dot."""
     equation = "".join(str(node.attributes.get("equation", "")).split()).replace("...", ".")
     if "->" not in equation and equation.islower():  # runtimes disagree on how capitals sort
@@ -88,7 +88,7 @@ def _terms(node: Node) -> list[str]:
 
 def _einsum(op: Op) -> Iterator[Tie]:
     """A term may list its axes in any order, but the runtime then transposes inside the operator, which is charged."""
-    node, terms = op.node, _terms(op.node)
+    node, terms = op.node, einsum_terms(op.node)
     if op.is_exact or len(terms) != len(node.inputs) + 1:
         return
     ports: list[Port] = [*((node, position) for position in range(len(node.inputs))), node.output]
@@ -101,7 +101,7 @@ def _einsum(op: Op) -> Iterator[Tie]:
             continue
 
         def rewrite(new: Rewrite, index: int = index) -> None:
-            terms = _terms(new.node)
+            terms = einsum_terms(new.node)
             before, after = ("".join(slot[0].label for slot in new.frame.slots[zone]) for zone in "ab")
             terms[index] = before + "." * ("." in terms[index]) + after
             *inputs, output = terms
