@@ -4,7 +4,7 @@ from onnx import helper, numpy_helper
 
 from untranspose.ir import Tensor, load
 from untranspose.passes import Context, build_pipeline
-from untranspose.passes.evaluate import _BY_NUMPY, _BY_ONNX, VIEWS
+from untranspose.passes.canonicalize.evaluate import _BY_NUMPY, _BY_ONNX, VIEWS
 
 from support import ops, parse, run
 

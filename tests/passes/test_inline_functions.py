@@ -4,7 +4,7 @@ import pytest
 
 from untranspose.ir import check, load, to_proto
 from untranspose.passes.base import Context
-from untranspose.passes.inline_functions import InlineFunctions
+from untranspose.passes.canonicalize.inline_functions import InlineFunctions
 from untranspose.shapes import infer_shapes
 
 from support import assert_same, ops, parse

@@ -5,8 +5,8 @@ import pytest
 
 from untranspose.ir import check, to_proto
 from untranspose.passes.base import Context
-from untranspose.passes.fold_shapes import FoldShapes
-from untranspose.passes.infer_concat_shapes import InferConcatShapes
+from untranspose.passes.canonicalize.fold_shapes import FoldShapes
+from untranspose.passes.canonicalize.infer_concat_shapes import InferConcatShapes
 
 from shape_oracle import REFUSALS, graph, inferred, random_chain
 from support import assert_same, ops, random_feed, run

@@ -11,7 +11,7 @@ from untranspose.api.arguments import Progress, Source, path_of
 from untranspose.api.result import size_when_saved
 from untranspose.errors import BadInputError
 from untranspose.layout.targets import Target
-from untranspose.passes.inline_functions import InlineFunctions
+from untranspose.passes.canonicalize.inline_functions import InlineFunctions
 from untranspose.passes.interface import fed_inputs, find_value
 from untranspose.report import Figures, Report, wording
 from untranspose.shapes import infer_shapes, nominal_sizes

@@ -7,20 +7,20 @@ from collections.abc import Iterable, Sequence
 
 from untranspose.errors import BadInputError
 from untranspose.passes.base import Pass
-from untranspose.passes.fold_constants import FoldConstants
-from untranspose.passes.fold_flattenable import FoldFlattenable
-from untranspose.passes.fold_shapes import FoldShapes
-from untranspose.passes.fold_upsampling import FoldUpsampling
-from untranspose.passes.infer_concat_shapes import InferConcatShapes
-from untranspose.passes.inline_functions import InlineFunctions
-from untranspose.passes.limit_rank import LimitRank
+from untranspose.passes.canonicalize.fold_constants import FoldConstants
+from untranspose.passes.canonicalize.fold_shapes import FoldShapes
+from untranspose.passes.canonicalize.infer_concat_shapes import InferConcatShapes
+from untranspose.passes.canonicalize.inline_functions import InlineFunctions
+from untranspose.passes.canonicalize.merge_duplicates import MergeDuplicates
+from untranspose.passes.canonicalize.remove_dead import RemoveDead
+from untranspose.passes.canonicalize.remove_no_ops import RemoveNoOps
+from untranspose.passes.fuse.fold_upsampling import FoldUpsampling
+from untranspose.passes.layout.fold_flattenable import FoldFlattenable
+from untranspose.passes.layout.normalize_permutations import NormalizePermutations
+from untranspose.passes.layout.remove_unit_dims import RemoveUnitDims
+from untranspose.passes.lower.limit_rank import LimitRank
 from untranspose.passes.manager import Pipeline
-from untranspose.passes.merge_duplicates import MergeDuplicates
-from untranspose.passes.normalize_permutations import NormalizePermutations
 from untranspose.passes.plugins import Plugin, load_plugins
-from untranspose.passes.remove_dead import RemoveDead
-from untranspose.passes.remove_no_ops import RemoveNoOps
-from untranspose.passes.remove_unit_dims import RemoveUnitDims
 from untranspose.passes.spec import Entry, canonical, choose, configure, read_spec
 
 # In the order in which they run. Plugins' passes follow.

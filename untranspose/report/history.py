@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from untranspose import ir
 from untranspose.passes import Step
+from untranspose.passes.canonicalize.inline_functions import InlineFunctions
 from untranspose.passes.diff import unified_diff
-from untranspose.passes.inline_functions import InlineFunctions
 
 LAYOUT_FLAGS = "the layout flags"  # what changes a model before step 0
 

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from untranspose.ir import Model, Node, Value, remove_unused, replace
 from untranspose.passes.base import Context, Pass
-from untranspose.passes.fold_shapes import fold_to_constant, shorten_vector, sweep, until_settled
+from untranspose.passes.canonicalize.fold_shapes import fold_to_constant, shorten_vector, sweep, until_settled
 from untranspose.shapes import SizeWriter
 from untranspose.shapes.rules import is_filled
 

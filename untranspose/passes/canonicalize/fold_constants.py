@@ -16,8 +16,8 @@ from onnx import TensorProto as Type
 from untranspose.ir import Model, Node, Tensor, Value
 from untranspose.ir.tensor import element_bits
 from untranspose.passes.base import Context, Pass
-from untranspose.passes.constants import BranchInliner, release, store
-from untranspose.passes.evaluate import INEXACT, VIEWS, can_evaluate, evaluate
+from untranspose.passes.canonicalize.constants import BranchInliner, release, store
+from untranspose.passes.canonicalize.evaluate import INEXACT, VIEWS, can_evaluate, evaluate
 from untranspose.passes.growth import node_bytes, size_limit, stored_bytes
 from untranspose.shapes import infer_node, infer_shapes
 

@@ -1,0 +1,1 @@
+"""The last phase: spell out what the target lacks. It runs once."""
