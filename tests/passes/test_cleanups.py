@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
+from untranspose.interface import freeze_initializers
 from untranspose.ir import load, to_proto
-from untranspose.passes import Context, build_pipeline, freeze_initializers
+from untranspose.passes import Context, build_pipeline
 
 from support import assert_same, ops, parse, run
 

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from untranspose import ir, layout, passes
+from untranspose import interface, ir, layout, passes
 from untranspose.api.arguments import Progress, Source, path_of
 from untranspose.api.result import size_when_saved
 from untranspose.errors import BadInputError
+from untranspose.interface.lookup import fed_inputs, find_value
 from untranspose.layout.targets import Target
 from untranspose.passes.canonicalize.inline_functions import InlineFunctions
-from untranspose.passes.interface import fed_inputs, find_value
 from untranspose.report import Figures, Report, wording
 from untranspose.shapes import infer_shapes, nominal_sizes
 
@@ -43,11 +43,11 @@ class Rewrite:
     def __init__(self, model: ir.Model, recipe: Recipe) -> None:
         self.model = model
         self.recipe = recipe
-        self.edges: list[passes.EdgeChange] = []
+        self.edges: list[interface.EdgeChange] = []
         self.steps: list[passes.Step] = []
         if recipe.freezes_initializers:
-            passes.freeze_initializers(model)
-        passes.pin_sizes(model, _by_input(model, recipe.input_shapes, "--input-shape"), recipe.dims)
+            interface.freeze_initializers(model)
+        interface.pin_sizes(model, _by_input(model, recipe.input_shapes, "--input-shape"), recipe.dims)
         infer_shapes(model)
         tested = _by_input(model, recipe.test_data_shapes, "--test-data")
         self.sizes = nominal_sizes(model, {**tested, **_by_input(model, recipe.test_shapes, "--test-input-shape")})
@@ -55,7 +55,7 @@ class Rewrite:
 
     def change_edges(self) -> None:
         recipe = self.recipe
-        self.edges = passes.change_edges(self.model, self.context, recipe.input_layouts, recipe.output_layouts)
+        self.edges = interface.change_edges(self.model, self.context, recipe.input_layouts, recipe.output_layouts)
 
     def run_passes(self, observers: Sequence[passes.Observer] = ()) -> None:
         self.steps = self.recipe.pipeline.run(self.model, self.context, observers)

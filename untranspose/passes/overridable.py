@@ -18,17 +18,3 @@ def overridable_note(model: Model) -> str | None:
     count = len(overridable_weights(model))
     subject = "1 weight is also an input and stays" if count == 1 else f"{count} weights are also inputs and stay"
     return f"{subject} overridable; --freeze-initializers makes constants of such weights." if count else None
-
-
-def freeze_initializers(model: Model) -> int:
-    """Make constants of the overridable weights, which leave the inputs, and return their number."""
-    graph, weights = model.graph, dict.fromkeys(overridable_weights(model))
-    graph.inputs = [value for value in graph.inputs if value not in weights]
-    for value in weights:
-        tensor = graph.initializers[value]
-        value.tensor, value.dtype, value.shape = tensor, tensor.dtype, tensor.shape
-        if not value.is_output:
-            value.declared = None
-        for reader in value.readers:
-            reader.touch()
-    return len(weights)

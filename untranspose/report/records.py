@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from untranspose.interface import EdgeChange
     from untranspose.layout.explain import KeptTranspose, LayoutExplanation, MixedConcat, RegionSummary
-    from untranspose.passes import EdgeChange, Step
+    from untranspose.passes import Step
     from untranspose.verify import Verification
 
 FORMAT_VERSION = 1  # grows when a field goes or changes its meaning, not when one is added

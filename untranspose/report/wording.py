@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from untranspose.report.records import Remedy, Report
 
 if TYPE_CHECKING:
+    from untranspose.interface import EdgeChange
     from untranspose.layout.explain import KeptTranspose, MixedConcat, RegionSummary
-    from untranspose.passes import EdgeChange
     from untranspose.verify import Verification
 
 _LISTED = 6

@@ -10,8 +10,8 @@ import numpy as np
 from onnx import TensorProto
 
 from untranspose.errors import BadInputError
+from untranspose.interface.lookup import find_name
 from untranspose.ir.tensor import Array
-from untranspose.passes.interface import find_name
 from untranspose.verify.interface import Edge, Port
 from untranspose.verify.options import VerifyOptions
 from untranspose.verify.recipes import is_float

@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from onnx import TensorShapeProto
 
 from untranspose.errors import BadInputError
+from untranspose.interface.lookup import declared_tensor, fed_inputs, find_input, find_name
 from untranspose.ir import Model, Node, Value
 from untranspose.ir.sizes import Shape, Size, symbols
-from untranspose.passes.interface import declared_tensor, fed_inputs, find_input, find_name
 from untranspose.shapes import contents_of, infer_shapes
 
 _BROADCASTING = frozenset(

@@ -14,13 +14,7 @@ from onnx import TensorShapeProto
 
 from untranspose import layout
 from untranspose.errors import BadInputError
-from untranspose.ir import Model, Value
-from untranspose.ir.graph import OUTPUTS
-from untranspose.ir.sizes import Shape, Size, evaluate, symbols, unknown
-from untranspose.ir.tensor import Array
-from untranspose.layout.dim_order import contiguous, strides_of
-from untranspose.passes.base import Context
-from untranspose.passes.conversion import (
+from untranspose.interface.conversion import (
     LayoutRequest,
     MergeAxes,
     Move,
@@ -30,7 +24,13 @@ from untranspose.passes.conversion import (
     read_request,
     undo,
 )
-from untranspose.passes.interface import declared_tensor, fed_inputs, find_input, find_value
+from untranspose.interface.lookup import declared_tensor, fed_inputs, find_input, find_value
+from untranspose.ir import Model, Value
+from untranspose.ir.graph import OUTPUTS
+from untranspose.ir.sizes import Shape, Size, evaluate, symbols, unknown
+from untranspose.ir.tensor import Array
+from untranspose.layout.dim_order import contiguous, strides_of
+from untranspose.passes.base import Context
 from untranspose.shapes import SizeWriter, declared_shape, infer_shapes
 
 Side = Literal["input", "output"]
