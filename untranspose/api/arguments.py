@@ -12,9 +12,8 @@ import numpy as np
 import onnx
 
 from untranspose.errors import BadInputError
-from untranspose.layout.targets import TARGETS, Target
 from untranspose.passes import Pass, Plugin
-from untranspose.passes.spec import choose
+from untranspose.targets import Target, load_target
 
 if TYPE_CHECKING:
     from untranspose.verify import VerifyOptions
@@ -49,8 +48,8 @@ def path_of(source: Source) -> str | None:
     return os.fspath(source)
 
 
-def read_target(name: str, max_rank: int | None) -> Target:
-    target = TARGETS[choose(name, TARGETS, "target")]
+def read_target(given: File, max_rank: int | None) -> Target:
+    target = load_target(given)
     if max_rank is not None and max_rank < 2:
         raise BadInputError(f"--max-rank {max_rank}: a Transpose has a rank of at least 2; give 2 or more")
     return target if max_rank is None else replace(target, max_rank=max_rank)

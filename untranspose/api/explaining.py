@@ -17,7 +17,7 @@ from untranspose.report.history import History
 def explain(
     model_or_path: Source,
     *,
-    target: str = "portable",
+    target: File = "portable",
     max_rank: int | None = None,
     input_layout: Texts | None = None,
     output_layout: Texts | None = None,

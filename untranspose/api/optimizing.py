@@ -22,7 +22,7 @@ def optimize(
     output: File | None = None,
     *,
     verify: bool = True,
-    target: str = "portable",
+    target: File = "portable",
     max_rank: int | None = None,
     input_layout: Texts | None = None,
     output_layout: Texts | None = None,

@@ -13,10 +13,10 @@ from untranspose.api.rewriting import Recipe, Rewrite
 from untranspose.errors import UntransposeError
 from untranspose.interface.lookup import fed_inputs
 from untranspose.layout.dim_order import contiguous
-from untranspose.layout.targets import NPU
 from untranspose.passes.overridable import overridable_weights
 from untranspose.report import Remedy
 from untranspose.report.orders import CHANNELS_FIRST, CHANNELS_LAST
+from untranspose.targets import TARGETS
 
 if TYPE_CHECKING:
     from untranspose.layout.explain import KeptTranspose
@@ -65,9 +65,10 @@ def _candidates(done: Rewrite) -> Iterator[_Candidate]:
         yield _Candidate(("--freeze-initializers",), replace(recipe, freezes_initializers=True))
     if done.sizes:
         yield _pinned(done)
-    if recipe.target.name != NPU.name:
-        target = replace(NPU, max_rank=recipe.target.max_rank or NPU.max_rank)
-        yield _Candidate(("--target", NPU.name), replace(recipe, target=target))
+    # A user's own file says what their hardware takes, so no other target is a remedy for it.
+    if recipe.target.name in TARGETS and recipe.target.name != (npu := TARGETS["npu"]).name:
+        target = replace(npu, max_rank=recipe.target.max_rank or npu.max_rank)
+        yield _Candidate(("--target", npu.name), replace(recipe, target=target))
 
 
 def _other_layouts(done: Rewrite) -> Iterator[_Candidate]:

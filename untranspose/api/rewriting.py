@@ -11,10 +11,10 @@ from untranspose.api.arguments import Progress, Source, path_of
 from untranspose.api.result import size_when_saved
 from untranspose.errors import BadInputError
 from untranspose.interface.lookup import fed_inputs, find_value
-from untranspose.layout.targets import Target
 from untranspose.passes.canonicalize.inline_functions import InlineFunctions
 from untranspose.report import Figures, Report, wording
 from untranspose.shapes import infer_shapes, nominal_sizes
+from untranspose.targets import Target
 
 if TYPE_CHECKING:
     from untranspose.verify import Verification

@@ -22,7 +22,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     epilog="Exit codes: 1, results differ or a pass failed; 2, bad input or usage; 3, the original could not be run.",
 )
-for command in (commands.optimize, commands.verify, commands.explain, commands.passes, zoo):
+for command in (commands.optimize, commands.verify, commands.explain, commands.passes, commands.targets, zoo):
     app.command()(command)
 
 

@@ -1,11 +1,11 @@
-"""`optimize`, `verify`, `explain` and `passes`."""
+"""`optimize`, `verify`, `explain`, `passes` and `targets`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Option, echo
 
 import untranspose
 from untranspose.cli import flags
@@ -66,6 +66,19 @@ def passes(keywords: Keywords) -> None:
     from untranspose.passes import available_passes
 
     _terminal().passes(available_passes(keywords.get("plugin", ())).values())
+
+
+def targets(
+    name: Annotated[str | None, Argument(metavar="[NAME]", help="A built-in target, or a target file.")] = None,
+) -> None:
+    """List the built-in targets, or print one as a file to edit and give to --target."""
+    from untranspose.targets import TARGETS, load_target
+
+    if name is not None:
+        echo(load_target(name).to_toml().encode(), nl=False)  # TOML is UTF-8, whatever the terminal's encoding
+        return
+    for target in TARGETS.values():
+        echo(f"{target.name:<{max(map(len, TARGETS))}}  {target.description}")
 
 
 @contextmanager

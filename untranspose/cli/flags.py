@@ -21,7 +21,9 @@ def _flag(name: str, kind: Any, metavar: str | None, help_text: str, *spelling: 
     )
 
 
-TARGET = _flag("target", str, "NAME", "What to optimize for: portable (the default), ort-cpu or npu.")
+TARGET = _flag(
+    "target", str, "NAME|FILE.toml", "What to optimize for: portable (the default), ort-cpu, npu, or a target file."
+)
 PLUGIN = _flag("plugin", list[str], "FILE.py", "Load passes and axis rules of your own. Repeatable.")
 TEST_INPUT_SHAPE = _flag(
     "test_input_shape", list[str], "NAME:1,3,224,224", "Test and count bytes at this shape. Pins nothing. Repeatable."

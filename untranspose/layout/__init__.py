@@ -5,8 +5,8 @@ from untranspose.layout.plan import choose_edge_orders
 from untranspose.layout.rules import is_pinned, register_rule
 from untranspose.layout.rules.pointwise import elementwise
 from untranspose.layout.rules.reductions import along
-from untranspose.layout.targets import TARGETS, Target
 from untranspose.layout.traffic import bytes_moved, move_bytes
+from untranspose.targets import TARGETS, Target
 
 __all__ = [
     "TARGETS",

@@ -21,7 +21,7 @@ Proposal = tuple[Net, Layout]
 def spread(model: Model, sites: Sites) -> None:
     """Offer each starting layout to the sites on its net, and on through whatever accepts it, nearest first."""
     queue = deque(_across_moves(model, sites))
-    if for_speed := sites.pricing.target.may_add_bytes:
+    if for_speed := sites.pricing.target.searches_all_operators:
         queue += _for_speed(model, sites)
     proposed: set[Proposal] = set()
     while queue:

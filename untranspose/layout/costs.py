@@ -16,8 +16,8 @@ from untranspose.layout.chains import ChainWriter, Link, chain, is_swap, route
 from untranspose.layout.codes import SizeCodes
 from untranspose.layout.frames import Frame, Layout
 from untranspose.layout.orders import Order
-from untranspose.layout.targets import Target
 from untranspose.shapes import SizeWriter
+from untranspose.targets import Target
 
 FORBIDDEN = 1e15
 
@@ -75,7 +75,7 @@ class Pricing:
             return Price(0, ())
         if (move, dtype) not in self._prices:
             options = [self.as_written(move, dtype)]
-            if self.target.may_add_bytes and (swaps := route(move, self.transpose_rank, swaps_only=True)):
+            if "move-as-swaps" in self.target.forms and (swaps := route(move, self.transpose_rank, swaps_only=True)):
                 options.append(self._priced(swaps, dtype))
             self._prices[move, dtype] = min(options, key=lambda price: price.cost)
         return self._prices[move, dtype]

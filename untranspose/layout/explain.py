@@ -15,9 +15,9 @@ from untranspose.layout.orders import MoveKind
 from untranspose.layout.plan import Plan
 from untranspose.layout.rules import ELEMENTWISE, needs_of
 from untranspose.layout.sites import Candidate, End, Net, Site
-from untranspose.layout.targets import Target
 from untranspose.layout.traffic import move_bytes
 from untranspose.layout.views import VIEWS, move_of, perm_of
+from untranspose.targets import Target
 
 _SEARCHED_NETS = 500
 

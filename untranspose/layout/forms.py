@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from untranspose.ir import Node
 from untranspose.layout.codes import SizeCodes
 from untranspose.layout.orders import Dims
-from untranspose.layout.targets import Target
+from untranspose.targets import Target
 
 if TYPE_CHECKING:
     from untranspose.layout.rewrite import Rewrite

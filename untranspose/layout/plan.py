@@ -17,8 +17,8 @@ from untranspose.layout.frames import Layout
 from untranspose.layout.orders import Order
 from untranspose.layout.problem import Problem
 from untranspose.layout.sites import Candidate, End, Net, Site, Sites
-from untranspose.layout.targets import Target
 from untranspose.layout.ties import Port, value_at
+from untranspose.targets import Target
 
 
 class Moved(NamedTuple):

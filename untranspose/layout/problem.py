@@ -48,7 +48,9 @@ class Problem:
         """What each candidate adds to the operator's own time."""
         costs = [candidate.time for candidate in site.candidates]
         if (move := site.own_move()) is not None and not orders.is_identity(move):
-            is_slow = self._pricing.target.may_add_bytes and site.node.op != "SpaceToDepth"  # which has a fast kernel
+            is_slow = (
+                self._pricing.target.slow_depth_to_space and site.node.op != "SpaceToDepth"
+            )  # which has a fast kernel
             dtype = site.node.output.dtype
             costs[0] = self._pricing.as_written(move, dtype).cost if is_slow else self._pricing.plain(move, dtype)
         return [cost * repeats(site.node.graph) for cost in costs]

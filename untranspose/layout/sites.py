@@ -69,7 +69,7 @@ class Site:
         if added and (path := path_from_conv(self.node)) is not None:
             # In the Conv's own layout it takes no time at all, so it gains by going there and never by leaving.
             added = min(added, 0) if any(node.op == "Transpose" for node in path) else max(added, 0)
-        return added if pricing.target.may_add_bytes else max(added, 0)  # time saved must not pay for a move
+        return added if pricing.target.counts_saved_time else max(added, 0)  # time saved must not pay for a move
 
     def own_move(self) -> Order | None:
         """What the operator itself moves, if that is all it does."""
@@ -132,7 +132,12 @@ class Sites:
         self._visited: set[Node] = set()
         self.free = _free_constants(model)
         self._exact = feeding_quantizers(model)
-        self._fused = fused_patterns(model) if pricing.target.keeps_fusions else {}
+        target = pricing.target
+        self._fused = {
+            node: pattern
+            for node, pattern in fused_patterns(model).items()
+            if (target.keeps_attention if pattern == "attention" else target.keeps_normalizations)
+        }
         for port in free_edges:
             for tie in same_order(pricing.codes, [port]):
                 self._add(model.graph.sink, tie)
@@ -211,7 +216,9 @@ class Sites:
     def _parting(self, group: Group, member: Value, port: Port) -> float:
         if isinstance(port, Value):
             return 0
-        for_speed = self.pricing.target.may_add_bytes
+        target, reader = self.pricing.target, port[0]
         if member is group.root:
-            return FORBIDDEN * (is_bonded(member, port[0]) or (for_speed and is_signed_pair(member, port[0])))
-        return self.pricing.unfused(member) if for_speed and path_from_conv(port[0]) is not None else 0
+            return FORBIDDEN * (
+                is_bonded(member, reader) or (target.keeps_int8_pairs and is_signed_pair(member, reader))
+            )
+        return self.pricing.unfused(member) if target.costs.unfused and path_from_conv(reader) is not None else 0

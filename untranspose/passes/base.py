@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from untranspose.ir import Model
-from untranspose.layout.targets import PORTABLE, Target
+from untranspose.targets import PORTABLE, Target
 
 
 @dataclass

@@ -10,9 +10,10 @@ from pathlib import Path
 from untranspose.errors import BadInputError
 from untranspose.ir import Model, SharedWeights, save, to_text
 from untranspose.ir.protos import printable
+from untranspose.names import choose
 from untranspose.passes.diff import unified_diff
 from untranspose.passes.manager import Step
-from untranspose.passes.spec import choose, read_spec
+from untranspose.passes.spec import read_spec
 
 SUMMARY = "summary.txt"
 

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Iterable, Sequence
 
 from untranspose.errors import BadInputError
+from untranspose.names import canonical, choose
 from untranspose.passes.base import Pass
 from untranspose.passes.canonicalize.fold_constants import FoldConstants
 from untranspose.passes.canonicalize.fold_shapes import FoldShapes
@@ -21,7 +22,7 @@ from untranspose.passes.layout.remove_unit_dims import RemoveUnitDims
 from untranspose.passes.lower.limit_rank import LimitRank
 from untranspose.passes.manager import Pipeline
 from untranspose.passes.plugins import Plugin, load_plugins
-from untranspose.passes.spec import Entry, canonical, choose, configure, read_spec
+from untranspose.passes.spec import Entry, configure, read_spec
 
 # In the order in which they run. Plugins' passes follow.
 BUILT_IN: tuple[type[Pass], ...] = (

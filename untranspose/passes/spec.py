@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from untranspose.errors import BadInputError
+from untranspose.names import choose
 from untranspose.passes.base import Pass
 
 ONCE = "once"  # the option that every pass has: run it a single time, after the loop
@@ -18,25 +18,6 @@ Entry = tuple[Pass, bool]  # a pass, and whether it runs after the loop
 _ENTRY = re.compile(r"([^{},]+)(?:\{([^{}]*)\})?[\s,]*")
 _OPTION = re.compile(r"""([\w-]+)(?:\s*=\s*("[^"]*"|'[^']*'|[^\s,]+))?[\s,]*""")
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-
-
-def canonical(name: str) -> str:
-    """What is left of a name without letter case, spaces, hyphens and underscores."""
-    return re.sub(r"[\s_-]", "", name).lower()
-
-
-def choose(typed: str, names: Collection[str], kind: str) -> str:
-    """The one of `names` that `typed` stands for."""
-    known = {canonical(name): name for name in names}
-    wanted = canonical(typed)
-    if wanted in known:
-        return known[wanted]
-    close = [name for name in known if wanted and wanted in name] + difflib.get_close_matches(wanted, known)
-    advice = f"choose from {', '.join(names)}"
-    if close:  # a short name is close to others that mean something else, as gpu is to npu
-        is_doubtful = len(wanted) < 4 and len(names) > 1
-        advice = f"did you mean {known[close[0]]}?" + (f" Or {advice}" if is_doubtful else "")
-    raise BadInputError(f"there is no {kind} named {typed.strip()!r}; {advice}")
 
 
 def read_spec(text: str) -> list[tuple[str, dict[str, str]]]:

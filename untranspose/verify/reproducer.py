@@ -7,18 +7,19 @@ import json
 import os
 import shlex
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from untranspose import ir
-from untranspose.layout.targets import TARGETS, Target
 from untranspose.passes import Pass, Plugin
+from untranspose.targets import TARGETS, Target
 from untranspose.verify.cases import Case
 from untranspose.verify.options import VerifyOptions
 
 FORMAT_VERSION = 1
-MODEL, INPUTS, MANIFEST = "model.onnx", "inputs.npz", "manifest.json"
+MODEL, INPUTS, MANIFEST, TARGET = "model.onnx", "inputs.npz", "manifest.json", "target.toml"
 _SAVEZ_KEYWORDS = ("file", "allow_pickle")
 
 
@@ -38,9 +39,7 @@ def save_case(case: Case, folder: Path) -> None:
 def replay_command(
     folder: Path, spec: str, target: Target, plugins: Iterable[Plugin], options: VerifyOptions, can_run: bool
 ) -> str:
-    flags: list[tuple[str, object]] = [("--passes", spec), ("--target", target.name)]
-    if target.name not in TARGETS or target.max_rank != TARGETS[target.name].max_rank:
-        flags.append(("--max-rank", target.max_rank))
+    flags: list[tuple[str, object]] = [("--passes", spec), *_target_flags(target, folder)]
     flags += [("--plugin", file) for file in dict.fromkeys(map(_file_of, plugins))]
     flags += [("--custom-ops", Path(library).absolute()) for library in options.custom_ops]
     flags += [("--rtol", options.rtol), ("--atol", options.atol), ("--seed", options.seed or None)]
@@ -48,6 +47,15 @@ def replay_command(
     words = [str(word) for flag, value in flags if value is not None for word in (flag, value)]
     checks = ["--verify-each"] if can_run else ["--verify-each", "--no-verify"]
     return shlex.join(["untranspose", "optimize", str(folder / MODEL), str(folder / "out.onnx"), *words, *checks])
+
+
+def _target_flags(target: Target, folder: Path) -> list[tuple[str, object]]:
+    """A target that flags cannot name is written into the folder, so that the reproducer stands by itself."""
+    named = TARGETS.get(target.name)
+    if named is not None and target == replace(named, max_rank=target.max_rank or named.max_rank):
+        return [("--target", target.name), ("--max-rank", None if target == named else target.max_rank)]
+    (folder / TARGET).write_text(target.to_toml(), encoding="utf-8")
+    return [("--target", folder / TARGET)]
 
 
 def save_manifest(folder: Path, **fields: object) -> None:

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from untranspose.targets import is_file_name
+
 _FILE_FLAGS = ("plugin", "custom_ops", "test_data")
 _LIST_FLAGS = ("input_layout", "output_layout", "input_shape", "dim", "skip", "test_input_shape", "print_after")
 
@@ -57,6 +59,8 @@ def anchor_flags(flags: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         items = [given] if isinstance(given, str | os.PathLike) else given
         if isinstance(items, list | tuple):
             anchored[name] = [_anchor(item, folder) for item in items] if name in _FILE_FLAGS else list(items)
+    if is_file_name(anchored.get("target")):
+        anchored["target"] = str(folder / Path(anchored["target"]).expanduser())
     if "dump_dir" in anchored:
         anchored["dump_dir"] = str(folder / anchored["dump_dir"])
     return anchored
@@ -73,6 +77,8 @@ def merge_flags(own: Mapping[str, Any], common: Mapping[str, Any]) -> dict[str, 
 
 def files_named(flags: Mapping[str, Any]) -> Iterator[Path]:
     """The files that anchored flags read."""
+    if is_file_name(flags.get("target")):
+        yield Path(flags["target"])
     for name in _FILE_FLAGS:
         for item in flags.get(name, ()):
             if isinstance(item, str):

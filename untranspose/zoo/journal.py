@@ -25,7 +25,8 @@ class Journal:
 
     def __init__(self, zoo: Path, jobs: Sequence[Job]) -> None:
         self._folder = cache_folder() / "unfinished" / _digest(str(zoo.resolve()))
-        code = _digest([version("onnx"), version("onnxruntime"), _stamps(Path(__file__).parents[1].rglob("*.py"))])
+        sources = [file for kind in ("*.py", "*.toml") for file in Path(__file__).parents[1].rglob(kind)]
+        code = _digest([version("onnx"), version("onnxruntime"), _stamps(sources)])
         self._files: dict[str, Path] = {}
         for job in jobs:
             read = [*files_named(job.flags), *[Path(job.source.path)] * job.source.is_local]

@@ -15,8 +15,8 @@ from pydantic import ByteSize, TypeAdapter
 from untranspose.api.arguments import File, read_dims, read_shapes, read_target, read_verify_options, several
 from untranspose.api.destinations import check_destinations
 from untranspose.errors import BadInputError
+from untranspose.names import choose
 from untranspose.passes import build_pipeline
-from untranspose.passes.spec import choose
 from untranspose.zoo.baseline import Record, read_baseline
 from untranspose.zoo.job import Job, Limits, anchor_flags, files_named, merge_flags
 from untranspose.zoo.manifest import Flags, read_zoo

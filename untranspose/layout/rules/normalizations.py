@@ -51,7 +51,7 @@ def layer_norm(op: Op) -> Sequence[Form]:
 
     # Narrower types are left out because the operator computes their statistics in float32.
     is_float = all(value.dtype == TensorProto.FLOAT for value in filter(None, op.node.inputs))
-    if not op.target.keeps_fusions and not op.is_exact and is_float and not any(statistics):
+    if "layer-norm-as-arithmetic" in op.target.forms and not op.is_exact and is_float and not any(statistics):
         free = data._replace(zones="b")
         inputs = [free, *(None if sizes is None else broadcast(axes, sizes) for sizes in parameters)]
         forms.append(Form(inputs, [free], Axes(along=group, loop="broadcast", surcharge=8), spell_out))

@@ -109,7 +109,7 @@ def matmul(op: Op) -> Sequence[Form]:
         forms.append(Form([data, weights], [result], _ROWS))
         if _may_be_conv(op):
             forms.append(_as_conv(data, weights, result))
-        if op.is_constant(1) and not op.target.keeps_fusions:
+        if op.is_constant(1) and "per-head-matmul" in op.target.forms:
             forms.append(_per_head(data, weights, result))
     op.reorders_sums()
     batch = labels(max(len(left), len(right)) - 2)

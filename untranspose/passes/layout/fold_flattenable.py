@@ -29,7 +29,7 @@ class FoldFlattenable(Pass):
         if model.opset < 5:
             return
         pricing = Pricing(model, context.target, context.sizes)
-        fused = attention_operands(model) if context.target.keeps_fusions and not self.always else set()
+        fused = attention_operands(model) if context.target.keeps_head_splits and not self.always else set()
         for run in tidy.runs(model, pricing, merging=True):
             if run.nodes[-1].output in fused and len(run.transposes) == 1 and len(run.nodes) <= 2:
                 continue  # runtimes recognize attention by how its heads are split off

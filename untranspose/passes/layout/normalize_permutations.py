@@ -23,7 +23,7 @@ class NormalizePermutations(Pass):
     costly = True
 
     def run(self, model: Model, context: Context) -> None:
-        may_gain = context.target.may_add_bytes or any(node.op in MOVERS for node in model.graph.walk())
+        may_gain = context.target.searches_all_operators or any(node.op in MOVERS for node in model.graph.walk())
         if model.opset >= OLDEST_OPSET and may_gain:
             plan = Plan(model, context.target, context.sizes)
             emit(Plan(model, context.target, context.sizes) if _part_dequantizers(plan) else plan)
