@@ -1,18 +1,23 @@
 """Weights in data files: found, streamed, and never overwritten while a model needs them."""
 
 import importlib
+import os
 import shutil
+import sys
+import threading
 import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime as ort
+import psutil
 import pytest
 from onnx import numpy_helper
 
+from untranspose import optimize
 from untranspose.errors import BadInputError
-from untranspose.ir import SharedWeights, Tensor, load, save, size_on_disk, to_proto
+from untranspose.ir import SharedWeights, Tensor, formats, load, save, size_on_disk, to_proto
 
 from support import assert_same, parse, random_feed, run
 
@@ -153,21 +158,6 @@ def test_the_output_may_not_be_the_data_of_the_input(tmp_path):
         save(model, tmp_path / "weights.bin")
 
 
-def test_a_hugging_face_cache(tmp_path):
-    blobs, snapshot = write(tmp_path / "blobs" / "m.onnx").parent, tmp_path / "snapshots" / "abc" / "onnx"
-    snapshot.mkdir(parents=True)
-    for name, digest in (("m.onnx", "0a1b"), ("m.onnx.data", "2c3d")):
-        (blobs / name).rename(blobs / digest)
-        (snapshot / name).symlink_to(f"../../../blobs/{digest}")
-    before = {file.name: file.read_bytes() for file in blobs.iterdir()}
-    model = load(snapshot / "m.onnx")
-    assert to_proto(model) == heavy()
-    assert size_on_disk(snapshot / "m.onnx") == sum(map(len, before.values()))
-    save(transposed(model), snapshot / "m.onnx")
-    assert to_proto(load(snapshot / "m.onnx")) == to_proto(model)
-    assert {file.name: file.read_bytes() for file in blobs.iterdir()} == before
-
-
 @pytest.mark.parametrize("location", ["../outside.bin", "ABSOLUTE", "link.bin", "up/outside.bin"])
 def test_data_outside_the_folder(tmp_path, location):
     outside = tmp_path / "outside.bin"
@@ -241,3 +231,151 @@ def test_shared_weights_are_stored_once_and_those_of_an_earlier_run_stay(tmp_pat
     save(load(heavy(9)), tmp_path / "2.onnx", weights=SharedWeights(tmp_path))
     for index, expected in enumerate([heavy(), to_proto(model), heavy(9)]):
         assert_same(expected, onnx.load(tmp_path / f"{index}.onnx"))
+
+
+def hub_cache(hub, shared):
+    """A snapshot as huggingface_hub writes it. The blobs of the files in `shared` link on to the common store."""
+    blobs = write(hub / "models--lab--m" / "blobs" / "m.onnx").parent
+    snapshot = hub / "models--lab--m" / "snapshots" / "abc" / "onnx"
+    snapshot.mkdir(parents=True)
+    for name, digest in (("m.onnx", "0a1b"), ("m.onnx.data", "2c3d")):
+        (blobs / name).rename(blobs / digest)
+        (snapshot / name).symlink_to(f"../../../blobs/{digest}")
+        if name in shared:
+            (hub / "blobs" / digest[:2]).mkdir(parents=True)
+            (blobs / digest).rename(hub / "blobs" / digest[:2] / digest)
+            (blobs / digest).symlink_to(f"../../blobs/{digest[:2]}/{digest}")
+    return snapshot / "m.onnx"
+
+
+@pytest.mark.parametrize("shared", [(), ("m.onnx",), ("m.onnx.data",), ("m.onnx", "m.onnx.data")])
+def test_a_hugging_face_cache(tmp_path, shared):
+    path = hub_cache(tmp_path, shared)
+    before = {file: file.read_bytes() for file in map(Path.resolve, path.parent.iterdir())}
+    model = load(path)
+    assert to_proto(model) == heavy()
+    assert size_on_disk(path) == sum(map(len, before.values()))
+    save(transposed(model), path)
+    assert to_proto(load(path)) == to_proto(model)
+    assert {file: file.read_bytes() for file in before} == before
+
+
+def test_a_model_in_a_hugging_face_cache_is_verified(tmp_path):
+    result = optimize(hub_cache(tmp_path / "hub", ("m.onnx", "m.onnx.data")), tmp_path / "out.onnx")
+    assert result.report.verification is not None
+    assert_same(heavy(), onnx.load(tmp_path / "out.onnx"))
+
+
+def test_a_blob_may_not_lead_out_of_the_cache(tmp_path):
+    path = hub_cache(tmp_path, ())
+    blob = path.with_name("m.onnx.data").resolve()
+    blob.symlink_to(blob.rename(tmp_path / "token"))
+    with pytest.raises(BadInputError, match="outside the model's folder"):
+        load(path)
+
+
+def test_two_saves_to_one_path_take_turns(tmp_path, monkeypatch):
+    """The rival starts when the first save has installed its data and not yet its graph."""
+    path, rename, states = tmp_path / "out.onnx", Path.replace, []
+    first, second = load(write(tmp_path / "a" / "m.onnx")), load(write(tmp_path / "b" / "m.onnx", seed=9))
+    second.proto.doc_string = "the second"
+    rival = threading.Thread(target=save, args=(second, path))
+
+    def watched(self, target):
+        rename(self, target)
+        if rival.ident is None:
+            rival.start()
+            rival.join(0.5)
+        elif path.exists():
+            states.append(to_proto(load(path)))
+
+    monkeypatch.setattr(Path, "replace", watched)
+    save(first, path)
+    rival.join()
+    assert states == [heavy(), *[to_proto(second)] * 3]
+    assert names(tmp_path) == ["a", "b", "out.onnx", "out.onnx.data"]
+
+
+def test_a_model_that_is_replaced_while_it_is_read_is_not_paired_with_the_new_data(tmp_path, monkeypatch):
+    path, other = write(tmp_path / "m.onnx"), load(write(tmp_path / "other" / "m.onnx", seed=9))
+    save(load(path), path)
+    decode = formats.decode
+
+    def interrupted(data, path):
+        monkeypatch.undo()
+        save(other, path)
+        return decode(data, path)
+
+    monkeypatch.setattr(formats, "decode", interrupted)
+    with pytest.raises(BadInputError, match="replaced it while it was being read"):
+        load(path)
+
+
+def test_no_open_file_is_replaced(tmp_path, monkeypatch):
+    """Windows forbids it."""
+    path, rename, replaced = write(tmp_path / "m.onnx"), Path.replace, []
+
+    def as_on_windows(self, target):
+        assert not {str(self), str(target)} & {file.path for file in psutil.Process().open_files()}
+        replaced.append(target.name)
+        rename(self, target)
+
+    monkeypatch.setattr(Path, "replace", as_on_windows)
+    result = optimize(path, path)
+    assert "m.onnx.data" in replaced
+    assert_same(heavy(), result.model)
+
+
+SPLIT = f"{', '.join(f'y{part}' for part in range(200))} = Split(x, k) r = Add(y0, y199)"
+
+
+@pytest.mark.parametrize(
+    ("opset", "constant", "body"),
+    [
+        (18, np.ones(200, np.int64), SPLIT),
+        (18, np.ones(400, np.int32), "c = Identity(k) s = SplitToSequence(l, c) r = ConcatFromSequence<axis=0>(s)"),
+        (
+            18,
+            np.ones(200, np.int64),
+            f"""t = Constant<value=bool {{1}}>() r = If(t)<else_branch = e () => (float[1] n) {{ n = ReduceSum(x) }},
+                then_branch = t () => (float[1] inner) {{ {SPLIT.replace("r =", "inner =")} }}>""",
+        ),
+        (9, np.ones((20, 20), np.float32), "d = Constant<value=float {2}>() r = OneHot(k, d, pair)"),
+    ],
+    ids=["Split", "through an Identity", "in a subgraph", "OneHot"],
+)
+def test_what_shape_inference_reads_stays_in_the_model(tmp_path, opset, constant, body):
+    model = parse(f"g (float[200] x, float[400] l, float[2] pair) => (r) {{ {body} }}", opset)
+    model.graph.initializer.extend([numpy_helper.from_array(constant, "k"), weight(0, "w")])
+    feed = random_feed(model)
+    expected = run(model, feed)
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True)
+    save(load(tmp_path / "m.onnx"), tmp_path / "out.onnx")
+    assert (tmp_path / "out.onnx.data").stat().st_size == 4096
+    np.testing.assert_array_equal(ort.InferenceSession(tmp_path / "out.onnx").run(None, feed), expected)
+
+
+LATIN_1 = os.fsdecode(b"caf\xe9")
+only_linux = pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse names that are not Unicode")
+
+
+@only_linux
+def test_a_folder_whose_name_is_not_utf8(tmp_path, cli):
+    folder = write(tmp_path / "in" / "m.onnx").parent.rename(tmp_path / LATIN_1)
+    reports = "--json", folder / "r.json", "--html", folder / "r.html", "--dump-dir", folder / "dumps"
+    ended = cli("optimize", folder / "m.onnx", folder / "out.onnx", *reports)
+    assert ended.code == 0, ended.err
+    assert_same(heavy(), to_proto(load(folder / "out.onnx")))
+
+
+@only_linux
+def test_an_output_name_that_is_not_utf8_is_refused_only_where_it_must_be_stored(tmp_path):
+    source, output, stages = write(tmp_path / "m.onnx"), tmp_path / f"{LATIN_1}.onnx", []
+    with pytest.raises(BadInputError, match="the name is not UTF-8"):
+        optimize(source, output, progress=stages.append)
+    assert stages == []
+    with pytest.raises(BadInputError, match="the name is not UTF-8"):
+        save(load(source), output)
+    assert names(tmp_path) == ["m.onnx", "m.onnx.data"]
+    save(load(heavy()), output)
+    assert to_proto(load(output)) == heavy()

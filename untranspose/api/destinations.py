@@ -11,7 +11,7 @@ from pathlib import Path
 
 from untranspose.api.arguments import File, Source, path_of
 from untranspose.errors import BadInputError
-from untranspose.ir.save import data_files
+from untranspose.ir.save import data_files, require_storable_name
 from untranspose.report.records import Document
 
 
@@ -19,6 +19,8 @@ def check_destinations(sources: Sequence[Source], output: File | None = None, **
     """Refuse a path that cannot be written, and a report that would take the place of a model or of another."""
     if output is not None:
         _require_writable(output, in_place=False)
+        if not str(output).isprintable() and any(data_files(Path(path)) for path in map(path_of, sources) if path):
+            require_storable_name(Path(output))
     wanted = {flag: file for flag, file in reports.items() if file is not None}
     if not wanted:
         return

@@ -1,4 +1,4 @@
-"""From ONNX to the IR. The reader takes its proto apart, and what is left of each message is what passes through."""
+"""From ONNX to the IR. The reader clears the fields that the IR models, and keeps the rest to write it back."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from untranspose.ir.protos import (
     op_name,
     printable,
 )
-from untranspose.ir.stored import StoredTensor, TensorReader
+from untranspose.ir.stored import StoredTensor, TensorReader, file_version
 from untranspose.ir.tensor import Tensor
 from untranspose.ir.validate import AGAIN
 
@@ -46,9 +46,18 @@ def load(source: str | os.PathLike[str] | onnx.ModelProto) -> Model:
         return _read_model(proto, None)
     path = Path(source)
     try:
-        return _read_model(formats.decode(formats.read_bytes(path), path), path.absolute())
+        version = _version_of(path)
+        model = _read_model(formats.decode(formats.read_bytes(path), path), path.absolute())
+        # `save` replaces a model before its data file, so an unchanged model was paired with its own data.
+        if model.has_external_data and _version_of(path) != version:
+            raise BadInputError("another process replaced it while it was being read; try again")
+        return model
     except BadInputError as error:
         raise BadInputError(printable(f"{path}: {error}")) from None
+
+
+def _version_of(path: Path) -> object:
+    return file_version(path.stat()) if os.path.isfile(path) else None  # noqa: PTH113 (it never raises)
 
 
 def _read_model(proto: onnx.ModelProto, path: Path | None) -> Model:

@@ -6,8 +6,9 @@ import itertools
 import os
 import shutil
 import weakref
+import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,13 +18,15 @@ from onnx import TensorProto
 from untranspose.errors import BadInputError
 from untranspose.ir import formats
 from untranspose.ir.graph import Model
-from untranspose.ir.protos import nested_tensors
+from untranspose.ir.protos import nested_tensors, printable
 from untranspose.ir.stored import DataFile, StoredTensor, raw_chunks, write_header, write_inline
 from untranspose.ir.tensor import Tensor
 from untranspose.ir.write import to_proto
 
-# Smaller tensors stay in the model: shape inference in runtimes cannot read external ones.
 _MIN_EXTERNAL_BYTES = 1024
+_MAX_SIZES_BYTES = 1 << 20  # a longer vector of integers is a table of weights, unless an operator below reads it
+# The inputs whose values shape inference reads however many they are.
+_READ_BY_INFERENCE = {("Split", 1), ("SplitToSequence", 1), ("OneHot", 0)}
 _MAX_INLINE_BYTES = 1_900_000_000  # leaves room for the nodes below protobuf's 2 GB
 
 
@@ -40,6 +43,8 @@ def save(model: Model, path: str | os.PathLike[str], weights: SharedWeights | No
             if weights is not None:
                 proto, data_size = weights.add(model, target)
             elif (is_too_large := _inline_bytes(model) > _MAX_INLINE_BYTES) or model.has_external_data:
+                require_storable_name(target)
+                cleanup.enter_context(_locked(target))
                 return _save_with_data(model, target, is_too_large, cleanup)
             else:
                 proto, data_size = to_proto(model), 0
@@ -47,6 +52,17 @@ def save(model: Model, path: str | os.PathLike[str], weights: SharedWeights | No
     except OSError as error:
         cause = error.strerror if path.parent.is_dir() else "its folder does not exist"
         raise BadInputError(f"cannot write {path} ({cause}); choose another place for it") from None
+
+
+def require_storable_name(path: Path) -> None:
+    """Refuse a name for a model with external data that cannot be written into it as the data file's location."""
+    try:
+        path.name.encode()
+    except UnicodeEncodeError:
+        raise BadInputError(
+            f"cannot write {printable(str(path))}: the name is not UTF-8, and ONNX stores the name of the data file "
+            "as UTF-8; choose another name"
+        ) from None
 
 
 def size_on_disk(path: str | os.PathLike[str]) -> int:
@@ -65,13 +81,13 @@ class SharedWeights:
 
     def add(self, model: Model, target: Path) -> tuple[onnx.ModelProto, int]:
         """Store what is new of the weights. Returns the model that refers to them, and the data file's size."""
-        if not any(map(_is_large, _weights(model))):
+        if not (external := _external_tensors(model, moves_inline=True)):
             return to_proto(model), 0
         if self.path is None:
             names = (f"weights.{number}.data" if number else "weights.data" for number in itertools.count())
             self.path = self.folder.resolve() / next(name for name in names if not os.path.lexists(self.folder / name))
         with self.path.open("ab") as stream:
-            data = _DataWriter(stream, self.path.relative_to(target.parent).as_posix(), self._offsets, True)
+            data = _DataWriter(stream, self.path.relative_to(target.parent).as_posix(), self._offsets, external)
             return to_proto(model, data.write), stream.tell()
 
     def discard(self, name: str, model: Model) -> None:
@@ -82,19 +98,19 @@ class SharedWeights:
 
 
 class _DataWriter:
-    """Streams large tensors to a data file, one at a time."""
+    """Streams the `external` tensors to a data file, one at a time."""
 
     def __init__(
-        self, stream: BinaryIO, location: str, offsets: weakref.WeakKeyDictionary[Tensor, int], moves_inline: bool
+        self, stream: BinaryIO, location: str, offsets: weakref.WeakKeyDictionary[Tensor, int], external: set[Tensor]
     ) -> None:
         self.stream = stream
         self.location = location
         self.offsets = offsets
-        self.moves_inline = moves_inline  # whether tensors that came inside the model go out as well
+        self.external = external
         self.locations: list[onnx.StringStringEntryProto] = []
 
     def write(self, tensor: Tensor, out: TensorProto) -> None:
-        if not _is_large(tensor) or (_came_inline(tensor) and not self.moves_inline):
+        if tensor not in self.external:
             write_inline(tensor, out)
             return
         if tensor not in self.offsets:
@@ -114,19 +130,34 @@ class _DataWriter:
             entry.value = location
 
 
+@contextmanager
+def _locked(target: Path) -> Iterator[None]:
+    """Make processes that save to `target` take turns, or one's graph could end up with the other's data."""
+    from filelock import FileLock
+
+    path = target.with_name(f".untranspose-{zlib.crc32(target.name.casefold().encode()):08x}.lock")
+    with FileLock(path):
+        try:
+            yield
+        finally:
+            # Whoever waits on the deleted file starts again on a new one. On Windows, filelock deletes it on release.
+            with suppress(PermissionError):
+                path.unlink()
+
+
 def _save_with_data(model: Model, target: Path, moves_inline: bool, cleanup: ExitStack) -> int:
     data_path = _free_data_path(target, model)
     with _temporary(data_path, cleanup) as (draft_data, stream):
-        data = _DataWriter(stream, data_path.name, weakref.WeakKeyDictionary(), moves_inline)
+        data = _DataWriter(stream, data_path.name, weakref.WeakKeyDictionary(), _external_tensors(model, moves_inline))
         proto = to_proto(model, data.write)
     draft = _draft(proto, target, cleanup)
     if not data.locations:
         return _install(draft, target)
     if data_path.exists():
-        DataFile.hold_readers_of(data_path)
+        DataFile.detach_readers_of(data_path)
         if target.exists():
-            # The old model may read `data_path`, and two files cannot be swapped at once. So a stand-in takes
-            # its place first, which reads the new data under a second name.
+            # The old model may read `data_path`, and two files cannot be swapped at once. So first install
+            # a version of the new model that reads its data under a temporary name.
             second_name = target.with_name(f"{target.name}.{os.urandom(4).hex()}.data")
             try:
                 _link_or_copy(draft_data, second_name)
@@ -235,5 +266,27 @@ def _came_inline(tensor: Tensor) -> bool:
     return isinstance(tensor, StoredTensor) and tensor.region is None
 
 
+def _external_tensors(model: Model, moves_inline: bool) -> set[Tensor]:
+    """The tensors that go to the data file. Those that the input stored inline go only with `moves_inline`.
+
+    Shape inference in runtimes cannot read external data, so whatever it may need stays in the model.
+    """
+    operands = (
+        value
+        for node in model.graph.walk()
+        for at, value in enumerate(node.inputs)
+        if (node.op, at) in _READ_BY_INFERENCE
+    )
+    needed = {value.tensor or value.graph.initializers.get(value) for value in operands if value is not None}
+    large = {tensor for tensor in _weights(model) if _is_large(tensor) and not _may_hold_sizes(tensor)}
+    return {tensor for tensor in large - needed if moves_inline or not _came_inline(tensor)}
+
+
 def _is_large(tensor: Tensor) -> bool:
     return tensor.dtype != TensorProto.STRING and tensor.nbytes >= _MIN_EXTERNAL_BYTES
+
+
+def _may_hold_sizes(tensor: Tensor) -> bool:
+    """Sizes and indices also reach inference indirectly: through other operators, a subgraph or a function call."""
+    is_integer = tensor.dtype in (TensorProto.INT32, TensorProto.INT64)
+    return is_integer and len(tensor.shape) == 1 and tensor.nbytes <= _MAX_SIZES_BYTES

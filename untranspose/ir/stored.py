@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+import shutil
+import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from google.protobuf.message import Message
@@ -34,40 +35,55 @@ class DataFile:
         self.path = path
         status = path.stat()
         self.size = status.st_size
-        self._version = _version(status)
-        self._held: BinaryIO | None = None
-        self._lock = threading.Lock()
+        self._version = file_version(status)
+        self._copy: _PrivateCopy | None = None
         DataFile.in_use.add(self)
 
     @staticmethod
-    def hold_readers_of(path: Path) -> None:
-        """Open `path` for the models in memory that read it, so that they outlive its being replaced."""
-        for file in list(DataFile.in_use):
-            if file.path == path and file._held is None:
-                file._held = path.open("rb")
-                weakref.finalize(file, file._held.close)
+    def detach_readers_of(path: Path) -> None:
+        """Give the models in memory that read `path` a copy of it, so that it can be replaced.
+
+        Keeping the file itself open would be cheaper, but Windows does not replace a file that is open.
+        """
+        version = file_version(path.stat())
+        readers = [file for file in DataFile.in_use if (file.path, file._version, file._copy) == (path, version, None)]
+        if readers:
+            copy = _PrivateCopy(path)
+            for file in readers:
+                file._copy = copy
 
     def read(self, offset: int, length: int) -> bytes:
         try:
-            with self._open() as stream:
-                if _version(os.fstat(stream.fileno())) == self._version:
+            if self._copy is not None:
+                return self._copy.read(offset, length)
+            with self.path.open("rb") as stream:
+                if file_version(os.fstat(stream.fileno())) == self._version:
                     stream.seek(offset)
                     return stream.read(length)
         except OSError as error:
             raise BadInputError(f"cannot read data file {self.path} ({error.strerror}); restore it") from None
         raise BadInputError(f"data file {self.path} changed after the model was loaded; load the model again")
 
-    @contextmanager
-    def _open(self) -> Iterator[BinaryIO]:
-        if self._held is None:
-            with self.path.open("rb") as stream:
-                yield stream
-        else:
-            with self._lock:
-                yield self._held
+
+class _PrivateCopy:
+    """A temporary copy of a file, on the same disk. The system deletes it when it is closed or the process ends."""
+
+    def __init__(self, path: Path) -> None:
+        self._stream = tempfile.TemporaryFile(dir=path.parent)  # noqa: SIM115
+        self._lock = threading.Lock()
+        weakref.finalize(self, self._stream.close)
+        with path.open("rb") as original:
+            shutil.copyfileobj(original, self._stream, _CHUNK_BYTES)
+        self._stream.flush()
+
+    def read(self, offset: int, length: int) -> bytes:
+        with self._lock:
+            self._stream.seek(offset)
+            return self._stream.read(length)
 
 
-def _version(status: os.stat_result) -> tuple[int, int, int]:
+def file_version(status: os.stat_result) -> tuple[int, int, int]:
+    """Changes when a file is written to or replaced."""
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
@@ -78,7 +94,7 @@ class Region(NamedTuple):
 
 
 class StoredTensor(Tensor):
-    """A tensor that was read, and is written back as it came. With a `region`, `proto` holds all but the data."""
+    """A tensor from a file, which is written back unchanged. If its data is external, `region` says where it is."""
 
     __slots__ = ("proto", "region")
 
@@ -135,7 +151,7 @@ class TensorReader:
         return StoredTensor(proto, region)
 
     def embed(self, message: Message) -> None:
-        """Pull in the external data of a part of the model that is only passed through."""
+        """Load the external data of a message that the IR does not model, such as a local function, into it."""
         for proto in nested_tensors(message):
             if proto.data_location == TensorProto.EXTERNAL and (region := self.read(proto).region):
                 proto.raw_data = region.file.read(region.offset, region.length)
@@ -171,9 +187,8 @@ class TensorReader:
             raise BadInputError(f"{location!r} is no name for a data file; export the model again")
         folder = self.model_path.parent
         path = Path(os.path.realpath(folder / location))
-        # In a Hugging Face cache the model and its data are both links, into one other folder.
-        is_inside = path.is_relative_to(folder.resolve()) or path.parent == self.model_path.resolve().parent
-        if not is_inside or Path(location).anchor or Path(os.path.normpath(location)).parts[:1] == ("..",):
+        leaves_folder = Path(location).anchor or Path(os.path.normpath(location)).parts[:1] == ("..",)
+        if leaves_folder or not _may_hold_data(path, self.model_path):
             raise BadInputError(
                 f"data file {location!r} is outside the model's folder, or a link that leads out of it; "
                 "put the file itself beside the model, and name it by a relative location"
@@ -189,6 +204,20 @@ class TensorReader:
         if file.read(0, len(LFS_POINTER)) == LFS_POINTER:
             raise BadInputError(f"data file {location!r} is a Git LFS pointer; fetch it with `git lfs pull`")
         return file
+
+
+def _may_hold_data(real_path: Path, model_path: Path) -> bool:
+    """Whether a data file, with its links followed, is in the model's folder or in the same Hugging Face cache.
+
+    There `HUB/REPO/snapshots/REVISION/FILE` links to `HUB/REPO/blobs/HASH`. That is the file itself, or a link into
+    `HUB/blobs/XX/`, which all repositories share. The model and each data file may end in either place.
+    """
+    folder, real_folder = model_path.parent.resolve(), model_path.resolve().parent
+    ancestors = (each for start in (folder, real_folder) for each in (start, *start.parents))
+    stores = (
+        above / "blobs" for each in ancestors if each.name in ("snapshots", "blobs") for above in each.parents[:2]
+    )
+    return real_path.parent == real_folder or any(map(real_path.is_relative_to, (folder, *stores)))
 
 
 def raw_chunks(tensor: Tensor) -> Iterator[bytes]:
