@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from os import fspath
+from os import fsencode, fspath
 from pathlib import Path
 from typing import Any
 
@@ -89,7 +89,7 @@ class Session:
         options.intra_op_num_threads = 1 if self._timed else 0
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", fspath(self.model.data_folder.absolute())
+            "session.model_external_initializers_file_folder_path", fsencode(self.model.data_folder.absolute())
         )
         if not self._optimized:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
