@@ -6,18 +6,22 @@ import numpy as np
 
 from untranspose.ir import Graph, Node, Value, remove_unused
 from untranspose.ir.edit import replace_output
-from untranspose.layout import orders
+from untranspose.layout import orders, tidy
+from untranspose.layout.costs import Pricing
 from untranspose.layout.frames import Layout
 from untranspose.layout.plan import Plan
 from untranspose.layout.rewrite import Rewrite
 from untranspose.layout.sites import Net, Site
 from untranspose.layout.ties import Port
 from untranspose.layout.views import MEASURES
+from untranspose.shapes import infer_shapes
 
 
 def emit(plan: Plan) -> None:
     if plan.edits:
         _Emitter(plan).run()
+        infer_shapes(plan.model)
+        tidy.shield(plan.model, Pricing(plan.model, plan.pricing.target, plan.pricing.codes.sizes))
 
 
 def _turned(value: Value) -> str:

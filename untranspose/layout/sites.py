@@ -20,6 +20,7 @@ from untranspose.layout.rules import TIED, check_schema, rule_for
 from untranspose.layout.ties import Port, Tie, same_order, ties, value_at
 from untranspose.layout.traffic import MOVERS
 from untranspose.layout.views import MEASURES, Group, Views
+from untranspose.shapes.disputes import after_disputes
 
 # A shared constant is copied for each layout that it is wanted in. The file may grow by this much for that.
 _COPIED_BYTES, _COPIED_SHARE = 24 << 10, 0.03
@@ -131,6 +132,7 @@ class Sites:
         self._at: dict[Port, tuple[Site, int]] = {}
         self._visited: set[Node] = set()
         self.free = _free_constants(model)
+        self._disputed = after_disputes(model)
         self._exact = feeding_quantizers(model)
         target = pricing.target
         self._fused = {
@@ -190,6 +192,8 @@ class Sites:
     def _ties(self, node: Node) -> list[Tie]:
         if node in self._fused:
             raise PinnedError(f"is part of {self._fused[node]}, which runtimes fuse in this layout")
+        if node in self._disputed:
+            raise PinnedError("depends on a size on which onnxruntime and onnx's inference disagree")
         op = Op(node, self.pricing.codes, self.pricing.target, node in self._exact)
         if node.op in TIED:
             check_schema(node)

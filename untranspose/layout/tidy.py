@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from untranspose import quirks
 from untranspose.ir import Model, Node, Value, remove_unused, replace
 from untranspose.layout import orders
 from untranspose.layout.chains import COMPUTED_RESHAPE, Link, chain, route
@@ -84,12 +85,12 @@ def shortest(run: Run, pricing: Pricing) -> Options:
         return [chain(run.source, (), run.result, 0)]
     dims, perm = orders.as_transpose(run.move)
     moves = route(run.move, pricing.target.max_rank or len(dims)) or (run.move,)
-    units = max(_harmless_rank(run) - len(dims), 0)
+    units = max(_harmless_rank(run, pricing) - len(dims), 0)
     return [
         chain(run.source, moves, run.result, pricing.transpose_rank),
         chain(run.source, (run.move,), run.result, pricing.max_rank),
         through(run, dims, perm),
-        through(run, (1,) * units + dims, (*range(units), *(units + axis for axis in perm))),  # see `_crashes_runtime`
+        through(run, (1,) * units + dims, (*range(units), *(units + axis for axis in perm))),  # see `_trips_runtime`
     ]
 
 
@@ -101,39 +102,53 @@ def improve(run: Run, options: Options, pricing: Pricing, *, rank_first: bool = 
 
     def score(perms: Sequence[Dims | None], nodes: int) -> tuple[int, ...]:
         ranks = [len(perm) for perm in perms if perm is not None]
-        rank, is_fatal = max(ranks, default=0), _crashes_runtime(run, perms)
+        rank, is_fatal = max(ranks, default=0), _trips_runtime(run, perms, pricing)
         is_too_high = rank > (pricing.target.max_rank or rank)
         return (is_too_high, is_fatal, len(ranks), *((rank, nodes) if rank_first else (nodes, rank)))
 
     def score_of(links: Sequence[Link]) -> tuple[int, ...]:
         return score([link.perm for link in links], pricing.chains.nodes(run.source, links))
 
-    perms = [perm_of(node, len(node.output.shape or ())) if node.op == "Transpose" else None for node in run.nodes]
     nodes = sum(COMPUTED_RESHAPE if _has_computed_target(node) else node.op != "Identity" for node in run.nodes)
     best = min((links for links in options if _can_write(run, links, pricing)), key=score_of, default=None)
-    if best is not None and score_of(best) < score(perms, nodes):
+    if best is not None and score_of(best) < score(_perms(run), nodes):
         first = run.nodes[0]
         result = pricing.chains.write(first.graph, first.operand(), run.source, best)
         take_over(run.nodes[-1].output, result, is_new=bool(best))
 
 
-def _crashes_runtime(run: Run, perms: Sequence[Dims | None]) -> bool:
-    """onnxruntime 1.32 dies on a Transpose of the first axis into the matrices, then a Cast, then a MatMul.
+def shield(model: Model, pricing: Pricing) -> None:
+    """Put a Reshape behind each Transpose that onnxruntime's optimizer would crash on, or push where it must not."""
+    for run in runs(model, pricing, merging=False):
+        if run.transposes and _trips_runtime(run, _perms(run), pricing):
+            improve(run, shortest(run, pricing), pricing)
 
-    It first merges Reshapes into the Transpose, and only one that lowers the rank keeps the three apart.
+
+def _trips_runtime(run: Run, perms: Sequence[Dims | None], pricing: Pricing) -> bool:
+    """Quirks matmul-cast-transpose and resize-axes-overlooked, for a chain with these `perms` in place of `run`.
+
+    onnxruntime first merges a Reshape that raises the rank into the Transpose, so only another keeps them apart.
     """
-    readers = [reader for cast in run.nodes[-1].output.readers if cast.op == "Cast" for reader in cast.output.readers]
-    readers += [reader for scale in readers if scale.op in ("Div", "Mul") for reader in scale.output.readers]
-    if len(run.result) < 3 or not any(perms) or not any(reader.op.endswith("MatMul") for reader in readers):
+    if not any(perms):
         return False
-    if (perm := perms[-1]) is not None:
-        return 0 in perm[-2:] and [axis for axis in perm if axis] == sorted(perm)[1:]
-    is_rotation = orders.as_transpose(run.move)[1] in ((1, 0), (1, 0, 2))
-    return is_rotation and all(len(perm) < _harmless_rank(run) for perm in filter(None, perms))
+    end, last = run.nodes[-1].output, perms[-1]
+    if last is not None:
+        return quirks.crashes_matmul(end, last) or quirks.misleads_resize(end, last)
+    if any(len(perm) >= _harmless_rank(run, pricing) for perm in filter(None, perms)):
+        return False
+    move = orders.as_transpose(run.move)[1]
+    if move in ((1, 0), (1, 0, 2)) and quirks.crashes_matmul(end):
+        return True
+    return move in ((1, 0), (0, 2, 1)) and quirks.misleads_resize(end)
 
 
-def _harmless_rank(run: Run) -> int:
-    return min(len(run.result) + 1, SAFE_RANK)
+def _harmless_rank(run: Run, pricing: Pricing) -> int:
+    return min(len(run.result) + 1, SAFE_RANK, pricing.transpose_rank)
+
+
+def _perms(run: Run) -> list[Dims | None]:
+    nodes = [node for node in run.nodes if node.op != "Identity"]
+    return [perm_of(node, len(node.output.shape or ())) if node.op == "Transpose" else None for node in nodes]
 
 
 def _has_computed_target(node: Node) -> bool:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from untranspose import quirks
 from untranspose.ir import Node, Value
 from untranspose.layout.codes import SizeCodes
-from untranspose.layout.forms import Axes, Form, Op, Operand, labels, zoned
+from untranspose.layout.forms import Axes, Form, Op, Operand, labels, require, zoned
 from untranspose.layout.rewrite import Rewrite
 
 # Where an operator meets a tensor: the value that it writes, or the node and position at which it reads one.
@@ -91,6 +92,7 @@ def _einsum(op: Op) -> Iterator[Tie]:
     node, terms = op.node, einsum_terms(op.node)
     if op.is_exact or len(terms) != len(node.inputs) + 1:
         return
+    require(not quirks.may_divide_by_zero(node), "may get an empty operand, which crashes onnxruntime in some orders")
     ports: list[Port] = [*((node, position) for position in range(len(node.inputs))), node.output]
     for index, (term, port) in enumerate(zip(terms, ports, strict=True)):
         if (dims := op.codes.dims(value_at(port))) is None:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from untranspose.errors import BadInputError
 from untranspose.names import canonical, choose
 from untranspose.passes.base import Pass
+from untranspose.passes.canonicalize.avoid_quirks import AvoidQuirks
 from untranspose.passes.canonicalize.fold_constants import FoldConstants
 from untranspose.passes.canonicalize.fold_shapes import FoldShapes
 from untranspose.passes.canonicalize.infer_concat_shapes import InferConcatShapes
@@ -27,6 +28,7 @@ from untranspose.passes.spec import Entry, configure, read_spec
 # In the order in which they run. Plugins' passes follow.
 BUILT_IN: tuple[type[Pass], ...] = (
     InlineFunctions,
+    AvoidQuirks,
     FoldShapes,
     RemoveDead,
     RemoveNoOps,

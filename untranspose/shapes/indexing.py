@@ -141,7 +141,7 @@ def _window(dim: Size, start: Size, end: Size, step: int) -> tuple[Size, Size] |
         first = maximum(first, 0)
         return first, ceil_div(maximum(minimum(last, dim) - first, 0), step)
     if lowest(end) >= _TO_THE_END:
-        return None  # onnxruntime takes everything, the standard nothing
+        return None  # quirk slice-backwards-to-max
     first = minimum(maximum(first, 0), dim - 1)
     return first, ceil_div(maximum(first - maximum(last, -1), 0), -step)
 

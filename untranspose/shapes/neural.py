@@ -9,6 +9,7 @@ from functools import partial, reduce
 import numpy as np
 from onnx import TensorProto
 
+from untranspose import quirks
 from untranspose.ir.graph import Node, Value
 from untranspose.ir.sizes import (
     Shape,
@@ -32,6 +33,7 @@ from untranspose.shapes.contents import (
     integer_option,
     number,
 )
+from untranspose.shapes.disputes import undisputed
 from untranspose.shapes.rules import Dims, Inferred, axis_of, broadcast_shapes, changed, rule
 
 
@@ -42,10 +44,6 @@ def _windows(node: Node, kernel: Sequence[Size]) -> list[tuple[Size, int, int, i
     dilations, strides = attributes.get("dilations") or (1,) * count, attributes.get("strides") or (1,) * count
     spans = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
     return list(zip(spans, strides, pads[:count], pads[count:], strict=True))
-
-
-def _pads_itself(node: Node) -> bool:
-    return node.attributes.get("auto_pad") in ("SAME_UPPER", "SAME_LOWER")
 
 
 def _product_type(node: Node) -> int:
@@ -68,7 +66,9 @@ def _conv(node: Node) -> Inferred:
     if shape is None:
         return Inferred(dtype, changed([None] * len(weights), 1, weights[0]))
     sides = [
-        ceil_div(side, stride) if _pads_itself(node) else floor_div(side + (before + after - span + stride), stride)
+        ceil_div(side, stride)
+        if quirks.pads_itself(node)
+        else floor_div(side + (before + after - span + stride), stride)
         for side, (span, stride, before, after) in zip(shape[2:], _windows(node, weights[2:]), strict=True)
     ]
     # A kernel that does not fit its input is an error, so whatever reads this output sees no empty side.
@@ -89,7 +89,7 @@ def _conv_transpose(node: Node) -> Inferred:
     sides: list[Size | None] = []
     windows = _windows(node, weights[2:])
     for side, extra, (span, stride, before, after) in zip(value.shape[2:], extras, windows, strict=True):
-        if _pads_itself(node):  # runtimes disagree where that would take negative padding
+        if quirks.pads_itself(node):  # runtimes disagree where that would take negative padding
             sides.append(side * stride if lowest(span) >= stride else None)
         else:
             sides.append(at_least((side - 1) * stride + span + extra - before - after, 1))
@@ -102,18 +102,40 @@ def _pool(node: Node) -> list[Inferred]:
     shape: Dims = [None] * (2 + len(kernel))
     if value.shape is not None:
         windows = zip(value.shape[2:], kernel, _windows(node, kernel), strict=True)
-        shape = (*value.shape[:2], *(_pooled(node, side, size, *window) for side, size, window in windows))
+        sides = [_pooled(node, side, size, *window) for side, size, window in windows]
+        shape = undisputed(node, (*value.shape[:2], *sides))
     return [Inferred(value.dtype, shape), Inferred(TensorProto.INT64, shape)]
 
 
 def _pooled(node: Node, side: Size, kernel: int, span: Size, stride: int, before: int, after: int) -> Size | None:
-    if _pads_itself(node):  # onnxruntime pads as if there were no dilation
+    if quirks.pads_itself(node):  # quirk pool-same-dilated
         return ceil_div(side, stride) if span == kernel else None
     slack = side + before + after - span
     if node.attributes.get("ceil_mode"):  # no window starts in the padding at the end
         return ceil_div(minimum(slack + stride, side + before), stride)
-    # onnxruntime accepts a kernel that is larger than its input, and then rounds toward zero.
+    # Quirk pool-large-kernel: rounded toward zero.
     return maximum(floor_div(slack, stride) + 1, 1) if lowest(slack) > -stride else trunc_div(slack, stride) + 1
+
+
+def explicit_pads(node: Node) -> tuple[int, ...] | None:
+    """The `pads` with which a pool has the same windows without `ceil_mode` and `auto_pad`, if there are any."""
+    kernel, begins, ends = node.attributes["kernel_shape"], [], []
+    for side, size, window in zip((node.operand().shape or ())[2:], kernel, _windows(node, kernel), strict=True):
+        (span, stride, before, after), count = window, _pooled(node, side, size, *window)
+        if not (isinstance(side, int) and isinstance(span, int) and isinstance(count, int)):
+            return None
+        overhang = (count - 1) * stride + span - side
+        if quirks.pads_itself(node):
+            if overhang < -1:  # onnxruntime then skips the start of the input
+                return None
+            before = max(overhang + (node.attributes["auto_pad"] == "SAME_LOWER"), 0) // 2
+            after = max(overhang - before, 0)
+        needed = max(after, overhang - before)
+        if count < 1 or needed >= size or (needed > after and node.attributes.get("count_include_pad")):
+            return None
+        begins.append(before)
+        ends.append(needed)
+    return (*begins, *ends)
 
 
 @rule("GlobalAveragePool GlobalMaxPool GlobalLpPool")
@@ -191,7 +213,7 @@ _COMBINED_BY = {"ReduceProd": "Mul", "ReduceSum": "Add", "ReduceMax": "Max", "Re
     ReduceSumSquare"""
 )
 def _reduce(node: Node) -> Inferred:
-    value, keeps = node.operand(), node.attributes.get("keepdims", 1)
+    value, keeps = node.operand(), quirks.keeps_dims(node)
     is_search = node.op.startswith("Arg")
     dtype = TensorProto.INT64 if is_search else value.dtype
     axes = (node.attributes.get("axis", 0),) if is_search else integer_option(node, "axes", 1)

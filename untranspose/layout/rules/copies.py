@@ -49,7 +49,7 @@ def slice_(op: Op) -> Sequence[Form]:
     if op.is_computed(3):
         return along_computed_axes(op, 3)
     axes, named = labels(len(op.dims())), op.ints("axes", 3)
-    if not named:  # onnxruntime takes an empty list for one left out
+    if not named:  # quirk slice-empty-axes
         named = list(range(len(op.node.attributes["starts"]) if "starts" in op.attributes else op.length(1, len(axes))))
     sliced = pick(axes, named)
 
@@ -69,7 +69,7 @@ def pad(op: Op) -> Sequence[Form]:
     if named is not None:
 
         def pad_every_axis(new: Rewrite) -> None:
-            """onnxruntime overlooks `axes` when it pushes a Transpose through a Pad."""
+            """Quirk pad-axes-overlooked."""
             new.arrange_input(1, pick(axes, named), 0, parts=2)
             new.node.set_inputs(new.node.inputs[: 2 + op.has(2)])
 

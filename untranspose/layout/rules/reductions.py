@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from untranspose import quirks
 from untranspose.layout.forms import Axes, Form, Op, Operand, Rule, labels, operand, pick, require, zoned
 from untranspose.layout.rewrite import Rewrite
 
@@ -29,11 +30,11 @@ def along_computed_axes(op: Op, position: int) -> Sequence[Form]:
 def reduce(op: Op) -> Sequence[Form]:
     if op.node.op not in _ORDER_FREE:
         op.reorders_sums()
-    if op.is_computed(1) and op.integer("keepdims", 1):
+    if op.is_computed(1) and quirks.keeps_dims(op.node):
         return along_computed_axes(op, 1)
     axes, named = labels(len(op.dims())), op.ints("axes", 1)
     reduced = pick(axes, named) if named else "" if op.integer("noop_with_empty_axes", 0) else axes
-    kept = axes if op.integer("keepdims", 1) else _without(axes, reduced)
+    kept = axes if quirks.keeps_dims(op.node) else _without(axes, reduced)
 
     def rewrite(new: Rewrite) -> None:
         if named or 0 < len(new.axes(reduced)) < new.rank("b"):  # or else it would reduce new axes of size 1 too
@@ -88,7 +89,7 @@ def along(attribute: str = "axis", default: int = -1, *, strided: float = 0) -> 
     def rule(op: Op) -> Sequence[Form]:
         axes = labels(len(op.dims()))
         line = pick(axes, [op.integer(attribute, default)])
-        kept = axes if op.integer("keepdims", 1) else _without(axes, line)
+        kept = axes if quirks.keeps_dims(op.node) else _without(axes, line)
         outputs = [
             operand(kept, op.output_dims(position)) if op.has_output(position) else None
             for position in range(len(op.node.outputs))

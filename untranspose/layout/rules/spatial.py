@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from onnx import TensorProto
 
+from untranspose import quirks
 from untranspose.layout.forms import Axes, Form, Op, Operand, labels, operand, pick, require, zoned
 from untranspose.layout.orders import Dims
 from untranspose.layout.rewrite import Rewrite
@@ -85,6 +86,7 @@ def resize(op: Op) -> Sequence[Form]:
     """Resize and Upsample, in the layouts that onnxruntime has a kernel for."""
     dims, result, mode = op.dims(), op.output_dims(), op.attributes.get("mode", "nearest")
     require(op.attributes.get("coordinate_transformation_mode") != "tf_crop_and_resize", "crops as it resizes")
+    require(not quirks.ignores_axes(op.node), "has axes that runtimes read in different ways")
     axes = labels(len(dims))
     listed = pick(axes, op.node.attributes.get("axes") or range(len(axes)))
     given = (at for at in ((1,) if op.opset < 11 else (3, 2)) if op.has(at) and op.node.operand(at).shape != (0,))

@@ -14,7 +14,8 @@ import numpy as np
 from onnx import TensorProto as Type
 from onnx import helper
 
-from untranspose.ir import Node, Tensor
+from untranspose import quirks
+from untranspose.ir import Node, Tensor, Value
 from untranspose.ir.tensor import Array, element_bits
 
 # They keep their data and differ in shape or order alone, so they work on every type.
@@ -49,14 +50,26 @@ def can_evaluate(node: Node) -> bool:
 
 
 def evaluate(node: Node, inputs: Sequence[Array | None]) -> list[Array] | None:
-    """The outputs of a node other than a view, or None if they are not certain."""
+    """The outputs of a node other than a view, or None if they are not certain.
+
+    Quirk float16-chain: a float16 input may come in float32, and a float16 output is left in it, not yet rounded.
+    """
+    inputs = [array if array is None else array.astype(_computed_in(array.dtype), copy=False) for array in inputs]
     try:
         with np.errstate(all="ignore"):
             result = _BY_NUMPY[node.op](node, *inputs) if node.op in _BY_NUMPY else _by_onnx(node, inputs)
             results = zip(node.outputs, result if isinstance(result, list) else [result], strict=True)
-            return [np.array(array, helper.tensor_dtype_to_np_dtype(value.dtype)) for value, array in results]
+            return [np.array(array, _result_type(value)) for value, array in results]
     except Exception:  # onnx's evaluator raises all kinds; the runtime will have its own say about such a node
         return None
+
+
+def _computed_in(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(np.float32) if dtype == np.float16 else dtype
+
+
+def _result_type(value: Value) -> np.dtype[Any]:
+    return _computed_in(helper.tensor_dtype_to_np_dtype(value.dtype))
 
 
 def _widens_weights(node: Node) -> bool:
@@ -98,7 +111,7 @@ def _finite(array: Array) -> Array:
 
 
 def _cast(node: Node, x: Array, like: Array | None = None) -> Array:
-    dtype = helper.tensor_dtype_to_np_dtype(node.output.dtype)
+    dtype = _result_type(node.output)
     if x.dtype.kind == "f" and dtype.kind in "iu" and x.size:  # out of range, the result is up to the processor
         _require(np.iinfo(dtype).min <= int(x.min()) and int(x.max()) <= np.iinfo(dtype).max)
     return x.astype(dtype)
@@ -123,8 +136,8 @@ def _power(a: Array, b: Array) -> Array:
 
 
 def _range(node: Node, start: Array, limit: Array, delta: Array) -> Array:
-    """onnxruntime adds the step again and again, and so gathers rounding errors that the specification lacks."""
-    _require(start.dtype != np.float16)
+    """With the rounding errors of quirk range-accumulates."""
+    _require(node.output.dtype != Type.FLOAT16)
     count = max(int(np.ceil((float(limit.item()) - float(start.item())) / float(delta.item()))), 0)
     _require(node.output.shape == (count,) or count < 2**16)
     steps = np.full(count, delta.item(), start.dtype)
@@ -171,7 +184,7 @@ def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
             return x
         _require(x.size)
         wide = _finite(x).astype(np.float64)
-        result = function(wide, axis=axes or None, keepdims=bool(node.attributes.get("keepdims", 1)))
+        result = function(wide, axis=axes or None, keepdims=quirks.keeps_dims(node))
         if x.dtype.kind in "iu":  # runtimes differ on overflow, and go through floats for integers
             _require(max(np.abs(wide).max(), np.abs(result).max()) < min(2**53, np.iinfo(x.dtype).max))
         return result

@@ -11,10 +11,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from onnx import TensorProto as Type
 
+from untranspose import quirks
 from untranspose.ir import Model, Node, Tensor, Value
-from untranspose.ir.tensor import element_bits
+from untranspose.ir.tensor import Array, element_bits
 from untranspose.passes.base import Context, Pass
 from untranspose.passes.canonicalize.constants import BranchInliner, release, store
 from untranspose.passes.canonicalize.evaluate import INEXACT, VIEWS, can_evaluate, evaluate
@@ -30,6 +32,8 @@ _MAX_ROUNDS = 8
 _ROUNDING = {"Ceil", "Equal", "Floor", "Mod", "QuantizeLinear", "Range", "Round", "Sign", "ArgMax", "ArgMin"} | {
     f"{order}{equal}" for order in ("Less", "Greater") for equal in ("", "OrEqual")
 }
+_MAGNIFYING = _ROUNDING | {"Cos", "Exp", "Sin", "Tan"}  # a small relative error in a large input changes much
+_CASTS = ("Cast", "CastLike")
 _FLOATS = (Type.FLOAT16, Type.FLOAT, Type.DOUBLE)
 
 
@@ -64,6 +68,7 @@ class _Folder:
         self.refused = _inexact_before_rounding(model)
         self.inliner = BranchInliner(model)
         self.lazy_depth: dict[Tensor, int] = {}
+        self.unrounded: dict[Tensor, Array] = {}  # what small float16 results were in float32
 
     def fold_singly(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
@@ -190,12 +195,29 @@ class _Folder:
     def _compute(self, node: Node, inputs: Sequence[Tensor | None]) -> list[Tensor] | None:
         if node.op in VIEWS:
             return self._view(node, inputs[0]) if inputs[0] else None
-        arrays = evaluate(node, [tensor.numpy() if tensor else None for tensor in inputs])
+        unrounded = {} if node.op in _CASTS else self.unrounded
+        arrays = evaluate(node, [unrounded.get(tensor, tensor.numpy()) if tensor else None for tensor in inputs])
         if arrays is None or any(
             _is_static(v) and v.shape != a.shape for v, a in zip(node.outputs, arrays, strict=True)
         ):
             return None
-        return [Tensor.of(array) for array in arrays]
+        results = list(map(self._stored, node.outputs, arrays))
+        return None if None in results else list(filter(None, results))
+
+    def _stored(self, value: Value, array: Array) -> Tensor | None:
+        """Quirk float16-chain: storing a result rounds it where onnxruntime would not, which must do no harm."""
+        if value.dtype != Type.FLOAT16:
+            return Tensor.of(array)
+        with np.errstate(over="ignore"):
+            rounded = array.astype(np.float16)
+        if np.array_equal(rounded, array, equal_nan=True):
+            return Tensor.of(rounded)
+        if _is_magnified(value) or not np.array_equal(np.isinf(rounded), np.isinf(array)):
+            return None
+        tensor = Tensor.of(rounded)
+        if tensor.nbytes <= LAZY_BYTES:
+            self.unrounded[tensor] = array
+        return tensor
 
     def _view(self, node: Node, source: Tensor) -> list[Tensor] | None:
         shape, perm = _static_shape(node.output), node.attributes.get("perm") or None
@@ -204,11 +226,18 @@ class _Folder:
         if node.op == "Identity":
             return [source]
         moves = node.op == "Transpose"
-        view = source.derive(shape, lambda array: array.transpose(perm) if moves else array.reshape(shape))
+
+        def arrange(array: Array) -> Array:
+            return array.transpose(perm) if moves else array.reshape(shape)
+
+        view = source.derive(shape, arrange)
         depth = self.lazy_depth.get(source, 0) + 1
         if view.nbytes <= LAZY_BYTES or depth > _MAX_LAZY_DEPTH:
             array = view.numpy()
-            return [Tensor(view.dtype, shape, lambda: array)]
+            result = Tensor(view.dtype, shape, lambda: array)
+            if source in self.unrounded:
+                self.unrounded[result] = arrange(self.unrounded[source])
+            return [result]
         self.lazy_depth[view] = depth
         return [view]
 
@@ -229,6 +258,16 @@ def _bytes(value: Value) -> int:
     return -(-math.prod(_static_shape(value)) * element_bits(value.dtype) // 8)
 
 
+def _truncates(node: Node) -> bool:
+    return node.op in _CASTS and node.output.dtype not in _FLOATS
+
+
+def _is_magnified(value: Value) -> bool:
+    """Whether an operator soon after `value` would make much of its last digit, as Cos does of a large angle."""
+    readers = quirks.reached(value, lambda node: node.output.dtype in _FLOATS and node.op not in ("Conv", "Gemm"))
+    return any(node.op in _MAGNIFYING or _truncates(node) for _, node in readers)
+
+
 def _inexact_before_rounding(model: Model) -> set[Node]:
     """Nodes such as the Log in floor(log(8) / log(2)), where a last digit that differs changes the whole result."""
     constant: dict[Node, None] = {}
@@ -237,7 +276,6 @@ def _inexact_before_rounding(model: Model) -> set[Node]:
             constant[node] = None
     rounded: set[Node | None] = set()
     for node in reversed(constant):
-        truncates = node.op in ("Cast", "CastLike") and node.output.dtype not in _FLOATS
-        if truncates or node.op in _ROUNDING or node in rounded:
+        if _truncates(node) or node.op in _ROUNDING or node in rounded:
             rounded.update(value.producer for value in node.inputs if value and value.dtype in _FLOATS)
     return {node for node in rounded if node and node.op in INEXACT}

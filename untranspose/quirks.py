@@ -1,0 +1,130 @@
+"""Where onnxruntime departs from the standard, or fails on a valid graph: the list, and what the code asks about it.
+
+Each entry has a test in `tests/test_quirks.py` that shows it. When that fails on a new onnxruntime, the quirk is gone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+from onnx import TensorProto
+
+from untranspose.ir import Node, Value
+from untranspose.ir.sizes import may_be_zero
+
+QUIRKS = {
+    # Kernels
+    "concat-skips-empty": "Concat skips an empty input, whatever its other sizes are.",
+    "einsum-empty": "Einsum divides by zero on an empty operand, in some orders of its axes and not in others.",
+    "float16-chain": "A chain of float16 operators, with the Cast that starts it, runs in float32 and is rounded once.",
+    "keepdims-not-one": "A reduction keeps its axes only if `keepdims` is exactly 1.",
+    "loop-counter-rank": "A Loop hands its body the counter and the first condition in the rank declared there.",
+    "loop-no-trips": "After no iteration, a Loop makes up the other sizes of a stacked output.",
+    "pool-large-kernel": "A pool takes a kernel that is larger than its input, and then rounds its size toward zero.",
+    "range-accumulates": "Range adds its step again and again, and so gathers rounding errors.",
+    "resize-layouts": "Resize interpolates in few layouts.",
+    "slice-empty-axes": "Slice takes an empty list of axes for one left out.",
+    # Kernels that differ from onnx's inference, by which onnxruntime checks and optimizes a model as it loads it
+    "pool-ceil-mode": "With `ceil_mode`, a pool drops a last window that starts in the padding. Inference may keep it.",
+    "pool-same-dilated": "A pool with SAME padding pads as if it had no dilation.",
+    "resize-negative-axes": "Under `keep_aspect_ratio_policy`, Resize ignores an axis that counts from the end.",
+    "slice-backwards-to-max": "A backward Slice that ends at the largest integer takes everything, not nothing.",
+    # Loading and optimizing
+    "duplicate-initializer": "Of two initializers with one name, the later counts.",
+    "matmul-cast-transpose": (
+        "The optimizer crashes on a Transpose of the first axis into the matrices, then a Cast, then a MatMul whose "
+        "operands differ in rank. A float16 MatMul gets such a Cast from onnxruntime itself."
+    ),
+    "pad-axes-overlooked": "The optimizer pushes a Transpose through a Pad as if that had no `axes`.",
+    "pad-int32-axes": "A Pad with constant int32 `axes` does not load once the rank of its input is known.",
+    "reshape-lone-size": "The optimizer turns the only computed size of a Reshape into -1, which fails beside a 0.",
+    "resize-axes-overlooked": (
+        "The optimizer pushes a Transpose between channels first and last through a Resize as if that had no `axes`."
+    ),
+    "unread-initializer": "An initializer that nothing reads may lack its data.",
+}
+
+POOLS = frozenset({"AveragePool", "LpPool", "MaxPool"})
+LARGEST_INTEGERS = (2**31 - 1, 2**63 - 1)  # as the end of a Slice, both mean "to the end" in either direction
+
+_REACH = 64  # nodes; how far a search for the readers of a value goes
+_SCALES = frozenset({"Cast", "CastLike", "Div", "Dropout", "Identity", "Mul"})  # removed, or fused into a MatMul
+_STOP_TRANSPOSES = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", "Shape", "Size", "Transpose"})
+_BETWEEN_CHANNELS = ((0, 2, 3, 1), (0, 3, 1, 2))
+
+
+def reached(value: Value, passes: Callable[[Node], bool]) -> Iterator[tuple[Value, Node]]:
+    """The nearest nodes that read `value`, directly or through nodes that it `passes`, each with what it reads."""
+    values = [value]
+    for read in values:
+        for reader in read.readers:
+            yield read, reader
+            if len(values) < _REACH and reader.outputs and passes(reader) and reader.output not in values:
+                values.append(reader.output)
+
+
+def keeps_dims(node: Node) -> bool:
+    """keepdims-not-one"""
+    return bool(node.attributes.get("keepdims", 1) == 1)
+
+
+def may_divide_by_zero(einsum: Node) -> bool:
+    """einsum-empty"""
+    return any(value.shape is None or any(map(may_be_zero, value.shape)) for value in filter(None, einsum.inputs))
+
+
+def ignores_axes(resize: Node) -> bool:
+    """resize-negative-axes"""
+    keeps_ratio = resize.attributes.get("keep_aspect_ratio_policy", "stretch") != "stretch"
+    return keeps_ratio and min(resize.attributes.get("axes") or [0]) < 0
+
+
+def pads_itself(node: Node) -> bool:
+    return node.attributes.get("auto_pad") in ("SAME_UPPER", "SAME_LOWER")
+
+
+def backwards_to_max(node: Node) -> list[int]:
+    """slice-backwards-to-max: the places in a Slice's lists where it applies."""
+    ends, steps = ((value := node.input(position)) and value.ints() for position in (2, 4))
+    pairs = zip(ends or (), steps or (), strict=False)
+    return [place for place, (end, step) in enumerate(pairs) if step < 0 and end in LARGEST_INTEGERS]
+
+
+def may_differ_from_inference(node: Node) -> bool:
+    """pool-ceil-mode, pool-same-dilated, resize-negative-axes and slice-backwards-to-max, at some size of the input."""
+    if node.op in POOLS:
+        return bool(node.attributes.get("ceil_mode")) or pads_itself(node)
+    return (node.op == "Resize" and ignores_axes(node)) or (node.op == "Slice" and bool(backwards_to_max(node)))
+
+
+def crashes_matmul(value: Value, perm: Sequence[int] | None = None) -> bool:
+    """matmul-cast-transpose: whether `value` must not come from a Transpose by `perm`, or without that, from some."""
+    rank = len(value.shape or ())
+    moves_batch = perm is None or (0 in perm[-2:] and [axis for axis in perm if axis] == list(range(1, rank)))
+    if rank < 3 or not moves_batch:
+        return False
+    is_cast = False
+    for read, reader in reached(value, lambda node: node.op in _SCALES):
+        is_cast = is_cast or reader.op.startswith("Cast") or read.dtype == TensorProto.FLOAT16
+        is_product = reader.op in ("MatMul", "com.microsoft::FusedMatMul")
+        if is_cast and is_product and any(len(each.shape or ()) != rank for each in filter(None, reader.inputs)):
+            return True
+    return False
+
+
+def misleads_resize(value: Value, perm: Sequence[int] | None = None) -> bool:
+    """resize-axes-overlooked: whether `value` must not come from a Transpose by `perm`, or without that, from some."""
+    if len(value.shape or ()) != 4 or (perm is not None and tuple(perm) not in _BETWEEN_CHANNELS):
+        return False
+    resizes = (reader for _, reader in reached(value, _lets_transposes_pass) if reader.op == "Resize")
+    return any(resize.attributes.get("axes") for resize in resizes)
+
+
+def misleads_pad(value: Value) -> list[Node]:
+    """pad-axes-overlooked: the Pads that go wrong if `value` comes from a Transpose."""
+    readers = (reader for _, reader in reached(value, _lets_transposes_pass))
+    return [reader for reader in readers if reader.op == "Pad" and reader.input(3)]
+
+
+def _lets_transposes_pass(node: Node) -> bool:
+    return node.op not in _STOP_TRANSPOSES and node.op != "Reshape"

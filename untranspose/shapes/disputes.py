@@ -1,0 +1,43 @@
+"""Sizes on which onnxruntime's kernels and onnx's inference disagree.
+
+onnxruntime checks and optimizes a model by the inferred size, and then runs it at the other. A rewrite that relies on
+either may give a model that does not load, so such a size counts as unknown, and what follows it keeps its layout.
+"""
+
+from __future__ import annotations
+
+from untranspose import quirks
+from untranspose.ir.graph import Model, Node
+from untranspose.shapes.fallback import infer_with_onnx
+from untranspose.shapes.rules import Dims
+
+
+def undisputed(node: Node, shape: Dims) -> Dims:
+    """The shape of a node's first output, without the sizes for which onnx's inference has another number."""
+    disputed = _disputed_axes(node, shape)
+    return [None if axis in disputed else size for axis, size in enumerate(shape)]
+
+
+def is_disputed(node: Node) -> bool:
+    return bool(node.outputs and _disputed_axes(node, node.output.shape or ()))
+
+
+def after_disputes(model: Model) -> set[Node]:
+    """The nodes with a disputed size, and all that depend on them."""
+    pending = list(filter(is_disputed, model.graph.walk()))
+    found = set(pending)
+    while pending:
+        node = pending.pop()
+        readers = [reader for value in node.outputs for reader in value.readers]
+        bodies = [inner for graph in node.subgraphs for inner in graph]
+        for later in filter(None, (*readers, *bodies, node.graph.owner if node is node.graph.sink else None)):
+            if later not in found:
+                found.add(later)
+                pending.append(later)
+    return found
+
+
+def _disputed_axes(node: Node, shape: Dims) -> list[int]:
+    results = infer_with_onnx(node) if quirks.may_differ_from_inference(node) else []
+    pairs = zip((results and results[0].shape) or (), shape, strict=False)
+    return [axis for axis, (theirs, ours) in enumerate(pairs) if isinstance(theirs, int) and theirs != ours]
