@@ -21,6 +21,7 @@ UNKNOWN_SIZE = 128  # the nominal size of what only the data tells
 _LARGER = 16  # how far above its nominal size a symbol is tried
 _LARGEST_NOMINAL = 2**36  # keeps the cost of a tensor with many unknown sizes far below that of what is forbidden
 _LARGEST_SIZE = 2**48
+_BLOCK = 64
 _WITNESSES = (2, 3, 5, 7, 11, 13, 17)  # enough for Miller-Rabin to be exact below 3.4e14
 
 
@@ -49,6 +50,8 @@ class SizeCodes:
         self._fresh = _primes()
         self._prime_of: dict[Size, int] = {}
         self._factor_of: dict[int, Size] = {}
+        self._primes: list[int] = []
+        self._block_products: list[int] = []
         self._sealed: set[int] = set()
         self._dims: dict[Value, tuple[Shape, Dims | None]] = {}
         self._codes: dict[tuple[Size, float], int] = {}
@@ -82,7 +85,9 @@ class SizeCodes:
         return self._codes[key]
 
     def _prime(self, factor: Size) -> int:
-        prime = self._prime_of.get(factor) or self._prime_of.setdefault(factor, next(self._fresh))
+        if (prime := self._prime_of.get(factor)) is None:
+            prime = self._prime_of[factor] = next(self._fresh)
+            self._primes.append(prime)
         # Equal sizes can come with different bounds, one of them learnt in a branch. Only the weakest always holds.
         self._factor_of[prime] = min(self._factor_of.get(prime, factor), factor, key=lowest)
         return prime
@@ -92,14 +97,20 @@ class SizeCodes:
             return code, ()
         if code not in self._factored:
             rest, primes = code, []
-            for prime in self._factor_of:
+            for prime in [code] if code in self._factor_of else self._divisors(code):
                 while rest % prime == 0:
                     rest //= prime
                     primes.append(prime)
-                if rest <= _LARGEST_SIZE:
-                    break
             self._factored[code] = rest, tuple(primes)
         return self._factored[code]
+
+    def _divisors(self, code: int) -> list[int]:
+        """The primes that may divide `code`, in order. A model can have thousands, so test them a block at a time."""
+        primes, blocks = self._primes, self._block_products
+        while (len(blocks) + 1) * _BLOCK <= len(primes):
+            blocks.append(math.prod(primes[len(blocks) * _BLOCK :][:_BLOCK]))
+        hits = [index for index, block in enumerate(blocks) if math.gcd(block, code) > 1]
+        return [prime for index in [*hits, len(blocks)] for prime in primes[index * _BLOCK : (index + 1) * _BLOCK]]
 
     def size(self, code: int) -> Size:
         integer, primes = self._factor(code)
