@@ -32,7 +32,7 @@ def zoo(
     max_memory: Annotated[
         str | None,
         Option(
-            metavar="SIZE", help="Memory cap for each model, such as 4GB. The default is its share of the machine's."
+            metavar="SIZE", help="Memory cap for each model, such as 4GB. The default is its share of what there is."
         ),
     ] = None,
     resume: Annotated[bool, Option(help="Keep the results of an interrupted run.")] = True,

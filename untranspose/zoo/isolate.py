@@ -24,6 +24,7 @@ import psutil
 from untranspose.errors import UntransposeError
 from untranspose.zoo.download import fetch
 from untranspose.zoo.job import Job, Limits
+from untranspose.zoo.memory import memory_limit
 from untranspose.zoo.result import Row
 
 _POLL_SECONDS = 0.02
@@ -84,7 +85,7 @@ def _run_process(job: Job, path: Path, limits: Limits, folder: Path, stop: threa
 def _watch(process: psutil.Popen, limits: Limits, stop: threading.Event) -> str:
     """Wait for the process to end; or say why it must. Resident memory is capped, as runtimes reserve far more."""
     deadline = time.monotonic() + limits.seconds
-    cap = limits.memory or psutil.virtual_memory().total // limits.sharers
+    cap = limits.memory or memory_limit() // limits.sharers
     family: list[psutil.Process] = [process]
     for poll in itertools.count(1):
         if process.poll() is not None:

@@ -47,7 +47,7 @@ class Job:
 @dataclass(frozen=True)
 class Limits:
     seconds: float
-    memory: int | None  # in bytes; None for an equal share of the machine's
+    memory: int | None  # in bytes; None for an equal share of the machine's or container's
     sharers: int = 1
 
 

@@ -1,0 +1,25 @@
+import psutil
+import pytest
+
+from untranspose.zoo.memory import memory_limit
+
+MACHINE = psutil.virtual_memory().total
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "expected"),
+    [
+        ("0::/", {"memory.max": "5000\n"}, 5000),
+        ("0::/", {"memory.max": "max\n"}, MACHINE),
+        ("0::/pod/job", {"pod/job/memory.max": "max\n", "pod/memory.max": "7000\n", "other/memory.max": "1"}, 7000),
+        ("5:cpu:/\n4:memory:/docker/abc", {"memory/memory.limit_in_bytes": "6000\n"}, 6000),
+        ("4:memory:/", {"memory/memory.limit_in_bytes": "9223372036854771712\n"}, MACHINE),
+        (None, {}, MACHINE),
+    ],
+)
+def test_the_limit_of_a_container(tmp_path, groups, files, expected):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | ({"proc/self/cgroup": groups} if groups else {})).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert memory_limit(tmp_path) == expected
