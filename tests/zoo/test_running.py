@@ -156,6 +156,8 @@ def test_names_stay_text_in_every_view(capsys):
     suite = ElementTree.fromstring(junit.encode()).find("testsuite")
     assert (suite.get("tests"), suite.get("errors"), suite.get("failures")) == ("2", "1", "0")
     assert suite.find("testcase").get("name").startswith("<script>[red]")
+    assert set(ElementTree.fromstring(junit.encode()).attrib) == {"name", "tests", "errors", "failures", "time"}
+    assert suite.get("skipped") == "0"
 
 
 def test_a_cluster_goes_on_when_a_worker_is_killed_midway(folder, add, mischief, tmp_path):

@@ -50,9 +50,13 @@ def find_remedies(
         except UntransposeError as error:  # such as nominal sizes that the model does not take
             done.context.note(f"{flags} could not be tried: {error}")
             continue
-        if (saved := done.steps[-1].bytes_moved - trial.steps[-1].bytes_moved) > 0:
+        without, tried = done.steps[-1], trial.steps[-1]
+        saved = max(without.bytes_moved - tried.bytes_moved, 0)
+        # A flag that only makes the size of a Transpose known saves nothing.
+        removes_unsized = tried.unsized_moves < without.unsized_moves and tried.transposes < without.transposes
+        if removes_unsized or (saved and tried.unsized_moves <= without.unsized_moves):
             left = trial.reasons().transposes
-            remedy = Remedy(flags, saved, len(left), _gone(kept, left))
+            remedy = Remedy(flags, saved, len(left), _gone(kept, left), is_lower_bound=removes_unsized)
             if not any(other.flags in flags and other.bytes_saved >= saved for other in remedies):
                 remedies.append(remedy)
     return tuple(remedies)

@@ -68,7 +68,8 @@ class Rewrite:
             InlineFunctions().run(model, passes.Context())
             infer_shapes(model)
         ops = [node.op for node in model.graph.walk()]
-        return Figures(ops.count("Transpose"), layout.bytes_moved(model, self.context.sizes), len(ops), file_size)
+        moved, unsized = layout.bytes_moved(model, self.context.sizes), layout.unsized_moves(model, self.context.sizes)
+        return Figures(ops.count("Transpose"), moved, len(ops), file_size, unsized)
 
     def reasons(self) -> layout.LayoutExplanation:
         return layout.explain_layouts(self.model, self.context.target, self.context.sizes)

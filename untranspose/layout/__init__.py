@@ -5,7 +5,7 @@ from untranspose.layout.plan import choose_edge_orders
 from untranspose.layout.rules import is_pinned, register_rule
 from untranspose.layout.rules.pointwise import elementwise
 from untranspose.layout.rules.reductions import along
-from untranspose.layout.traffic import bytes_moved, move_bytes
+from untranspose.layout.traffic import bytes_moved, has_known_size, move_bytes, unsized_moves
 from untranspose.targets import TARGETS, Target
 
 __all__ = [
@@ -17,7 +17,9 @@ __all__ = [
     "choose_edge_orders",
     "elementwise",
     "explain_layouts",
+    "has_known_size",
     "is_pinned",
     "move_bytes",
     "register_rule",
+    "unsized_moves",
 ]

@@ -15,7 +15,7 @@ from untranspose.layout.orders import MoveKind
 from untranspose.layout.plan import Plan
 from untranspose.layout.rules import ELEMENTWISE, needs_of
 from untranspose.layout.sites import Candidate, End, Net, Site
-from untranspose.layout.traffic import move_bytes
+from untranspose.layout.traffic import has_known_size, move_bytes
 from untranspose.layout.views import VIEWS, move_of, perm_of
 from untranspose.targets import Target
 
@@ -35,6 +35,7 @@ class KeptTranspose:
     reason: str
     anchors: tuple[str, ...]  # the values whose producers force it, or that are the model's inputs or outputs
     region: int
+    size_known: bool = True  # if not, `bytes` is 0
 
 
 @dataclass(frozen=True)
@@ -119,6 +120,7 @@ class _Explainer:
             normal_shape=_shown(source.shape if move is None else self._codes.shape(dims)),
             normal_perm=normal_perm,
             bytes=move_bytes(node, self._codes.sizes),
+            size_known=has_known_size(node.output, self._codes.sizes),
             reason="; ".join(obstacle.text for obstacle in obstacles),
             anchors=tuple(dict.fromkeys(obstacle.anchor for obstacle in obstacles)),
             region=self._region(self._sites.net(self._sites.views.group(source))),

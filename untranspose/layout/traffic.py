@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from untranspose.ir import Model, Node
+from untranspose.ir import Model, Node, Value
+from untranspose.ir.polynomial import atoms_of
+from untranspose.ir.sizes import Size
 from untranspose.ir.tensor import element_bits
 from untranspose.layout.codes import nominal
 
@@ -13,12 +15,30 @@ MOVERS = frozenset({"Transpose", "DepthToSpace", "SpaceToDepth"})
 
 
 def move_bytes(node: Node, sizes: Mapping[str, int]) -> int:
-    """What a Transpose, DepthToSpace or SpaceToDepth writes in one run; 0 for other nodes and unknown ranks."""
-    if node.op not in MOVERS or node.output.shape is None:
+    """What a Transpose, DepthToSpace or SpaceToDepth writes in one run; 0 for other nodes and if that is unknown."""
+    if node.op not in MOVERS or not has_known_size(node.output, sizes):
         return 0
-    return math.prod(nominal(size, sizes) for size in node.output.shape) * element_bits(node.output.dtype) // 8
+    elements = math.prod(nominal(size, sizes) for size in node.output.shape or ())
+    return elements * element_bits(node.output.dtype) // 8
 
 
 def bytes_moved(model: Model, sizes: Mapping[str, int]) -> int:
-    """The sum over all graphs, with each subgraph counted once."""
+    """The sum over all graphs, with each subgraph counted once. It is a lower bound if there are `unsized_moves`."""
     return sum(move_bytes(node, sizes) for node in model.graph.walk() if node.op in MOVERS)
+
+
+def unsized_moves(model: Model, sizes: Mapping[str, int]) -> int:
+    """How many moves `bytes_moved` leaves out because their size is not known before run time."""
+    return sum(not has_known_size(node.output, sizes) for node in model.graph.walk() if node.op in MOVERS)
+
+
+def has_known_size(value: Value, sizes: Mapping[str, int]) -> bool:
+    """Whether the size of `value` in bytes follows from `sizes`, the sizes of the model's inputs."""
+    return bool(value.dtype) and value.shape is not None and all(_follows_from(size, sizes) for size in value.shape)
+
+
+def _follows_from(size: Size, sizes: Mapping[str, int]) -> bool:
+    return isinstance(size, int) or all(
+        all(_follows_from(arg, sizes) for arg in atom.args) if atom.args else atom.label in sizes
+        for atom in atoms_of(size)
+    )

@@ -101,7 +101,11 @@ class Dumper:
                 f"{new:,}" if step.index == 0 else f"{new:,} ({new - old:+,})" if step.changed else ""
                 for old, new in zip(_figures(before), _figures(step), strict=True)
             )
-            rows.append((str(step.index), printable(step.name), f"{step.seconds * 1000:.1f}", *figures, stem or "-"))
+            nodes, transposes, moved = figures
+            if moved and step.unsized_moves:
+                moved += f" and {step.unsized_moves:,} of unknown size"
+            milliseconds = f"{step.seconds * 1000:.1f}"
+            rows.append((str(step.index), printable(step.name), milliseconds, nodes, transposes, moved, stem or "-"))
             before = step
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -32,6 +32,7 @@ class Step:
     nodes: int
     transposes: int
     bytes_moved: int
+    unsized_moves: int = 0  # moves of unknown size, which `bytes_moved` leaves out
 
 
 # Called after every step, with shapes up to date. It must not edit the model; what it raises ends the run.
@@ -142,4 +143,5 @@ def _figures(model: Model, context: Context) -> dict[str, int]:
         "nodes": len(ops),
         "transposes": ops.count("Transpose"),
         "bytes_moved": layout.bytes_moved(model, context.sizes),
+        "unsized_moves": layout.unsized_moves(model, context.sizes),
     }

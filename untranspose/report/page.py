@@ -27,7 +27,7 @@ class Card:
     """One Transpose, kept or removed."""
 
     name: str
-    bytes: int
+    size: str
     move: str
     reason: str
     drawings: Mapping[str, drawing.Drawing]  # by caption
@@ -43,6 +43,7 @@ class Bar:
     seconds: float | None
     transposes: int
     bytes_moved: int
+    unsized_moves: int
     nodes: int
     diff: Sequence[str]
 
@@ -66,7 +67,7 @@ def render(explanation: Explanation, history: History, model: Model) -> str:
         explanation=explanation,
         bars=list(_bars(report, history)),
         kept=list(cards.kept(explanation)),
-        removed=[cards.removed(node, size) for node, size in removed[:MAX_DRAWINGS]],
+        removed=[cards.removed(node, report.sizes) for node in removed[:MAX_DRAWINGS]],
         removed_count=len(removed),
         max_diff_lines=MAX_DIFF_LINES,
         wording=wording,
@@ -76,12 +77,13 @@ def render(explanation: Explanation, history: History, model: Model) -> str:
 
 
 def _bars(report: Report, history: History) -> Iterator[Bar]:
-    yield Bar("input", None, report.before.transposes, report.before.bytes_moved, report.before.nodes, ())
+    before = report.before
+    yield Bar("input", None, before.transposes, before.bytes_moved, before.unsized_moves, before.nodes, ())
     for step in report.steps:
         diff = history.diffs.get(step.index, "").splitlines()[2:]
         if diff:
             name, seconds = (step.name, step.seconds) if step.index else (LAYOUT_FLAGS, None)
-            yield Bar(name, seconds, step.transposes, step.bytes_moved, step.nodes, diff)
+            yield Bar(name, seconds, step.transposes, step.bytes_moved, step.unsized_moves, step.nodes, diff)
 
 
 class _Cards:
@@ -100,7 +102,7 @@ class _Cards:
             remarks = [f"placed here by {author}" if author else "in the input too", regions.get(kept.region, "")]
             yield Card(
                 name=kept.node,
-                bytes=kept.bytes,
+                size=wording.moved(kept.bytes, not kept.size_known),
                 move=wording.move(kept),
                 reason=kept.reason,
                 drawings={"": drawing.draw(self.transposes[kept.node, kept.output], self.new_orders)},
@@ -108,14 +110,14 @@ class _Cards:
                 remedies=explanation.remedies_for(kept)[:1],
             )
 
-    def removed_nodes(self, sizes: Mapping[str, int]) -> list[tuple[Node, int]]:
-        """The input's Transposes that are gone, with their bytes, largest first."""
+    def removed_nodes(self, sizes: Mapping[str, int]) -> list[Node]:
+        """The input's Transposes that are gone, largest first."""
         left = {output for _, output in self.transposes}
-        gone = (node for node in self.history.original.graph.walk() if node.op == "Transpose")
-        sized = [(node, layout.move_bytes(node, sizes)) for node in gone if node.output.name not in left]
-        return sorted(sized, key=lambda pair: -pair[1])
+        transposes = (node for node in self.history.original.graph.walk() if node.op == "Transpose")
+        gone = (node for node in transposes if node.output.name not in left)
+        return sorted(gone, key=lambda node: -layout.move_bytes(node, sizes))
 
-    def removed(self, node: Node, size: int) -> Card:
+    def removed(self, node: Node, sizes: Mapping[str, int]) -> Card:
         drawings = {"Before": drawing.draw(node, self.old_orders)}
         near = [part.label for part in drawing.neighbourhood(node) if isinstance(part, Node)]
         if survivor := next(filter(None, map(self.operators.get, near)), None):
@@ -126,7 +128,7 @@ class _Cards:
         shape, perm = node.operand().shape, node.attributes.get("perm")
         return Card(
             name=node.label,
-            bytes=size,
+            size=wording.moved(layout.move_bytes(node, sizes), not layout.has_known_size(node.output, sizes)),
             move=f"{'an unknown shape' if shape is None else wording.bracketed(shape)} "
             + (f"by {wording.bracketed(perm)}" if perm else "reversed"),
             reason=f"Removed by `{self.history.removed_by[node.output.name]}`.",

@@ -25,6 +25,7 @@ class Figures:
     bytes_moved: int
     nodes: int
     file_size: int
+    unsized_moves: int = 0  # moves of unknown size; with any, `bytes_moved` is a lower bound
 
 
 @dataclass(frozen=True)
@@ -47,12 +48,12 @@ class Report:
             "source": self.source,
             "target": self.target,
             "sizes": dict(self.sizes),
-            "before": _pick(self.before, "transposes bytes_moved nodes file_size"),
-            "after": _pick(self.after, "transposes bytes_moved nodes file_size"),
+            "before": _pick(self.before, "transposes bytes_moved unsized_moves nodes file_size"),
+            "after": _pick(self.after, "transposes bytes_moved unsized_moves nodes file_size"),
             "verification": self.verification and _verification(self.verification),
             "edges": _pick_each(self.edges, "name side shape dim_order strides numpy_line"),
             "notes": list(self.notes),
-            "steps": _pick_each(self.steps, "index name seconds changed transposes bytes_moved nodes"),
+            "steps": _pick_each(self.steps, "index name seconds changed transposes bytes_moved unsized_moves nodes"),
         }
 
 
@@ -64,6 +65,7 @@ class Remedy:
     bytes_saved: int  # in the whole model
     transposes_left: int
     removes: tuple[str, ...]  # the `output` of each Transpose that goes
+    is_lower_bound: bool = False  # whether it also removes moves of unknown size, which `bytes_saved` leaves out
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ class Explanation:
         return [remedy for remedy in self.remedies if transpose.output in remedy.removes]
 
     def to_dict(self) -> Document:
-        fields = "node output shape perm form normal_shape normal_perm bytes reason anchors region"
+        fields = "node output shape perm form normal_shape normal_perm bytes size_known reason anchors region"
         return self.report.to_dict() | {
             "transposes": _pick_each(self.transposes, fields),
             "concats": [
@@ -92,7 +94,7 @@ class Explanation:
                 for concat in self.concats
             ],
             "regions": _pick_each(self.regions, "index operators exact"),
-            "remedies": _pick_each(self.remedies, "flags bytes_saved transposes_left removes"),
+            "remedies": _pick_each(self.remedies, "flags bytes_saved is_lower_bound transposes_left removes"),
         }
 
 

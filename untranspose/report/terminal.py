@@ -57,7 +57,8 @@ class Terminal:
         regions, indent = wording.regions_by_index(explanation.regions), " " * 10
         for kept in explanation.transposes:
             region = f"  ({regions[kept.region]})" if kept.region in regions else ""
-            self.line((f"{wording.size(kept.bytes):>8}  ", "bold"), (kept.node, "cyan"), (region, "dim"))
+            size = wording.moved(kept.bytes, not kept.size_known)
+            self.line((f"{size:>8}  ", "bold"), (kept.node, "cyan"), (region, "dim"))
             self.line(indent, wording.move(kept))
             self.line(indent, kept.reason)
             for remedy in explanation.remedies_for(kept)[:1]:
@@ -98,8 +99,8 @@ class Terminal:
         for row in wording.rows(report):
             table.add_row(*row)
         self.console.print(table)
-        if report.sizes:
-            self.line((wording.nominal(report.sizes), "dim"))
+        if footnote := wording.how_counted(report):
+            self.line((footnote, "dim"))
 
     def _remarks(self, report: Report) -> None:
         for change in report.edges:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from untranspose.report.records import Remedy, Report
@@ -31,6 +31,13 @@ def size(count: float) -> str:
     return f"{count:,.1f} TB"
 
 
+def moved(count: int, is_lower_bound: object) -> str:
+    """Bytes moved, which are a lower bound if the size of some move is unknown."""
+    if not is_lower_bound:
+        return size(count)
+    return f">= {size(count)}" if count else "unknown"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
@@ -49,9 +56,12 @@ def rows(report: Report) -> list[Row]:
         before, after = getattr(report.before, field), getattr(report.after, field)
         return Row(label, write(before), write(after), _change(before, after))
 
+    old, new = report.before, report.after
+    bytes_before, bytes_after = (moved(side.bytes_moved, side.unsized_moves) for side in (old, new))
+    change = "" if old.unsized_moves or new.unsized_moves else _change(old.bytes_moved, new.bytes_moved)
     return [
         row("Transposes", "transposes", "{:,}".format),
-        row("Bytes moved", "bytes_moved", size),
+        Row("Bytes moved", bytes_before, bytes_after, change),
         row("Nodes", "nodes", "{:,}".format),
         row("File size", "file_size", size),
     ]
@@ -63,8 +73,15 @@ def _change(before: int, after: int) -> str:
     return f"{percent:+}%" if percent else ""
 
 
-def nominal(sizes: Mapping[str, int]) -> str:
-    return f"Bytes are counted at {listed([f'{name}={value}' for name, value in sizes.items()])}." if sizes else ""
+def how_counted(report: Report) -> str:
+    """What the bytes moved rest on, and what they leave out."""
+    sentences = []
+    if report.sizes:
+        sentences.append(f"Bytes are counted at {listed([f'{name}={value}' for name, value in report.sizes.items()])}.")
+    if report.before.unsized_moves or report.after.unsized_moves:
+        counts = f"{report.before.unsized_moves:,} before, {report.after.unsized_moves:,} after"
+        sentences.append(f"Moves whose size is not known before run time are not counted: {counts}.")
+    return " ".join(sentences)
 
 
 def verdict(verification: Verification | None) -> str:
@@ -98,11 +115,13 @@ def move(transpose: KeptTranspose) -> str:
 
 def saving(remedy: Remedy) -> str:
     left = counted(remedy.transposes_left, "Transpose") if remedy.transposes_left else "no Transpose"
-    return f"saves {size(remedy.bytes_saved)} and leaves {left}"
+    if remedy.is_lower_bound and not remedy.bytes_saved:
+        return f"saves an unknown amount and leaves {left}"
+    return f"saves {'at least ' * remedy.is_lower_bound}{size(remedy.bytes_saved)} and leaves {left}"
 
 
 def mixed(concat: MixedConcat) -> str:
-    inputs = listed([f"`{name}` ({size(count)})" for name, count in concat.inputs])
+    inputs = listed([f"`{name}` ({size(count)})" if count else f"`{name}`" for name, count in concat.inputs])
     return f"Concat `{concat.node}` has another order than {inputs}."
 
 

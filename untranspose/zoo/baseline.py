@@ -67,7 +67,8 @@ def judge(row: Row, records: Mapping[str, Record] | None) -> Row:
     row = replace(row, baseline_bytes_moved=expected)
     if row.after is None or row.after.bytes_moved == expected:
         return row
-    message = f"moves {row.after.bytes_moved:,} bytes; the baseline has {expected:,}"
+    at_least = "at least " if row.after.unsized_moves else ""
+    message = f"moves {at_least}{row.after.bytes_moved:,} bytes; the baseline has {expected:,}"
     return replace(row, status="worse" if row.after.bytes_moved > expected else "improved", message=message)
 
 

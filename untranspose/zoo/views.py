@@ -8,7 +8,7 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 from untranspose.ir.protos import printable
-from untranspose.report import wording
+from untranspose.report import Figures, wording
 from untranspose.zoo.result import Row, ZooReport
 
 _COLOURS = {"improved": "green", "new": "cyan", "ok": ""}
@@ -57,11 +57,11 @@ def print_table(report: ZooReport) -> None:
 def junit(report: ZooReport) -> str:
     regressions = {row.name for row in report.regressions}
     errors = sum(row.status == "failed" for row in report.rows)
-    totals = {"tests": len(report.rows), "errors": errors, "failures": len(regressions) - errors, "skipped": 0}
+    totals = {"tests": len(report.rows), "errors": errors, "failures": len(regressions) - errors}
     attributes = {name: str(count) for name, count in totals.items()}
     attributes |= {"name": "untranspose zoo", "time": f"{sum(row.seconds for row in report.rows):.3f}"}
     root = ElementTree.Element("testsuites", attributes)
-    suite = ElementTree.SubElement(root, "testsuite", attributes)
+    suite = ElementTree.SubElement(root, "testsuite", attributes, skipped="0")  # the schema allows it only here
     columns = _columns(report)
     for row in report.rows:
         case = ElementTree.SubElement(
@@ -94,8 +94,8 @@ def page(report: ZooReport) -> str:
 
 def _columns(report: ZooReport) -> list[Column]:
     columns = [
-        Column("Transposes", lambda row: _change(row, "transposes", "{:,}".format)),
-        Column("Bytes moved", lambda row: _change(row, "bytes_moved", wording.size)),
+        Column("Transposes", lambda row: _change(row, lambda side: f"{side.transposes:,}")),
+        Column("Bytes moved", lambda row: _change(row, _moved)),
         Column("Error", _error),
     ]
     if any(row.inference for row in report.rows):
@@ -103,8 +103,12 @@ def _columns(report: ZooReport) -> list[Column]:
     return columns
 
 
-def _change(row: Row, figure: str, write: Callable[[int], str]) -> str:
-    return " -> ".join(write(getattr(side, figure)) for side in (row.before, row.after) if side)
+def _change(row: Row, write: Callable[[Figures], str]) -> str:
+    return " -> ".join(write(side) for side in (row.before, row.after) if side)
+
+
+def _moved(*models: Figures) -> str:
+    return wording.moved(sum(each.bytes_moved for each in models), any(each.unsized_moves for each in models))
 
 
 def _error(row: Row) -> str:
@@ -127,8 +131,8 @@ def _remarks(row: Row) -> list[str]:
 
 def _totals(report: ZooReport) -> list[str]:
     lines = []
-    if sides := [(row.before.bytes_moved, row.after.bytes_moved) for row in report.rows if row.before and row.after]:
-        before, after = (wording.size(sum(side)) for side in zip(*sides, strict=True))
+    if sides := [(row.before, row.after) for row in report.rows if row.before and row.after]:
+        before, after = (_moved(*side) for side in zip(*sides, strict=True))
         lines.append(f"Bytes moved by {wording.counted(len(sides), 'model')}: {before} -> {after}.")
     if speeds := [row.inference.before / row.inference.after for row in report.rows if row.inference]:
         lines.append(f"Speed on one CPU thread: {statistics.geometric_mean(speeds):.2f}x (geometric mean).")
