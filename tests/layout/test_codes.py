@@ -3,7 +3,7 @@ import random
 
 from untranspose.ir import load
 from untranspose.ir.sizes import product, symbol
-from untranspose.layout.codes import SizeCodes
+from untranspose.layout.memory.codes import SizeCodes
 
 from support import parse
 

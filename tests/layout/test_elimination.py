@@ -10,9 +10,9 @@ import pytest
 
 from untranspose import ir
 from untranspose.layout import TARGETS
-from untranspose.layout.costs import FORBIDDEN
-from untranspose.layout.elimination import Table, minimize
-from untranspose.layout.plan import Plan
+from untranspose.layout.solver.costs import FORBIDDEN
+from untranspose.layout.solver.elimination import Table, minimize
+from untranspose.layout.solver.plan import Plan
 from untranspose.shapes import infer_shapes, nominal_sizes
 
 from random_graphs import random_case

@@ -1,5 +1,6 @@
 from untranspose import ir
-from untranspose.layout import TARGETS, elimination, explain_layouts, plan
+from untranspose.layout import TARGETS, explain_layouts
+from untranspose.layout.solver import elimination, plan
 from untranspose.shapes import infer_shapes
 
 from support import parse

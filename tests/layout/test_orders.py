@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from untranspose.ir.sizes import symbol, unknown
-from untranspose.layout import orders
-from untranspose.layout.chains import chain, is_swap, route
-from untranspose.layout.codes import SizeCodes
+from untranspose.layout.memory import orders
+from untranspose.layout.memory.chains import chain, is_swap, route
+from untranspose.layout.memory.codes import SizeCodes
 
 
 def indices(order):

@@ -49,13 +49,13 @@ def test_every_field_is_a_key_of_the_printed_file():
 
 
 def test_a_file_overrides_only_what_it_names(workdir):
-    text = """extends = "NPU"\r\nMax-Rank = false\r\nlacks = ["gemm", "com.microsoft::Gelu"]\r\ndescription = 'é "x"'
+    text = """extends = "NPU"\r\nMax-Rank = false\r\nlacks = ["gemm", "com.microsoft::Gelu"]\r\ndescription = 'é\xa0"x"'
         [forms]\ndense_as_conv = false\n[prices]\npacked-heads = -1\n[strided]\n"my::Op" = 2\n[costs]\nweight = 0.5"""
     mine, npu = load_target(written(HEAD + text, "utf-8-sig")), TARGETS["npu"]
     assert mine == dataclasses.replace(
         npu,
         name="mine.toml",
-        description='é "x"',
+        description='é\xa0"x"',
         max_rank=None,
         lacks=frozenset({"Gemm", "com.microsoft::Gelu"}),
         forms=tuple(form for form in npu.forms if form != "dense-as-conv"),

@@ -11,7 +11,7 @@ import numpy as np
 from untranspose.errors import BadInputError
 from untranspose.ir.sizes import Shape, evaluate, exact_div
 from untranspose.ir.tensor import Array
-from untranspose.layout.dim_order import contiguous, dense_order, is_dim_order
+from untranspose.layout.memory.dim_order import contiguous, dense_order, is_dim_order
 
 FORMS = "NHWC-to-NCHW, NCHW-to-NCHW8c, order=0,2,3,1, strides=60,1,15,3 or auto"
 

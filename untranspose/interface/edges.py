@@ -29,7 +29,7 @@ from untranspose.ir import Model, Value
 from untranspose.ir.graph import OUTPUTS
 from untranspose.ir.sizes import Shape, Size, evaluate, symbols, unknown
 from untranspose.ir.tensor import Array
-from untranspose.layout.dim_order import contiguous, strides_of
+from untranspose.layout.memory.dim_order import contiguous, strides_of
 from untranspose.passes.base import Context
 from untranspose.shapes import SizeWriter, declared_shape, infer_shapes
 

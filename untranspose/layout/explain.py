@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 from untranspose.ir import Model, Node, Value
 from untranspose.ir.sizes import Size
-from untranspose.layout import orders
-from untranspose.layout.frames import Layout
-from untranspose.layout.orders import MoveKind
-from untranspose.layout.plan import Plan
+from untranspose.layout.forms.frames import Layout
+from untranspose.layout.memory import orders
+from untranspose.layout.memory.orders import MoveKind
+from untranspose.layout.memory.views import VIEWS, move_of, perm_of
 from untranspose.layout.rules import ELEMENTWISE, needs_of
-from untranspose.layout.sites import Candidate, End, Net, Site
+from untranspose.layout.solver.plan import Plan
+from untranspose.layout.solver.sites import Candidate, End, Net, Site
 from untranspose.layout.traffic import has_known_size, move_bytes
-from untranspose.layout.views import VIEWS, move_of, perm_of
 from untranspose.targets import Target
 
 _SEARCHED_NETS = 500

@@ -10,7 +10,7 @@ import numpy as np
 from onnx import TensorProto
 
 from untranspose.layout.forms import Axes, Form, Op, Operand, PinnedError, labels, operand, pick, require, zoned
-from untranspose.layout.rewrite import Rewrite
+from untranspose.layout.forms.editor import Rewrite
 from untranspose.layout.ties import einsum_terms
 
 _PER_AXIS = ("kernel_shape", "strides", "dilations")

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from onnx import TensorProto
 
 from untranspose.ir import Model, Node, Value
+from untranspose.layout.memory.views import MEASURES, VIEWS
 from untranspose.layout.rules import ELEMENTWISE
-from untranspose.layout.views import MEASURES, VIEWS
 
 _ACTIVATIONS = (ELEMENTWISE | {"Clip", "BatchNormalization"}) - {"Cast"}
 _FUSING = _ACTIVATIONS | {"Conv", "ConvTranspose", "Gemm", "MatMul", "LayerNormalization"}

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from untranspose import quirks
 from untranspose.ir import Model, Node, Value, remove_unused, replace
-from untranspose.layout import orders
-from untranspose.layout.chains import COMPUTED_RESHAPE, Link, chain, route
-from untranspose.layout.costs import SAFE_RANK, Pricing
-from untranspose.layout.orders import Dims, Order
-from untranspose.layout.views import move_of, perm_of
+from untranspose.layout.memory import orders
+from untranspose.layout.memory.chains import COMPUTED_RESHAPE, Link, chain, route
+from untranspose.layout.memory.orders import Dims, Order
+from untranspose.layout.memory.views import move_of, perm_of
+from untranspose.layout.solver.costs import SAFE_RANK, Pricing
 
 _LONGEST = 64  # a longer run is shortened piece by piece, which keeps the work linear
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from untranspose import quirks
 from untranspose.ir import Node, Value
-from untranspose.layout.codes import SizeCodes
 from untranspose.layout.forms import Axes, Form, Op, Operand, labels, require, zoned
-from untranspose.layout.rewrite import Rewrite
+from untranspose.layout.forms.editor import Rewrite
+from untranspose.layout.memory.codes import SizeCodes
 
 # Where an operator meets a tensor: the value that it writes, or the node and position at which it reads one.
 Port = Value | tuple[Node, int]

@@ -9,7 +9,7 @@ from untranspose.ir import Model, Node, Value
 from untranspose.ir.polynomial import atoms_of
 from untranspose.ir.sizes import Size
 from untranspose.ir.tensor import element_bits
-from untranspose.layout.codes import nominal
+from untranspose.layout.memory.codes import nominal
 
 MOVERS = frozenset({"Transpose", "DepthToSpace", "SpaceToDepth"})
 

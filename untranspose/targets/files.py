@@ -87,7 +87,7 @@ def _checked(key: str, value: Any, inherited: Any) -> Any:
     elif isinstance(inherited, bool):
         expect(isinstance(value, bool), "true or false")
     elif isinstance(inherited, str):
-        expect(isinstance(value, str) and value.isprintable(), "one line of text in quotes")
+        expect(isinstance(value, str), "text in quotes")
     elif isinstance(inherited, frozenset):
         expect(isinstance(value, list) and all(isinstance(op, str) for op in value), 'a list such as ["Gemm", "Gelu"]')
         return frozenset(_operator(op, key) for op in value)
@@ -141,4 +141,5 @@ def write(table: Table, extends: str) -> str:
 
 def _literal(value: Any) -> str:
     """JSON and TOML spell strings, numbers, booleans and lists alike."""
-    return json.dumps(sorted(value) if isinstance(value, frozenset) else value, ensure_ascii=False, default=str)
+    text = json.dumps(sorted(value) if isinstance(value, frozenset) else value, ensure_ascii=False, default=str)
+    return "".join(char if char.isprintable() else f"\\U{ord(char):08X}" for char in text)

@@ -8,10 +8,10 @@ import onnx
 
 from untranspose.ir import Node
 from untranspose.layout.forms import PinnedError, Rule
+from untranspose.layout.memory.views import MEASURES, VIEWS
 from untranspose.layout.rules import copies, indexing, normalizations, products, reductions, spatial
 from untranspose.layout.rules.pointwise import dropout, elementwise, last_axis_bias, on_inputs, quantize
 from untranspose.layout.rules.reductions import along
-from untranspose.layout.views import MEASURES, VIEWS
 from untranspose.shapes import Inferred, broadcast_rule, register_shape_rule
 
 OLDEST_OPSET = 7  # before it, broadcasting went by attributes

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from untranspose.layout.forms import Axes, Form, Op, Operand, labels, operand, pick, require, zoned
-from untranspose.layout.rewrite import Rewrite
+from untranspose.layout.forms.editor import Rewrite
 from untranspose.layout.rules.reductions import along
 
 

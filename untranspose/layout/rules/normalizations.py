@@ -8,7 +8,7 @@ from onnx import TensorProto
 
 from untranspose.ir import Value
 from untranspose.layout.forms import Axes, Form, Op, Operand, broadcast, labels, operand, pick, require, zoned
-from untranspose.layout.rewrite import Rewrite
+from untranspose.layout.forms.editor import Rewrite
 
 
 def _epsilon(op: Op, new: Rewrite) -> Value:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from untranspose.layout.forms import Axes, Form, Op, Operand, Rule, broadcast, labels, operand, pick, require, zoned
-from untranspose.layout.rewrite import Rewrite
+from untranspose.layout.forms.editor import Rewrite
 
 _BROADCASTING = Axes(loop="broadcast")
 

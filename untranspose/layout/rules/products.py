@@ -10,7 +10,7 @@ from onnx import TensorProto
 
 from untranspose.ir.sizes import may_be_zero
 from untranspose.layout.forms import Axes, Form, Op, Operand, broadcast, labels, operand, require, zoned
-from untranspose.layout.rewrite import Rewrite
+from untranspose.layout.forms.editor import Rewrite
 
 # Conv and Gemm have kernels for fewer types than MatMul.
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from untranspose import quirks
 from untranspose.layout.forms import Axes, Form, Op, Operand, Rule, labels, operand, pick, require, zoned
-from untranspose.layout.rewrite import Rewrite
+from untranspose.layout.forms.editor import Rewrite
 
 _ORDER_FREE = ("ReduceMax", "ReduceMin", "GlobalMaxPool")
 

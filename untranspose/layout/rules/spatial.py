@@ -9,9 +9,9 @@ from onnx import TensorProto
 
 from untranspose import quirks
 from untranspose.layout.forms import Axes, Form, Op, Operand, labels, operand, pick, require, zoned
-from untranspose.layout.orders import Dims
-from untranspose.layout.rewrite import Rewrite
-from untranspose.layout.views import perm_of
+from untranspose.layout.forms.editor import Rewrite
+from untranspose.layout.memory.orders import Dims
+from untranspose.layout.memory.views import perm_of
 
 _PER_SPATIAL_AXIS = ("kernel_shape", "strides", "dilations", "output_padding", "output_shape", "pads")
 # Where the quantized convolutions have their weights, and the inputs that may have one entry for each filter.

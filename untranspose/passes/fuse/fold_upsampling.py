@@ -11,11 +11,11 @@ import numpy as np
 from onnx import TensorProto
 
 from untranspose.ir import Model, Node, Value
-from untranspose.layout import orders
-from untranspose.layout.codes import SizeCodes
-from untranspose.layout.orders import Dims
+from untranspose.layout.memory import orders
+from untranspose.layout.memory.codes import SizeCodes
+from untranspose.layout.memory.orders import Dims
+from untranspose.layout.memory.views import MEASURES, RESHAPES, move_of
 from untranspose.layout.tidy import take_over
-from untranspose.layout.views import MEASURES, RESHAPES, move_of
 from untranspose.passes.base import Context, Pass
 
 _REPEATERS = ("Tile", "Expand")

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from untranspose.ir import Model
 from untranspose.layout import tidy
-from untranspose.layout.costs import Pricing
 from untranspose.layout.fusions import attention_operands
+from untranspose.layout.solver.costs import Pricing
 from untranspose.passes.base import Context, Pass
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from untranspose.ir import Model
-from untranspose.layout.emit import emit
-from untranspose.layout.orders import Order
-from untranspose.layout.plan import Plan
+from untranspose.layout.memory.orders import Order
 from untranspose.layout.rules import OLDEST_OPSET
-from untranspose.layout.sites import End
+from untranspose.layout.solver.emit import emit
+from untranspose.layout.solver.plan import Plan
+from untranspose.layout.solver.sites import End
 from untranspose.layout.traffic import MOVERS
 from untranspose.passes.base import Context, Pass
 from untranspose.shapes import infer_shapes

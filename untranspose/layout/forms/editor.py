@@ -11,7 +11,7 @@ from onnx import defs, helper
 
 from untranspose.ir import Node, Value
 from untranspose.ir.graph import Attribute
-from untranspose.layout.frames import REST, Factor, Frame
+from untranspose.layout.forms.frames import REST, Factor, Frame
 
 T = TypeVar("T")
 

@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Iterator
 
 from untranspose.ir import Model
-from untranspose.layout import orders
-from untranspose.layout.frames import Layout
-from untranspose.layout.sites import Candidate, Net, Site, Sites
+from untranspose.layout.forms.frames import Layout
+from untranspose.layout.memory import orders
+from untranspose.layout.solver.sites import Candidate, Net, Site, Sites
 from untranspose.layout.traffic import MOVERS
 
 _MAX_CANDIDATES = 16

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-from untranspose.layout import orders
-from untranspose.layout.forms import Axes, Operand
-from untranspose.layout.orders import Dims, Order, memoized
+from untranspose.layout.forms.axes import Axes, Operand
+from untranspose.layout.memory import orders
+from untranspose.layout.memory.orders import Dims, Order, memoized
 
 REST = 0  # as the size of a factor: all of the label above its stride, however much that is in each operand
 

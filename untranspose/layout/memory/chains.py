@@ -8,9 +8,9 @@ from itertools import combinations, pairwise
 from typing import NamedTuple
 
 from untranspose.ir import Graph, Value
-from untranspose.layout import orders
-from untranspose.layout.codes import SizeCodes
-from untranspose.layout.orders import Dims, Order, memoized
+from untranspose.layout.memory import orders
+from untranspose.layout.memory.codes import SizeCodes
+from untranspose.layout.memory.orders import Dims, Order, memoized
 from untranspose.shapes import SizeWriter
 
 COMPUTED_RESHAPE = 4  # what a Reshape counts as, in nodes, when its target takes arithmetic

@@ -9,17 +9,17 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from untranspose.ir import Model, Node, Value
-from untranspose.layout import orders
-from untranspose.layout.costs import FORBIDDEN, Pricing
 from untranspose.layout.faster_forms import faster_forms
 from untranspose.layout.forms import Form, Op, PinnedError
-from untranspose.layout.frames import Frame, Layout, signature
+from untranspose.layout.forms.frames import Frame, Layout, signature
 from untranspose.layout.fusions import feeding_quantizers, fused_patterns, is_bonded, is_signed_pair, path_from_conv
-from untranspose.layout.orders import Order
+from untranspose.layout.memory import orders
+from untranspose.layout.memory.orders import Order
+from untranspose.layout.memory.views import MEASURES, Group, Views
 from untranspose.layout.rules import TIED, check_schema, rule_for
+from untranspose.layout.solver.costs import FORBIDDEN, Pricing
 from untranspose.layout.ties import Port, Tie, same_order, ties, value_at
 from untranspose.layout.traffic import MOVERS
-from untranspose.layout.views import MEASURES, Group, Views
 from untranspose.shapes.disputes import after_disputes
 
 # A shared constant is copied for each layout that it is wanted in. The file may grow by this much for that.

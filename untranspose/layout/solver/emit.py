@@ -6,14 +6,15 @@ import numpy as np
 
 from untranspose.ir import Graph, Node, Value, remove_unused
 from untranspose.ir.edit import replace_output
-from untranspose.layout import orders, tidy
-from untranspose.layout.costs import Pricing
-from untranspose.layout.frames import Layout
-from untranspose.layout.plan import Plan
-from untranspose.layout.rewrite import Rewrite
-from untranspose.layout.sites import Net, Site
+from untranspose.layout import tidy
+from untranspose.layout.forms.editor import Rewrite
+from untranspose.layout.forms.frames import Layout
+from untranspose.layout.memory import orders
+from untranspose.layout.memory.views import MEASURES
+from untranspose.layout.solver.costs import Pricing
+from untranspose.layout.solver.plan import Plan
+from untranspose.layout.solver.sites import Net, Site
 from untranspose.layout.ties import Port
-from untranspose.layout.views import MEASURES
 from untranspose.shapes import infer_shapes
 
 

@@ -13,7 +13,7 @@ from itertools import count
 from untranspose.ir import Value
 from untranspose.ir.polynomial import atoms_of
 from untranspose.ir.sizes import Shape, Size, evaluate, factorize, lowest, product
-from untranspose.layout.orders import Dims
+from untranspose.layout.memory.orders import Dims
 from untranspose.shapes.divisions import Divisions
 
 UNKNOWN_SIZE = 128  # the nominal size of what only the data tells

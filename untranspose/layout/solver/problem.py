@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from untranspose.layout import orders
-from untranspose.layout.costs import FORBIDDEN, PER_CHANGE, PER_RESHAPE, Pricing, repeats
-from untranspose.layout.elimination import Table
-from untranspose.layout.frames import Layout
-from untranspose.layout.sites import End, Net, Site, Sites
+from untranspose.layout.forms.frames import Layout
+from untranspose.layout.memory import orders
+from untranspose.layout.solver.costs import FORBIDDEN, PER_CHANGE, PER_RESHAPE, Pricing, repeats
+from untranspose.layout.solver.elimination import Table
+from untranspose.layout.solver.sites import End, Net, Site, Sites
 
 _SHARED_TABLE = 1 << 11  # beyond this, whether an order is made at all becomes a variable of its own
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from untranspose.ir import Model, Node, Value
-from untranspose.layout import orders
-from untranspose.layout.codes import SizeCodes
-from untranspose.layout.orders import Dims, Order
+from untranspose.layout.memory import orders
+from untranspose.layout.memory.codes import SizeCodes
+from untranspose.layout.memory.orders import Dims, Order
 
 RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})
 VIEWS = RESHAPES | {"Transpose"}

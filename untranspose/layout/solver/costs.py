@@ -11,11 +11,11 @@ from onnx import TensorProto
 
 from untranspose.ir import Graph, Model, Value
 from untranspose.ir.tensor import element_bits
-from untranspose.layout import orders
-from untranspose.layout.chains import ChainWriter, Link, chain, is_swap, route
-from untranspose.layout.codes import SizeCodes
-from untranspose.layout.frames import Frame, Layout
-from untranspose.layout.orders import Order
+from untranspose.layout.forms.frames import Frame, Layout
+from untranspose.layout.memory import orders
+from untranspose.layout.memory.chains import ChainWriter, Link, chain, is_swap, route
+from untranspose.layout.memory.codes import SizeCodes
+from untranspose.layout.memory.orders import Order
 from untranspose.shapes import SizeWriter
 from untranspose.targets import Target
 

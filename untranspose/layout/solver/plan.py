@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 from untranspose.ir import Graph, Model, Node
 from untranspose.ir.tensor import element_bits
-from untranspose.layout import orders
-from untranspose.layout.candidates import spread
-from untranspose.layout.costs import PER_TRANSPOSE, Pricing, repeats
-from untranspose.layout.elimination import minimize
-from untranspose.layout.frames import Layout
-from untranspose.layout.orders import Order
-from untranspose.layout.problem import Problem
-from untranspose.layout.sites import Candidate, End, Net, Site, Sites
+from untranspose.layout.forms.frames import Layout
+from untranspose.layout.memory import orders
+from untranspose.layout.memory.orders import Order
+from untranspose.layout.solver.candidates import spread
+from untranspose.layout.solver.costs import PER_TRANSPOSE, Pricing, repeats
+from untranspose.layout.solver.elimination import minimize
+from untranspose.layout.solver.problem import Problem
+from untranspose.layout.solver.sites import Candidate, End, Net, Site, Sites
 from untranspose.layout.ties import Port, value_at
 from untranspose.targets import Target
 
