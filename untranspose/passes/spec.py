@@ -15,16 +15,18 @@ ONCE = "once"  # the option that every pass has: run it a single time, after the
 
 Entry = tuple[Pass, bool]  # a pass, and whether it runs after the loop
 
-_ENTRY = re.compile(r"([^{},]+)(?:\{([^{}]*)\})?[\s,]*")
-_OPTION = re.compile(r"""([\w-]+)(?:\s*=\s*("[^"]*"|'[^']*'|[^\s,]+))?[\s,]*""")
+_QUOTED = r"""(?:"(?:[^"]|"")*"(?!")|'(?:[^']|'')*'(?!'))"""  # a quote inside is doubled
+# The alternatives inside the braces exclude one another, so that a failing match takes no exponential time.
+_ENTRY = re.compile(rf"([^{{}},]+)(?:\{{((?:=\s*{_QUOTED}|=(?!\s*{_QUOTED})|[^{{}}=])*)\}})?[\s,]*")
+_OPTION = re.compile(rf"([\w-]+)(?:\s*=\s*({_QUOTED}|[^\s,]+))?[\s,]*")
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
 def read_spec(text: str) -> list[tuple[str, dict[str, str]]]:
-    """Each name in a pass list, with its options. An option without a value is true."""
+    """Each name in a pass list, with its options as they are written. An option without a value is true."""
     entries = []
     for name, inside in _split(_ENTRY, text):
-        options = {option: _unquoted(value or "true") for option, value in _split(_OPTION, inside)}
+        options = {option: value or "true" for option, value in _split(_OPTION, inside)}
         entries.append((name.strip(), options))
     return entries
 
@@ -79,9 +81,12 @@ def _split(item: re.Pattern[str], text: str) -> list[tuple[str, ...]]:
     return items
 
 
-def _converted(text: str, annotation: Any, what: str) -> Any:
-    """`text` as the field's type, whether the annotation is a type or, under postponed evaluation, a string."""
+def _converted(written: str, annotation: Any, what: str) -> Any:
+    """A value as the field's type, whether the annotation is a type or, under postponed evaluation, a string."""
     types = re.findall(r"\w+", annotation.__name__ if isinstance(annotation, type) else str(annotation))
+    text = _unquoted(written)
+    if text != written and "str" in types and text.lower() == "none":
+        return text
     if text.lower() == "none" and ("None" in types or "Optional" in types):
         return None
     if "bool" in types:
@@ -98,9 +103,11 @@ def _converted(text: str, annotation: Any, what: str) -> Any:
 def _written(value: object) -> str:
     if not isinstance(value, str):
         return str(value).lower()
-    quote = "" if re.fullmatch(r"[^\s,'\"]+", value) else "'" if '"' in value else '"'
-    return f"{quote}{value}{quote}"
+    if re.fullmatch(r"[^\s,'\"{}]+", value) and value.lower() != "none":
+        return value
+    quote = "'" if '"' in value else '"'
+    return quote + value.replace(quote, 2 * quote) + quote
 
 
 def _unquoted(text: str) -> str:
-    return text[1:-1] if len(text) > 1 and text[0] == text[-1] in "'\"" else text
+    return text[1:-1].replace(2 * text[0], text[0]) if re.fullmatch(_QUOTED, text) else text

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -84,8 +85,8 @@ def _parse_size(given: int | str) -> int:
         size = int(TypeAdapter(ByteSize).validate_python(given))
     except ValueError:
         size = 0
-    # In text a bare number could as well mean megabytes, and what follows a comma would be dropped.
-    if size <= 0 or (isinstance(given, str) and (not given.strip()[-1].isalpha() or "," in given)):
+    # A bare number could as well mean megabytes. pydantic ignores the rest of a text: "1.GB" is one byte to it.
+    if size <= 0 or (isinstance(given, str) and not re.fullmatch(r"\s*[0-9]*\.?[0-9]+\s*[A-Za-z]+\s*", given)):
         raise BadInputError(f"--max-memory {given!r} is no size with a unit; write it like 4GB, 1.5GB or 512MiB")
     return size
 
