@@ -1,4 +1,4 @@
-"""The layouts that users write for an input or output, and the steps that take a tensor from the old to the new."""
+"""Parses layouts such as `NHWC-to-NCHW` into the transposes and reshapes that convert a tensor."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Permute:
 
 @dataclass(frozen=True)
 class SplitAxis:
-    """Makes two axes of one: the blocks, and the elements of a block."""
+    """Splits an axis of size n into two, of sizes n / block and block."""
 
     axis: int
     block: int
@@ -69,7 +69,7 @@ def undo(moves: Sequence[Move]) -> list[Move]:
 
 
 def numpy_line(shape: Shape, moves: Sequence[Move]) -> str:
-    """Python that does `moves` to an array `x` of `shape`."""
+    """A numpy expression that applies `moves` to an array `x` of `shape`."""
     line, sizes = "x", [str(size) if isinstance(size, int) else f"x.shape[{axis}]" for axis, size in enumerate(shape)]
     for move in moves:
         if isinstance(move, Permute):
@@ -97,7 +97,7 @@ def converted(array: Array, moves: Sequence[Move]) -> Array:
 
 @dataclass(frozen=True)
 class LayoutRequest:
-    """One `[NAME:]LAYOUT`. With neither moves nor strides it is `auto`, which has no rank."""
+    """A parsed `[NAME:]LAYOUT`. For `auto`, `rank` is None and there are neither moves nor strides."""
 
     flag: str  # as typed, for messages
     name: str
@@ -107,7 +107,7 @@ class LayoutRequest:
     sides: tuple[str, str] = ("", "")  # the old and the new layout, where they are plain letters
 
     def looks_reversed(self, shape: Shape) -> bool:
-        """Whether `shape` has an image's few channels where the new layout has its C, and not where the old one has."""
+        """Whether the user seems to have swapped the two layouts: only the new one puts C on an axis of size 1 to 4."""
         if not all("C" in side for side in self.sides):
             return False
         as_old, as_new = (shape[side.index("C")] in (1, 2, 3, 4) for side in self.sides)
@@ -124,7 +124,7 @@ class LayoutRequest:
 
 
 def read_request(option: str, text: str) -> LayoutRequest:
-    """Names may hold colons, and layouts do not."""
+    """Parse `[NAME:]LAYOUT`. It is split at the last colon, since a name may contain colons."""
     name, _, layout = text.rpartition(":")
     flag, layout = f"{option} {text}", layout.strip().upper()
     if layout == "AUTO":
@@ -149,7 +149,7 @@ _LAYOUT = r"(?:(?:[1-9][0-9]{0,8})?[A-Z])+"
 
 
 def _arranged(letters: list[str], layout: list[tuple[str, str]], flag: str) -> list[Move]:
-    """The moves from one axis for each of `letters` to `layout`, which lists (block size or "", letter)."""
+    """The moves from the unblocked layout `letters` to `layout`, a list of (block size or "", letter)."""
     blocked = [letter for block, letter in layout if block]
     whole = sorted(letter for block, letter in layout if not block)
     if whole != sorted(set(letters)) or sorted(blocked) != sorted(set(blocked) & set(letters)):

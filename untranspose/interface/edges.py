@@ -1,6 +1,7 @@
 """Changes the layout in which a model takes its inputs and gives its outputs.
 
-Only the interface changes here, with a plain conversion behind it. The passes then cancel that against what was there.
+This redeclares the input or output and inserts a conversion next to it. The passes then cancel that conversion against
+the model's own Transposes.
 """
 
 from __future__ import annotations
@@ -40,7 +41,7 @@ Side = Literal["input", "output"]
 class EdgeChange:
     """An input or output in its new layout. `dim_order` and `strides` are those of the old axes in the new buffer.
 
-    An axis in blocks counts as two there. `numpy_line` makes the new layout of an array `x` in the old one.
+    A blocked axis counts as two axes in both. `numpy_line` converts an array `x` from the old layout to the new.
     """
 
     name: str
@@ -61,7 +62,7 @@ class EdgeChange:
 def change_edges(
     model: Model, context: Context, input_layouts: Sequence[str] = (), output_layouts: Sequence[str] = ()
 ) -> list[EdgeChange]:
-    """Apply `--input-layout` and `--output-layout`. Names stay, and a layout that moves nothing is no change."""
+    """Apply `--input-layout` and `--output-layout`. Names are kept, and identity layouts are ignored."""
     if not input_layouts and not output_layouts:
         return []
     infer_shapes(model)
@@ -96,7 +97,7 @@ def change_edges(
 
 
 def _assign(side: Side, model: Model, texts: Sequence[str]) -> Iterator[tuple[Side, Value, LayoutRequest]]:
-    """The request for each value: one with its name goes before one for its rank, and that before a plain `auto`."""
+    """Match requests to values. A request by name wins over one by rank, which wins over a plain `auto`."""
     values = fed_inputs(model) if side == "input" else model.graph.outputs
     matches: dict[Value, list[LayoutRequest]] = {value: [] for value in values}
     for text in texts:
@@ -143,7 +144,7 @@ def _rank_text(value: Value) -> str:
 
 
 def _dims(value: Value) -> list[TensorShapeProto.Dimension] | None:
-    """Its declared sizes, unless inference contradicts their number."""
+    """The declared dims of `value`; None if there are none or the inferred rank differs."""
     if value.declared is None or not value.declared.type.tensor_type.HasField("shape"):
         return None
     dims = value.declared.type.tensor_type.shape.dim[:]
@@ -151,7 +152,7 @@ def _dims(value: Value) -> list[TensorShapeProto.Dimension] | None:
 
 
 def _shape_of(value: Value) -> Shape | None:
-    """Its inferred shape, with what the model declares where only the data would tell."""
+    """The inferred shape of `value`, with data-dependent sizes replaced by declared ones where there are any."""
     if (dims := _dims(value)) is None:
         return value.shape
     shape = value.shape or [unknown(f"{value.name}:{axis}", dim.dim_param) for axis, dim in enumerate(dims)]
@@ -200,8 +201,8 @@ def _apply(model: Model, context: Context, changes: Sequence[tuple[Value, EdgeCh
 def _change_input(value: Value, moves: Sequence[Move], context: Context) -> None:
     expected, readers = _shapes_along(value.shape or (), moves)[-1], list(value.uses)
     _redeclare(value, moves)
-    value.shape = declared_shape(value)  # inference has to wait until its readers get the old layout again
-    # A size without a name is called after its axis, which has moved.
+    value.shape = declared_shape(value)  # inference cannot run before the readers are reconnected
+    # The symbol of an unnamed dim contains its axis index, which has changed. Carry its nominal size over.
     renamed = zip(expected, value.shape or (), strict=True)
     sizes = {name: evaluate(old, context.sizes, 1) for old, new in renamed for name in symbols(new) if old != new}
     context.sizes = {**context.sizes, **sizes}
@@ -214,7 +215,7 @@ def _change_output(value: Value, moves: Sequence[Move], context: Context) -> Non
     name, shape = value.name, _shape_of(value) or ()
     value.name = value.graph.model.fresh_name(f"{name}_old_layout")
     if value.producer is not None:
-        value.producer.touch()  # its unknown sizes are called after it
+        value.producer.touch()  # the names of its unknown sizes derive from the value's name
     new = _emit(value, shape, moves, name)
     _redeclare(value, moves)
     new.name, new.declared, value.declared = name, value.declared, None
@@ -238,7 +239,7 @@ def _emit(source: Value, shape: Shape, moves: Sequence[Move], name: str) -> Valu
 
 
 def _redeclare(value: Value, moves: Sequence[Move]) -> None:
-    """Move the declared sizes, with their names and denotations."""
+    """Apply `moves` to the declared shape, keeping each dim's name and denotation."""
     dims, shape = _dims(value), _shape_of(value) or ()
     if (tensor := declared_tensor(value)) is None:
         return

@@ -1,4 +1,4 @@
-"""What the flags that change a model's inputs and outputs have in common."""
+"""Looks up the inputs, outputs and sizes that flags name."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def fed_inputs(model: Model) -> list[Value]:
 
 
 def find_name(typed: str, names: Collection[str], kind: str, flag: str) -> str:
-    """Names in a model are exact; spaces around one are forgiven."""
+    """Find `typed` in `names`, ignoring surrounding spaces but not case. The error suggests a close name."""
     for name in (typed, typed.strip()):
         if name in names:
             return name
@@ -48,7 +48,7 @@ def find_input(typed: str, model: Model, flag: str) -> Value:
 
 
 def declared_tensor(value: Value) -> TypeProto.Tensor | None:
-    """What the model declares of an input or output, if that is a tensor."""
+    """The declared type of an input or output, if it is a tensor type."""
     if value.declared is None or not value.declared.type.HasField("tensor_type"):
         return None
     return value.declared.type.tensor_type

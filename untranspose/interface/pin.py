@@ -41,7 +41,7 @@ def pin_sizes(model: Model, input_shapes: Mapping[str, Sequence[int]], dims: Map
     known_misfits = {node for node in model.graph if _is_misfit(node)}
     for value in inputs:
         _declare(value, shapes.get(value, value.shape and tuple(map(pinned.apply, value.shape))), {})
-    model.graph.sink.touch()  # a declaration is no node, so its edit would go unseen
+    model.graph.sink.touch()  # only edits of nodes are tracked, so mark this one by hand
     try:
         infer_shapes(model)
     except BadInputError as error:
@@ -106,7 +106,7 @@ def _require_size(size: int, flag: str) -> None:
 
 
 def _declare(value: Value, shape: Shape | None, named: Mapping[str, int]) -> None:
-    """Declare the fixed sizes of `shape`. Where it has none, a declared name that is among `named` gets that size."""
+    """Write the static sizes of `shape` into the declaration. Other dims take their size from `named`, by name."""
     if (tensor := declared_tensor(value)) is None:
         return
     if shape is not None and (not tensor.HasField("shape") or len(tensor.shape.dim) != len(shape)):
@@ -120,7 +120,7 @@ def _declare(value: Value, shape: Shape | None, named: Mapping[str, int]) -> Non
 
 
 def _is_misfit(node: Node) -> bool:
-    """Whether the fixed sizes of its operands show that it cannot run. Inference itself refuses a Concat."""
+    """Whether the static sizes of the operands show that `node` cannot run. Concat is checked by inference."""
     shapes = [value.shape for value in node.inputs if value and value.shape is not None]
     if len(shapes) < 2 or len(shapes) != len(list(filter(None, node.inputs))):
         return False

@@ -1,4 +1,4 @@
-"""The invariants that every pass must leave standing."""
+"""Checks the IR invariants that every pass must preserve."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ class InvariantError(AssertionError):
 
 
 def check(model: Model) -> None:
-    """Raise InvariantError unless links agree both ways, names are unique, values are in scope and nothing loops."""
+    """Raise InvariantError unless def-use links match, names are unique, values are in scope and there is no cycle."""
     try:
         graphs = list(model.graphs())
     except BadInputError as error:

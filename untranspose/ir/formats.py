@@ -100,7 +100,7 @@ def _parse(data: bytes, form: str) -> onnx.ModelProto:
 
 
 def _require_whole(text: bytes, proto: onnx.ModelProto, path: Path) -> None:
-    """ONNX's printer leaves some tensors out, and writes others in a way that its parser does not take."""
+    """Refuse text that does not round-trip: ONNX's printer omits some tensors, and its parser rejects others."""
     with contextlib.suppress(*_PARSE_ERRORS):
         if len(list(nested_tensors(_parse(text, "onnxtxt")))) == len(list(nested_tensors(proto))):
             return

@@ -1,4 +1,4 @@
-"""How large a model may be, and the checks on local functions that keep a small file from standing for a vast one."""
+"""Size limits for models. They count local functions as inlined, since a small file can expand to a huge graph."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def require_nesting(depth: int) -> None:
 
 
 def expanded_sizes(functions: Mapping[FunctionKey, FunctionProto]) -> dict[FunctionKey, int]:
-    """How many nodes a call to each function stands for, callees ahead of their callers."""
+    """The number of nodes that a call to each function expands to. Callees are listed before their callers."""
     bodies = {key: [function_key(node) for node in nested_nodes(body.node)] for key, body in functions.items()}
     callees = {key: [call for call in body if call in functions] for key, body in bodies.items()}
     try:

@@ -25,7 +25,7 @@ def function_key(proto: FunctionProto | NodeProto) -> FunctionKey:
 
 
 def op_name(node: NodeProto, functions: Container[FunctionKey]) -> str:
-    """The `op` of a node. A call that could pass for another operator is spelt `domain::Name(overload)`."""
+    """The `op` of a node. A call whose name could clash with an operator's is spelt `domain::Name(overload)`."""
     domain, name, overload = key = function_key(node)
     if overload or (domain in RUNTIME_DOMAINS and key in functions):
         return f"{domain}::{name}({overload})"
@@ -61,7 +61,7 @@ def nested_tensors(message: Message) -> Iterator[TensorProto]:
 
 
 def as_text(field: str | bytes) -> str:
-    """Protobuf hands over a string that is not UTF-8 as bytes."""
+    """Decode a string field. Protobuf returns bytes for one that is not valid UTF-8."""
     return field if isinstance(field, str) else field.decode(errors="backslashreplace")
 
 

@@ -118,7 +118,7 @@ class Reader:
     def _read_initializers(self, graph: Graph, proto: GraphProto, scope: dict[str, Value]) -> None:
         may_override = self.model.ir_version >= 4 or graph.owner is not None
         variables = set(scope) if may_override else set()
-        for stored in proto.initializer:  # of two with one name the later counts, as in onnxruntime
+        for stored in proto.initializer:  # if two share a name, the later one wins, as in onnxruntime
             name = stored.name
             value = scope.get(name) or self._define(scope, graph, name)
             graph.initializers[value] = tensor = self.tensors.read(stored)
@@ -137,7 +137,7 @@ class Reader:
     def read_nodes(
         self, graph: Graph, protos: Iterable[NodeProto], scope: dict[str, Value], outer: Mapping[str, Value], depth: int
     ) -> list[Node]:
-        """Add nodes to `graph`. They read from `scope`, to which their outputs are added, and else from `outer`."""
+        """Add nodes to `graph`. Inputs are looked up in `scope`, then in `outer`. Outputs are added to `scope`."""
         was_sorted = graph.is_sorted
         nodes = []
         unlinked: list[tuple[Node, list[str]]] = []
@@ -178,7 +178,7 @@ class Reader:
         return op_name(proto, self.functions)
 
     def _read_attributes(self, node: Node, proto: NodeProto, input_count: int) -> bool:
-        """Read all but the subgraphs, and say whether there are any."""
+        """Read the attributes other than subgraphs, and return whether the node has any subgraphs."""
         attributes: dict[str, Attribute] = {}
         node.attributes = node.in_proto = attributes
         has_subgraphs = False
@@ -257,7 +257,7 @@ def _require_weights(graph: Graph, scope: dict[str, Value]) -> None:
 
 
 def _keep_side_references(model: Model, scope: Mapping[str, Value]) -> None:
-    """Have the sink hold the values that training and quantization annotations name, so that no pass drops them."""
+    """Keep alive the values that training info and quantization annotations name, as extra inputs of the sink."""
     graph = model.graph
     names = [entry.value for note in graph.proto.quantization_annotation for entry in note.quant_parameter_tensor_names]
     for training in model.proto.training_info:

@@ -1,4 +1,4 @@
-"""Writing a model and its data file so that, whenever the process stops, the path holds a whole model."""
+"""Saves a model and its data file atomically: wherever the process stops, the path holds a complete model."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ class SharedWeights:
         self._offsets: weakref.WeakKeyDictionary[Tensor, int] = weakref.WeakKeyDictionary()
 
     def add(self, model: Model, target: Path) -> tuple[onnx.ModelProto, int]:
-        """Store what is new of the weights. Returns the model that refers to them, and the data file's size."""
+        """Append the weights not yet stored. Returns the model that refers to them, and the data file's size."""
         if not (external := _external_tensors(model, moves_inline=True)):
             return to_proto(model), 0
         if self.path is None:
@@ -181,7 +181,7 @@ def _link_or_copy(source: Path, name: Path) -> None:
 
 @contextmanager
 def _temporary(path: Path, cleanup: ExitStack) -> Iterator[tuple[Path, BinaryIO]]:
-    """A new file that is to become `path`, with the permissions that `path` has."""
+    """Open a temporary file that will be renamed to `path`, with the same permissions."""
     draft = path.with_name(f".untranspose-{os.urandom(6).hex()}.tmp")
     with draft.open("xb") as stream:
         cleanup.callback(draft.unlink, missing_ok=True)
@@ -258,7 +258,7 @@ def _weights(model: Model) -> Iterable[Tensor]:
 
 
 def _inline_bytes(model: Model) -> int:
-    """The weights that stay inside the model as long as they fit."""
+    """The total size of the weights that are stored inline unless the model gets too large for that."""
     return sum(tensor.nbytes for tensor in _weights(model) if _came_inline(tensor) or not model.has_external_data)
 
 

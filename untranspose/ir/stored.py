@@ -1,4 +1,4 @@
-"""Tensors as a file holds them: inside the model, or in a data file beside it."""
+"""Reads and writes tensor data, stored inline in the model or in an external data file."""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ _SHOWN_ITEMS = 32
 
 
 def to_text(model: Model) -> str:
-    """Nothing is numbered or aligned and constants are in order of name, so an edit changes only its own lines."""
+    """Print a model for diffs: lines are not numbered or aligned and constants are sorted, so edits stay local."""
     opsets = ", ".join(f"{_name(domain or 'ai.onnx')} {version}" for domain, version in model.opsets.items())
     lines = [f"ir_version {model.ir_version}, opsets {opsets}", *_graph_lines(model.graph, "graph", "")]
     for function in model.proto.functions:

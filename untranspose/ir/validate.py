@@ -1,4 +1,4 @@
-"""Checks on single nodes and tensors, so that a pass need not doubt what ONNX promises."""
+"""Validates nodes and tensors on load, so that passes can rely on the ONNX spec."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ AGAIN = "export the model again"
 
 @lru_cache(maxsize=4096)
 def signature_fault(op: str, opset: int, inputs: int, outputs: int, attributes: tuple[tuple[str, int], ...]) -> str:
-    """How a node with these counts and these names and types of attributes breaks its schema, if it does."""
+    """Describe how a node with this arity and these (name, type) attributes violates its schema; "" if it is valid."""
     given = dict(attributes)
     for name, kind in attributes:
         if kind == AttributeProto.UNDEFINED:

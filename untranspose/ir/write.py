@@ -76,7 +76,7 @@ class _Writer:
             self._write_annotations(graph, scope, out)
 
     def _rename_shadows(self, scope: Mapping[str, Value], outer: list[Mapping[str, Value]]) -> None:
-        """After edits, an inner value named like an outer one could hide it from a node that has come to read it."""
+        """Rename subgraph values that shadow an outer name: after edits, a node here may read the outer value."""
         for name, value in scope.items():
             if any(name in names for names in outer):
                 fresh = (f"{name}_{suffix}" for suffix in self.suffixes)
@@ -95,11 +95,13 @@ class _Writer:
         inputs = set(graph.inputs)
         for value in graph.outputs:
             declared = value.declared
-            if value.graph is not graph or (value in inputs and declared is not None):  # declared in another role
+            if value.graph is not graph or (
+                value in inputs and declared is not None
+            ):  # `declared` is not for this output
                 declared = originals.get(value.name, declared)
             info = out.output.add()
             self._write_declaration(value, declared, info)
-            # The model's own outputs are its interface. A subgraph's size the buffers that a runtime sets aside.
+            # Keep the model's declared outputs. Correct a subgraph's, as runtimes allocate buffers by them.
             if self.is_edited and graph.owner is not None:
                 lacks_rank = graph.owner.op == "Scan" and not info.type.tensor_type.HasField("shape")
                 if lacks_rank or not self.judge.holds(info, value):
