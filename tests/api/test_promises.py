@@ -12,7 +12,7 @@ import untranspose
 from untranspose.cli.app import app
 
 REWRITE = "target max-rank input-layout output-layout input-shape dim freeze-initializers passes skip plugin"
-COMPARE = "test-input-shape test-data rtol atol seed custom-ops"
+COMPARE = "test-input-shape test-data rtol atol seed custom-ops verify-budget"
 FLAGS = {
     "optimize": f"{REWRITE} {COMPARE} verify verify-each dump-dir print-after json html",
     "explain": f"{REWRITE} test-input-shape json html",
@@ -21,7 +21,7 @@ FLAGS = {
 }
 FIGURES = ["transposes", "bytes_moved", "nodes", "file_size"]
 REPORT = ["format_version", "source", "target", "sizes", "before", "after", "verification", "edges", "notes", "steps"]
-VERIFICATION = ["max_error", "relative_error", "outputs", "input_shapes", "warnings"]
+VERIFICATION = ["max_error", "relative_error", "outputs", "input_shapes", "warnings", "untried"]
 
 
 def flags_of(command):

@@ -36,7 +36,7 @@ def test_optimize_prints_the_table_that_the_json_holds(workdir, cli, wrapped):
         ["Bytes", "moved", "1.56", "kB", "600", "B", "-62%"],
         ["Nodes", "7", "5", "-29%"],
     ]
-    assert "batch=1" in ended.out and "Verified in onnxruntime on 2 runs" in ended.out
+    assert "batch=1" in ended.out and "Verified in onnxruntime on " in ended.out
     size = (workdir / "out.onnx").stat().st_size
     after = json.loads((workdir / "report.json").read_text())["after"]
     assert after == {"transposes": 2, "bytes_moved": 600, "unsized_moves": 0, "nodes": 5, "file_size": size}

@@ -1,16 +1,15 @@
 """Right models pass and wrong ones fail, whatever they take and give."""
 
-import weakref
 from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import onnx.inliner
-import onnxruntime as ort
 import pytest
 
 from untranspose import ir
 from untranspose.errors import BadInputError, ResultsDifferError
+from untranspose.runtime import Session
 from untranspose.verify import VerifyOptions, verify_models
 
 from support import parse
@@ -192,7 +191,7 @@ def test_pinned_sizes_frozen_weights_and_changed_layouts():
 
     edges = [SimpleNamespace(name=n, side=s, to_new=swap, to_old=swap) for n, s in (("x", "input"), ("y", "output"))]
     verification = verify_models(original, new, edges=edges)
-    assert [run["x"][1:] for run in verification.input_shapes] == [(9, 3)] * 2
+    assert {run["x"][1:] for run in verification.input_shapes} == {(9, 3)}
     assert len(verification.warnings) == 2
     data = VerifyOptions(test_data={"x": np.arange(27).reshape(1, 9, 3)})
     assert verify_models(original, new, data, edges).input_shapes == ({"x": (1, 9, 3)},)
@@ -205,18 +204,12 @@ def test_links_in_a_cache_with_one_model_in_memory_at_a_time(tmp_path, monkeypat
     (tmp_path / "blobs/model.data").rename(tmp_path / "blobs/2")
     (tmp_path / "snapshot/model.onnx").symlink_to("../blobs/1")
     (tmp_path / "snapshot/model.data").symlink_to("../blobs/2")
-    alive, counts = weakref.WeakSet(), []
-
-    class Counted(ort.InferenceSession):
-        def __init__(self, *arguments, **keywords):
-            alive.add(self)
-            counts.append(len(alive))
-            super().__init__(*arguments, **keywords)
-
-    monkeypatch.setattr(ort, "InferenceSession", Counted)
+    events, load, close = [], Session.load, Session.__exit__
+    monkeypatch.setattr(Session, "load", lambda self: (events.append("load"), load(self))[1])
+    monkeypatch.setattr(Session, "__exit__", lambda self, *_: (events.append("close"), close(self))[1])
     path = tmp_path / "snapshot/model.onnx"
     assert verify_models(path, ir.load(path)).max_error == 0
-    assert counts == [1, 1, 1]
+    assert events == ["load", "close"] * 3
 
 
 @pytest.mark.parametrize("name", ["m.onnxtxt", "m.json", "m.textproto", "m.ONNX"])

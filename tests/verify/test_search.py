@@ -18,7 +18,7 @@ def shapes_for(text, **weights):
     verification = verify_models(model, model)
     assert verification.warnings == ()
     assert len(verification.input_shapes) >= 2
-    return verification.input_shapes
+    return verification.input_shapes[:2]  # the edges follow
 
 
 def test_sizes_are_distinct_above_one_and_differ_between_runs():

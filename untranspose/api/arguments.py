@@ -85,11 +85,13 @@ def read_verify_options(
     atol: float | None,
     seed: int,
     custom_ops: File | Sequence[File] | None,
+    budget: float | None,
 ) -> VerifyOptions:
     from untranspose.verify import VerifyOptions, parse_test_shapes, read_test_data
 
     shapes, data = parse_test_shapes(test_input_shape), read_test_data(test_data)
-    return VerifyOptions(shapes, data, rtol, atol, seed, several(custom_ops))
+    options = VerifyOptions(shapes, data, rtol, atol, seed, several(custom_ops))
+    return options if budget is None else replace(options, budget=budget)
 
 
 def shapes_of_test_data(options: VerifyOptions) -> dict[str, Sequence[int]]:

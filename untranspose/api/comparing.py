@@ -23,6 +23,7 @@ def compare(
     atol: float | None = None,
     seed: int = 0,
     custom_ops: File | Sequence[File] | None = None,
+    verify_budget: float | None = None,
     json: File | None = None,
     progress: Progress = silent,
 ) -> Verification:
@@ -32,7 +33,7 @@ def compare(
     """
     from untranspose.verify import verify_models
 
-    options = read_verify_options(test_input_shape, test_data, rtol, atol, seed, custom_ops)
+    options = read_verify_options(test_input_shape, test_data, rtol, atol, seed, custom_ops, verify_budget)
     check_destinations([original, candidate], json=json)
     verification = verify_models(original, candidate, options, progress=progress)
     if json is not None:

@@ -39,6 +39,7 @@ def optimize(
     atol: float | None = None,
     seed: int = 0,
     custom_ops: File | Sequence[File] | None = None,
+    verify_budget: float | None = None,
     dump_dir: File | None = None,
     print_after: Texts | None = None,
     json: File | None = None,
@@ -52,7 +53,9 @@ def optimize(
     """
     options = None
     if verify or test_input_shape or test_data or custom_ops:
-        options = arguments.read_verify_options(test_input_shape, test_data, rtol, atol, seed, custom_ops)
+        options = arguments.read_verify_options(
+            test_input_shape, test_data, rtol, atol, seed, custom_ops, verify_budget
+        )
     recipe = Recipe(
         pipeline=build_pipeline(None if passes is None else several(passes), several(skip), several(plugin)),
         target=arguments.read_target(target, max_rank),

@@ -13,7 +13,7 @@ from untranspose.errors import ResultsDifferError, UntransposeError
 from untranspose.passes import Observer, PassError, Plugin
 
 if TYPE_CHECKING:
-    from untranspose.verify import Verification, VerifyOptions
+    from untranspose.verify import Reference, Verification, VerifyOptions
 
 
 @dataclass(frozen=True)
@@ -28,15 +28,19 @@ class Proof:
 
     def run(self, rewrite: Rewrite, observers: Sequence[Observer]) -> Verification | None:
         """A failure names the pass at fault."""
+        reference = self._reference(rewrite)
         try:
             rewrite.run_passes([*observers, *self._step_checks(rewrite)])
-            if not self.compares_results:
-                return None
-            from untranspose.verify import verify_models
-
-            return verify_models(self.source, rewrite.model, self.options, rewrite.edges, self._tell)
+            return None if reference is None else reference.check(rewrite.model)
         except (ResultsDifferError, PassError) as error:
             raise self._traced(error, rewrite) from error.__cause__
+
+    def _reference(self, rewrite: Rewrite) -> Reference | None:
+        if not self.compares_results:
+            return None
+        from untranspose.verify import Reference
+
+        return Reference(self.source, self.options, rewrite.edges, self._tell)
 
     def _tell(self, stage: str) -> None:
         self.progress(f"verifying: {stage}")

@@ -54,6 +54,7 @@ COMPARE = (
     _flag("atol", float, "X", "Absolute tolerance. The default fits each output's type and scale."),
     _flag("seed", int, "N", "Seed of the test inputs and of random operators. The default is 0."),
     _flag("custom_ops", list[str], "LIBRARY", "Load this onnxruntime custom operator library. Repeatable."),
+    _flag("verify_budget", float, "SECONDS", "Spend about this long on test runs at most. The default is 40."),
 )
 CHECK = (
     _flag("verify", bool, None, "Compare results in onnxruntime, which is the default.", "--verify/--no-verify"),

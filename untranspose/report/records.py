@@ -108,6 +108,7 @@ def _verification(verification: Verification) -> Document:
         "outputs": _pick_each(verification.outputs, "name max_error relative_error"),
         "input_shapes": [{name: list(shape) for name, shape in run.items()} for run in verification.input_shapes],
         "warnings": list(verification.warnings),
+        "untried": list(verification.untried),
     }
 
 

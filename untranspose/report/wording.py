@@ -89,7 +89,8 @@ def verdict(verification: Verification | None) -> str:
         return "Not verified."
     runs = counted(len(verification.input_shapes), "run")
     if not verification.max_error:
-        return f"Verified in onnxruntime on {runs}: the results are identical."
+        where = "" if verification.is_complete else " wherever they were compared"
+        return f"Verified in onnxruntime on {runs}: the results are identical{where}."
     return f"Verified in onnxruntime on {runs}: {error(verification.max_error, verification.relative_error)}."
 
 

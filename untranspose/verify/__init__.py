@@ -1,7 +1,7 @@
 """Proof by running: test inputs, onnxruntime, comparison, and the pass at fault."""
 
-from untranspose.verify.each import VerifyEach
-from untranspose.verify.fault import Fault, FaultError, find_fault
+from untranspose.verify.fault.blame import Fault, FaultError, find_fault
+from untranspose.verify.fault.each import VerifyEach
 from untranspose.verify.options import VerifyOptions, parse_test_shapes, read_test_data
 from untranspose.verify.reference import Reference, verify_models
 from untranspose.verify.result import OutputCheck, Verification

@@ -12,8 +12,9 @@ from onnx import TensorProto, helper
 
 from untranspose import ir
 from untranspose.ir import Graph, Model, Node, Value
+from untranspose.runtime import Feed
 from untranspose.verify.options import VerifyOptions
-from untranspose.verify.session import Feed, Session
+from untranspose.verify.runner import Runner
 from untranspose.verify.staging import FOREIGN_TYPES, StagedModel
 
 
@@ -36,8 +37,8 @@ class Case:
         if not names or self.feed is None:
             return {}
         case = self.showing(names)
-        with Session(StagedModel(case.model, self.options.seed, seeded_like), self.options.custom_ops) as session:
-            return dict(zip(names, session.run(case.fitted_options().test_data), strict=True))
+        with Runner(StagedModel(case.model, self.options.seed, seeded_like), self.options) as runner:
+            return dict(zip(names, runner.run(case.fitted_options().test_data), strict=True))
 
     def showing(self, names: Sequence[str]) -> Case:
         """What computes these values, which become the outputs. The inputs stay as they are."""

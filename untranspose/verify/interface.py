@@ -10,11 +10,13 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from untranspose import ir
 from untranspose.errors import ResultsDifferError
 from untranspose.ir.tensor import Array
+from untranspose.runtime import Feed
 
 Dims = tuple[int | str, ...]  # a size, a symbol, or "" for an unnamed one
-_NO_NAMES = ("?", "None", "-1")
+_NO_NAMES = ("", "?", "none", "-1")
 
 
 class Edge(Protocol):
@@ -26,6 +28,12 @@ class Edge(Protocol):
     def side(self) -> str: ...
     def to_new(self, array: Array, /) -> Array: ...
     def to_old(self, array: Array, /) -> Array: ...
+
+
+def feed_after(edges: Sequence[Edge], feed: Feed) -> Feed:
+    """The same inputs in their new layouts."""
+    moved = [edge for edge in edges if edge.side == "input" and feed.get(edge.name) is not None]
+    return {**feed, **{edge.name: np.asarray(edge.to_new(feed[edge.name]), order="C") for edge in moved}}
 
 
 @dataclass(frozen=True)
@@ -71,7 +79,7 @@ class Port:
 def _dim(dim: onnx.TensorShapeProto.Dimension) -> int | str:
     if dim.HasField("dim_value") and dim.dim_value >= 0:
         return dim.dim_value
-    return "" if dim.dim_param in _NO_NAMES else dim.dim_param
+    return "" if str(dim.dim_param).strip().lower() in _NO_NAMES else str(dim.dim_param)
 
 
 @dataclass(frozen=True)
@@ -87,6 +95,14 @@ class Interface:
         inputs = [info for info in graph.input if model.ir_version >= 4 or info.name not in weights]
         return Interface(
             {info.name: Port.of(info, info.name in weights) for info in inputs}, tuple(map(Port.of, graph.output))
+        )
+
+    @staticmethod
+    def of_graph(model: ir.Model) -> Interface:
+        graph = model.graph
+        inputs = (Port.of(_declaration(value), value in graph.initializers) for value in graph.inputs)
+        return Interface(
+            {port.name: port for port in inputs}, tuple(Port.of(_declaration(one)) for one in graph.outputs)
         )
 
     def before(self, edges: Sequence[Edge]) -> Interface:
@@ -108,6 +124,10 @@ class Interface:
                 dims = tuple(new if isinstance(new, int) else old for old, new in zip(port.dims, dims, strict=True))
             inputs[name] = port if dims is None else replace(port, dims=dims)
         return Interface(inputs, self.outputs)
+
+
+def _declaration(value: ir.Value) -> onnx.ValueInfoProto:
+    return onnx.ValueInfoProto(name=value.name, type=value.declared.type if value.declared else None)
 
 
 def _before(port: Port, edge: Edge | None) -> Port:

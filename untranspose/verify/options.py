@@ -17,6 +17,8 @@ from untranspose.errors import BadInputError
 
 # Of all generated inputs of one run together: 2 GiB as float32.
 MAX_TEST_ELEMENTS = 2**29
+DEFAULT_BUDGET = 40.0  # seconds
+_LEAST_PATIENCE = 60.0
 
 Text = str | PathLike[str]
 
@@ -31,9 +33,16 @@ class VerifyOptions:
     atol: float | None = None
     seed: int = 0
     custom_ops: Sequence[Text] = ()
+    budget: float = DEFAULT_BUDGET  # seconds to spend on runs; those that are required are made even past it
+
+    @property
+    def patience(self) -> float:
+        """The seconds after which a required run counts as a hang."""
+        return max(_LEAST_PATIENCE, self.budget)
 
     def __post_init__(self) -> None:
-        for flag, number in (("--rtol", self.rtol), ("--atol", self.atol), ("--seed", self.seed)):
+        numbers = {"--rtol": self.rtol, "--atol": self.atol, "--seed": self.seed, "--verify-budget": self.budget}
+        for flag, number in numbers.items():
             if number is not None and not 0 <= number < math.inf:
                 raise BadInputError(f"{flag} must be a finite number of 0 or more, not {number}")
         for name, shape in self.test_input_shapes.items():

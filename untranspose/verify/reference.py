@@ -2,44 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto
 
 from untranspose import ir
-from untranspose.errors import CannotVerifyError, ResultsDifferError
-from untranspose.verify.cases import Case
-from untranspose.verify.compare import Comparison, Tolerance, compare, ignores_inputs, weakness
-from untranspose.verify.inputs import InputSpace
-from untranspose.verify.interface import Edge, Interface, check_interfaces
+from untranspose.errors import CannotVerifyError
+from untranspose.ir.assumptions import Assumption
+from untranspose.runtime import CrashError, Feed, RunError
+from untranspose.verify.comparison.judge import Judge, MismatchError, Progress
+from untranspose.verify.comparison.tolerance import ignores_inputs, is_empty, weakness
+from untranspose.verify.inputs.edges import Dim
+from untranspose.verify.inputs.search import find_first
+from untranspose.verify.inputs.space import InputSpace
+from untranspose.verify.inputs.uses import find_size_tests
+from untranspose.verify.interface import Edge, Interface, check_interfaces, feed_after
 from untranspose.verify.options import VerifyOptions
-from untranspose.verify.recipes import nudge
-from untranspose.verify.result import OutputCheck, Verification
-from untranspose.verify.search import Trial, find_trials
-from untranspose.verify.session import Feed, RunError, Session
-from untranspose.verify.staging import Source, StagedModel
-from untranspose.verify.stepwise import agree_stepwise
+from untranspose.verify.plan import Plan, Trial
+from untranspose.verify.result import Verification
+from untranspose.verify.runner import Runner
+from untranspose.verify.staging import Source, StagedModel, as_graph
 
-Progress = Callable[[str], None]
-
-_FLOATS = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
-_NUDGES = 3
-_UNSTABLE = 5e-4  # noise, as a share of the peak, beyond which the tolerance no longer follows it
-
-
-class MismatchError(ResultsDifferError):
-    """A difference, with the inputs that show it in the new model's layout."""
-
-    def __init__(self, problem: str, feed: Feed | None = None, output: str = "", only_optimized: bool = False) -> None:
-        super().__init__(f"results differ in output {output!r}: {problem}" if output else problem)
-        self.problem = problem
-        self.feed = feed
-        self.output = output
-        self.only_optimized = only_optimized
+# A run of the new model hangs if it takes this many seconds, and this many times as long as the original's.
+_HANG_SECONDS, _HANG_FACTOR = 15.0, 50
+_LISTED = 6
 
 
 def verify_models(
@@ -71,155 +59,180 @@ class Reference:
         self._edges = edges
         self._progress = progress or (lambda stage: None)
         self._source = ir.clone(original) if isinstance(original, ir.Model) else original  # safe from later edits
-        self._graph: ir.Model | None = _as_graph(self._source)  # until the inputs are found
-        self._original = StagedModel(original, self.options.seed)
-        self._tolerance = Tolerance(self.options.rtol, self.options.atol, self._original.float_types)
-        self._trials: list[Trial] = []
-        self._warnings: list[str] = []
-        self._nudged: dict[int, list[list[Any]]] = {}
+        self._graph: ir.Model | None = as_graph(self._source)  # until the inputs are found
+        self._sizes_to_try = find_size_tests(self._graph).sizes
+        self._original = StagedModel(original, self.options.seed, is_traced=True)
+        self._plan: Plan | None = None
+        self._may_refuse_empty = False  # without a warning, as the caller tells the user what was assumed
+
+    def refuted(self, assumptions: Iterable[Assumption], narrowed: ir.Model) -> list[Assumption]:
+        """The assumptions that are false, since the original gives an answer on inputs that break them.
+
+        `narrowed` is the model with its sizes pinned and its edges changed. The outcome does not depend on the clock.
+        """
+        false = []
+        with self._planning(Interface.of_graph(narrowed).before(self._edges)) as (plan, runner):
+            dims = self._dims_by_name(narrowed)
+            for assumption in assumptions:
+                kind, name = assumption
+                if kind == "nonempty":
+                    self._may_refuse_empty = True
+                    is_false = name not in dims or plan.add_empty(runner, dims[name])
+                else:
+                    is_false = kind == "scalar" and plan.add_higher_rank(runner, name)
+                false += [assumption] * is_false
+            plan.add_edges(runner, self._sizes_to_try)
+        return false
 
     def check(self, candidate: Source, optimized_too: bool = True) -> Verification:
         """Compare `candidate`, and unless told otherwise see that it runs with onnxruntime's optimizations on."""
-        _as_graph(candidate)  # a file that cannot be read is bad input, not a difference
+        sizes = find_size_tests(as_graph(candidate)).sizes  # a file that cannot be read is bad input, not a difference
         staged = StagedModel(candidate, like=self._original)
         interface = staged.interface.before(self._edges)
         warnings = check_interfaces(self._original.interface, interface)
-        self._record(self._original.interface.narrowed_to(interface))
+        if self._plan is None or not set(sizes) <= set(self._sizes_to_try):
+            self._sizes_to_try = list(dict.fromkeys([*sizes, *self._sizes_to_try]))
+            with self._planning(interface) as (plan, runner):
+                plan.add_edges(runner, self._sizes_to_try)
+        assert self._plan is not None
+        plan = self._plan
 
         self._progress("running the new model")
-        feeds = [self._to_new(trial.feed) for trial in self._trials]
-        comparisons = []
-        for run, results in enumerate(self._run(staged, feeds)):
-            compared, doubts = self._compare(run, results, candidate)
-            comparisons.append(compared)
-            warnings += doubts
+        judge, compared = Judge(self._source, self._original, plan.trials[0], self.options, self._edges), []
+        for trial, outcome in self._run_new(staged, plan.trials):
+            if trial.is_void and (isinstance(outcome, RunError) or is_empty(outcome)):
+                warnings += self._about_void(trial, outcome)
+            elif isinstance(outcome, RunError):
+                raise self._refusal(trial, "run", outcome)
+            else:
+                judge.add(trial, outcome)
+                compared.append(trial)
+        outputs = judge.verdict(candidate, self._progress)
         if optimized_too:
             self._progress("running it with onnxruntime's optimizations on")
-            warnings += self._check_optimized(staged, feeds)
-        outputs = (
-            OutputCheck(port.name, max(one.error for one in runs), max(one.relative_error for one in runs))
-            for port, runs in zip(interface.outputs, zip(*comparisons, strict=True), strict=True)
-        )
+            warnings += self._check_optimized(staged, compared)
+        warnings = [*plan.warnings, *self._weak_spots(plan), *warnings, *judge.warnings]
         return Verification(
-            tuple(outputs), tuple(map(self._shapes, self._trials)), tuple(dict.fromkeys([*self._warnings, *warnings]))
+            outputs,
+            tuple(map(self._shapes, compared)),
+            tuple(dict.fromkeys(warnings)),
+            tuple(dict.fromkeys(plan.untried)),
+            judge.is_complete,
         )
 
     def first_feed(self) -> Feed:
         """Inputs that the original accepts."""
-        self._record(self._original.interface)
-        return self._trials[0].feed
+        with self._load_original() as runner:
+            space = InputSpace(as_graph(self._source), self._original.interface.inputs, self.options)
+            return find_first(space, runner).feed
 
-    def _record(self, interface: Interface) -> None:
-        if self._graph is None:
-            return
-        space = InputSpace(self._graph, interface.inputs, self.options)
-        self._graph = None
+    @contextmanager
+    def _planning(self, interface: Interface) -> Iterator[tuple[Plan, Runner]]:
+        """The plan with its required runs made, on the inputs that `interface` takes too, and the loaded original."""
+        space = None
+        if self._graph is not None:
+            space = InputSpace(self._graph, self._original.interface.narrowed_to(interface).inputs, self.options)
+            self._graph = None
         self._progress("running the original")
+        with self._load_original() as runner:
+            if space is not None:
+                self._plan = Plan(space, runner, self.options.budget)
+            assert self._plan is not None
+            yield self._plan, runner
+
+    def _load_original(self) -> Runner:
         try:
-            session = Session(self._original, self.options.custom_ops)
+            return Runner(self._original, self.options)
         except RunError as error:
             raise CannotVerifyError(
                 f"nothing was proved: onnxruntime cannot load the original\nonnxruntime: {error}\n"
                 "If it has custom operators, give their library with --custom-ops LIBRARY; "
                 "otherwise do without the proof with --no-verify."
             ) from None
-        with session:
-            self._trials, self._warnings = find_trials(space, session)
+
+    def _dims_by_name(self, narrowed: ir.Model) -> dict[str, list[Dim]]:
+        """The original's dims that each name of `narrowed` may stand for. Weights are not resized, and have none."""
+        moved = {edge.name for edge in self._edges if edge.side == "input"}
+        dims: dict[str, list[Dim]] = {}
+        new_ports = Interface.of_graph(narrowed).inputs
+        for port in self._original.interface.inputs.values():
+            if port.has_default:
+                continue
+            free = {Dim(port.name, axis): size for axis, size in enumerate(port.dims or ()) if isinstance(size, str)}
+            for dim, name in free.items():
+                dims.setdefault(name or str(dim), []).append(dim)
+            if port.name in moved:  # an axis without a name is called after its new place
+                for axis in range(len(new_ports[port.name].dims or ())):
+                    dims.setdefault(str(Dim(port.name, axis)), []).extend(dim for dim in free if not free[dim])
+        return dims
+
+    def _run_new(
+        self, staged: StagedModel, trials: Sequence[Trial], optimized: bool = False
+    ) -> Iterator[tuple[Trial, list[Any] | RunError]]:
+        try:
+            runner = Runner(staged, self.options, optimized)
+        except RunError as error:
+            raise self._refusal(trials[0], "load", error, optimized) from None
+        with runner:
+            for trial in trials:
+                limit = max(_HANG_SECONDS, _HANG_FACTOR * trial.seconds)
+                try:
+                    yield trial, runner.run(feed_after(self._edges, trial.feed), not optimized, limit)
+                except RunError as error:
+                    yield trial, error
+
+    def _refusal(self, trial: Trial, verb: str, error: RunError, optimized: bool = False) -> MismatchError:
+        how = " with onnxruntime's optimizations on" * optimized + (f" (with {trial.purpose})" if trial.purpose else "")
+        message = f"the new model does not {verb}{how}, though the original does\nonnxruntime: {error}"
+        return MismatchError(message, feed_after(self._edges, trial.feed), only_optimized=optimized)
+
+    def _about_void(self, trial: Trial, outcome: list[Any] | RunError) -> list[str]:
+        if isinstance(outcome, RunError):
+            how = "crashes onnxruntime" if isinstance(outcome, CrashError) else "does not run"
+        elif self._edges or [*map(np.shape, outcome)] == [*map(np.shape, trial.outputs)]:
+            return []
+        else:
+            how = "gives other empty shapes"
+        if self._may_refuse_empty and not isinstance(outcome, CrashError):
+            return []
+        return [
+            f"with {trial.purpose or 'an empty input'}, where the original's outputs are empty, the new model {how}"
+        ]
+
+    def _check_optimized(self, staged: StagedModel, trials: Sequence[Trial]) -> list[str]:
+        """The new model must run with the optimizations on wherever the original does."""
+        try:
+            refusals = [
+                (trial, self._refusal(trial, "run", outcome, optimized=True))
+                for trial, outcome in self._run_new(staged, trials, optimized=True)
+                if isinstance(outcome, RunError)
+            ]
+        except MismatchError as error:
+            refusals = [(trial, error) for trial in trials]
+        if refusals:
+            with suppress(RunError), Runner(self._original, self.options, optimized=True) as runner:
+                for trial, refusal in refusals:
+                    with suppress(RunError):
+                        runner.run(trial.feed, repeatable=False)
+                        raise refusal
+        is_ordinary = any(not trial.purpose for trial, _ in refusals)
+        return ["neither model runs with onnxruntime's optimizations on"] * is_ordinary
+
+    def _weak_spots(self, plan: Plan) -> Iterator[str]:
+        """Warnings of what the original's runs leave unproved."""
         for position, port in enumerate(self._original.interface.outputs):
-            results = [trial.outputs[position] for trial in self._trials]
+            results = [trial.outputs[position] for trial in plan.trials if not trial.purpose]
             if weak := weakness(results):
-                self._warnings.append(
+                yield (
                     f"output {port.name!r} is {weak} on the test inputs, which proves nothing about its values; "
                     "give real inputs with --test-data"
                 )
             elif not self.options.test_data and ignores_inputs(results):
-                self._warnings.append(f"output {port.name!r} is the same on all test inputs, so it proves little")
-
-    def _run(self, staged: StagedModel, feeds: Sequence[Feed], optimized: bool = False) -> list[list[Any]]:
-        feed, verb = feeds[0], "load"
-        try:
-            with Session(staged, self.options.custom_ops, optimized) as session:
-                results, verb = [], "run"
-                for feed in feeds:
-                    results.append(session.run(feed, repeatable=not optimized))
-                return results
-        except RunError as error:
-            how = " with onnxruntime's optimizations on" * optimized
-            message = f"the new model does not {verb}{how}, though the original does\nonnxruntime: {error}"
-            raise MismatchError(message, feed, only_optimized=optimized) from None
-
-    def _check_optimized(self, staged: StagedModel, feeds: Sequence[Feed]) -> list[str]:
-        try:
-            self._run(staged, feeds, optimized=True)
-        except MismatchError as error:
-            try:
-                self._run(self._original, [trial.feed for trial in self._trials], optimized=True)
-            except MismatchError:
-                return ["neither model runs with onnxruntime's optimizations on"]
-            raise error from None
-        return []
-
-    def _compare(self, run: int, outputs: Sequence[Any], candidate: Source) -> tuple[list[Comparison], list[str]]:
-        """How each output compares in one run, and warnings."""
-        trial, ports = self._trials[run], self._original.interface.outputs
-        edges = {edge.name: edge for edge in self._edges if edge.side == "output"}
-        comparisons = []
-        warnings: list[str] = []
-        for position, (port, expected, actual) in enumerate(zip(ports, trial.outputs, outputs, strict=True)):
-            if port.name in edges:
-                with suppress(ValueError):  # a wrong shape, which the comparison reports
-                    actual = edges[port.name].to_old(actual)
-            comparison = compare(expected, actual, self._tolerance)
-            if comparison.problem and self.options.atol is None:
-                nudged = [results[position] for results in self._noise(run)]
-                comparison = compare(expected, actual, self._tolerance, nudged)
-                if (
-                    comparison.problem
-                    and self._is_unstable(expected, nudged)
-                    and (warnings or self._agrees_stepwise(run, candidate))
-                ):
-                    comparison = replace(comparison, problem="")
-                    warnings.append(
-                        f"output {port.name!r} differs, but so does the original's when its inputs move by one "
-                        "rounding step; the models were compared piece by piece instead, and every piece agrees"
-                    )
-            if comparison.problem:
-                raise MismatchError(comparison.problem, self._to_new(trial.feed), port.name)
-            comparisons.append(comparison)
-        return comparisons, warnings
-
-    def _is_unstable(self, expected: Any, nudged: Sequence[Any]) -> bool:
-        """Whether the original would fail a comparison with itself, or nearly so."""
-        comparisons = [compare(expected, other, self._tolerance, nudged) for other in nudged]
-        return any(one.problem or one.relative_error > _UNSTABLE for one in comparisons)
-
-    def _agrees_stepwise(self, run: int, candidate: Source) -> bool:
-        self._progress("comparing piece by piece")
-        feed = self._trials[run].feed
-        old = Case(_as_graph(self._source), feed, self.options)
-        new = Case(_as_graph(candidate), self._to_new(feed), self.options)
-        try:
-            return agree_stepwise(old, new, self._original, self._tolerance, self._edges)
-        except RunError:
-            return False
-
-    def _noise(self, run: int) -> list[list[Any]]:
-        if run not in self._nudged:
-            self._progress("measuring the original's rounding noise")
-            feed = self._trials[run].feed
-            with Session(self._original, self.options.custom_ops) as session:
-                self._nudged[run] = run_nudged(session, feed)
-            # What is computed from tokens or other integers is reached only through the weights.
-            has_integers = any(isinstance(data, np.ndarray) and data.dtype.kind in "iu" for data in feed.values())
-            if has_integers and (shaken := _with_nudged_weights(self._source)) is not None:
-                staged = StagedModel(shaken, like=self._original)
-                with suppress(RunError), Session(staged, self.options.custom_ops) as session:
-                    self._nudged[run].append(session.run(feed))
-        return self._nudged[run]
-
-    def _to_new(self, feed: Feed) -> Feed:
-        edges = [edge for edge in self._edges if edge.side == "input" and feed.get(edge.name) is not None]
-        return {**feed, **{edge.name: np.asarray(edge.to_new(feed[edge.name]), order="C") for edge in edges}}
+                yield f"output {port.name!r} is the same on all test inputs, so it proves little"
+        if untaken := [self._original.branches[number] for number in sorted(plan.untaken)]:
+            yield f"no run took {_some(untaken, 2)}; give inputs that do with --test-data"
+        if plan.untried:
+            yield f"there was no time to try {_some(dict.fromkeys(plan.untried), _LISTED)}; raise --verify-budget"
 
     def _shapes(self, trial: Trial) -> dict[str, tuple[int, ...]]:
         ports = self._original.interface.inputs.values()
@@ -227,26 +240,5 @@ class Reference:
         return {name: data.shape for name, data in arrays if isinstance(data, np.ndarray)}
 
 
-def _as_graph(source: Source) -> ir.Model:
-    return source if isinstance(source, ir.Model) else ir.load(source)
-
-
-def _with_nudged_weights(source: Source) -> ir.Model | None:
-    """A copy whose float matrices are moved by one rounding step, or None if it has none."""
-    model = ir.clone(source) if isinstance(source, ir.Model) else ir.load(source)
-    weights = model.graph.initializers
-    matrices = [value for value, tensor in weights.items() if len(tensor.shape) > 1 and tensor.dtype in _FLOATS]
-    for value in matrices:
-        weights[value] = weights[value].derive(weights[value].shape, lambda data: nudge(data, np.random.default_rng(0)))
-    return model if matrices else None
-
-
-def run_nudged(session: Session, feed: Feed) -> list[list[Any]]:
-    """Results on inputs moved by one rounding step, which redraws every rounding after them. None without floats."""
-    rng, results = np.random.default_rng(0), []
-    for _ in range(_NUDGES):
-        nudged = {name: nudge(data, rng) for name, data in feed.items()}
-        if any(nudged[name] is not data and (nudged[name] != data).any() for name, data in feed.items()):
-            with suppress(RunError):
-                results.append(session.run(nudged))
-    return results
+def _some(items: Collection[str], most: int) -> str:
+    return ", ".join(list(items)[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")

@@ -22,6 +22,7 @@ from onnx import TensorProto, helper
 from untranspose import ir
 from untranspose.errors import CannotVerifyError
 from untranspose.ir import formats
+from untranspose.runtime import Feed
 from untranspose.verify.interface import Interface
 
 Source = str | os.PathLike[str] | onnx.ModelProto | ir.Model
@@ -42,8 +43,11 @@ class Seed(NamedTuple):
 class StagedModel:
     """A temporary copy with seeded random operators and a name on every node. External data stays where it is."""
 
-    def __init__(self, source: Source, seed: int = 0, like: StagedModel | None = None) -> None:
-        """`like` is the model whose random operators this one's must follow."""
+    def __init__(self, source: Source, seed: int = 0, like: StagedModel | None = None, is_traced: bool = False) -> None:
+        """`like` is the model whose random operators this one's must follow.
+
+        A traced model has one more output, with the positions in `branches` of those that a run took.
+        """
         scratch = Path(tempfile.mkdtemp(prefix="untranspose-"))
         weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
         self.path = scratch / "model.onnx"
@@ -68,13 +72,24 @@ class StagedModel:
                 node.name = f"#{position} {next(iter(node.output), '')}"
         self.positions = {node.name: position for position, node in enumerate(outer)}
         self.first_outputs = [next(iter(node.output), "") for node in outer]
-        self.feed_names = _cast_foreign_types(proto, self.interface)
+        self._feed_names = _cast_foreign_types(proto, self.interface)
+        self.branches: list[str] = []
+        if is_traced and any(map(_is_if, proto.graph.node)):
+            _trace_branches(proto.graph, [], self.branches)
         try:
             self.path.write_bytes(proto.SerializeToString())
         except OSError as error:
             raise CannotVerifyError(
                 f"cannot write {self.path} ({error.strerror}); set TMPDIR, or use --no-verify"
             ) from None
+
+    def adapt(self, feed: Feed) -> Feed:
+        """The inputs as the staged copy takes them."""
+        names = self._feed_names
+        return {
+            names.get(name, name): np.asarray(data, np.float32) if name in names else data
+            for name, data in feed.items()
+        }
 
     def _read(self, source: Source) -> tuple[onnx.ModelProto, Path]:
         """A protobuf that may be edited, and the folder of its external data."""
@@ -87,6 +102,10 @@ class StagedModel:
             source = self.path
         path = Path(source)
         return formats.decode(formats.read_bytes(path), path), path.parent
+
+
+def as_graph(source: Source) -> ir.Model:
+    return source if isinstance(source, ir.Model) else ir.load(source)
 
 
 def _walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
@@ -153,6 +172,28 @@ def _match_seeds(nodes: Sequence[onnx.NodeProto], seeds: Sequence[Seed]) -> list
             if position not in found and all(key) and waiting.get(key):
                 found[position] = left.pop(waiting[key].pop()).seed
     return [found.get(position, _SHARED_SEED) for position in range(len(nodes))]
+
+
+def _is_if(node: onnx.NodeProto) -> bool:
+    return node.op_type == "If" and node.domain in ("", "ai.onnx")
+
+
+def _trace_branches(graph: onnx.GraphProto, own: list[int], branches: list[str]) -> None:
+    """Give `graph` one more output: its `own` number, followed by the numbers of the branches that its Ifs take."""
+    prefix = f"branches taken in {own}"
+    trails = [f"{prefix}: own"] if own else []
+    for node in filter(_is_if, graph.node):
+        trails.append(f"{prefix}: {len(trails)}")
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                branches.append(f"the {attribute.name} of the If that gives {next(iter(node.output), '')!r}")
+                _trace_branches(attribute.g, [len(branches) - 1], branches)
+        node.output.append(trails[-1])
+    if own:
+        number = helper.make_tensor(prefix, TensorProto.FLOAT, [1], own)
+        graph.node.append(helper.make_node("Constant", [], trails[:1], value=number))
+    graph.node.append(helper.make_node("Concat", trails, [prefix], axis=0))
+    graph.output.append(helper.make_tensor_value_info(prefix, TensorProto.FLOAT, None))
 
 
 def _cast_foreign_types(model: onnx.ModelProto, interface: Interface) -> dict[str, str]:

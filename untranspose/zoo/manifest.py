@@ -60,6 +60,7 @@ class Flags(Fields):
     atol: float | None = None
     seed: int | None = None
     custom_ops: Repeatable | None = None
+    verify_budget: float | None = None
     dump_dir: str | None = None
     print_after: Repeatable | None = None
 

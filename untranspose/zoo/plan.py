@@ -123,9 +123,8 @@ def _check_flags(flags: Mapping[str, Any], has_plugins: bool) -> None:
     read_target(flags.get("target", "portable"), flags.get("max_rank"))
     read_shapes(flags.get("input_shape"), "--input-shape")
     read_dims(flags.get("dim"))
-    read_verify_options(
-        flags.get("test_input_shape"), None, flags.get("rtol"), flags.get("atol"), flags.get("seed", 0), ()
-    )
+    rtol, atol, budget = map(flags.get, ("rtol", "atol", "verify_budget"))
+    read_verify_options(flags.get("test_input_shape"), None, rtol, atol, flags.get("seed", 0), (), budget)
     # A plugin may crash or hang, so only a model's own process loads it.
     if not has_plugins and "plugin" not in flags:
         build_pipeline(flags.get("passes"), flags.get("skip", ()))

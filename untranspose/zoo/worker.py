@@ -7,6 +7,7 @@ import os
 import pickle
 import shutil
 import sys
+import tempfile
 import threading
 import traceback
 from pathlib import Path
@@ -19,6 +20,7 @@ from untranspose.errors import BadInputError, ResultsDifferError, UntransposeErr
 from untranspose.ir.save import data_files
 from untranspose.passes import PassError
 from untranspose.verify import VerifyOptions, parse_test_shapes, read_test_data
+from untranspose.verify.fault import reproducer
 from untranspose.zoo.job import Job
 from untranspose.zoo.result import Row
 from untranspose.zoo.timing import time_models
@@ -65,6 +67,8 @@ def _end_with_parent(folder: Path) -> None:
 
 def main(folder: Path) -> None:
     gc.set_threshold(500_000)  # as the command line does: the objects of a graph all stay alive
+    # This process may be killed, so its temporary files go where its parent clears them away.
+    reproducer.default_parent, tempfile.tempdir = tempfile.gettempdir(), str(folder)
     threading.Thread(target=_end_with_parent, args=[folder], daemon=True).start()
     job, path = pickle.loads((folder / "job").read_bytes())
     try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from onnx import TensorProto
 
@@ -15,6 +16,8 @@ _KEEPS_VALUES = {
 }
 _ORDERINGS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 _LENGTH_OPERANDS = {("GRU", 4), ("LSTM", 4), ("RNN", 4), ("ReverseSequence", 1)}
+_SIZE_OPERANDS = {("ConstantOfShape", 0), ("Expand", 1), ("Range", 1), ("Resize", 2), ("Resize", 3), ("Tile", 1)}
+_LARGEST_COMPARED = 8192
 _INDEX_TYPES = (TensorProto.INT32, TensorProto.INT64)
 _MOST_WORDS = 64
 
@@ -26,6 +29,7 @@ class Uses:
     thresholds: list[float] = field(default_factory=list)
     is_length: bool = False  # it is compared with computed positions, or cuts sequences short
     is_mask: bool = False  # it becomes floats or booleans
+    sets_sizes: bool = False  # its values are the sizes or scales of a result
 
 
 def find_uses(source: Value) -> Uses:
@@ -53,6 +57,8 @@ def _note_use(uses: Uses, node: Node, position: int) -> None:
             (uses.equals if node.op == "Equal" else uses.thresholds).append(other.numpy().item())
     elif (node.op, position) in _LENGTH_OPERANDS:
         uses.is_length = True
+    elif (node.op, position) in _SIZE_OPERANDS:
+        uses.sets_sizes = True
     elif node.op == "Cast" and node.attributes.get("to") not in _INDEX_TYPES:
         uses.is_mask = True
 
@@ -61,6 +67,43 @@ def _behind(value: Value, ops: tuple[str, ...]) -> Value:
     while value.producer is not None and value.producer.op in ops:
         value = value.producer.operand(0)
     return value
+
+
+class SizeTests(NamedTuple):
+    """What a model asks about its sizes."""
+
+    sizes: list[int]  # at which a comparison with a constant comes out one way or the other
+    decide_branches: bool
+
+
+def find_size_tests(model: Model) -> SizeTests:
+    from_sizes: set[Value] = set()
+    sizes: list[int] = []
+    decide_branches = False
+    for node in model.graph.walk():
+        operands = [_behind(value, ("Cast", "CastLike", "Identity")) for value in node.inputs if value is not None]
+        constants = [value.tensor for value in operands if value.tensor is not None]
+        variables = [value for value in operands if value.tensor is None]
+        if node.op not in ("Shape", "Size") and not (variables and from_sizes.issuperset(variables)):
+            continue
+        from_sizes.update(node.outputs)
+        decide_branches |= node.op == "If"
+        if node.op in ("Equal", "Mod", *_ORDERINGS):
+            numbers = (one.numpy().item() for one in constants if one.size == 1 and one.dtype != TensorProto.STRING)
+            steps = (0,) if node.op == "Equal" else (0, 1, -1)
+            sizes += (int(number) + step for number in numbers if 1 < number <= _LARGEST_COMPARED for step in steps)
+    return SizeTests(list(dict.fromkeys(sizes)), decide_branches)
+
+
+def find_stride(model: Model) -> int:
+    """The largest product of strides along a path: by how much the smallest feature map is smaller than the input."""
+    strides: dict[Value, int] = {}
+    for node in model.graph.walk():
+        own = node.attributes.get("strides", (node.attributes.get("blocksize", 1),))
+        shrinks = isinstance(own, tuple) and node.op not in ("ConvTranspose", "DepthToSpace", "MaxUnpool")
+        before = max((strides.get(value, 1) for value in node.inputs if value is not None), default=1)
+        strides |= dict.fromkeys(node.outputs, before * (max((1, *own)) if shrinks else 1))
+    return max(strides.values(), default=1)
 
 
 def find_vocabulary(model: Model) -> tuple[list[str], list[int]]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,18 +14,37 @@ from onnx import TensorProto
 
 from untranspose.errors import BadInputError, CannotVerifyError
 from untranspose.ir import Model
-from untranspose.verify.given import apply_given
+from untranspose.runtime import Feed
+from untranspose.verify.inputs.given import apply_given
+from untranspose.verify.inputs.recipes import (
+    Order,
+    Recipe,
+    amplified,
+    constant,
+    is_float,
+    is_setting,
+    recipes_for,
+    settings_of,
+    vary,
+)
+from untranspose.verify.inputs.uses import (
+    Uses,
+    find_operand_sizes,
+    find_size_tests,
+    find_stride,
+    find_uses,
+    find_vocabulary,
+)
 from untranspose.verify.interface import Port
 from untranspose.verify.options import MAX_TEST_ELEMENTS, VerifyOptions
-from untranspose.verify.recipes import Order, Recipe, constant, is_float, recipes_for, settings_of, vary
-from untranspose.verify.session import Feed
-from untranspose.verify.uses import find_operand_sizes, find_uses, find_vocabulary
 
+Shapes = Mapping[str, tuple[int, ...]]
 Settings = Mapping[str, float | None]  # the value of each input that chooses a branch; None leaves an optional out
 
 _WINDOWED = ("Conv", "Pool", "STFT")
 _SEQUENCE_LENGTH = 3
 _MOST_RUNS = 8
+_FEW = 4
 _FEW_ELEMENTS = 8  # a weight this small may hold sizes or scales
 _MOST_OVERRIDDEN = 2**26  # elements
 RANKS = (4, 3, 2, 1, 5, 0)  # to try on an input that declares none
@@ -37,6 +57,13 @@ class Guess(NamedTuple):
     recipes: tuple[int, ...]  # which recipe fills each input
 
 
+class Values(NamedTuple):
+    """How the values of a run depart from their recipes."""
+
+    gain: int = 1  # for the inputs that are signals
+    zeros: frozenset[str] = frozenset()  # the inputs that are all 0
+
+
 class FreeSize(NamedTuple):
     role: str  # "batch", "side" (of an image), "samples" (of audio), "frames" (that a window slides over) or "count"
     input: int  # where it is first seen
@@ -47,6 +74,7 @@ class InputSpace:
     """Everything that the search needs to know of a model, so that the model itself need not stay in memory."""
 
     def __init__(self, model: Model, ports: Mapping[str, Port], options: VerifyOptions) -> None:
+        self.interface = ports
         ports, self.given = apply_given(ports, options)
         self.seed = options.seed
         self.declared = [port for port in ports.values() if not port.has_default and port.name not in self.given]
@@ -58,6 +86,8 @@ class InputSpace:
         words, self._keys = find_vocabulary(model)
         self._words = list(dict.fromkeys(words))
         self._is_windowed = any(kind in node.op for node in model.graph.walk() for kind in _WINDOWED)
+        self.stride = find_stride(model)
+        self.sizes_decide_branches = find_size_tests(model).decide_branches
         self.operand_sizes = find_operand_sizes(model)
         self.recipes = [recipes_for(port, uses[port.name], self._words) for port in self.declared]
         self._choices: dict[str, list[float | None]] = {}
@@ -67,21 +97,67 @@ class InputSpace:
                 choices = [*(choices or [math.nan]), None]  # NaN stands for any value
             if choices:
                 self._choices[port.name] = choices
+        self._sort_inputs({name: use for name, use in uses.items() if name not in self._choices})
         self._overridable = {
             value.name: tensor
             for value, tensor in model.graph.initializers.items()
             if value.name in ports and value.name not in self.given and tensor.dtype < TensorProto.BFLOAT16
         }
-        self.assume_rank(RANKS[0])
+        self._number(self._ranked(RANKS[0]))
         if (elements := self.elements(Guess((1,) * len(self.free), ()))) > MAX_TEST_ELEMENTS:
             raise BadInputError(
                 f"the test inputs would have {elements:,} elements, and the limit is {MAX_TEST_ELEMENTS:,}; "
                 "give smaller ones with --test-input-shape, or use --no-verify"
             )
 
-    def assume_rank(self, rank: int) -> None:
-        """Number the free sizes, taking inputs that declare no rank to have this one."""
-        self.ports = [replace(port, dims=("",) * rank) if port.dims is None else port for port in self.declared]
+    def _sort_inputs(self, uses: Mapping[str, Uses]) -> None:
+        """Tell the inputs that may be made larger from masks, and from integers that may be lengths or positions."""
+        kinds: dict[str, set[str]] = {"signal": set(), "mask": set(), "counter": set()}
+        for port in self.declared:
+            if (use := uses.get(port.name)) is None or port.containers[:1] == ("map",):
+                continue
+            is_index = port.dtype in (TensorProto.INT32, TensorProto.INT64)
+            if is_index and port.dims is not None and len(port.dims) <= 1:
+                kinds["counter"].add(port.name)
+            elif port.dtype == TensorProto.BOOL or (is_index and use.is_mask and not use.table_rows):
+                kinds["mask"].add(port.name)
+            elif (is_index or is_float(port.dtype)) and not (
+                use.table_rows or use.sets_sizes or _is_knob(port, self.declared)
+            ):
+                kinds["signal"].add(port.name)
+        self.signals, self.masks, self.counters = map(frozenset, kinds.values())
+
+    def readings(self) -> list[InputSpace]:
+        """This space at each rank that an input without one may have, then with declarations that may be false."""
+        is_ranked = all(port.dims is not None for port in self.declared)
+        readings = [self._ranked(rank) for rank in (RANKS[:1] if is_ranked else RANKS)]
+        # One name on two sizes, as on a decoder's new tokens and its whole mask. A batch is still one size.
+        names = [dim for port in self.ports for dim in (port.dims or ())[1:] if dim and isinstance(dim, str)]
+        if len(set(names)) < len(names):
+            readings.append([_without_inner_names(port) for port in self.ports])
+        scalars = [port for port in self.ports if port.dims == () and not port.containers]
+        for ports in [scalars, *([port] for port in scalars[:_FEW] if len(scalars) > 1)] if scalars else ():
+            readings += [
+                [replace(port, dims=("",) * rank) if port in ports else port for port in self.ports]
+                for rank in RANKS[:-1]
+            ]
+        return [copy.copy(self)._number(ports) for ports in readings]
+
+    def freed(self, name: str, rank: int, feed: Feed) -> InputSpace:
+        """The space of the input `name` at `rank`, with all others as in `feed`."""
+        space = copy.copy(self)
+        port = replace(self.interface[name], dims=("",) * rank)
+        space.given, space.declared = {key: data for key, data in feed.items() if key != name}, [port]
+        own = [recipes for other, recipes in zip(self.declared, self.recipes, strict=True) if other.name == name]
+        space.recipes = own or [[lambda order: np.resize(feed[name], order.shape)]]
+        return space._number([port])
+
+    def _ranked(self, rank: int) -> list[Port]:
+        return [replace(port, dims=("",) * rank) if port.dims is None else port for port in self.declared]
+
+    def _number(self, ports: list[Port]) -> InputSpace:
+        """Take the inputs to be `ports`, and number their free sizes."""
+        self.ports = ports
         self.free: list[FreeSize] = []
         self.free_of: list[dict[int, int]] = []  # for each input, the free size on each of its free axes
         numbers: dict[object, int] = {}
@@ -93,6 +169,10 @@ class InputSpace:
                 self.free_of[index][axis] = numbers.setdefault(symbol, len(numbers))
                 if len(numbers) > len(self.free):
                     self.free.append(FreeSize(self._role(port, axis), index, ordinal))
+        return self
+
+    def role(self, name: str, axis: int) -> str:
+        return self._role(next(port for port in self.ports if port.name == name), axis)
 
     def _role(self, port: Port, axis: int) -> str:
         dims = port.dims or ()
@@ -106,14 +186,17 @@ class InputSpace:
         is_waveform = axis == len(dims) - 1 or dims[-1] == 1
         return "samples" if is_waveform and math.prod(dim for dim in inner if isinstance(dim, int)) <= 2 else "frames"
 
-    def shapes(self, guess: Guess) -> list[tuple[int, ...]]:
-        return [
-            tuple(dim if isinstance(dim, int) else guess.sizes[free[axis]] for axis, dim in enumerate(port.dims or ()))
+    def shapes(self, guess: Guess) -> Shapes:
+        """Of the inputs that are made up, and then of the tensors that are given."""
+        return {
+            port.name: tuple(
+                dim if isinstance(dim, int) else guess.sizes[free[axis]] for axis, dim in enumerate(port.dims or ())
+            )
             for port, free in zip(self.ports, self.free_of, strict=True)
-        ]
+        } | {name: data.shape for name, data in self.given.items() if isinstance(data, np.ndarray)}
 
     def elements(self, guess: Guess) -> int:
-        return sum(map(math.prod, self.shapes(guess)))
+        return sum(map(math.prod, self.shapes(guess).values()))
 
     def settings(self) -> list[Settings]:
         """What to run with: every combination while there are few, and at least each value of each setting."""
@@ -126,27 +209,32 @@ class InputSpace:
                 tuple(values[(run + index * (run // longest)) % len(values)] for index, values in enumerate(choices))
                 for run in range(2 * longest)
             ]
-        if len(combinations) == 1 and self.declared:
-            combinations *= 2
         return [dict(zip(names, combination, strict=True)) for combination in combinations]
 
-    def feed(self, guess: Guess, settings: Settings, run: int) -> Feed:
-        shapes = self.shapes(guess)
-        known = [*shapes, *(data.shape for data in self.given.values() if isinstance(data, np.ndarray))]
-        main = max(range(len(known)), key=lambda index: math.prod(known[index]), default=0)
-        free = (
-            [guess.sizes[number] for axis, number in self.free_of[main].items() if axis] if main < len(shapes) else []
-        )
-        feed = dict(self.given)
-        for index, (port, shape) in enumerate(zip(self.ports, shapes, strict=True)):
-            length = max(free or known[main][1:2] or known[main], default=1)
-            order = Order(np.random.default_rng([self.seed, run, index]), shape, known[main], length)
-            setting = settings.get(port.name, math.nan)
+    def feed(
+        self, guess: Guess, settings: Settings, run: int, shapes: Shapes | None = None, values: Values | None = None
+    ) -> Feed:
+        """The inputs at a point of the space, or at other `shapes` with the same recipes."""
+        shapes, values = shapes or self.shapes(guess), values or Values()
+        known = list(shapes.values()) or [()]
+        main = max(range(len(known)), key=lambda index: math.prod(known[index]))
+        free = [known[main][axis] for axis in self.free_of[main] if axis] if main < len(self.ports) else []
+        length = max(free or known[main][1:2] or known[main], default=1)
+        feed = {
+            name: np.resize(data, shapes[name]) if name in shapes and data.shape != shapes[name] else data
+            for name, data in self.given.items()
+        }
+        for index, port in enumerate(self.ports):
+            order = Order(np.random.default_rng([self.seed, run, index]), shapes[port.name], known[main], length)
+            setting = 0 if port.name in values.zeros else settings.get(port.name, math.nan)
             if setting is None:
                 feed[port.name] = None
                 continue
             recipe = self.recipes[index][guess.recipes[index]] if math.isnan(setting) else constant(setting)
-            feed[port.name] = self._fill(port, port.containers, recipe, order)
+            if values.gain != 1 and port.name in self.signals:
+                recipe = amplified(recipe, values.gain)
+            with np.errstate(over="ignore"):
+                feed[port.name] = self._fill(port, port.containers, recipe, order)
         return feed
 
     def _fill(self, port: Port, containers: tuple[str, ...], recipe: Recipe, order: Order) -> Any:
@@ -167,3 +255,13 @@ class InputSpace:
                 feed[name] = vary(tensor.numpy(), rng)
         larger = {name: data for name, data in feed.items() if data.size > _FEW_ELEMENTS}
         yield from filter(None, [feed, larger if len(larger) < len(feed) else {}])
+
+
+def _is_knob(port: Port, ports: Sequence[Port]) -> bool:
+    """A few numbers beside real data, such as a speed. A large one can make the output as long as it likes."""
+    return is_setting(port) and not all(map(is_setting, ports))
+
+
+def _without_inner_names(port: Port) -> Port:
+    dims = port.dims or ()
+    return replace(port, dims=(*dims[:1], *(dim if isinstance(dim, int) else "" for dim in dims[1:])))

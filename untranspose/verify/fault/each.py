@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnx import ValueInfoProto
-
 from untranspose import ir
 from untranspose.errors import ResultsDifferError
 from untranspose.ir.check import InvariantError
 from untranspose.passes import PassError, Step
 from untranspose.passes.registry import BUILT_IN
-from untranspose.verify.given import after_edges
-from untranspose.verify.interface import Edge, Port
+from untranspose.verify.inputs.given import after_edges
+from untranspose.verify.interface import Edge, Interface
 from untranspose.verify.options import VerifyOptions
 from untranspose.verify.reference import Reference
 
@@ -30,11 +28,7 @@ class VerifyEach:
     def __call__(self, step: Step, model: ir.Model) -> None:
         if step.index == 0:
             if self._options is not None:
-                graph = model.graph
-                ports = {
-                    value.name: Port.of(value.declared or ValueInfoProto(name=value.name), value in graph.initializers)
-                    for value in graph.inputs
-                }
+                ports = Interface.of_graph(model).inputs
                 self._reference = Reference(model, after_edges(self._options, ports, self._edges))
             return
         if not may_have_changed(step):

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 from untranspose.errors import UntransposeError
 from untranspose.ir import Node
+from untranspose.runtime import RunError
 from untranspose.shapes import infer_shapes
 from untranspose.verify.cases import Case, is_scaffolding, key_of
-from untranspose.verify.session import RunError
 
 _MOST_SECONDS = 60  # after which the smallest failing case so far is taken
 _FIRST_NEIGHBOURS = 4

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from untranspose.verify.cases import Case, key_of, values_by_name
-from untranspose.verify.reference import MismatchError, Reference
-from untranspose.verify.stepwise import redefined
+from untranspose.verify.comparison.judge import MismatchError
+from untranspose.verify.comparison.stepwise import redefined
+from untranspose.verify.reference import Reference
 
 _AT_ONCE = 128  # values, all of which are held in memory
 

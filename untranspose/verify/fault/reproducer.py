@@ -6,6 +6,7 @@ import inspect
 import json
 import os
 import shlex
+import tempfile
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +22,12 @@ from untranspose.verify.options import VerifyOptions
 FORMAT_VERSION = 1
 MODEL, INPUTS, MANIFEST, TARGET = "model.onnx", "inputs.npz", "manifest.json", "target.toml"
 _SAVEZ_KEYWORDS = ("file", "allow_pickle")
+
+default_parent: str | None = None  # for a process whose temporary folder will not outlast it
+
+
+def new_folder(parent: str | os.PathLike[str] | None) -> Path:
+    return Path(tempfile.mkdtemp(prefix="untranspose-fault-", dir=parent or default_parent)).absolute()
 
 
 def save_case(case: Case, folder: Path) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,7 @@ _NOISE_FACTOR = 16
 _NOISE_CAP, _CANCELLATION = 1e-2, 1e-5
 _NEIGHBOURS = 32
 _OUTLIER = 100
+_AMPLIFIED_NOISE_FACTOR = 4
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Tolerance:
     rtol: float | None = None
     atol: float | None = None
     computed_in: Collection[int] = ()  # a result is no more precise than the types that it passed through
+    small_scale: float = 0.0  # the least scale of a result that has too few elements to show its own
+    caps_noise: bool = True
 
     def shares(self, dtype: int) -> tuple[float, float]:
         return next(shares for coarse, shares in _SHARES.items() if coarse == dtype or coarse in self.computed_in)
@@ -50,7 +54,7 @@ def compare(expected: Any, actual: Any, tolerance: Tolerance, nudged: Sequence[A
     """
     old, new = dict(_leaves(expected)), dict(_leaves(actual))
     if list(old) != list(new):
-        return Comparison(problem=f"it is {_describe(expected)} in the original and {_describe(actual)} now")
+        return Comparison(1.0, 1.0, f"it is {_describe(expected)} in the original and {_describe(actual)} now")
     others = [dict(_leaves(result)) for result in nudged or ()]
     error = relative_error = 0.0
     for path, array in old.items():
@@ -61,6 +65,43 @@ def compare(expected: Any, actual: Any, tolerance: Tolerance, nudged: Sequence[A
             return Comparison(one.error, one.relative_error, where + one.problem)
         error, relative_error = max(error, one.error), max(relative_error, one.relative_error)
     return Comparison(error, relative_error)
+
+
+def is_within_noise(expected: Any, actual: Any, nudged: Sequence[Any]) -> bool:
+    """Whether `actual` is, on the whole, at most a few times as far from `expected` as the nudged results are."""
+    return _distance(expected, actual) <= _AMPLIFIED_NOISE_FACTOR * max(_distance(expected, one) for one in nudged)
+
+
+def _distance(expected: Any, actual: Any) -> float:
+    """The Euclidean distance, which is infinite between different shapes."""
+    old, new = dict(_leaves(expected)), dict(_leaves(actual))
+    if [(path, array.shape) for path, array in old.items()] != [(path, array.shape) for path, array in new.items()]:
+        return math.inf
+    return math.hypot(*(float(np.linalg.norm(_distances(array, new[path]))) for path, array in old.items()))
+
+
+def _distances(old: Array, new: Array) -> Array:
+    """For each element. Other words, or a NaN on one side, are as far apart as the peak is from 0."""
+    if old.dtype.kind in "OU":
+        return np.ravel(old != new).astype(float)
+    first, second = (np.ravel(array).astype(complex if old.dtype.kind == "c" else float) for array in (old, new))
+    with np.errstate(all="ignore"):
+        distances = np.where((first == second) | (np.isnan(first) & np.isnan(second)), 0, np.abs(first - second))
+    return np.where(np.isfinite(distances), distances, peak_of(old) or 1.0)
+
+
+def peak_of(data: Any) -> float:
+    """The largest finite magnitude."""
+    arrays = (
+        np.abs(array.astype(np.complex128 if array.dtype.kind == "c" else float))
+        for _, array in _leaves(data)
+        if array.dtype.kind not in "OU"
+    )
+    return max((float(np.max(array, where=np.isfinite(array), initial=0)) for array in arrays), default=0.0)
+
+
+def is_empty(data: Any) -> bool:
+    return not any(array.size for _, array in _leaves(data))
 
 
 def weakness(results: Sequence[Any]) -> str:
@@ -95,9 +136,6 @@ def _leaves(data: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, 
         keys = sorted(data)
         values = np.array([data[key] for key in keys])
         yield (*path, *keys), values.astype(np.float32) if values.dtype.kind == "f" else values
-    elif hasattr(data, "as_coo_view"):
-        yield (*path, "indices"), data.as_coo_view().indices()
-        yield (*path, "values"), data.values()
     elif data is not None:
         yield path, np.asarray(data)
 
@@ -112,13 +150,16 @@ def _describe(data: Any) -> str:
 
 def _compare_arrays(old: Array, new: Array, tolerance: Tolerance, nudged: Sequence[Array] | None) -> Comparison:
     if (old.dtype, old.shape) != (new.dtype, new.shape):
-        return Comparison(problem=f"it is {_describe(old)} in the original and {_describe(new)} now")
+        return Comparison(peak_of(old) or 1.0, 1.0, f"it is {_describe(old)} in the original and {_describe(new)} now")
     if np.array_equal(old, new):
         return Comparison()
     dtype = 0 if old.dtype.kind in "OU" else helper.np_dtype_to_tensor_dtype(old.dtype)
     if dtype not in _SHARES:  # integers, and floats so coarse that they are quantized values
         wrong = (old != new) & ((old == old) | (new == new))
-        return Comparison(problem=_point_at(wrong, wrong, old, new, "differ") if wrong.any() else "")
+        if not wrong.any():
+            return Comparison()
+        worst = float(_distances(old, new).max()) or 1.0
+        return Comparison(worst, worst / max(peak_of(old), worst), _point_at(wrong, wrong, old, new, "differ"))
 
     with np.errstate(all="ignore"):
         expected, actual = (
@@ -127,7 +168,8 @@ def _compare_arrays(old: Array, new: Array, tolerance: Tolerance, nudged: Sequen
         finite = np.isfinite(expected) & np.isfinite(actual)
         wrong = ~(finite | (expected == actual) | (np.isnan(expected) & np.isnan(actual)))
         if wrong.any():
-            return Comparison(problem=_point_at(wrong, wrong, old, new, "are NaN or infinite on one side only"))
+            problem = _point_at(wrong, wrong, old, new, "are NaN or infinite on one side only")
+            return Comparison(peak_of(old) or 1.0, 1.0, problem)
         expected[~finite] = actual[~finite] = 0
         error, magnitude = np.abs(actual - expected), np.abs(expected)
         worst = float(error.max())
@@ -140,7 +182,9 @@ def _compare_arrays(old: Array, new: Array, tolerance: Tolerance, nudged: Sequen
         if tolerance.atol is not None:
             allowed: Array | float = tolerance.atol
         else:
-            allowed = _allowed_error(expected, actual, scale_share, nudged)
+            allowed = _allowed_error(expected, actual, scale_share, nudged, tolerance.caps_noise)
+            if expected.size < _NEIGHBOURS:
+                allowed = np.maximum(allowed, scale_share * tolerance.small_scale)
         wrong = excess > allowed
     if not wrong.any():
         return Comparison(worst, relative_error)
@@ -148,7 +192,9 @@ def _compare_arrays(old: Array, new: Array, tolerance: Tolerance, nudged: Sequen
     return Comparison(worst, relative_error, problem)
 
 
-def _allowed_error(expected: Array, actual: Array, share: float, nudged: Sequence[Array] | None) -> Array:
+def _allowed_error(
+    expected: Array, actual: Array, share: float, nudged: Sequence[Array] | None, caps_noise: bool
+) -> Array:
     """A share of the scale around each element, so that a large part of a result hides no fault in a small part."""
     magnitude = np.abs(expected)
     # Huge values on which both agree, such as a mask's -1e9, say nothing about the rounding of the others.
@@ -166,7 +212,7 @@ def _allowed_error(expected: Array, actual: Array, share: float, nudged: Sequenc
     noise[~(np.isfinite(noise) & ordinary)] = 0
     # A zero is often a clipped value, whose noise does not show in its own neighbourhood.
     noise = np.where((expected == 0) | (actual == 0), noise.max(), _nearby_peak(noise))
-    cap = max(_NOISE_CAP, share) * peak + _CANCELLATION
+    cap = max(_NOISE_CAP, share) * peak + _CANCELLATION if caps_noise else np.inf
     return np.asarray(np.maximum(allowed, np.minimum(_NOISE_FACTOR * noise, cap)))
 
 

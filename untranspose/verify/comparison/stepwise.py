@@ -15,9 +15,9 @@ from onnx import helper
 from untranspose.ir import Model, Tensor, Value
 from untranspose.ir.tensor import Array
 from untranspose.verify.cases import Case, values_by_name
-from untranspose.verify.compare import Tolerance, compare
+from untranspose.verify.comparison.tolerance import Tolerance, compare
 from untranspose.verify.interface import Edge
-from untranspose.verify.session import Session
+from untranspose.verify.runner import Runner
 from untranspose.verify.staging import StagedModel
 
 
@@ -68,8 +68,8 @@ def agree_stepwise(
         if isinstance(array := data[value.name], np.ndarray):
             feed[_feed_readers(value, array)] = array
     pieces = pieces.showing(list(suspects))
-    with Session(StagedModel(pieces.model, like=seeded_like), original.options.custom_ops) as session:
-        results = dict(zip(suspects, session.run(feed), strict=True))
+    with Runner(StagedModel(pieces.model, like=seeded_like), original.options) as runner:
+        results = dict(zip(suspects, runner.run(feed), strict=True))
     results |= {name: edge.to_old(results[name]) for name, edge in moved.items() if name in results}
     return not any(compare(data[name], result, tolerance, nudged=[]).problem for name, result in results.items())
 

@@ -15,15 +15,16 @@ from untranspose import ir
 from untranspose.errors import BadInputError, CannotVerifyError, ResultsDifferError, UntransposeError
 from untranspose.passes import Context, Pass, PassError, Pipeline, Plugin, Step, available_passes
 from untranspose.passes.spec import write_spec
+from untranspose.runtime import Feed, RunError
 from untranspose.shapes import nominal_sizes
 from untranspose.verify.cases import Case
-from untranspose.verify.each import VerifyEach, may_have_changed
-from untranspose.verify.locate import Difference, first_difference
+from untranspose.verify.comparison.judge import MismatchError, Progress
+from untranspose.verify.fault.each import VerifyEach, may_have_changed
+from untranspose.verify.fault.locate import Difference, first_difference
+from untranspose.verify.fault.reproducer import INPUTS, MODEL, new_folder, replay_command, save_case, save_manifest
+from untranspose.verify.fault.shrink import shrink
 from untranspose.verify.options import VerifyOptions, read_test_data
-from untranspose.verify.reference import MismatchError, Progress, Reference
-from untranspose.verify.reproducer import INPUTS, MODEL, replay_command, save_case, save_manifest
-from untranspose.verify.session import Feed, RunError
-from untranspose.verify.shrink import shrink
+from untranspose.verify.reference import Reference
 
 
 @dataclass(frozen=True)
@@ -95,14 +96,15 @@ def find_fault(
     tell("cutting the model down")
     replay = _Replay(culprit, context, symptom)
     with suppress(OSError, BadInputError):  # the verdict matters more than its reproducer
-        folder = Path(tempfile.mkdtemp(prefix="untranspose-fault-", dir=parent)).absolute()
         small = shrink(before, replay.fails, [difference.value, difference.outer_value] if difference else [])
+        replays = replay.fails(small)
+        folder = new_folder(parent)
         save_case(small, folder)
         if culprit.name not in available_passes(plugins):
             plugins = [*plugins, culprit]
         command = replay_command(folder, spec, context.target, plugins, options, small.feed is not None)
         facts = {"pass": fault.pass_name, "step": fault.step, "value": fault.value, "problem": problem}
-        save_manifest(folder, **facts, replays=replay.fails(small), command=command)
+        save_manifest(folder, **facts, replays=replays, command=command)
         fault = replace(fault, folder=folder, command=command)
     headline = "a pass failed" if isinstance(error, PassError) else str(error).partition("\n")[0]
     return FaultError(f"{headline}\n{fault}", fault)

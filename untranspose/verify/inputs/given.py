@@ -12,9 +12,9 @@ from onnx import TensorProto
 from untranspose.errors import BadInputError
 from untranspose.interface.lookup import find_name
 from untranspose.ir.tensor import Array
+from untranspose.verify.inputs.recipes import is_float
 from untranspose.verify.interface import Edge, Port
 from untranspose.verify.options import VerifyOptions
-from untranspose.verify.recipes import is_float
 
 
 def apply_given(ports: Mapping[str, Port], options: VerifyOptions) -> tuple[dict[str, Port], dict[str, Any]]:
@@ -33,7 +33,7 @@ def apply_given(ports: Mapping[str, Port], options: VerifyOptions) -> tuple[dict
     sizes: dict[int | str, int] = {}
     for name, shape in shapes.items():
         dims = ports[name].dims or ()
-        if not ports[name].admits(shape):
+        if dims and not ports[name].admits(shape):  # onnxruntime takes any rank for a declared scalar
             declared = ", ".join(str(dim) or "?" for dim in dims)
             raise BadInputError(
                 f"input {name!r} is [{declared}], which the test {'data' if name in data else 'shape'} {list(shape)} "

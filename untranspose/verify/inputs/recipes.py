@@ -11,8 +11,8 @@ from numpy.random import Generator
 from onnx import TensorProto
 
 from untranspose.ir.tensor import Array, element_bits
+from untranspose.verify.inputs.uses import Uses
 from untranspose.verify.interface import Port
-from untranspose.verify.uses import Uses
 
 
 class Order(NamedTuple):
@@ -48,10 +48,12 @@ def settings_of(port: Port, uses: Uses) -> list[float]:
     return list(dict.fromkeys(fitting))[:_MOST_SETTINGS]
 
 
+def is_setting(port: Port) -> bool:
+    dims = port.dims
+    return dims is not None and len(dims) <= 1 and all(isinstance(dim, int) and dim <= _FEW for dim in dims)
+
+
 def recipes_for(port: Port, uses: Uses, words: Sequence[str]) -> list[Recipe]:
-    is_setting = (
-        port.dims is not None and len(port.dims) <= 1 and all(isinstance(dim, int) and dim <= _FEW for dim in port.dims)
-    )
     if port.dtype == TensorProto.STRING:
         return [lambda order: np.array(words, object)[order.rng.integers(0, len(words), order.shape)]]
     if port.dtype == TensorProto.BOOL:
@@ -61,7 +63,7 @@ def recipes_for(port: Port, uses: Uses, words: Sequence[str]) -> list[Recipe]:
         positive = [_uniform(0.6, 1.4), _uniform(0.05, 0.95)]
         return (
             [*positive, _normal, _uniform(0, 255)]
-            if is_setting
+            if is_setting(port)
             else [_normal, positive[1], _uniform(0, 255), positive[0]]
         )
 
@@ -78,6 +80,10 @@ def recipes_for(port: Port, uses: Uses, words: Sequence[str]) -> list[Recipe]:
 
 def constant(value: float) -> Recipe:
     return lambda order: np.full(order.shape, value)
+
+
+def amplified(recipe: Recipe, gain: int) -> Recipe:
+    return lambda order: recipe(order) * gain
 
 
 def vary(default: Array, rng: Generator) -> Array:

@@ -5,32 +5,34 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
-from untranspose.verify.inputs import Guess, InputSpace
+from untranspose.verify.inputs.space import Guess, InputSpace
 
 Change = dict[int, int]  # new values for some of the free sizes
 
-# Large enough that deep feature maps keep sides above 1, which a wrong permutation needs in order to show.
-# Every other run tries sizes that no stride divides.
+# The sizes to start from, and roomier ones that no stride divides. The first sides are in steps of the network's
+# stride, so that its deepest feature maps keep sides above 1, which a wrong permutation needs in order to show.
 _FIRST_SIZES = {
     "batch": ((2, 3, 4), (3, 2, 4)),
-    "side": ((64, 96, 32, 48), (107, 75, 37, 21)),
+    "side": ((2, 3, 5, 4), (107, 75, 37, 21)),
     "samples": ((4096, 2048), (6001, 3001)),
     "frames": ((64, 48, 32), (45, 75, 37)),
     "count": ((7, 5, 11, 9), (12, 10, 6, 8)),
 }
+_SMALL_PAIRS = ((16, 24), (32, 48))
 _LIKELY_PAIRS = ((96, 64), (64, 128), (128, 192), (192, 128))
 _OTHER_PAIRS = ((32, 48), (256, 384), (8, 12), (6, 4), (56, 84), (60, 120), (512, 768))
 _SQUARES = (224, 256, 128, 64, 32, 28, 384, 512, 640, 299, 112, 96, 48, 160, 192, 320, 416, 448, 518, 1024, 16, 8)
 _SIZES = (1, 3, 2, 4, 8, 12, 16, 32, 64, 128, 256, 512, 1024, 60, 80, 77, 100, 224, 2048, 3000)
 _SAMPLES = (512, 256, 576, 320, 1024, 1536, 8192, 16000, 16384, 32000, 48000, 65536, 160000, 262144, 480000)
 
-_MOST_ELEMENTS = 2**23
+MOST_ELEMENTS = 2**23
 _LARGEST = {"samples": 2**20, "batch": 256}
 _LARGEST_OTHER = 4096  # attention grows with the square of a size
 _FEW = 4
+_LEAST_STRIDE, _MOST_STRIDE = 4, 32
 
 
-def first_guess(space: InputSpace, run: int, previous: Guess | None) -> Guess:
+def first_guess(space: InputSpace, previous: Guess | None, is_roomy: bool, most_elements: float) -> Guess:
     """Sizes above 1 that differ from each other, from the fixed ones and from those of the run before."""
     taken = {dim for port in space.ports for dim in port.dims or ()}
     leaders = {number: group[0] for group in _twins(space) if len(group) > _FEW for number in group[1:]}
@@ -39,12 +41,13 @@ def first_guess(space: InputSpace, run: int, previous: Guess | None) -> Guess:
         if number in leaders:
             sizes.append(sizes[leaders[number]])
             continue
-        preferred = _FIRST_SIZES[free.role][run % 2]
+        step = min(max(space.stride, _LEAST_STRIDE), _MOST_STRIDE) if free.role == "side" and not is_roomy else 1
+        preferred = [step * size for size in _FIRST_SIZES[free.role][is_roomy]]
         old = previous and previous.sizes[number]
         sizes.append(next((size for size in (*preferred, *range(2, 14)) if size not in taken and size != old), 2))
         taken.add(sizes[-1])
     guess = Guess(tuple(sizes), previous.recipes if previous else (0,) * len(space.ports))
-    while space.elements(guess) > _MOST_ELEMENTS and (largest := max(guess.sizes, default=1)) > 1:
+    while space.elements(guess) > min(most_elements, MOST_ELEMENTS) and (largest := max(guess.sizes, default=1)) > 1:
         guess = guess._replace(sizes=tuple(size // 2 if size == largest else size for size in guess.sizes))
     return guess
 
@@ -60,7 +63,7 @@ def other_recipes(space: InputSpace, guess: Guess) -> Iterator[Guess]:
 
 def other_sizes(space: InputSpace, guess: Guess, hints: Sequence[int], accepted: Sequence[Guess]) -> Iterator[Guess]:
     """Sizes near those of a guess that failed, the likeliest first. `hints` are numbers that the failure points to."""
-    limit = max(_MOST_ELEMENTS, space.elements(guess))
+    limit = max(MOST_ELEMENTS, space.elements(guess))
     for change in _Changes(space, guess.sizes).likeliest_first(hints, accepted):
         changed = guess._replace(sizes=tuple(change.get(number, size) for number, size in enumerate(guess.sizes)))
         if space.elements(changed) <= limit:
@@ -81,6 +84,7 @@ class _Changes:
         batches = [number for number, role in enumerate(self.roles) if role == "batch"]
         fixed = [dim for port in self.space.ports for dim in port.dims or () if isinstance(dim, int)]
         yield from self._ties(batches)
+        yield from self._sides([pair for pair in _SMALL_PAIRS if min(pair) >= 2 * self.space.stride])
         yield from self._sides(_LIKELY_PAIRS)
         yield from self._each(_SAMPLES, only="samples")
         for guess in accepted:

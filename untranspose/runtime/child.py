@@ -1,0 +1,116 @@
+"""The program that holds one onnxruntime session. It is run by its path, and imports nothing of untranspose.
+
+Requests `(method, arguments)` and replies `(outcome, content)` are pickled over stdin and stdout.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import pickle
+import platform
+import queue
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import onnxruntime as ort
+
+_FATAL_ONLY = 4
+_M_PERTURB = -6  # of mallopt(3)
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+class LibraryError(Exception):
+    """A library of custom operators cannot be loaded."""
+
+
+class Server:
+    def __init__(self) -> None:
+        self.session: Any = None
+
+    def load(self, path: Path, settings: dict[str, Any]) -> None:
+        self.unload()
+        options = ort.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        options.intra_op_num_threads = settings["threads"]
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # an idle session takes no CPU time
+        if folder := settings["data_folder"]:
+            key = "session.model_external_initializers_file_folder_path"
+            options.add_session_config_entry(key, os.fsencode(folder))
+        if not settings["optimized"]:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+            # Packing copies every weight, and makes the order of a sum depend on whether an operand is constant.
+            options.add_session_config_entry("session.disable_prepacking", "1")
+            # Buffers are reused by the names of their dims, which fails where one name stands for two sizes.
+            options.enable_mem_reuse = options.enable_mem_pattern = options.enable_cpu_mem_arena = False
+        for library in settings["custom_ops"]:
+            try:
+                options.register_custom_ops_library(os.fspath(library))
+            except Exception as error:
+                raise LibraryError(f"cannot load {os.fspath(library)!r}: {error}") from None
+        providers = [(settings["provider"], settings["provider_options"])]
+        with contextlib.chdir(path.parent):  # onnxruntime takes no path that is not UTF-8
+            self.session = ort.InferenceSession(path.name, options, providers, enable_fallback=False)
+
+    def unload(self) -> None:
+        self.session = None
+
+    def run(self, feed: dict[str, Any], filler: int) -> list[Any]:
+        _fill_new_memory(filler)
+        try:
+            outputs = self.session.run(None, feed)
+        finally:
+            _fill_new_memory(0)
+        return [[one.as_coo_view().indices(), one.values()] if hasattr(one, "as_coo_view") else one for one in outputs]
+
+    def time(self, feed: dict[str, Any], runs: int) -> list[tuple[float, float]]:
+        times = []
+        for _ in range(runs):
+            wall, cpu = time.perf_counter(), time.process_time()
+            self.session.run(None, feed)
+            times.append((time.perf_counter() - wall, time.process_time() - cpu))
+        return times
+
+    def answer(self, replies: BinaryIO, method: str, arguments: tuple[Any, ...]) -> None:
+        try:
+            reply = "done", getattr(self, method)(*arguments)
+        except Exception as error:  # onnxruntime's errors share no narrower base
+            reply = "bad library" if isinstance(error, LibraryError) else "refused", str(error)
+        pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
+        replies.flush()
+
+
+def _fill_new_memory(byte: int) -> None:
+    """Have the allocator fill what it hands out, with the complement of `byte`; 0 turns that off."""
+    if _GLIBC is not None:
+        _GLIBC.mallopt(_M_PERTURB, byte)
+
+
+def _listen(requests: queue.SimpleQueue[Any]) -> None:
+    """The input closes when the parent ends, however it ends. This process then follows, even in the midst of a run."""
+    try:
+        while True:
+            requests.put(pickle.load(sys.stdin.buffer))
+    finally:
+        os._exit(0)
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle
+    ort.disable_telemetry_events()
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what a library prints must not pass for a reply
+    server, requests = Server(), queue.SimpleQueue[Any]()
+    threading.Thread(target=_listen, args=[requests], daemon=True).start()
+    while True:
+        server.answer(replies, *requests.get())
+
+
+if __name__ == "__main__":
+    main()

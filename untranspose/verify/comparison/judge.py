@@ -1,0 +1,192 @@
+"""The verdict on a new model's results. A difference beyond the tolerance must be explained by the original's noise."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from untranspose import ir
+from untranspose.errors import ResultsDifferError
+from untranspose.runtime import Feed, RunError
+from untranspose.verify.cases import Case
+from untranspose.verify.comparison.stepwise import agree_stepwise
+from untranspose.verify.comparison.tolerance import Comparison, Tolerance, compare, is_within_noise, peak_of
+from untranspose.verify.inputs.recipes import nudge
+from untranspose.verify.interface import Edge, feed_after
+from untranspose.verify.options import VerifyOptions
+from untranspose.verify.plan import Trial
+from untranspose.verify.result import OutputCheck
+from untranspose.verify.runner import Runner
+from untranspose.verify.staging import Source, StagedModel, as_graph
+
+Progress = Callable[[str], None]
+
+_FLOATS = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
+_NUDGES = 3
+_UNSTABLE = 5e-4  # noise, as a share of the peak, beyond which the tolerance no longer follows it
+
+
+class MismatchError(ResultsDifferError):
+    """A difference, with the inputs that show it in the new model's layout."""
+
+    def __init__(self, problem: str, feed: Feed | None = None, output: str = "", only_optimized: bool = False) -> None:
+        super().__init__(f"results differ in output {output!r}: {problem}" if output else problem)
+        self.problem = problem
+        self.feed = feed
+        self.output = output
+        self.only_optimized = only_optimized
+
+
+@dataclass
+class _Dispute:
+    """A run in which some outputs are out of tolerance."""
+
+    trial: Trial
+    actual: dict[int, Any]  # those outputs, by position
+    nudged: list[list[Any]] = field(default_factory=list)  # the original's results after a step of rounding
+
+    def noise(self, position: int) -> list[Any]:
+        return [outputs[position] for outputs in self.nudged]
+
+
+class Judge:
+    """Takes one new model's results run by run, and then gives its verdict."""
+
+    def __init__(
+        self, source: Source, original: StagedModel, first: Trial, options: VerifyOptions, edges: Sequence[Edge]
+    ) -> None:
+        self.warnings: list[str] = []
+        self.is_complete = True
+        self._source = source
+        self._original = original
+        self._first = first
+        self._peaks = list(map(peak_of, first.outputs))
+        self._options = options
+        self._edges = edges
+        self._names = [port.name for port in original.interface.outputs]
+        self._worst = [Comparison()] * len(self._names)
+        self._disputes: list[_Dispute] = []
+
+    def add(self, trial: Trial, outputs: Sequence[Any]) -> None:
+        moved = {edge.name: edge for edge in self._edges if edge.side == "output"}
+        disputed = {}
+        for position, (name, actual) in enumerate(zip(self._names, outputs, strict=True)):
+            if name in moved:
+                with suppress(ValueError):  # a wrong shape, which the comparison reports
+                    actual = moved[name].to_old(actual)
+            if trial.is_loud:
+                actual = self._excuse_overflow(name, trial.outputs[position], actual)
+            if self._compare(trial, position, actual).problem:
+                disputed[position] = actual
+        if disputed:
+            self._disputes.append(_Dispute(trial, disputed))
+
+    def verdict(self, candidate: Source, progress: Progress) -> tuple[OutputCheck, ...]:
+        """The worst error of each output. Raises MismatchError."""
+        if self._disputes and self._options.atol is None:
+            progress("measuring the original's rounding noise")
+            self._measure_noise()
+        pieces_agree = False
+        for dispute in self._disputes:
+            for position, actual in dispute.actual.items():
+                trial, name, noise = dispute.trial, self._names[position], dispute.noise(position)
+                if not (comparison := self._compare(trial, position, actual, noise)).problem:
+                    continue
+                is_noise = self._is_unstable(trial, position, noise) and is_within_noise(
+                    trial.outputs[position], actual, noise
+                )
+                if is_noise and not trial.is_loud and not pieces_agree:
+                    progress("comparing piece by piece")
+                    is_noise = pieces_agree = self._agrees_stepwise(trial, candidate)
+                if not is_noise:
+                    where = f" (with {trial.purpose})" if trial.purpose else ""
+                    raise MismatchError(comparison.problem + where, feed_after(self._edges, trial.feed), name)
+                self._count(position, comparison)
+                if not trial.is_loud:
+                    self.warnings.append(
+                        f"output {name!r} differs, but about as much as the original's does after one rounding step "
+                        "in its inputs; the models were also compared piece by piece, and every piece agrees"
+                    )
+        pairs = zip(self._names, self._worst, strict=True)
+        return tuple(OutputCheck(name, worst.error, worst.relative_error) for name, worst in pairs)
+
+    def _tolerance(self, trial: Trial, position: int) -> Tolerance:
+        # Large values make softmax and rounding touchy, so there the noise is not capped.
+        scale = self._peaks[position] if trial.purpose else 0
+        return Tolerance(self._options.rtol, self._options.atol, self._original.float_types, scale, not trial.is_loud)
+
+    def _compare(self, trial: Trial, position: int, actual: Any, noise: Sequence[Any] | None = None) -> Comparison:
+        comparison = compare(trial.outputs[position], actual, self._tolerance(trial, position), noise)
+        if not comparison.problem:
+            self._count(position, comparison)
+        return comparison
+
+    def _count(self, position: int, comparison: Comparison) -> None:
+        """Keep the error that is the largest share of its peak: runs differ in scale."""
+        self._worst[position] = max(self._worst[position], comparison, key=lambda one: one.relative_error)
+
+    def _excuse_overflow(self, name: str, expected: Any, actual: Any) -> Any:
+        """On large values, the new model may give a number where the original overflows, as a fused Softmax does."""
+        if not all(isinstance(data, np.ndarray) and data.dtype.kind == "f" for data in (expected, actual)):
+            return actual
+        if expected.shape != actual.shape or not (mended := np.isfinite(actual) & ~np.isfinite(expected)).any():
+            return actual
+        self.is_complete = False
+        self.warnings.append(f"on large values, output {name!r} overflows in the original but not in the new model")
+        # A NaN comes of an infinite sum, which has spoilt the numbers around it too.
+        return expected if np.isnan(expected[mended]).any() else np.where(mended, expected, actual)
+
+    def _open_disputes(self) -> Iterable[_Dispute]:
+        for dispute in self._disputes:
+            outputs = dispute.actual.items()
+            if not dispute.nudged or any(
+                self._compare(dispute.trial, position, actual, dispute.noise(position)).problem
+                for position, actual in outputs
+            ):
+                yield dispute
+
+    def _measure_noise(self) -> None:
+        """Move the inputs, and then the weights, by one rounding step. That redraws every rounding after them."""
+        rng = np.random.default_rng(0)
+        with Runner(self._original, self._options) as runner:
+            for _ in range(_NUDGES):
+                for dispute in self._open_disputes():
+                    feed = dispute.trial.feed
+                    nudged = {name: nudge(data, rng) for name, data in feed.items()}
+                    if any(nudged[name] is not data and (nudged[name] != data).any() for name, data in feed.items()):
+                        with suppress(RunError):
+                            dispute.nudged.append(runner.run(nudged))
+        disputes = list(self._open_disputes())
+        if disputes and (shaken := _with_nudged_weights(self._source)) is not None:
+            with suppress(RunError), Runner(StagedModel(shaken, like=self._original), self._options) as runner:
+                for dispute in disputes:
+                    with suppress(RunError):
+                        dispute.nudged.append(runner.run(dispute.trial.feed))
+
+    def _is_unstable(self, trial: Trial, position: int, noise: Sequence[Any]) -> bool:
+        """Whether the original would fail a comparison with itself, or nearly so."""
+        comparisons = (compare(trial.outputs[position], one, self._tolerance(trial, position), noise) for one in noise)
+        return any(one.problem or one.relative_error > _UNSTABLE for one in comparisons)
+
+    def _agrees_stepwise(self, trial: Trial, candidate: Source) -> bool:
+        old = Case(as_graph(self._source), trial.feed, self._options)
+        new = Case(as_graph(candidate), feed_after(self._edges, trial.feed), self._options)
+        try:
+            return agree_stepwise(old, new, self._original, self._tolerance(self._first, 0), self._edges)
+        except RunError:
+            return False
+
+
+def _with_nudged_weights(source: Source) -> ir.Model | None:
+    """A copy whose float matrices are moved by one rounding step, or None if it has none."""
+    model = ir.clone(source) if isinstance(source, ir.Model) else ir.load(source)
+    weights = model.graph.initializers
+    matrices = [value for value, tensor in weights.items() if len(tensor.shape) > 1 and tensor.dtype in _FLOATS]
+    for value in matrices:
+        weights[value] = weights[value].derive(weights[value].shape, lambda data: nudge(data, np.random.default_rng(0)))
+    return model if matrices else None

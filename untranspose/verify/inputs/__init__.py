@@ -1,0 +1,1 @@
+"""Test inputs: what a model takes, values to fill it with, a search for sizes that it accepts, and their edges."""

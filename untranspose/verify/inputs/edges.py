@@ -1,0 +1,81 @@
+"""Shapes next to some that a model accepts: a size at 0, at 1 or long, and dims of one name apart."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from untranspose.verify.inputs.space import Shapes
+from untranspose.verify.interface import Port
+
+_FEW = 4  # of more inputs than this that are declared alike, such as a decoder's caches, the first stand for all
+_MOST_VARIANTS = 8
+
+
+class Dim(NamedTuple):
+    input: str
+    axis: int
+
+    def __str__(self) -> str:
+        return f"{self.input}[{self.axis}]"
+
+
+class Edges:
+    """The free dims of some shapes. Those that share a name, or a place in many alike inputs, are one *group*."""
+
+    def __init__(self, ports: Mapping[str, Port], shapes: Shapes, fixed: Collection[Dim] = ()) -> None:
+        self.shapes = shapes
+        self.names: dict[Dim, str] = {}
+        self._places: dict[Dim, Hashable] = {}
+        for name, shape in shapes.items():
+            port = ports[name]
+            declared = port.dims if port.dims is not None and len(port.dims) == len(shape) else ("",) * len(shape)
+            pattern = tuple(size if isinstance(size, int) else None for size in declared)
+            for axis, size in enumerate(declared):
+                if isinstance(size, str) and (dim := Dim(name, axis)) not in fixed:
+                    self.names[dim], self._places[dim] = size or str(dim), (port.dtype, pattern, axis)
+        self.sizes = {dim: shapes[dim.input][dim.axis] for dim in self.names}
+        self.groups: dict[str, list[Dim]] = {}
+        for alike in self._by_place(list(self.names)):
+            is_crowd = len({self.names[dim] for dim in alike}) > _FEW
+            for dim in alike:
+                self.groups.setdefault(self.names[alike[0] if is_crowd else dim], []).append(dim)
+        self.group_of = {dim: name for name, dims in self.groups.items() for dim in dims}
+
+    def parts(self, group: Sequence[Dim]) -> list[tuple[Dim, ...]]:
+        """The dims of a group that may have a size of their own: those of alike inputs together, and single ones."""
+        places = self._by_place(group)
+        singles = ((dim,) for alike in places for dim in alike[:_FEW])
+        return [part for part in dict.fromkeys([*map(tuple, places), *singles]) if len(part) < len(group)]
+
+    def resized(self, dims: Sequence[Dim], size: int, held: Collection[Dim] = ()) -> Iterator[Shapes]:
+        """Shapes with `dims` at `size`: first with no other change, then with the sizes that may depend on it.
+
+        Those are the equal ones, sums (a mask over past and new tokens), and multiples. `held` dims do not follow.
+        """
+        old, change, held = self.sizes[dims[0]], dict.fromkeys(dims, size), set(held)
+        others = {dim: was for dim, was in self.sizes.items() if dim not in change and dim not in held}
+        equal = {dim: size for dim, was in others.items() if was == old}
+        terms = set(self.sizes.values())
+        larger = sorted({was for was in others.values() if was > old}, key=lambda was: was - old not in terms)
+        shifted = [{dim: was - old + size for dim, was in others.items() if was == each} for each in larger[:_FEW]]
+        scaled = {
+            dim: was * size // old for dim, was in others.items() if old and was and max(was, old) % min(was, old) == 0
+        }
+        variants = [{}, equal, *(equal | shift for shift in shifted), scaled, *shifted]
+        distinct = dict.fromkeys(tuple(variant.items()) for variant in variants)
+        for variant in itertools.islice(distinct, _MOST_VARIANTS):
+            yield self.changed(change | dict(variant))
+
+    def changed(self, sizes: Mapping[Dim, int]) -> Shapes:
+        return {
+            name: tuple(sizes.get(Dim(name, axis), size) for axis, size in enumerate(shape))
+            for name, shape in self.shapes.items()
+        }
+
+    def _by_place(self, dims: Sequence[Dim]) -> list[list[Dim]]:
+        places: dict[Hashable, list[Dim]] = {}
+        for dim in dims:
+            places.setdefault(self._places[dim], []).append(dim)
+        return list(places.values())

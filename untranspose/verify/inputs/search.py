@@ -1,0 +1,221 @@
+"""Finding inputs that a model accepts.
+
+From a first guess the search changes sizes or recipes, and goes on from a change with which the model gets further
+before it fails.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from untranspose.errors import CannotVerifyError
+from untranspose.runtime import CrashError, Feed, HangError, RunError
+from untranspose.verify.comparison.tolerance import ignores_inputs, weakness
+from untranspose.verify.inputs.edges import Dim, Edges
+from untranspose.verify.inputs.guesses import first_guess, other_recipes, other_sizes
+from untranspose.verify.inputs.space import Guess, InputSpace, Settings, Shapes
+from untranspose.verify.runner import Runner
+
+_FIRST_SECONDS = 60
+_TRIES_FOR_BETTER_VALUES = 6
+_SHAPES_SHOWN = 6
+_MOST_CRASHES = 4
+_BLAMES_VALUES = re.compile(r"ind(ex|ices)|out of (data )?(bounds|range)|zero")
+
+
+class Effort(NamedTuple):
+    """When a search gives up."""
+
+    tries: int
+    runs: float  # a try that fails half way through the graph counts as half a run
+    deadline: float = math.inf
+    elements: float = math.inf  # larger inputs are not tried
+
+
+GLANCE, BRIEF, FAIR, THOROUGH = Effort(3, 3), Effort(24, 8), Effort(150, 60), Effort(1000, 1000)
+
+
+@dataclass
+class Found:
+    """Inputs that the model accepts, how they were made, and its results."""
+
+    space: InputSpace
+    guess: Guess
+    settings: Settings
+    run: int  # which seeds the values
+    feed: Feed
+    outputs: list[Any]
+    seconds: float
+    branches: set[int]
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        return self.space.shapes(self.guess)
+
+    @cached_property
+    def edges(self) -> Edges:
+        """Of the dims that the user's test shapes and data leave free."""
+        ports = self.space.ports
+        free = {Dim(port.name, axis) for port, axes in zip(ports, self.space.free_of, strict=True) for axis in axes}
+        return Edges(self.space.interface, self.shapes, self.edges_of_all.names.keys() - free)
+
+    @cached_property
+    def edges_of_all(self) -> Edges:
+        return Edges(self.space.interface, self.shapes)
+
+    def estimate(self, shapes: Shapes) -> float:
+        """The seconds that a run at `shapes` will take, going by the input that grows most."""
+        pairs = [(shapes[name], old) for name, old in self.shapes.items() if shapes[name] != old]
+        return self.seconds * max((math.prod(new) / max(math.prod(old), 1) for new, old in pairs), default=1)
+
+
+class _Failure(NamedTuple):
+    guess: Guess
+    error: RunError
+    reached: int  # the position of the node that failed
+
+    @property
+    def kind(self) -> tuple[int, str]:
+        """Where it failed and in what words. A node that has a new complaint got past its old one."""
+        return self.reached, re.sub(r"(?<!xis )\d+|,", "", self.error.cause)
+
+
+def find_first(space: InputSpace, runner: Runner) -> Found:
+    """The first inputs that the model accepts. Raises CannotVerifyError."""
+    readings, deadline = space.readings(), time.monotonic() + _FIRST_SECONDS
+    attempts = [(readings[0], THOROUGH)]
+    if len(readings) > 1:
+        is_ranked = all(port.dims is not None for port in space.declared)
+        efforts = [FAIR] if is_ranked else [GLANCE, FAIR]
+        attempts[:0] = [(reading, effort) for effort in efforts for reading in readings]
+    dead_ends: list[tuple[_Failure, InputSpace]] = []
+    runs = enumerate(space.settings())
+    for (reading, effort), (run, settings) in itertools.product(attempts, runs):
+        search = Search(reading, runner, settings, run)
+        if found := search.find((min(effort, FAIR) if run else effort)._replace(deadline=deadline)):
+            return found
+        dead_ends += [(failure, reading) for failure in search.failures.values()]
+        if search.is_stuck or time.monotonic() > deadline:
+            break
+    failure, reading = max(dead_ends, key=lambda end: (isinstance(end[0].error, HangError), end[0].reached))
+    tried = [f"{name!r} {list(shape)}" for name, shape in reading.shapes(failure.guess).items()]
+    shown = ", ".join(tried[:_SHAPES_SHOWN] + ["..."] * (len(tried) > _SHAPES_SHOWN))
+    inputs = f"any inputs tried, such as {shown}" if tried else "its inputs"
+    wait = "Wait longer with a larger --verify-budget. " * isinstance(failure.error, HangError)
+    raise CannotVerifyError(
+        f"nothing was proved: the original does not run on {inputs}\n"
+        f"onnxruntime: {failure.error}\n"
+        f"{wait}Give sizes with --test-input-shape NAME:1,3,224,224 or real inputs with --test-data FILE.npz, "
+        "or do without the proof with --no-verify."
+    )
+
+
+class Search:
+    """The search for one set of inputs, with other sizes than the `earlier` ones where the model allows."""
+
+    def __init__(
+        self, space: InputSpace, runner: Runner, settings: Settings, run: int, earlier: Sequence[Found] = ()
+    ) -> None:
+        self.space = space
+        self.runner = runner
+        self.failures: dict[tuple[int, str], _Failure] = {}
+        self.is_stuck = False  # after a hang or several crashes, which cost too much to go on
+        self._settings = settings
+        self._run = run
+        self._earlier = earlier
+        self._accepted = [found.guess for found in earlier]
+        self._runs_spent = 0.0
+        self._crashes = 0
+        self._deadline = math.inf
+
+    def find(self, effort: Effort, is_roomy: bool = False) -> Found | None:
+        self._deadline = effort.deadline
+        found = self._explore(effort, is_roomy)
+        for guess in self._accepted:
+            if found is None and not self.is_stuck and isinstance(outcome := self._try(guess), Found):
+                found = outcome
+        return found and self._improve_values(found)
+
+    def _try(self, guess: Guess) -> Found | _Failure:
+        feed, runner = self.space.feed(guess, self._settings, self._run), self.runner
+        try:
+            outputs = runner.run(feed, repeatable=False)
+        except RunError as error:
+            reached = max((runner.model.positions.get(name, 0) for name in error.nodes), default=0)
+            self._runs_spent += reached / max(len(runner.model.first_outputs), 1)
+            self._crashes += isinstance(error, CrashError)
+            self.is_stuck = isinstance(error, HangError) or self._crashes >= _MOST_CRASHES
+            return _Failure(guess, error, reached)
+        return Found(self.space, guess, self._settings, self._run, feed, outputs, runner.seconds, runner.branches)
+
+    def _explore(self, effort: Effort, is_roomy: bool) -> Found | None:
+        """Depth first along the changes that get further, then from those that did no harm."""
+        used = {guess.sizes for guess in self._accepted if guess.sizes}
+        tried: set[Guess] = set()
+        failures = self.failures
+        level: deque[_Failure] = deque()
+        start = first_guess(self.space, self._accepted[-1] if self._accepted else None, is_roomy, effort.elements)
+        stack: list[tuple[int, Iterator[Guess]]] = [(0, iter([start]))]
+        while (stack or level) and len(tried) < effort.tries and self._runs_spent < effort.runs:
+            if self.is_stuck or (tried and time.monotonic() > effort.deadline):
+                break
+            if not stack:
+                stack.append((level[0].reached, self._changes(level.popleft())))
+            reached, guesses = stack[-1]
+            if (guess := next(guesses, None)) is None:
+                stack.pop()
+            elif not tried or not (
+                guess in tried or guess.sizes in used or self.space.elements(guess) > effort.elements
+            ):
+                tried.add(guess)
+                outcome = self._try(guess)
+                if isinstance(outcome, Found):
+                    return outcome
+                if (outcome.reached >= reached or self.is_stuck) and failures.setdefault(
+                    outcome.kind, outcome
+                ) is outcome:
+                    stack.append((outcome.reached, self._changes(outcome)))
+                elif outcome.reached >= reached and outcome.error.cause != failures[outcome.kind].error.cause:
+                    level.append(outcome)
+        return None
+
+    def _changes(self, failure: _Failure) -> Iterator[Guess]:
+        values = other_recipes(self.space, failure.guess)
+        sizes = other_sizes(self.space, failure.guess, self._hints(failure), self._accepted)
+        return itertools.chain(*((values, sizes) if _BLAMES_VALUES.search(failure.error.cause) else (sizes, values)))
+
+    def _hints(self, failure: _Failure) -> list[int]:
+        """The sizes that the failure mentions, and those of the failing node's weights."""
+        hints = list(map(int, re.findall(r"(?<![\w.-])\d{1,7}\b", failure.error.cause)))
+        if failure.error.nodes:
+            hints += self.space.operand_sizes.get(self.runner.model.first_outputs[failure.reached], [])
+        return [size for size in dict.fromkeys(hints) if size > 1]
+
+    def _improve_values(self, found: Found) -> Found:
+        """Prefer values on which the outputs are finite and vary."""
+        best = self._weakness(found)
+        for other in itertools.islice(dict.fromkeys(other_recipes(self.space, found.guess)), _TRIES_FOR_BETTER_VALUES):
+            if not best or self.is_stuck or (self._earlier and time.monotonic() > self._deadline):
+                break
+            if isinstance(outcome := self._try(other), Found) and (score := self._weakness(outcome)) < best:
+                found, best = outcome, score
+        return found
+
+    def _weakness(self, found: Found) -> int:
+        """A point for each output that proves nothing, for each that holds a NaN, and for each that is as before."""
+        points = 0
+        for position, data in enumerate(found.outputs):
+            points += bool(weakness([data]))
+            points += isinstance(data, np.ndarray) and data.dtype.kind == "f" and bool(np.isnan(data).any())
+            points += any(ignores_inputs([first.outputs[position], data]) for first in self._earlier[:1])
+        return points

@@ -1,0 +1,52 @@
+"""Running a staged model as if it were the model that it was made from."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import numpy as np
+
+from untranspose.runtime import Feed, Session, Settings
+from untranspose.verify.options import VerifyOptions
+from untranspose.verify.staging import FOREIGN_TYPES, StagedModel
+
+_LOAD_PATIENCE = 10  # times that for a run: onnxruntime's optimizer takes minutes on the largest graphs
+
+
+class Runner:
+    """One model in memory, until the `with` block ends."""
+
+    def __init__(self, model: StagedModel, options: VerifyOptions, optimized: bool = False) -> None:
+        self.model = model
+        self.seconds = 0.0  # that the last run took
+        self.branches: set[int] = set()  # that it took, as positions in `model.branches`
+        self._patience = options.patience
+        self._has_run = False
+        settings = Settings(
+            optimized,
+            custom_ops=options.custom_ops,
+            data_folder=model.data_folder,
+            load_limit=_LOAD_PATIENCE * options.patience,
+        )
+        self._session = Session(model.path, settings)
+
+    def __enter__(self) -> Runner:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._session.__exit__()
+
+    def run(self, feed: Feed, repeatable: bool = True, limit: float | None = None, filler: int = 0) -> list[Any]:
+        """The outputs. Random operators go on from their last run, so a repeatable run loads such a model anew."""
+        if repeatable and self._has_run and self.model.is_random:
+            self._session.load()
+        self._has_run, started = True, time.monotonic()
+        outputs = self._session.run(self.model.adapt(feed), limit or self._patience, filler)
+        self.seconds = time.monotonic() - started
+        if self.model.branches:
+            self.branches = set(map(int, outputs.pop()))
+        return [
+            np.asarray(data).astype(port.numpy_dtype) if port.dtype in FOREIGN_TYPES and not port.containers else data
+            for port, data in zip(self.model.interface.outputs, outputs, strict=True)
+        ]
