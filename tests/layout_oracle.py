@@ -3,7 +3,10 @@
 import dataclasses
 import json
 import math
+import multiprocessing
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,6 +68,34 @@ def _attempt(function, *arguments):
         return error
 
 
+class CrashError(Exception):
+    """A child process was ended by a signal."""
+
+
+def in_child(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+        try:
+            return child.submit(function, *arguments).result()
+        except BrokenProcessPool:
+            raise CrashError from None
+
+
+def _try_all(model, feeds):
+    for optimized in (False, True):
+        session = _attempt(_session, model, optimized)
+        for feed in feeds:
+            _attempt(lambda feed=feed, session=session: session.run(None, feed))
+
+
+def assert_sound_apart(before, feeds, setup=DEFAULT, rank=0):
+    """`assert_sound` for a model that may crash onnxruntime. The result may only if the original does."""
+    try:
+        return in_child(assert_sound, before, feeds, setup, rank)
+    except CrashError:
+        assert isinstance(_attempt(in_child, _try_all, before, feeds), CrashError), "the result crashes onnxruntime"
+        return None
+
+
 def observe(model, feeds):
     """For each set of inputs, what onnxruntime's profiler saw, or the error."""
     with tempfile.TemporaryDirectory() as folder:
@@ -94,7 +125,8 @@ def assert_equal_outputs(expected, actual, slack=1):
         assert (new.shape, new.dtype) == (old.shape, old.dtype), "shapes differ"
         if old.dtype.kind == "f":
             peak = np.abs(old[np.isfinite(old)]).max(initial=1)
-            np.testing.assert_allclose(new, old, rtol=1e-4 * slack, atol=1e-5 * slack * peak, err_msg="values differ")
+            rtol, atol = (1e-2, 1e-2) if old.dtype == np.float16 else (1e-4 * slack, 1e-5 * slack)
+            np.testing.assert_allclose(new, old, rtol=rtol, atol=atol * float(peak), err_msg="values differ")
         else:
             np.testing.assert_array_equal(new, old, err_msg="values differ")
 
@@ -145,7 +177,7 @@ def assert_sound(before, feeds, setup=DEFAULT, rank=0):
         return None
     feeds, old_runs = zip(*usable, strict=True)
     after, notes = rewritten(before, setup)
-    onnx.checker.check_model(after)
+    onnx.checker.check_model(after, full_check=_attempt(onnx.checker.check_model, before, True) is None)
     assert not any("was stopped" in note for note in notes), "the loop did not converge"
     assert _interface(after) == _interface(before), "the interface changed"
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from layout_oracle import Setup, assert_sound, rewritten
+from layout_oracle import Setup, assert_sound, assert_sound_apart, rewritten
+from quirky_graphs import quirky_case
 from random_graphs import random_case, sandwich
 from support import ops
 
@@ -30,6 +31,15 @@ SETUPS = [
 def test_random_graph(seed):
     case = random_case(seed)
     if assert_sound(case.model, case.feeds, SETUPS[seed % len(SETUPS)], case.rank) is None:
+        pytest.skip("onnxruntime does not run the original")
+
+
+@pytest.mark.parametrize("seed", range(COUNT // 3))
+def test_random_graph_around_the_runtimes_quirks(seed):
+    case, setup = quirky_case(seed), SETUPS[seed % len(SETUPS)]
+    if setup.passes not in (None, "normalize-permutations"):
+        setup = setup._replace(passes=f"avoid-quirks,{setup.passes}")
+    if assert_sound_apart(case.model, case.feeds, setup, case.rank) is None:
         pytest.skip("onnxruntime does not run the original")
 
 

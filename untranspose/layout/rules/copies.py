@@ -49,7 +49,7 @@ def slice_(op: Op) -> Sequence[Form]:
     if op.is_computed(3):
         return along_computed_axes(op, 3)
     axes, named = labels(len(op.dims())), op.ints("axes", 3)
-    if not named:  # quirk slice-empty-axes
+    if not named:
         named = list(range(len(op.node.attributes["starts"]) if "starts" in op.attributes else op.length(1, len(axes))))
     sliced = pick(axes, named)
 

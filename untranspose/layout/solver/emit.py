@@ -6,23 +6,18 @@ import numpy as np
 
 from untranspose.ir import Graph, Node, Value, remove_unused
 from untranspose.ir.edit import replace_output
-from untranspose.layout import tidy
 from untranspose.layout.forms.editor import Rewrite
 from untranspose.layout.forms.frames import Layout
 from untranspose.layout.memory import orders
 from untranspose.layout.memory.views import MEASURES
-from untranspose.layout.solver.costs import Pricing
 from untranspose.layout.solver.plan import Plan
 from untranspose.layout.solver.sites import Net, Site
 from untranspose.layout.ties import Port
-from untranspose.shapes import infer_shapes
 
 
 def emit(plan: Plan) -> None:
     if plan.edits:
         _Emitter(plan).run()
-        infer_shapes(plan.model)
-        tidy.shield(plan.model, Pricing(plan.model, plan.pricing.target, plan.pricing.codes.sizes))
 
 
 def _turned(value: Value) -> str:

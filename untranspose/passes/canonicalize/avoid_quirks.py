@@ -20,12 +20,15 @@ from untranspose.shapes.neural import explicit_pads
 
 @dataclass
 class AvoidQuirks(Pass):
-    """Give Pads, pools and Slices a spelling that onnxruntime loads, optimizes and runs alike."""
+    """Give Pads, pools, Slices and reductions a spelling that onnxruntime loads, optimizes and runs alike."""
 
     name = "avoid-quirks"
 
     def run(self, model: Model, context: Context) -> None:
         nodes = list(model.graph.walk())
+        for node in nodes:
+            if "::" not in node.op and not quirks.keeps_dims(node) and node.attributes["keepdims"]:
+                node.set_attributes(keepdims=0)
         pads = [node for node in nodes if node.op == "Pad" and node.input(3)]
         moved = (node.output for node in nodes if pads and node.op == "Transpose")
         exposed = {pad for value in moved for pad in quirks.misleads_pad(value)}

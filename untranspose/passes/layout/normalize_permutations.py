@@ -5,13 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from untranspose.ir import Model
+from untranspose.layout import tidy
 from untranspose.layout.memory.orders import Order
 from untranspose.layout.rules import OLDEST_OPSET
+from untranspose.layout.solver.costs import Pricing
 from untranspose.layout.solver.emit import emit
 from untranspose.layout.solver.plan import Plan
 from untranspose.layout.solver.sites import End
 from untranspose.layout.traffic import MOVERS
 from untranspose.passes.base import Context, Pass
+from untranspose.passes.canonicalize.avoid_quirks import AvoidQuirks
 from untranspose.shapes import infer_shapes
 
 
@@ -25,8 +28,18 @@ class NormalizePermutations(Pass):
     def run(self, model: Model, context: Context) -> None:
         may_gain = context.target.searches_all_operators or any(node.op in MOVERS for node in model.graph.walk())
         if model.opset >= OLDEST_OPSET and may_gain:
-            plan = Plan(model, context.target, context.sizes)
+            revision, plan = model.revision, Plan(model, context.target, context.sizes)
             emit(Plan(model, context.target, context.sizes) if _part_dequantizers(plan) else plan)
+            if model.revision != revision:
+                _keep_clear_of_quirks(model, context)
+
+
+def _keep_clear_of_quirks(model: Model, context: Context) -> None:
+    """The solver does not know where onnxruntime cannot bear a Transpose, and this pass may be the only one to run."""
+    infer_shapes(model)
+    AvoidQuirks().run(model, context)
+    infer_shapes(model)
+    tidy.shield(model, Pricing(model, context.target, context.sizes))
 
 
 def _part_dequantizers(plan: Plan) -> bool:
