@@ -1,6 +1,7 @@
 """What must hold of any rewrite of a model, judged from outside with onnx and onnxruntime."""
 
 import dataclasses
+import faulthandler
 import json
 import math
 import multiprocessing
@@ -73,7 +74,7 @@ class CrashError(Exception):
 
 
 def in_child(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), faulthandler.disable) as child:
         try:
             return child.submit(function, *arguments).result()
         except BrokenProcessPool:
