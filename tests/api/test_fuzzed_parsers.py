@@ -84,7 +84,7 @@ def memory_size(text):
     size = make_limits(1, text, 1).memory
     unit = text.strip().lstrip("0123456789.").strip()
     assert unit.isalpha()
-    number = float(text.strip().removesuffix(unit))
+    number = float(text.strip().removesuffix(unit).strip())
     assert math.isclose(size, number * make_limits(1, f"8{unit}", 1).memory / 8, abs_tol=1)
 
 
