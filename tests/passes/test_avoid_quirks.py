@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from layout_oracle import Setup, assert_sound_apart
+from layout_oracle import Setup, assert_sound_apart, rewritten
 from support import ops, parse, random_feed, run
 
 SETUPS = [Setup(), Setup(target="npu"), Setup(target="ort-cpu"), Setup("normalize-permutations")]
@@ -17,7 +17,7 @@ def sound(model, setup=SETUPS[0], **feed):
     return after
 
 
-@every_setup
+@pytest.mark.parametrize("setup", [*SETUPS, Setup(max_rank=3)], ids=str)
 @pytest.mark.parametrize(("dims", "perm"), [("n,t,4", [1, 0, 2]), ("2,3,5,4", [1, 2, 0, 3])])
 def test_a_transpose_does_not_end_at_a_float16_matmul(dims, perm, setup):
     unknown, ones = ",".join("?" * len(perm)), ",".join(["15360"] * 32)
@@ -99,6 +99,11 @@ def test_folding_a_shape_shows_inference_nothing_that_it_gets_wrong(node, dims):
         y = Add(p, w)
     }}""")
     assert ops(sound(model)) == [node.partition("(")[0].partition("<")[0], "Add"]
+
+
+def test_a_slice_that_leaves_the_standard_for_onnxruntime_is_noted():
+    model = parse(f"g (float[4] x) => (float[?] y) <{CONSTANTS}> {{ y = Slice(x, back, top, back, back) }}")
+    assert "Slice `y` now runs backwards" in "".join(rewritten(model)[1])
 
 
 @every_setup

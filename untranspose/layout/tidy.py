@@ -97,14 +97,15 @@ def shortest(run: Run, pricing: Pricing) -> Options:
 def improve(run: Run, options: Options, pricing: Pricing, *, rank_first: bool = False) -> None:
     """Replace `run` with the best of `options` if that is better.
 
-    Best is within the target's rank, then with the fewest Transposes, then with the fewest nodes and the lowest rank.
+    Best is one that onnxruntime can bear, then within the target's rank, then with the fewest Transposes, then with the
+    fewest nodes and the lowest rank.
     """
 
     def score(perms: Sequence[Dims | None], nodes: int) -> tuple[int, ...]:
         ranks = [len(perm) for perm in perms if perm is not None]
         rank, is_fatal = max(ranks, default=0), _trips_runtime(run, perms, pricing)
         is_too_high = rank > (pricing.target.max_rank or rank)
-        return (is_too_high, is_fatal, len(ranks), *((rank, nodes) if rank_first else (nodes, rank)))
+        return (is_fatal, is_too_high, len(ranks), *((rank, nodes) if rank_first else (nodes, rank)))
 
     def score_of(links: Sequence[Link]) -> tuple[int, ...]:
         return score([link.perm for link in links], pricing.chains.nodes(run.source, links))
@@ -143,7 +144,8 @@ def _trips_runtime(run: Run, perms: Sequence[Dims | None], pricing: Pricing) -> 
 
 
 def _harmless_rank(run: Run, pricing: Pricing) -> int:
-    return min(len(run.result) + 1, SAFE_RANK, pricing.transpose_rank)
+    """Under a limit of 3 there is none, and a model that runs matters more than the limit."""
+    return min(len(run.result) + 1, SAFE_RANK, max(pricing.transpose_rank, 4))
 
 
 def _perms(run: Run) -> list[Dims | None]:

@@ -36,10 +36,10 @@ class AvoidQuirks(Pass):
             _respell_pad(pad, is_exposed=pad in exposed)
         if any(map(is_disputed, nodes)):
             trial = clone(model)
-            _settle_disputes(trial)
+            _settle_disputes(trial, Context())
             # An output that is declared with the size that inference gave must not be contradicted.
             if all(map(_is_as_declared, trial.graph.outputs)):
-                _settle_disputes(model)
+                _settle_disputes(model, context)
 
 
 def _respell_pad(node: Node, *, is_exposed: bool) -> None:
@@ -69,7 +69,7 @@ def _set_pads(node: Node, pads: Value) -> None:
         remove_unused(value.producer)
 
 
-def _settle_disputes(model: Model) -> None:
+def _settle_disputes(model: Model, context: Context) -> None:
     for node in filter(is_disputed, model.graph.walk()):
         if node.op in quirks.POOLS and (pads := explicit_pads(node)) is not None:
             node.set_attributes(pads=pads, auto_pad=None, ceil_mode=None)
@@ -77,6 +77,7 @@ def _settle_disputes(model: Model) -> None:
             ends = given.numpy().copy()
             ends[quirks.backwards_to_max(node)] = np.iinfo(ends.dtype).min
             node.set_input(2, node.graph.constant(ends, "ends"))
+            context.note(f"Slice `{node.label}` now runs backwards to the start on every runtime, as in onnxruntime.")
     infer_shapes(model)
 
 
