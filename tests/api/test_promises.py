@@ -22,6 +22,7 @@ FLAGS = {
 FIGURES = ["transposes", "bytes_moved", "nodes", "file_size"]
 REPORT = ["format_version", "source", "target", "sizes", "before", "after", "verification", "edges", "notes", "steps"]
 VERIFICATION = ["max_error", "relative_error", "outputs", "input_shapes", "warnings", "untried"]
+REPORT += ["assumptions"]
 
 
 def flags_of(command):

@@ -195,7 +195,7 @@ def test_an_input_that_is_an_output_too_is_pinned_on_both_sides():
         ({"X": (1, 3, 4, 5)}, {}, "did you mean 'x'"),
         ({"x": (-1, 3, 4, 5)}, {}, "-1 is no size"),
         ({}, {"bacth": 1}, "did you mean 'batch'"),
-        ({}, {"K": 4}, r"MatMul 'z' cannot take \[batch,4\] and \[3,2\]"),
+        ({}, {"K": 4}, r"MatMul 'z' cannot take \[batch@v\[0\],4\] and \[3,2\]"),
     ],
 )
 def test_sizes_that_contradict_the_model_are_refused(input_shapes, dims, message):

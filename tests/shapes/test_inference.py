@@ -74,7 +74,7 @@ SHAPES = [
     case("y = com.microsoft.FastGelu(x)", "N 4 H W"),
     case("y = com.microsoft.FusedMatMul<transB=1>(x, x)", "N 4 H H"),
     case("q = QuantizeLinear(x, s) y = DequantizeLinear(q, s)", "N 4 H W", s=np.float32(0.1)),
-    case("y = GridSample(x, g)", "N 4 5 H", f"{IMAGE}, float[N,5,H,2] g"),
+    case("y = GridSample(x, g)", "N 4 5 K", f"{IMAGE}, float[N,5,K,2] g"),
     case("y = Attention<q_num_heads=1, kv_num_heads=1>(x, x, x)", "N H ?", "float[N,H,W] x", opset=23),
     # A computed entry of a target may turn out to be 0, which copies a dim, or -1.
     case("s = Shape(z) d = Sub(s, a) y = Reshape(x, d)", "? ?", "float[2,1] x, float[N,H] z", a=[1, 1]),
@@ -118,13 +118,15 @@ CONTENTS = [
     case(f"{SIDES} y = Pow(s, k)", "H*H W*W", k=2),
     case(f"{SIDES} i = Cast<to=6>(s) y = ReduceProd(i)", "H*W"),
     case(f"{SIDES} f = Cast<to=1>(s) d = Div(f, k) c = Ceil(d) y = Cast<to=7>(c)", "(H+2)//3 (W+2)//3", k=floats(3)),
-    case(f"{SIDES} f = Cast<to=1>(s) d = Mul(f, k) y = Cast<to=7>(d)", "H//2 W+(W//2)", k=floats(0.5, 1.5)),
+    case(f"{SIDES} f = Cast<to=1>(s) d = Mul(f, k) y = Cast<to=7>(d)", "H//2 4*W", k=floats(0.5, 4)),
+    case(f"{SIDES} f = Cast<to=1>(s) d = Mul(f, k) y = Cast<to=7>(d)", None, k=floats(160)),
     case(f"{SIDES} f = Cast<to=1>(s) d = Mul(f, k) y = Cast<to=7>(d)", None, k=floats(0.7)),
     case(f"{SIDES} f = Cast<to=1>(s) d = Div(f, k) m = Mul(d, k) y = Cast<to=7>(m)", None, k=floats(41)),
     case(f"{SIDES} d = Sub(k, s) y = Div(d, two)", "trunc(5-H, 2) -((W+1)//2)", k=[5, -1], two=2),
     case(f"{SIDES} i = Cast<to=6>(s) m = Mul(i, k) y = Div(m, k)", None, k=np.int32(2**30)),
     case(f"{SIDES} m = Max(s, k) y = Cast<to=6>(m)", None, k=2**40),
-    case(f"{SIDES} y = Less(s, k)", "0 ?", k=[1, 3]),
+    case(f"{SIDES} y = Less(s, k)", "0 ?", k=[0, 3]),
+    case(f"{SIDES} y = Less(s, k)", None, k=[1, 3]),  # the answer rests on H being at least 1
     case("y = Div(a, b)", "-3 -3 3", a=[-7, 7, -7], b=[2, -2, -2]),
     case("y = Mod(a, b)", "1 -1", a=[-7, 7], b=[2, -2]),
     case("y = Mod<fmod=1>(a, b)", "-1 1", a=[-7, 7], b=[2, -2]),
@@ -167,10 +169,10 @@ CONTROL = [
     case(COUNTING, "? N H", MATRIX, n=6, go=np.array(True), zero=1, step=1),
     case(
         """z, y = Scan<num_scan_inputs=1, scan_input_axes=[1], scan_output_axes=[-1],
-        body = b (float[N] sum, float[N] column) => (float[N] new, float[N] out) {
+        body = b (float[3] sum, float[3] column) => (float[3] new, float[3] out) {
         new = Add(sum, column) out = Relu(new) }>(first, x)""",
-        "N H",
-        "float[N] first, float[N,H] x",
+        "3 H",
+        "float[3] first, float[3,H] x",
     ),
 ]
 
@@ -192,9 +194,9 @@ def test_declared_shapes_of_other_values_are_ignored():
     assert [text(node.output.shape) for node in model.graph] == ["N", "N"]
 
 
-def test_dims_without_a_name_are_all_different():
+def test_all_input_dims_are_different():
     proto = graph('float[?, "?", "None", -1, N, N] x', "y = Relu(x)")
-    assert text(inferred(proto).graph.outputs[0].shape) == "x[0] x[1] x[2] x[3] N N"
+    assert text(inferred(proto).graph.outputs[0].shape) == "x[0] x[1] x[2] x[3] N N@x[5]"
 
 
 @pytest.mark.parametrize(

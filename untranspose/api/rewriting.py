@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -11,9 +11,10 @@ from untranspose.api.arguments import Progress, Source, path_of
 from untranspose.api.result import size_when_saved
 from untranspose.errors import BadInputError
 from untranspose.interface.lookup import fed_inputs, find_value
+from untranspose.ir.assumptions import Assumption
 from untranspose.passes.canonicalize.inline_functions import InlineFunctions
 from untranspose.report import Figures, Report, wording
-from untranspose.shapes import infer_shapes, nominal_sizes
+from untranspose.shapes import assume, find_candidates, infer_shapes, nominal_sizes
 from untranspose.targets import Target
 
 if TYPE_CHECKING:
@@ -48,10 +49,21 @@ class Rewrite:
         if recipe.freezes_initializers:
             interface.freeze_initializers(model)
         interface.pin_sizes(model, _by_input(model, recipe.input_shapes, "--input-shape"), recipe.dims)
-        infer_shapes(model)
+        self._candidates = find_candidates(_inlined(model))
+        self.assume(self._candidates.plausible)
         tested = _by_input(model, recipe.test_data_shapes, "--test-data")
         self.sizes = nominal_sizes(model, {**tested, **_by_input(model, recipe.test_shapes, "--test-input-shape")})
         self.context = passes.Context(recipe.target, self.sizes)
+
+    @property
+    def unproved(self) -> frozenset[Assumption]:
+        """What verification is to try the original without."""
+        return self._candidates.plausible | self._candidates.doubtful
+
+    def assume(self, assumptions: Iterable[Assumption]) -> None:
+        """Let the passes rest on these, beside what the graph itself proves."""
+        self.assumed = sorted(assumptions)
+        assume(self.model, self._candidates.certain.union(self.assumed))
 
     def change_edges(self) -> None:
         recipe = self.recipe
@@ -62,11 +74,7 @@ class Rewrite:
 
     def figures(self, file_size: int) -> Figures:
         """Of the model as it is now. A call of a local function counts as its body."""
-        model = self.model
-        if model.proto.functions:
-            model = ir.clone(model)
-            InlineFunctions().run(model, passes.Context())
-            infer_shapes(model)
+        model = _inlined(self.model)
         ops = [node.op for node in model.graph.walk()]
         moved, unsized = layout.bytes_moved(model, self.context.sizes), layout.unsized_moves(model, self.context.sizes)
         return Figures(ops.count("Transpose"), moved, len(ops), file_size, unsized)
@@ -85,7 +93,18 @@ class Rewrite:
             edges=tuple(self.edges),
             notes=tuple(self.context.notes),
             steps=tuple(self.steps),
+            assumptions=tuple(self.assumed) if any(step.changed for step in self.steps[1:]) or self.edges else (),
         )
+
+
+def _inlined(model: ir.Model) -> ir.Model:
+    """The model, or a copy with the bodies of its local functions where inference sees them."""
+    if model.proto.functions:
+        model = ir.clone(model)
+        infer_shapes(model)
+        InlineFunctions().run(model, passes.Context())
+        infer_shapes(model)
+    return model
 
 
 def load(source: Source, progress: Progress) -> tuple[ir.Model, int]:

@@ -27,12 +27,14 @@ from untranspose.interface.conversion import (
 )
 from untranspose.interface.lookup import declared_tensor, fed_inputs, find_input, find_value
 from untranspose.ir import Model, Value
+from untranspose.ir.assumptions import Assumption
 from untranspose.ir.graph import OUTPUTS
-from untranspose.ir.sizes import Shape, Size, evaluate, symbols, unknown
+from untranspose.ir.sizes import Shape, Size, evaluate, lowest, symbols, unknown
 from untranspose.ir.tensor import Array
 from untranspose.layout.memory.dim_order import contiguous, strides_of
 from untranspose.passes.base import Context
 from untranspose.shapes import SizeWriter, declared_shape, infer_shapes
+from untranspose.shapes.inputs import input_shapes
 
 Side = Literal["input", "output"]
 
@@ -201,11 +203,18 @@ def _apply(model: Model, context: Context, changes: Sequence[tuple[Value, EdgeCh
 def _change_input(value: Value, moves: Sequence[Move], context: Context) -> None:
     expected, readers = _shapes_along(value.shape or (), moves)[-1], list(value.uses)
     _redeclare(value, moves)
-    value.shape = declared_shape(value)  # inference cannot run before the readers are reconnected
-    # The symbol of an unnamed dim contains its axis index, which has changed. Carry its nominal size over.
-    renamed = zip(expected, value.shape or (), strict=True)
-    sizes = {name: evaluate(old, context.sizes, 1) for old, new in renamed for name in symbols(new) if old != new}
-    context.sizes = {**context.sizes, **sizes}
+    # A size without a name is called after its axis, which has moved.
+    pairs = zip(expected, declared_shape(value) or (), strict=True)
+    renamed = {name: old for old, new in pairs for name in symbols(new) if symbols(old) != (name,)}
+    context.sizes = {**context.sizes, **{name: evaluate(old, context.sizes, 1) for name, old in renamed.items()}}
+    if (model := value.graph.model).assumptions is not None:
+        moved = {Assumption("nonempty", name): lowest(old) >= 1 for name, old in renamed.items()}
+        axes = {(value.name, axis): size for axis, size in enumerate(value.shape or ())}
+        places = {dim: (value.name, expected.index(size)) for dim, size in axes.items() if size in expected}
+        kept = (each for each in model.assumptions - moved.keys() if axes.keys() & each.dims <= places.keys())
+        kept = (each._replace(dims=tuple(places.get(dim, dim) for dim in each.dims)) for each in kept)
+        model.assumptions = frozenset([*kept, *filter(moved.get, moved)])
+    value.shape = dict(input_shapes(model))[value]  # inference has to wait until its readers get the old layout again
     as_before = _emit(value, value.shape or (), undo(moves), f"{value.name}_old_layout")
     for reader, position in readers:
         reader.set_input(position, as_before)

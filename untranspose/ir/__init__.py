@@ -2,7 +2,7 @@
 
 from untranspose.ir.check import check
 from untranspose.ir.clone import clone
-from untranspose.ir.edit import remove_unused, replace
+from untranspose.ir.edit import remove_unused, replace, substitute
 from untranspose.ir.graph import Graph, Model, Node, Value
 from untranspose.ir.read import load
 from untranspose.ir.save import SharedWeights, save, size_on_disk
@@ -24,6 +24,7 @@ __all__ = [
     "replace",
     "save",
     "size_on_disk",
+    "substitute",
     "to_proto",
     "to_text",
 ]

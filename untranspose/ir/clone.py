@@ -14,7 +14,7 @@ def clone(model: Model) -> Model:
     twin = Model(copy.deepcopy(model.proto))
     twin.opsets, twin.ir_version, twin.names = dict(model.opsets), model.ir_version, dict(model.names)
     twin.revision, twin.loaded_revision = model.revision, model.loaded_revision
-    twin.source, twin.has_external_data = model.source, model.has_external_data
+    twin.source, twin.has_external_data, twin.assumptions = model.source, model.has_external_data, model.assumptions
     values: dict[Value, Value] = {}
     nodes: dict[Node, Node] = {}
     with bulk_allocation():
@@ -37,13 +37,14 @@ def _copy_graph(graph: Graph, twin: Graph, values: dict[Value, Value], nodes: di
         new.outputs = tuple([values.get(value) or _copy_value(value, twin) for value in node.outputs])
         for value in new.outputs:
             value.producer = new
-        new.attributes, new.proto, new.in_proto, new.stale = node.attributes, node.proto, node.in_proto, node.stale
+        new.load_attributes(node.attributes)
+        new.proto, new.in_proto, new.stale = node.proto, node.in_proto, node.stale
         if node.subgraphs:
             graphs = {inner: Graph(twin.model, new) for inner in node.subgraphs}
             for inner, inner_twin in graphs.items():
                 _copy_graph(inner, inner_twin, values, nodes)
             new.subgraphs = tuple(graphs.values())
-            new.attributes = {name: _swap_graphs(content, graphs) for name, content in node.attributes.items()}
+            new.load_attributes({name: _swap_graphs(content, graphs) for name, content in node.attributes.items()})
         if new is not twin.sink:
             twin.append_sorted(new)
     for value in (*twin.inputs, *twin.outputs):  # the declarations that passes edit in place

@@ -13,6 +13,21 @@ def replace(old: Value, new: Value) -> None:
     replace_output(old, new)
 
 
+def substitute(old: Value, new: Value, *, is_new: bool = False) -> None:
+    """`replace`, and remove what only `old` needed. A value that `is_new` takes its name, so dumps differ little."""
+    name, producer = old.name, old.producer
+    replace(old, new)
+    remove_unused(producer)
+    if is_new and producer is not None and new.producer is not None:
+        if old.name == name:
+            old.name = old.graph.model.fresh_name(name) if producer in old.graph else name
+            new.name, new.declared = (new.name, new.declared) if new.is_output else (name, old.declared)
+        if producer not in old.graph and old is producer.output:
+            new.producer.name = producer.name
+        if old.shape is not None:  # its readers were inferred from this, and may be matched before the next inference
+            new.dtype, new.shape, new.contents, new.producer.stale = old.dtype, old.shape, old.contents, True
+
+
 def replace_output(old: Value, new: Value) -> None:
     """Put `new` wherever `old` is a graph output. It takes over the name, or gets an Identity that does."""
     for sink, position in list(old.uses):

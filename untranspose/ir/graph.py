@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from untranspose.errors import BadInputError
+from untranspose.ir.assumptions import Assumption
 from untranspose.ir.tensor import Array, Tensor
 
 if TYPE_CHECKING:
@@ -57,28 +58,69 @@ class Value:
         return None if self.tensor is None else [int(element) for element in self.tensor.numpy().flat]
 
 
+class Attributes(dict[str, Attribute]):
+    """A node's attributes. The node learns of every change to them."""
+
+    __slots__ = ("node",)
+    node: Node
+
+
+def _noticed(method: Callable[..., Any]) -> Callable[..., Any]:
+    def edit(attributes: Attributes, *arguments: Any, **keywords: Any) -> Any:
+        before = dict(attributes)
+        result = method(attributes, *arguments, **keywords)
+        if before.keys() != attributes.keys() or any(attributes[name] is not old for name, old in before.items()):
+            attributes.node.note_attributes()
+        return result
+
+    return edit
+
+
+for _method in ("__setitem__", "__delitem__", "__ior__", "clear", "pop", "popitem", "setdefault", "update"):
+    setattr(Attributes, _method, _noticed(getattr(dict, _method)))
+
+
 class Node:
     """One operator. `op` is its name, written `domain::Name` outside the default domain.
 
-    Edit it through its methods, which keep the links and tell inference what to look at again.
+    Its methods, and assignments to `op` and `attributes`, keep the links and tell inference what to look at again.
     """
 
-    __slots__ = ("attributes", "graph", "in_proto", "inputs", "name", "op", "outputs", "proto", "stale", "subgraphs")
+    __slots__ = ("_attributes", "_op", "graph", "in_proto", "inputs", "name", "outputs", "proto", "stale", "subgraphs")
 
     def __init__(self, graph: Graph, op: str, name: str = "") -> None:
         self.graph = graph
-        self.op = op
+        self._op = op
         self.name = name
         self.inputs: tuple[Value | None, ...] = ()  # None is an optional input left out
         self.outputs: tuple[Value, ...] = ()  # one left out has the name ""
-        self.attributes: Mapping[str, Attribute] = {}
+        self._attributes = Attributes()
+        self._attributes.node = self
         self.subgraphs: tuple[Graph, ...] = ()
         self.proto: onnx.NodeProto | None = None  # as it came, less tensors and graphs, for what is not modelled
-        self.in_proto: Mapping[str, Attribute] | None = None  # the attributes, if `proto` spells them out in full
+        self.in_proto = False  # whether `proto` spells out the attributes as they are now
         self.stale = True
 
     def __repr__(self) -> str:
         return f"Node({self.op} {self.label!r})"
+
+    @property
+    def op(self) -> str:
+        return self._op
+
+    @op.setter
+    def op(self, op: str) -> None:
+        if op != self._op:
+            self._op = op
+            self.touch()
+
+    @property
+    def attributes(self) -> dict[str, Attribute]:
+        return self._attributes
+
+    @attributes.setter
+    def attributes(self, attributes: Mapping[str, Attribute]) -> None:
+        self.set_attributes(**{**dict.fromkeys(self._attributes), **attributes})
 
     @property
     def label(self) -> str:
@@ -121,8 +163,19 @@ class Node:
 
     def set_attributes(self, **changes: Attribute) -> None:
         """Set attributes; None removes one."""
-        self.attributes = {name: new for name, new in {**self.attributes, **changes}.items() if new is not None}
-        items = (each for new in self.attributes.values() for each in (new if type(new) is tuple else (new,)))
+        merged = {**self._attributes, **changes}
+        dict.clear(self._attributes)
+        self.load_attributes({name: new for name, new in merged.items() if new is not None})
+        self.note_attributes()
+
+    def load_attributes(self, attributes: Mapping[str, Attribute]) -> None:
+        """Set attributes while the node is read or copied, which counts as no edit."""
+        dict.update(self._attributes, attributes)
+
+    def note_attributes(self) -> None:
+        """Record that the attributes have changed."""
+        self.in_proto = False
+        items = (each for new in self._attributes.values() for each in (new if type(new) is tuple else (new,)))
         self.subgraphs = tuple(graph for graph in items if isinstance(graph, Graph))
         for graph in self.subgraphs:
             graph.owner = self
@@ -282,6 +335,8 @@ class Model:
         self.loaded_revision = -1  # while `revision` equals this, the model is as it was read
         self.source: Path | None = None
         self.has_external_data = False
+        # What inference takes for granted. Until that is chosen, it believes the declarations of the inputs.
+        self.assumptions: frozenset[Assumption] | None = None
         self.names: dict[str, int] = {}  # every value name ever used, with the last suffix given to it
         self.graph = Graph(self)
 

@@ -20,6 +20,8 @@ class Atom(str):
 
     kind: str  # "symbol", "unknown", or the function that it applies to `args`
     label: str = ""
+    place: str = ""  # of an input dim that is not the first of its name
+    broadcasts_to: Expr | None = None  # a size that this input dim equals unless it is 1
     args: tuple[Size, ...] = ()
     low: float = -math.inf
     high: float = math.inf
@@ -29,7 +31,9 @@ class Atom(str):
         if self.kind == "floor":
             top, bottom = (arg if str(arg).isidentifier() or isinstance(arg, int) else f"({arg})" for arg in self.args)
             return f"({top}//{bottom})"
-        return f"{self.kind}({', '.join(map(str, self.args))})" if self.args else self.label
+        if self.args:
+            return f"{self.kind}({', '.join(map(str, self.args))})"
+        return f"{self.label}@{self.place}" if self.place else self.label
 
 
 Monomial: TypeAlias = tuple[Atom, ...]  # sorted, with repeats

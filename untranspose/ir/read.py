@@ -180,7 +180,7 @@ class Reader:
     def _read_attributes(self, node: Node, proto: NodeProto, input_count: int) -> bool:
         """Read the attributes other than subgraphs, and return whether the node has any subgraphs."""
         attributes: dict[str, Attribute] = {}
-        node.attributes = node.in_proto = attributes
+        node.in_proto = True
         has_subgraphs = False
         kinds = []
         for attribute in proto.attribute[:]:
@@ -193,13 +193,14 @@ class Reader:
                 if not tensor.is_whole:
                     raise validate.lacks_data(f"attribute {name!r} of {node.op} {node.label!r}", tensor)
                 attribute.ClearField("t")
-                node.in_proto = None
+                node.in_proto = False
             else:
                 attributes[name] = attribute
                 if kind == AttributeProto.GRAPH or attribute.graphs:
-                    has_subgraphs, node.in_proto = True, None
+                    has_subgraphs, node.in_proto = True, False
                 else:
                     self.tensors.embed(attribute)
+        node.load_attributes(attributes)
         if fault := validate.signature_fault(node.op, self._opset, input_count, len(node.outputs), tuple(kinds)):
             raise BadInputError(f"{node.op} {node.label!r} {fault}; {AGAIN}")
         if node.op == "Transpose" and "perm" in attributes:

@@ -73,9 +73,15 @@ _FUNCTIONS: dict[str, Callable[..., int]] = {
 }
 
 
-def symbol(name: str) -> Expr:
-    """A size of the model's inputs, which is at least 1."""
-    return leaf("symbol", name, name, 1)
+def symbol(name: str, least: int = 1, place: str = "", broadcasts_to: Expr | None = None) -> Expr:
+    """A size of the model's inputs. Those of one `name` differ if their `place` does, but count alike in costs.
+
+    It is 1 or equal to `broadcasts_to`, if that is given.
+    """
+    size = leaf("symbol", f"{name}@{place}>={least}|{broadcasts_to and canonical_text(broadcasts_to)}", name, least)
+    (atom,) = atoms_of(size)
+    atom.place, atom.broadcasts_to = place, broadcasts_to
+    return size
 
 
 def unknown(key: str, label: str, *, signed: bool = False) -> Expr:
@@ -224,6 +230,8 @@ def broadcast(a: Size, b: Size) -> Size:
     if isinstance(a, int):
         return a
     for first, second in ((a, b), (b, a)):
+        if (atom := as_atom(second)) is not None and atom.broadcasts_to == first:
+            return first
         if lowest(first) > 1 or (lowest(second) >= 1 and lowest(first - second) >= 0):
             return first
     args = _flattened("broadcast", a, b)

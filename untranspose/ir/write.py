@@ -145,7 +145,7 @@ class _Writer:
             out.name = node.name
         if node.op != out.op_type or out.domain:
             self._write_op(node.op, out)
-        if node.attributes is not node.in_proto:
+        if not node.in_proto:
             originals = {} if proto is None else {attribute.name: attribute for attribute in proto.attribute}
             out.ClearField("attribute")
             for name, content in node.attributes.items():

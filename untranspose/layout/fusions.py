@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from onnx import TensorProto
 
 from untranspose.ir import Model, Node, Value
-from untranspose.layout.memory.views import MEASURES, VIEWS
-from untranspose.layout.rules import ELEMENTWISE
+from untranspose.rewrite.idioms import ATTENTION, NORMALIZATION, occurrences
+from untranspose.rewrite.traits import ELEMENTWISE, MEASURES, VIEWS
 
 _ACTIVATIONS = (ELEMENTWISE | {"Clip", "BatchNormalization"}) - {"Cast"}
 _FUSING = _ACTIVATIONS | {"Conv", "ConvTranspose", "Gemm", "MatMul", "LayerNormalization"}
-_AROUND_SOFTMAX = frozenset({"Add", "Cast", "Div", "Mul", "Where"})
 _AFFINE = frozenset({"Add", "BatchNormalization", "Div", "Mul", "Sub"})
 _LONGEST = 8  # nodes in a row within one pattern
 
@@ -72,76 +71,21 @@ def path_from_conv(node: Node) -> list[Node] | None:
 
 def attention_operands(model: Model) -> set[Value]:
     """The values that an attention pattern reads, directly or after scaling them."""
-    read = [value for node, name in fused_patterns(model).items() if name == "attention" for value in node.inputs]
-    scaled = (value.producer for value in filter(None, read))
-    return set(
-        filter(None, [*read, *(value for node in scaled if node and node.op in _AFFINE for value in node.inputs)])
-    )
+    read = [value for match in occurrences(model, ATTENTION) for node in match.nodes for value in node.inputs if value]
+    scaled = (value.producer for value in read if value.producer and value.producer.op in _AFFINE)
+    return {*read, *(value for node in scaled for value in node.inputs if value)}
 
 
 def fused_patterns(model: Model) -> dict[Node, str]:
     """The nodes of attention and of spelled-out normalizations over the last axis, with the name of their pattern."""
-    found: dict[Node, str] = {}
-    for node in model.graph.walk():
-        if node.op == "Softmax":
-            found |= dict.fromkeys(_attention(node), "attention")
-        elif node.op == "ReduceMean":
-            found |= dict.fromkeys(_normalization(node), "a layer normalization")
+    found = {node: "attention" for match in occurrences(model, ATTENTION) for node in match.nodes}
+    longest = {match["centred"]: match for match in occurrences(model, NORMALIZATION)}
+    for match in longest.values():
+        # Before the operator existed, onnxruntime cancels Transposes around the pattern and then no longer finds it.
+        around = [match["x"].producer, *match.root.output.readers]
+        if model.opset >= 17 or any(node is None or node.op != "Transpose" for node in around):
+            found |= dict.fromkeys(match.nodes, "a layer normalization")
     return found
-
-
-def _follow(node: Node, *steps: frozenset[str] | set[str]) -> list[Node]:
-    """The nodes after `node`, as long as each is the only reader of the last and has one of the expected operators."""
-    path: list[Node] = []
-    for expected in steps:
-        readers = (path[-1] if path else node).output.readers
-        if len(readers) != 1 or readers[0].op not in expected:
-            break
-        path += readers
-    return path
-
-
-def _attention(softmax: Node) -> list[Node]:
-    shape = softmax.output.shape
-    if not shape or softmax.attributes.get("axis", -1) % len(shape) != len(shape) - 1:
-        return []
-    after = _follow(softmax, {"MatMul"}) or _follow(softmax, _AROUND_SOFTMAX, {"MatMul"})
-    if not after or after[-1].op != "MatMul":
-        return []
-    paths = [[softmax]]
-    for path in paths:
-        for value in filter(None, path[-1].inputs):
-            node = value.producer
-            if node is not None and node.op == "MatMul":
-                return [*path, node, *after]
-            if node is not None and node.op in _AROUND_SOFTMAX and len(path) < _LONGEST // 2:
-                paths.append([*path, node])
-    return []
-
-
-def _normalization(mean: Node) -> list[Node]:
-    """From the mean of squares of LayerNormalization or RMSNormalization written as arithmetic."""
-    square, shape, reduced = mean.operand().producer, mean.operand().shape, mean.output.shape
-    if square is None or square.op != "Pow" or not shape or not reduced or len(shape) != len(reduced):
-        return []
-    kept = next((axis for axis, size in enumerate(shape) if size != reduced[axis]), len(shape))
-    after = _follow(mean, {"Add"}, {"Sqrt"}, {"Div"}, {"Mul"}, {"Add"})
-    if len(after) < 3 or any(size != 1 for size in reduced[kept:]):
-        return []
-    affine = [node for node in after[3:] if len(_variable_inputs(node)) == 1 or node is after[3]]
-    centre = square.operand().producer
-    centring = [centre, centre.operand(1).producer] if centre is not None and centre.op == "Sub" else []
-    nodes = [
-        *(node for node in centring if node and node.op in ("Sub", "ReduceMean")),
-        square,
-        mean,
-        *after[:3],
-        *affine,
-    ]
-    # Before the operator existed, onnxruntime cancels Transposes around the pattern first and then no longer finds it.
-    around = [nodes[0].operand().producer, *nodes[-1].output.readers]
-    is_wrapped = all(node is not None and node.op == "Transpose" for node in around)
-    return [] if is_wrapped and mean.graph.model.opset < 17 else nodes
 
 
 def feeding_quantizers(model: Model) -> set[Node]:

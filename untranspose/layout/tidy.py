@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from untranspose import quirks
-from untranspose.ir import Model, Node, Value, remove_unused, replace
+from untranspose.ir import Model, Node, substitute
 from untranspose.layout.memory import orders
 from untranspose.layout.memory.chains import COMPUTED_RESHAPE, Link, chain, route
 from untranspose.layout.memory.orders import Dims, Order
@@ -115,7 +115,7 @@ def improve(run: Run, options: Options, pricing: Pricing, *, rank_first: bool = 
     if best is not None and score_of(best) < score(_perms(run), nodes):
         first = run.nodes[0]
         result = pricing.chains.write(first.graph, first.operand(), run.source, best)
-        take_over(run.nodes[-1].output, result, is_new=bool(best))
+        substitute(run.nodes[-1].output, result, is_new=bool(best))
 
 
 def shield(model: Model, pricing: Pricing) -> None:
@@ -161,13 +161,3 @@ def _can_write(run: Run, links: Sequence[Link], pricing: Pricing) -> bool:
     reshapes = [link.dims for link in links if link.perm is None]
     has_kernels = not reshapes or pricing.has_kernels(run.nodes[0].output.dtype)
     return has_kernels and all(pricing.codes.is_writable(dims) and len(dims) <= pricing.max_rank for dims in reshapes)
-
-
-def take_over(old: Value, new: Value, *, is_new: bool) -> None:
-    """Replace a value, and pass its name on to a new one, so that dumps show only what changed."""
-    name, producer = old.name, old.producer
-    replace(old, new)
-    remove_unused(producer)
-    if is_new and producer is not None and new.producer is not None:
-        new.name = name
-        new.producer.name = producer.name

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-from untranspose.passes.base import Context, Pass
+from untranspose.passes.base import PHASES, Context, Pass, RulePass
 from untranspose.passes.diff import unified_diff
 from untranspose.passes.dumps import Dumper, Printer
 from untranspose.passes.manager import Observer, PassError, Pipeline, Step
@@ -12,6 +12,7 @@ from untranspose.passes.registry import available_passes, build_pipeline, summar
 from untranspose.passes.spec import options_of
 
 __all__ = [
+    "PHASES",
     "Context",
     "Dumper",
     "Observer",
@@ -20,6 +21,7 @@ __all__ = [
     "Pipeline",
     "Plugin",
     "Printer",
+    "RulePass",
     "Step",
     "available_passes",
     "build_pipeline",

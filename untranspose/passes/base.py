@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
 from untranspose.ir import Model
+from untranspose.rewrite import Rule, apply_rules
 from untranspose.targets import PORTABLE, Target
+
+PHASES = ("canonicalize", "fuse", "restructure", "layout", "lower")
 
 
 @dataclass
@@ -18,6 +22,7 @@ class Context:
     target: Target = PORTABLE
     sizes: Mapping[str, int] = field(default_factory=dict)  # nominal size of each input symbol, for costs alone
     notes: list[str] = field(default_factory=list)
+    fired: Counter[str] = field(default_factory=Counter)  # how often each rule has fired in the present step
     size_limit: int | None = None  # what `growth.stored_bytes` may reach; the manager sets it when a run starts
 
     def note(self, text: str) -> None:
@@ -33,12 +38,28 @@ class Pass(ABC):
     """
 
     name: ClassVar[str]
+    phase: ClassVar[str] = "layout"  # it runs at the end of this one of `PHASES`
+    rules: ClassVar[Sequence[Rule]] = ()  # those that it applies
+    sharpens_shapes: ClassVar[bool] = False  # so that what inference then refuses is a fault of the input
     costly: ClassVar[bool] = False  # waits until the other passes have nothing left to do
 
     @property
     def after_loop(self) -> bool:
         """Whether it runs once, after the loop, because another pass might take out the nodes that it adds."""
-        return False
+        return self.phase == "lower"
 
     @abstractmethod
     def run(self, model: Model, context: Context) -> None: ...
+
+
+@dataclass
+class RulePass(Pass):
+    """Applies its `rules`. The options name those to keep and those to leave out, parted by spaces."""
+
+    only: str = ""
+    skip: str = ""
+
+    def run(self, model: Model, context: Context) -> None:
+        only, skipped = self.only.split(), self.skip.split()
+        rules = [each for each in self.rules if each.name not in skipped and (each.name in only or not only)]
+        context.fired += apply_rules(model, rules, context.target, context.sizes)

@@ -94,7 +94,7 @@ class Dumper:
             )
 
     def _summary(self) -> str:
-        rows: list[tuple[str, ...]] = [("step", "pass", "ms", "nodes", "Transposes", "bytes moved", "dump")]
+        rows: list[tuple[str, ...]] = [("step", "pass", "ms", "nodes", "Transposes", "bytes moved", "dump", "rules")]
         before = self._steps[0][0]
         for step, stem in self._steps:
             figures = (
@@ -105,7 +105,9 @@ class Dumper:
             if moved and step.unsized_moves:
                 moved += f" and {step.unsized_moves:,} of unknown size"
             milliseconds = f"{step.seconds * 1000:.1f}"
-            rows.append((str(step.index), printable(step.name), milliseconds, nodes, transposes, moved, stem or "-"))
+            fired = printable(", ".join(f"{name} {count:,}" for name, count in step.rules.items()))
+            name = printable(step.name)
+            rows.append((str(step.index), name, milliseconds, nodes, transposes, moved, stem or "-", fired))
             before = step
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

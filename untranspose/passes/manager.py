@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from untranspose import layout
 from untranspose.errors import BadInputError, UntransposeError
-from untranspose.ir import Model
+from untranspose.ir import Model, check
+from untranspose.ir.check import InvariantError
 from untranspose.passes.base import Context, Pass
 from untranspose.passes.growth import size_limit
 from untranspose.passes.overridable import overridable_note
 from untranspose.passes.spec import write_spec
+from untranspose.rewrite import RuleError
 from untranspose.shapes import infer_shapes
 
 MAX_CHANGES = 25  # a pass that has changed the model this often leaves the loop
@@ -33,6 +35,7 @@ class Step:
     transposes: int
     bytes_moved: int
     unsized_moves: int = 0  # moves of unknown size, which `bytes_moved` leaves out
+    rules: Mapping[str, int] = field(default_factory=dict)  # how often each fired
 
 
 # Called after every step, with shapes up to date. It must not edit the model; what it raises ends the run.
@@ -44,12 +47,13 @@ class PassError(UntransposeError):
 
     exit_code = 1
 
-    def __init__(self, name: str, spec: str, cause: str) -> None:
-        super().__init__(name, spec, cause)
-        self.name, self.spec, self.cause = name, spec, cause
+    def __init__(self, name: str, spec: str, cause: str, rule: str = "") -> None:
+        super().__init__(name, spec, cause, rule)
+        self.name, self.spec, self.cause, self.rule = name, spec, cause, rule
 
     def __str__(self) -> str:
-        return f"the pass {self.name} failed with {self.cause}; --skip {self.name} leaves it out"
+        culprit = f"rule {self.rule}" if self.rule else f"pass {self.name}"
+        return f"the {culprit} failed with {self.cause}; --skip {self.rule or self.name} leaves it out"
 
 
 @dataclass(frozen=True)
@@ -73,8 +77,9 @@ class Pipeline:
         steps = [Step(0, "input", "", time.perf_counter() - started, True, **_figures(model, context))]
         for observe in observers:
             observe(steps[0], model)
+        domains = _unimported_domains(model)
         for each in self._schedule(model, context):
-            steps.append(_run_pass(each, model, context, steps[-1]))
+            steps.append(_run_pass(each, model, context, steps[-1], domains))
             for observe in observers:
                 observe(steps[-1], model)
         return steps
@@ -102,42 +107,42 @@ class Pipeline:
         yield from self.once
 
 
-def _run_pass(each: Pass, model: Model, context: Context, previous: Step) -> Step:
+def _run_pass(each: Pass, model: Model, context: Context, previous: Step, domains: Set[str]) -> Step:
+    """`domains` are those that the input used without importing them, which runtimes forgive for their own."""
     spec, revision, started = write_spec(each, once=True), model.revision, time.perf_counter()
-    is_ours = type(each).__module__.startswith(f"{__package__}.")
+    context.fired, has_run = Counter(), False
     try:
-        with nullcontext() if is_ours else _noticing_assignments(model):
-            each.run(model, context)
-        changed = model.revision != revision
+        each.run(model, context)
+        changed, has_run = model.revision != revision, True
         infer_shapes(model)
         seconds = time.perf_counter() - started
         figures = _figures(model, context) if changed else {}
+        if changed and (missing := sorted(_unimported_domains(model) - domains)):
+            raise ValueError(f"it uses {missing[0]!r} without importing it; set model.opsets[{missing[0]!r}] = 1")
+    except RuleError as error:
+        raise PassError(each.name, spec, error.cause, error.rule) from error.__cause__
     except Exception as error:
-        # Our own passes come upon faults of the input. After a plugin's edit, a cycle or a bad perm is its own work.
-        if isinstance(error, BadInputError) and (is_ours or model.revision == revision):
+        if isinstance(error, BadInputError) and (each.sharpens_shapes or not has_run) and _is_whole(model):
             raise
         raise PassError(each.name, spec, f"{type(error).__name__}: {error}") from error
-    return replace(
-        previous, index=previous.index + 1, name=each.name, spec=spec, seconds=seconds, changed=changed, **figures
-    )
+    step = replace(previous, index=previous.index + 1, name=each.name, spec=spec, seconds=seconds, changed=changed)
+    return replace(step, rules=dict(context.fired), **figures)
 
 
-@contextmanager
-def _noticing_assignments(model: Model) -> Iterator[None]:
-    """Lets a plugin write `node.op = ...` and `node.attributes[...] = ...`, edits that no method records."""
-    before = [(node, node.op, node.attributes) for node in model.graph.walk()]
-    for node, _, attributes in before:
-        node.attributes = dict(attributes)  # clones share the old one
-    yield
-    for node, op, old in before:
-        new = node.attributes
-        if node.op == op and new.keys() == old.keys() and all(new[name] is old[name] for name in old):
-            node.attributes = old
-        else:
-            node.set_attributes()
+def _is_whole(model: Model) -> bool:
+    """A cycle or a bad perm is the work of a pass, as the input had none."""
+    try:
+        check(model)
+    except InvariantError:
+        return False
+    return True
 
 
-def _figures(model: Model, context: Context) -> dict[str, int]:
+def _unimported_domains(model: Model) -> set[str]:
+    return {op.partition("::")[0] for node in model.graph.walk() if "::" in (op := node.op)} - {"", *model.opsets}
+
+
+def _figures(model: Model, context: Context) -> dict[str, Any]:
     ops = [node.op for node in model.graph.walk()]
     return {
         "nodes": len(ops),

@@ -14,11 +14,12 @@ from pathlib import Path
 from types import ModuleType
 
 from untranspose.errors import BadInputError
-from untranspose.passes.base import Pass
+from untranspose.passes.base import Pass, RulePass
+from untranspose.rewrite import Rule, rules_in
 
 ENTRY_POINT_GROUP = "untranspose.plugins"
 
-Plugin = str | os.PathLike[str] | ModuleType | Pass | type[Pass]
+Plugin = str | os.PathLike[str] | ModuleType | Rule | Pass | type[Pass]
 
 
 def load_plugins(plugins: Iterable[Plugin] = ()) -> list[Pass | type[Pass]]:
@@ -44,12 +45,22 @@ def _passes_of(plugin: object) -> list[Pass | type[Pass]]:
     if isinstance(plugin, str | os.PathLike):
         plugin = _import_file(Path(plugin))
     if isinstance(plugin, ModuleType):
-        return [each for kind in _classes_defined_in(plugin) for each in _passes_of(kind)]
+        kinds = _classes_defined_in(plugin)
+        loose = [rule for rule in rules_in(plugin) if all(rule not in kind.rules for kind in kinds)]
+        return [each for part in (*kinds, *loose) for each in _passes_of(part)]
+    if isinstance(plugin, Rule):
+        return [_pass_for(plugin)]
     if not (isinstance(plugin, Pass) or (isinstance(plugin, type) and issubclass(plugin, Pass))):
-        raise BadInputError(f"the plugin {plugin!r} is not a Python file, a module or a Pass")
+        raise BadInputError(f"the plugin {plugin!r} is not a Python file, a module, a rule or a Pass")
     if not isinstance(getattr(plugin, "name", None), str):
         raise BadInputError(f'the pass {plugin!r} has no name; give its class a line such as name = "my-pass"')
     return [plugin]
+
+
+def _pass_for(rule: Rule) -> type[Pass]:
+    """A rule by itself is a pass of its name. It runs before the layout phase can change what it looks for."""
+    members = {"name": rule.name, "phase": "fuse", "rules": (rule,), "__doc__": rule.summary or "A plugin's rule."}
+    return type(rule.function.__name__, (RulePass,), {**members, "__module__": rule.function.__module__})
 
 
 def _classes_defined_in(module: ModuleType) -> list[type[Pass]]:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 
 from untranspose.errors import BadInputError
 from untranspose.names import canonical, choose
-from untranspose.passes.base import Pass
+from untranspose.passes.base import PHASES, Pass, RulePass
 from untranspose.passes.canonicalize.avoid_quirks import AvoidQuirks
 from untranspose.passes.canonicalize.fold_constants import FoldConstants
 from untranspose.passes.canonicalize.fold_shapes import FoldShapes
@@ -25,7 +26,7 @@ from untranspose.passes.manager import Pipeline
 from untranspose.passes.plugins import Plugin, load_plugins
 from untranspose.passes.spec import Entry, configure, read_spec
 
-# In the order in which they run. Plugins' passes follow.
+# Within each phase they run in this order, and plugins' passes follow.
 BUILT_IN: tuple[type[Pass], ...] = (
     InlineFunctions,
     AvoidQuirks,
@@ -62,6 +63,7 @@ def build_pipeline(
 ) -> Pipeline:
     """The pipeline for `--passes`, `--skip` and `--plugin`. With no pass list it holds every pass, plugins' too."""
     known = _known(plugins)
+    homes = {rule.name: name for name, each in known.items() for rule in each.rules}
     defaults: list[Entry] = []
     named: list[Entry] = []
     for item in [DEFAULT] if passes is None else [passes] if isinstance(passes, str) else passes:
@@ -71,14 +73,21 @@ def build_pipeline(
         for typed, options in read_spec(item):
             if canonical(typed) == DEFAULT and not options:
                 defaults = [configure(each, {}) for each in known.values()]
+            elif (name := choose(typed, [*known, *homes], "pass")) not in known:
+                named.append(configure(known[homes[name]], {**options, "only": name}))
             else:
-                named.append(configure(known[choose(typed, known, "pass")], options))
+                named.append(configure(known[name], options))
 
-    names = dict.fromkeys([*known, *(each.name for each, _ in named)])
+    names = dict.fromkeys([*known, *homes, *(each.name for each, _ in named)])
     lists = [skip] if isinstance(skip, str) else skip
     skipped = {choose(typed, names, "pass") for text in lists for typed, _ in read_spec(text)}
-    entries = [(each, once) for each, once in _merged(defaults, named) if each.name not in skipped]
+    entries = [(_without(each, skipped), once) for each, once in _merged(defaults, named) if each.name not in skipped]
     return Pipeline(tuple(each for each, once in entries if not once), tuple(each for each, once in entries if once))
+
+
+def _without(each: Pass, skipped: Collection[str]) -> Pass:
+    rules = [rule.name for rule in each.rules if rule.name in skipped]
+    return replace(each, skip=" ".join([*each.skip.split(), *rules])) if rules and isinstance(each, RulePass) else each
 
 
 def _merged(defaults: list[Entry], named: list[Entry]) -> list[Entry]:
@@ -88,7 +97,7 @@ def _merged(defaults: list[Entry], named: list[Entry]) -> list[Entry]:
     places = {(each.name, once): place for place, (each, once) in enumerate(defaults)}
     entries, added = list(defaults), []
     for each, once in named:
-        if (each.name, once) in places:
+        if (each.name, once) in places and not getattr(each, "only", ""):
             entries[places.pop((each.name, once))] = each, once
         else:
             added.append((each, once))
@@ -99,12 +108,16 @@ def _merged(defaults: list[Entry], named: list[Entry]) -> list[Entry]:
 def _known(plugins: Iterable[Plugin]) -> dict[str, Pass | type[Pass]]:
     """Of two plugins' passes with one name the later counts, so that a file can stand in for its installed copy."""
     known: dict[str, Pass | type[Pass]] = {canonical(kind.name): kind for kind in BUILT_IN}
-    taken = {*known, DEFAULT, "input"}
+    taken = {*known, DEFAULT, "input"}  # a plugin's pass may share its name with a rule, and then goes first
     for each in load_plugins(plugins):
         if canonical(each.name) in taken:
             raise BadInputError(f"the name {each.name!r} is taken; rename the plugin's pass {_class_of(each).__name__}")
         known[canonical(each.name)] = each
-    return {each.name: each for each in known.values()}
+    return {each.name: each for each in sorted(known.values(), key=_place_of_phase)}
+
+
+def _place_of_phase(each: Pass | type[Pass]) -> int:
+    return PHASES.index(choose(str(each.phase), PHASES, f"phase for {each.name}"))
 
 
 def _class_of(each: Pass | type[Pass]) -> type[Pass]:

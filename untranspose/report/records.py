@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from untranspose.interface import EdgeChange
+    from untranspose.ir.assumptions import Assumption
     from untranspose.layout.explain import KeptTranspose, LayoutExplanation, MixedConcat, RegionSummary
     from untranspose.passes import Step
     from untranspose.verify import Verification
@@ -41,6 +42,7 @@ class Report:
     edges: tuple[EdgeChange, ...]
     notes: tuple[str, ...]
     steps: tuple[Step, ...]
+    assumptions: tuple[Assumption, ...] = ()  # of the inputs; the result may refuse an input that breaks one
 
     def to_dict(self) -> Document:
         return {
@@ -53,7 +55,10 @@ class Report:
             "verification": self.verification and _verification(self.verification),
             "edges": _pick_each(self.edges, "name side shape dim_order strides numpy_line"),
             "notes": list(self.notes),
-            "steps": _pick_each(self.steps, "index name seconds changed transposes bytes_moved unsized_moves nodes"),
+            "steps": _pick_each(
+                self.steps, "index name seconds changed transposes bytes_moved unsized_moves nodes rules"
+            ),
+            "assumptions": _pick_each(self.assumptions, "kind name dims"),
         }
 
 
@@ -122,6 +127,8 @@ def _pick_each(records: Iterable[object], fields: str) -> list[Document]:
 
 def _plain(content: object) -> object:
     """As JSON holds it: tuples are lists, and a symbolic size is its text."""
+    if isinstance(content, dict):
+        return dict(content)
     if isinstance(content, tuple | list):
         return [_plain(item) for item in content]
     return content if isinstance(content, int | float | str | None) else str(content)

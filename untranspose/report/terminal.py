@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import MISSING
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 from rich.console import Console
@@ -11,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from untranspose.ir.protos import printable
-from untranspose.passes import Pass, options_of, summary_of
+from untranspose.passes import Pass, RulePass, options_of, summary_of
 from untranspose.report import wording
 from untranspose.report.records import Explanation, Report
 
@@ -77,14 +78,17 @@ class Terminal:
 
     def passes(self, kinds: Iterable[type[Pass]]) -> None:
         table = Table(box=None, pad_edge=False, show_header=False)
-        table.add_column(style="bold", no_wrap=True)
+        table.add_column(no_wrap=True)
         table.add_column()
-        for kind in kinds:
-            options = (
-                name if given is MISSING else f"{name}={given}".lower() for name, given in options_of(kind).items()
-            )
-            listed = f" Options: {', '.join(options)}." if options_of(kind) else ""
-            table.add_row(printable(kind.name), printable(summary_of(kind) + listed))
+        for phase, members in groupby(kinds, lambda kind: kind.phase):
+            table.add_row(Text(printable(phase), "bold underline"))
+            for kind in members:
+                own = ((name, given) for name, given in options_of(kind).items() if name not in options_of(RulePass))
+                options = ", ".join(name if given is MISSING else f"{name}={given}".lower() for name, given in own)
+                summary = summary_of(kind) + f" Options: {options}." * bool(options)
+                table.add_row(Text(printable(f"  {kind.name}"), "bold"), printable(summary))
+                for rule in (rule for rule in kind.rules if rule.name != kind.name):
+                    table.add_row(printable(f"    {rule.name}"), printable(rule.summary), style="dim")
         self.console.print(table)
 
     def _heading(self, text: str) -> None:
@@ -106,5 +110,7 @@ class Terminal:
         for change in report.edges:
             self.line(wording.edge(change))
             self.line("  ", (change.numpy_line, "cyan"))
+        if assumed := wording.assumed(report):
+            self.line(assumed)
         for note in report.notes:
             self.line(("Note: ", "yellow"), note)

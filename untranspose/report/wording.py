@@ -84,6 +84,12 @@ def how_counted(report: Report) -> str:
     return " ".join(sentences)
 
 
+def assumed(report: Report) -> str:
+    """What the result rests on, which its inputs must keep to."""
+    claims = listed(list(map(str, report.assumptions)))
+    return f"Assumed: {claims}. The result may refuse other inputs." if claims else ""
+
+
 def verdict(verification: Verification | None) -> str:
     if verification is None:
         return "Not verified."

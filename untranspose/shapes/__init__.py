@@ -1,6 +1,7 @@
 """Inference of types, symbolic shapes and the contents of small tensors, and the writing of sizes back into a graph."""
 
 from untranspose.shapes.arithmetic import UnwritableError
+from untranspose.shapes.assumptions import assume, find_candidates
 from untranspose.shapes.contents import contents_of, integers_of
 from untranspose.shapes.infer import infer_node, infer_shapes
 from untranspose.shapes.inputs import declared_shape, nominal_sizes
@@ -11,9 +12,11 @@ __all__ = [
     "Inferred",
     "SizeWriter",
     "UnwritableError",
+    "assume",
     "broadcast_rule",
     "contents_of",
     "declared_shape",
+    "find_candidates",
     "infer_node",
     "infer_shapes",
     "integers_of",

@@ -28,6 +28,7 @@ from untranspose.ir.sizes import (
     maximum,
     may_be_zero,
     minimum,
+    symbols,
     trunc_div,
 )
 from untranspose.ir.tensor import Array
@@ -156,7 +157,25 @@ def _fitting(size: Size | None, dtype: int) -> Size | None:
     for part in fraction(size):
         if max(abs(evaluate(part, {}, 1)), sum(abs(factor) for _, factor in terms_of(part))) >= room:
             return None
+        if dtype == TensorProto.FLOAT and not _is_plain_size(part):
+            return None
     return size
+
+
+def _is_plain_size(size: Size) -> bool:
+    """Whether it takes no more digits than a size does. Any other product rounds in float32 while sizes are small."""
+    return all(len(atoms) == 1 and abs(factor).bit_count() == 1 for atoms, factor in terms_of(size) if atoms)
+
+
+def _also_when_empty(result: Size | None, function: Callable[..., Size | None], *operands: Size) -> Size | None:
+    """`result`, unless it rests on an input size being at least 1. A model that asks has a use for both answers."""
+    names = {name for operand in operands for name in symbols(operand)} if result is not None else set()
+    for zeros in [*({name: 0} for name in names), dict.fromkeys(names, 0)] if names else ():
+        numbers = [evaluate(operand, zeros, _HEADROOM) for operand in operands]
+        cannot_run = any(number < 0 < lowest(operand) for number, operand in zip(numbers, operands, strict=True))
+        if result is not None and not cannot_run and function(*numbers) != evaluate(result, zeros, _HEADROOM):
+            return None
+    return result
 
 
 def _is_data(element: Size) -> bool:
@@ -255,6 +274,10 @@ def calculate(op: str, dtype: int, *operands: Size | None) -> Size | None:
         return _ON_BOOLEANS[op](*known) if op in _ON_BOOLEANS else None
     if op in ("Pow", "Sqrt"):
         return _fitting(_exact_power(*known), dtype)
+    if op in (*COMPARISONS, "Min", "Max"):
+        if any(fraction(each)[1] != 1 or (dtype in FLOATS and _fitting(each, dtype) is None) for each in known):
+            return None
+        return _fitting(_also_when_empty(_ON_WHOLE_NUMBERS[op](*known), _ON_WHOLE_NUMBERS[op], *known), dtype)
     if dtype in FLOATS:
         return _calculate_float(op, dtype, known)
     return _fitting(_ON_WHOLE_NUMBERS[op](*known), dtype)
@@ -268,8 +291,6 @@ def _calculate_float(op: str, dtype: int, operands: list[Size]) -> Size | None:
     if any(_fitting(operand, dtype) is None for operand in operands):
         return None
     (a, a_bottom), (b, b_bottom) = fraction(operands[0]), fraction(operands[-1])
-    if op in (*COMPARISONS, "Min", "Max"):
-        return _ON_WHOLE_NUMBERS[op](a, b) if a_bottom == b_bottom == 1 else None
     if op == "Floor":
         return floor_div(a, a_bottom)
     if op == "Ceil":
@@ -292,7 +313,7 @@ def cast(element: Size, source: int, target: int) -> Size | None:
         return None
     value, (top, bottom) = number(element), fraction(element)
     if target == TensorProto.BOOL:
-        return 0 if top == 0 else None if may_be_zero(top) else 1
+        return 0 if top == 0 else None if may_be_zero(top) else _also_when_empty(1, bool, top)
     if target in INTEGERS:
         return _fitting(_truncated(top, bottom), target)
     if value is not None:

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import TensorProto
 
+from untranspose.ir.assumptions import Assumption
 from untranspose.ir.graph import Node, Value
 from untranspose.ir.polynomial import from_terms, terms_of
 from untranspose.ir.sizes import Expr, Size, at_least, ceil_div, floor_div, highest, lowest, maximum, minimum
 from untranspose.shapes.contents import elements_of, flat, grid, integer_option, integers_of, small_shape
+from untranspose.shapes.inputs import name_of_total
 from untranspose.shapes.rules import Dims, Inferred, MisfitError, axis_of, changed, is_filled, rule, shape_text
 
 _TO_THE_END = 2**31 - 1  # exporters write this or more, and onnxruntime reads it so
@@ -74,13 +76,17 @@ def _joined(values: Sequence[Value], axis: int) -> Dims | None:
     else:
         dims = [column[0] if len(set(column)) == 1 else None for column in zip(*shapes, strict=True)]
     lengths = [shape[axis] for shape in shapes if len(shape) == rank]
-    return changed(dims, axis, _total(lengths) if len(lengths) == len(values) else None)
+    total = _total(lengths)
+    if Assumption("nonempty", name_of_total(total)) in (values[0].graph.model.assumptions or ()):
+        total = at_least(total, 1)
+    return changed(dims, axis, total if len(lengths) == len(values) else None)
 
 
 def _total(sizes: Sequence[Size]) -> Size:
     """The sum, in one step: adding thousands of symbols one by one would copy the terms each time."""
     least = sum(size.least if isinstance(size, Expr) else size for size in sizes)
     return from_terms((term for size in sizes for term in terms_of(size)), least)
+
 
 
 def _complexity(size: Size) -> tuple[int, str]:

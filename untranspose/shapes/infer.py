@@ -15,7 +15,7 @@ from untranspose.ir.sizes import Expr, Size, at_least, bounded, lowest
 from untranspose.shapes import elementwise, indexing, neural, reshaping  # noqa: F401 (they fill RULES)
 from untranspose.shapes.contents import FLOATS, INTEGERS, NUMPY_TYPES, contents_of, integers_of, small_shape
 from untranspose.shapes.fallback import infer_with_onnx
-from untranspose.shapes.inputs import declared_shape
+from untranspose.shapes.inputs import declared_shape, input_shapes
 from untranspose.shapes.rules import RULES, Dims, Inferred, MisfitError, axis_of, rule, unknown_of
 
 _UNKNOWN = Inferred()
@@ -30,8 +30,9 @@ def infer_shapes(model: Model) -> None:
     for value in model.graph.inputs:
         if value.tensor is not None:
             _record(value, Inferred(value.tensor.dtype, value.tensor.shape, contents_of(value)))
-        elif value.declared is not None:
-            _record(value, Inferred(value.declared.type.tensor_type.elem_type, declared_shape(value)))
+    for value, shape in input_shapes(model):
+        assert value.declared is not None
+        _record(value, Inferred(value.declared.type.tensor_type.elem_type, shape))
     _sweep(model.graph)
 
 

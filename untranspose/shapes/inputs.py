@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from onnx import TensorProto
 
+from untranspose.ir.assumptions import TOTAL, Assumption, InputDim
 from untranspose.ir.graph import Model, Value
-from untranspose.ir.sizes import Expr, Shape, symbol, symbols
+from untranspose.ir.polynomial import terms_of
+from untranspose.ir.sizes import Expr, Shape, Size, symbol, symbols
 
 _SIGNAL_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 _NO_NAMES = ("", "?", "none", "-1")
@@ -33,6 +35,46 @@ def declared_shape(value: Value) -> Shape | None:
         else symbol(f"{value.name}[{axis}]" if str(dim.dim_param).strip().lower() in _NO_NAMES else str(dim.dim_param))
         for axis, dim in enumerate(tensor.shape.dim)
     )
+
+
+def input_shapes(model: Model) -> Iterator[tuple[Value, Shape | None]]:
+    """What holds of the declared inputs under the model's assumptions.
+
+    Dims of one name are different symbols unless they are assumed equal: runtimes do not check that they are, and
+    exporters do use one name for the new tokens and for the whole mask.
+    """
+    shapes = {value: declared_shape(value) for value in model.graph.inputs if value.tensor is None and value.declared}
+    names = {
+        (value.name, axis): name
+        for value, shape in shapes.items()
+        for axis, size in enumerate(shape or ())
+        for name in symbols(size)
+    }
+    first = {name: dim for dim, name in reversed(names.items())}
+    tied = [each for each in model.assumptions or () if each.dims and names.get(each.dims[0]) == each.name]
+    leaders = {dim: each.dims[0] for each in tied if each.kind == "equal" for dim in each.dims}
+    wider = {each.dims[1]: each.dims[0] for each in tied if each.kind == "broadcast"}
+
+    def is_assumed(assumption: Assumption) -> bool:
+        return model.assumptions is None or assumption in model.assumptions
+
+    def size_of(dim: InputDim) -> Expr:
+        name, dim = names[dim], leaders.get(dim, dim)
+        place = "" if dim == first[name] else "{}[{}]".format(*dim)
+        least = int(is_assumed(Assumption("nonempty", name)))
+        return symbol(name, least, place, size_of(wider[dim]) if dim in wider else None)
+
+    for value, shape in shapes.items():
+        if shape:
+            yield value, tuple(s if isinstance(s, int) else size_of((value.name, at)) for at, s in enumerate(shape))
+        else:
+            yield value, shape if is_assumed(Assumption("scalar", value.name)) else None
+
+
+def name_of_total(size: Size) -> str:
+    """What an assumption calls a plain sum of input dims; empty for any other size."""
+    is_sum = all(factor == len(atoms) == 1 and atoms[0].kind == "symbol" for atoms, factor in terms_of(size))
+    return TOTAL.join(symbols(size)) if is_sum and len(symbols(size)) > 1 else ""
 
 
 def nominal_sizes(model: Model, test_shapes: Mapping[str, Sequence[int]] | None = None) -> dict[str, int]:

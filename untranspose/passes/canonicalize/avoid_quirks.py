@@ -23,6 +23,8 @@ class AvoidQuirks(Pass):
     """Give Pads, pools, Slices and reductions a spelling that onnxruntime loads, optimizes and runs alike."""
 
     name = "avoid-quirks"
+    phase = "canonicalize"
+    sharpens_shapes = True
 
     def run(self, model: Model, context: Context) -> None:
         nodes = list(model.graph.walk())

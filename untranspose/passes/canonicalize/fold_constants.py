@@ -42,6 +42,8 @@ class FoldConstants(Pass):
     """Compute what depends on constants alone, unless the file would grow, and inline an If whose branch is known."""
 
     name = "fold-constants"
+    phase = "canonicalize"
+    sharpens_shapes = True
 
     def run(self, model: Model, context: Context) -> None:
         folder = _Folder(model, context.size_limit or size_limit(model))

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import ClassVar, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from onnx import TensorProto
 
-from untranspose.ir import Model, Node, Value, remove_unused, replace
+from untranspose.ir import Model, Node, Value, remove_unused, substitute
 from untranspose.passes.base import Context, Pass
+from untranspose.rewrite.traits import MEASURES
 from untranspose.shapes import SizeWriter, UnwritableError, infer_node, infer_shapes, integers_of
 from untranspose.shapes.contents import NUMPY_TYPES
 from untranspose.shapes.reshaping import measured_axes
@@ -19,7 +20,6 @@ from untranspose.shapes.reshaping import measured_axes
 # For the output of a run of Transposes: the value that went in, and the order of its axes.
 Origins: TypeAlias = dict[Value, tuple[Value, Sequence[int]]]
 
-_MEASURES = ("Shape", "Size")
 _MAX_ROUNDS = 16
 
 
@@ -27,7 +27,9 @@ _MAX_ROUNDS = 16
 class FoldShapes(Pass):
     """Fold shape arithmetic: known sizes become constants, and dynamic ones take the fewest nodes."""
 
-    name: ClassVar[str] = "fold-shapes"
+    name = "fold-shapes"
+    phase = "canonicalize"
+    sharpens_shapes = True
 
     def run(self, model: Model, context: Context) -> None:
         origins: Origins = {}
@@ -42,25 +44,17 @@ class FoldShapes(Pass):
             elif len(node.outputs) == 1 and node.output.contents and _leaves_arithmetic(node.output):
                 shorten_vector(node.output, writer)
 
-        def one_round() -> None:
+        for _ in range(_MAX_ROUNDS):  # a rewrite may sharpen the shapes after it, and so allow another
+            revision = model.revision
             for node in reversed(list(model.graph.walk())):  # from the end, so that only what is read gets a constant
                 for value in node.outputs:
                     if value.contents is not None and node in node.graph:
                         fold_to_constant(value)
             origins.clear()
             sweep(model, simplify)
-
-        until_settled(model, one_round)
-
-
-def until_settled(model: Model, one_round: Callable[[], None]) -> None:
-    """A rewrite may sharpen the shapes after it, and so allow another."""
-    for _ in range(_MAX_ROUNDS):
-        revision = model.revision
-        one_round()
-        if model.revision == revision:
-            return
-        infer_shapes(model)
+            if model.revision == revision:
+                return
+            infer_shapes(model)
 
 
 def sweep(model: Model, simplify: Callable[[Node, SizeWriter], None]) -> None:
@@ -73,11 +67,6 @@ def sweep(model: Model, simplify: Callable[[Node, SizeWriter], None]) -> None:
                 writer.offer(value)
 
 
-def _replace(old: Value, new: Value) -> None:
-    replace(old, new)
-    remove_unused(old.producer)
-
-
 def fold_to_constant(value: Value) -> bool:
     """Make a constant of a value whose elements are all known."""
     node = value.producer
@@ -88,7 +77,7 @@ def fold_to_constant(value: Value) -> bool:
     array = np.array(numbers, NUMPY_TYPES[value.dtype]).reshape(
         [dim for dim in value.shape or () if isinstance(dim, int)]
     )
-    _replace(value, node.graph.constant(array, value.name))
+    substitute(value, node.graph.constant(array, value.name))
     return True
 
 
@@ -109,7 +98,7 @@ def _takes_more_than(value: Value, count: int) -> bool:
         node = value.producer
         if node is not None and value.tensor is None and node not in seen:
             seen.add(node)
-            if node.op not in _MEASURES:
+            if node.op not in MEASURES:
                 pending.extend(filter(None, node.inputs))
     return len(seen) > count
 
@@ -120,7 +109,7 @@ def shorten_vector(value: Value, writer: SizeWriter) -> None:
         with suppress(UnwritableError):
             plan = writer.plan_vector(value.graph, value.contents)
             if _takes_more_than(value, writer.cost(plan)) and not value.is_output:
-                _replace(value, writer.write(value.graph, plan))
+                substitute(value, writer.write(value.graph, plan))
 
 
 def _rewrite_target(node: Node, writer: SizeWriter) -> None:
@@ -155,6 +144,6 @@ def _measure_elsewhere(node: Node, writer: SizeWriter, origins: Origins) -> None
         picked = graph.add_node("Gather", [whole.output, graph.constant(axes[measured_axes(node)], "axes")], ["size"])
         infer_node(whole)
         infer_node(picked)
-        _replace(node.output, picked.output)
-    elif sizes and all(map(writer.derivable, sizes)) and all(reader.op in _MEASURES for reader, _ in value.uses):
-        _replace(node.output, writer.vector(graph, sizes))
+        substitute(node.output, picked.output)
+    elif sizes and all(map(writer.derivable, sizes)) and all(reader.op in MEASURES for reader, _ in value.uses):
+        substitute(node.output, writer.vector(graph, sizes))

@@ -2,68 +2,75 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import ClassVar
-
-from untranspose.ir import Model, Node, Value, remove_unused, replace
-from untranspose.passes.base import Context, Pass
-from untranspose.passes.canonicalize.fold_shapes import fold_to_constant, shorten_vector, sweep, until_settled
-from untranspose.shapes import SizeWriter
+from untranspose.ir import Model, Node, Value
+from untranspose.passes.base import Context, RulePass
+from untranspose.passes.canonicalize.fold_shapes import fold_to_constant, shorten_vector, sweep
+from untranspose.rewrite import Builder, Match, Replacement, op, require, rule
+from untranspose.shapes import SizeWriter, infer_shapes
 from untranspose.shapes.rules import is_filled
 
+_CONCAT = op.Concat(...)
 
-@dataclass
-class InferConcatShapes(Pass):
+
+@rule(_CONCAT, "float[N,2] a, float[N,3] b: c = Concat<axis=1>(a, b)  y = Concat<axis=-1>(b, c, a)")
+def merge_concats(m: Match, build: Builder) -> Replacement:
+    """Nested Concats on one axis are one, and that axis is counted from the front."""
+    require(not any(_is_nested(m.root.output, reader) for reader in m.root.output.readers), "an outer Concat takes it")
+    inputs, axis = _flattened(m.root), _axis(m.root)
+    is_same = tuple(inputs) == m.root.inputs and axis == m.root.attributes.get("axis", 1)
+    return None if is_same else build.Concat(*inputs, axis=axis)
+
+
+@rule(_CONCAT, "float[N,2] a, float[N,0] b: y = Concat<axis=1>(a, b, a)")
+def drop_empty_inputs(m: Match, build: Builder) -> Replacement:
+    """An empty input of a Concat adds nothing, and a Concat of one input is that input."""
+    inputs = _without_empty(list(filter(None, m.root.inputs)), _axis(m.root))
+    if len(inputs) == 1:
+        return inputs[0]
+    return build.like(m.root, *inputs) if len(inputs) < len(m.root.inputs) else None
+
+
+class InferConcatShapes(RulePass):
     """Simplify Concats: drop empty inputs, merge nested ones, and fold those of shape vectors."""
 
-    name: ClassVar[str] = "infer-concat-shapes"
+    name = "infer-concat-shapes"
+    phase = "canonicalize"
+    sharpens_shapes = True
+    rules = (merge_concats, drop_empty_inputs)
 
     def run(self, model: Model, context: Context) -> None:
-        def fold(node: Node, writer: SizeWriter) -> None:
-            if node.op == "Concat" and not fold_to_constant(node.output):
-                shorten_vector(node.output, writer)
+        super().run(model, context)
+        if not self.only and any(node.op == "Concat" and node.output.contents for node in model.graph.walk()):
+            infer_shapes(model)
+            sweep(model, _fold_shape_vector)
 
-        def one_round() -> None:
-            concats = [node for node in model.graph.walk() if node.op == "Concat" and "axis" in node.attributes]
-            for node in reversed(concats):  # the outermost first, so that a long nest is flattened in one go
-                if node in node.graph:
-                    _simplify(node)
-            if any(node.outputs[0].contents is not None for node in concats):
-                sweep(model, fold)
 
-        until_settled(model, one_round)
+def _fold_shape_vector(node: Node, writer: SizeWriter) -> None:
+    if node.op == "Concat" and not fold_to_constant(node.output):
+        shorten_vector(node.output, writer)
 
 
 def _axis(node: Node) -> int:
     """Counted from the front where the rank is known."""
-    axis: int = node.attributes["axis"]
+    axis: int = node.attributes.get("axis", 1)
     return axis + len(node.output.shape or ()) if axis < 0 else axis
 
 
-def _simplify(node: Node) -> None:
-    axis, before = _axis(node), list(filter(None, node.inputs))
-    if axis != node.attributes["axis"]:
-        node.set_attributes(axis=axis)
-    inputs = _without_empty(_flattened(node, axis), axis)
-    if len(inputs) == 1:
-        replace(node.output, inputs[0])
-        remove_unused(node)
-    elif inputs != before:
-        node.set_inputs(inputs)
-        for value in before:
-            remove_unused(value.producer)
+def _is_nested(value: Value, reader: Node) -> bool:
+    """Whether `value` is a Concat that only `reader` reads, a Concat on the same axis."""
+    inner = value.producer
+    is_private = inner is not None and inner.graph is reader.graph and len(value.uses) == 1
+    return inner is not None and is_private and inner.op == reader.op == "Concat" and _axis(inner) == _axis(reader)
 
 
-def _flattened(node: Node, axis: int) -> list[Value]:
-    """The inputs, with those of each Concat on the same axis that nothing else reads in its place."""
+def _flattened(node: Node) -> list[Value]:
+    """The inputs, with those of each nested Concat in its place."""
     inputs = []
     pending = list(filter(None, reversed(node.inputs)))
     while pending:
         value = pending.pop()
-        inner = value.producer
-        is_nested = inner is not None and inner.op == "Concat" and inner.graph is node.graph and len(value.uses) == 1
-        if inner is not None and is_nested and "axis" in inner.attributes and _axis(inner) == axis:
-            pending.extend(filter(None, reversed(inner.inputs)))
+        if value.producer is not None and _is_nested(value, node):
+            pending.extend(filter(None, reversed(value.producer.inputs)))
         else:
             inputs.append(value)
     return inputs

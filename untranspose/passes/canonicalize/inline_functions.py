@@ -27,6 +27,8 @@ class InlineFunctions(Pass):
     """Put a local function's body in place of its call, where it holds a Transpose or stands in the way of one."""
 
     name = "inline-functions"
+    phase = "canonicalize"
+    sharpens_shapes = True
 
     def run(self, model: Model, context: Context) -> None:
         if model.proto.functions:

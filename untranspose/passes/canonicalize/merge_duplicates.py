@@ -10,14 +10,12 @@ import onnx
 
 from untranspose.ir import Graph, Model, Node, Tensor, Value, replace
 from untranspose.passes.base import Context, Pass
+from untranspose.rewrite.traits import RANDOM
 
 COMPARED_ELEMENTS = 1024  # larger constants are not read
 
-_RANDOM = {"Bernoulli", "Dropout", "Multinomial"} | {
-    f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")
-}
 # Runtimes want a DequantizeLinear of its own for each quantized operator, and an Identity only names an output.
-_KEPT_APART = _RANDOM | {"DequantizeLinear", "Identity", "Constant"}
+_KEPT_APART = RANDOM | {"DequantizeLinear", "Identity", "Constant"}
 
 
 @dataclass
@@ -25,6 +23,8 @@ class MergeDuplicates(Pass):
     """Keep one of the nodes that compute the same thing, and one of equal small constants."""
 
     name = "merge-duplicates"
+    phase = "canonicalize"
+    sharpens_shapes = True
 
     def run(self, model: Model, context: Context) -> None:
         # Each graph by itself: a value that a subgraph captures is one that runtimes cannot fuse away.

@@ -13,6 +13,7 @@ class RemoveDead(Pass):
     """Remove the nodes, weights and outputs of an If that no output depends on."""
 
     name = "remove-dead"
+    phase = "canonicalize"
 
     def run(self, model: Model, context: Context) -> None:
         _sweep(model.graph)

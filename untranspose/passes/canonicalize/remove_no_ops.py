@@ -2,159 +2,141 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import sys
 
 import numpy as np
 from onnx import TensorProto as Type
 
-from untranspose.ir import Model, Node, Value, remove_unused, replace
-from untranspose.ir.graph import OUTPUTS
-from untranspose.passes.base import Context, Pass
+from untranspose.ir import Value
+from untranspose.passes.base import RulePass
+from untranspose.rewrite import Builder, Match, Replacement, const, op, optional, parameter, require, rule, rules_in
+
+# For each type, the types that hold every one of its values.
+WIDER: dict[int, set[int]] = {Type.FLOAT: {Type.DOUBLE}}
+WIDER[Type.FLOAT16] = WIDER[Type.BFLOAT16] = {Type.FLOAT, Type.DOUBLE}
+WIDER[Type.INT32] = {Type.INT64, Type.DOUBLE}
+WIDER[Type.UINT32] = {Type.UINT64, *WIDER[Type.INT32]}
+WIDER[Type.INT16] = {Type.INT32, Type.FLOAT, *WIDER[Type.INT32]}
+WIDER[Type.UINT16] = {Type.UINT32, Type.UINT64, *WIDER[Type.INT16]}
+WIDER[Type.INT8] = {Type.INT16, Type.FLOAT16, *WIDER[Type.INT16]}
+WIDER[Type.UINT8] = {Type.UINT16, *WIDER[Type.UINT16], *WIDER[Type.INT8]}
+WIDER[Type.BOOL] = {Type.INT8, Type.UINT8, *WIDER[Type.UINT8]}
 
 
-@dataclass
-class RemoveNoOps(Pass):
-    """Remove operators that hand on their input as it is, and pairs of conversions that cancel exactly."""
-
-    name = "remove-no-ops"
-
-    def run(self, model: Model, context: Context) -> None:
-        for node in model.graph.walk():
-            if (find := _SOURCES.get(node.op)) and (source := find(node)):
-                _bypass(node, source)
-            elif node.op == "Expand" and _is_broadcast_anyway(node):
-                ((reader, position),) = node.output.uses
-                reader.set_input(position, node.operand())
-                remove_unused(node)
-
-
-def _bypass(node: Node, source: Value) -> None:
-    result = node.output
-    cannot_take_name = source.producer is None or source.graph is not node.graph
-    if node.op == "Identity" and result.is_output and (cannot_take_name or source.is_output):
-        for reader, position in list(result.uses):
-            if reader.op != OUTPUTS:
-                reader.set_input(position, source)
-    else:
-        replace(result, source)
-        remove_unused(node)
-
-
-def _is_broadcast_anyway(expand: Node) -> bool:
-    """Whether its only reader is arithmetic with a tensor of the full shape, as in `x / norm.expand_as(x)`."""
-    result = expand.output
-    if len(result.uses) != 1 or result.shape is None:
-        return False
-    ((reader, position),) = result.uses
-    return reader.op in ("Add", "Sub", "Mul", "Div") and reader.operand(1 - position).shape == result.shape
-
-
-def _input_if(test: Callable[[Node], bool]) -> Callable[[Node], Value | None]:
-    return lambda node: node.operand() if test(node) else None
-
-
-def _holds_only(value: Value | None, number: int) -> bool:
+def holds_only(value: Value | None, number: float) -> bool:
     return value is not None and value.tensor is not None and bool((value.tensor.numpy() == number).all())
 
 
-def _keeps_shape(node: Node) -> bool:
-    return node.output.shape is not None and node.output.shape == node.operand().shape
+@rule(op.Identity("x"), "float[N] x: a = Relu(x)  y = Identity(a)")
+def drop_identity(m: Match, build: Builder) -> Replacement:
+    """An Identity goes, unless an output needs it for its name."""
+    x, result = m["x"], m.root.output
+    cannot_take_name = x.producer is None or x.graph is not result.graph or x.is_output
+    is_only_output = all(reader is reader.graph.sink for reader in result.readers)
+    return None if cannot_take_name and is_only_output else x
 
 
-def _keeps_type(node: Node) -> bool:
-    return node.output.dtype != Type.UNDEFINED and node.output.dtype == node.operand().dtype
+@rule(
+    op("Reshape", "Flatten", "Squeeze", "Expand", "Tile", "Slice")("x", ...),
+    "float[N,3] x: a = Reshape(x, [0, 3])  y = Neg(a)",
+    "float[N,3] x: a = Slice(x, [0], [7], [1])  y = Neg(a)",
+)
+def drop_same_shape(m: Match, build: Builder) -> Replacement:
+    """A Reshape, Expand, Tile or forward Slice that keeps the shape changes nothing."""
+    return m["x"] if m.shape() == m.shape("x") and set(parameter(m.root, "steps", ())) <= {1} else None
 
 
-def _keeps_order(node: Node) -> bool:
-    perm, shape = node.attributes.get("perm"), node.operand().shape
-    return perm == tuple(range(len(perm))) if perm else shape is not None and len(shape) < 2
+@rule(op("Sum", "Mean", "Min", "Max")("x") | op.Split("x", ...), "float[N] x: a = Max(x)  y = Neg(a)")
+def drop_single_operand(m: Match, build: Builder) -> Replacement:
+    """A Sum, Mean, Min or Max of one input, and a Split into one part, give their input."""
+    return m["x"] if len(m.root.outputs) == 1 else None
 
 
-def _slices_nothing(node: Node) -> bool:
-    return _keeps_shape(node) and (node.input(4) is None or _holds_only(node.input(4), 1))
+@rule(op.Transpose("x"), "float[N,3] x: a = Transpose<perm=[0,1]>(x)  y = Neg(a)")
+def drop_identity_perm(m: Match, build: Builder) -> Replacement:
+    """A Transpose that leaves every axis in place goes."""
+    perm = m.root.attributes.get("perm") or range(len(m.shape("x")))[::-1]
+    return m["x"] if list(perm) == sorted(perm) else None
 
 
-def _pads_nothing(node: Node) -> bool:
-    return not any(node.attributes["pads"]) if "pads" in node.attributes else _holds_only(node.input(1), 0)
+@rule(op.Pad("x", ...), "float[N,3] x: a = Pad(x, [0, 0, 0, 0])  y = Neg(a)")
+def drop_zero_pad(m: Match, build: Builder) -> Replacement:
+    """A Pad by nothing goes."""
+    return None if any(parameter(m.root, "pads", [1])) else m["x"]
 
 
-def _resizes_nothing(node: Node) -> bool:
-    """Equal sizes are not enough: a scale of 1.1 can keep the size and still sample elsewhere."""
-    if not _keeps_shape(node) or node.attributes.get("coordinate_transformation_mode", "").startswith("tf_"):
-        return False
-    if (sizes := node.input(3)) is not None and sizes.shape != (0,):
-        return bool(node.attributes.get("keep_aspect_ratio_policy", "stretch") == "stretch")
-    return _holds_only(node.input(1 if node.graph.model.opset < 11 else 2), 1)
+@rule(op.Resize("x", ...), "float[N,3] x: a = Resize(x, , [1.0, 1.0])  y = Neg(a)")
+def drop_unit_resize(m: Match, build: Builder) -> Replacement:
+    """A Resize to the same sizes, or by scales of 1, goes."""
+    mode = m.root.attributes.get("coordinate_transformation_mode", "")
+    require(m.shape() == m.shape("x") and not mode.startswith("tf_"), "it resizes or crops")
+    if (sizes := m.root.input(3)) is not None and sizes.shape != (0,):
+        return m["x"] if parameter(m.root, "keep_aspect_ratio_policy", "stretch") == "stretch" else None
+    return m["x"] if set(parameter(m.root, "scales", ())) == {1} else None  # 1.1 can keep the size, yet sample anew
 
 
-def _drops_nothing(node: Node) -> bool:
-    if any(mask.uses for mask in node.outputs[1:]):
-        return False
-    if node.graph.model.opset < 7:
-        return bool(node.attributes.get("is_test"))
-    return node.input(2) is None or _holds_only(node.input(2), 0)
+@rule(op.Dropout("x", ...), "float[N] x: a = Dropout(x, 0.5)  y = Neg(a)")
+def drop_dropout(m: Match, build: Builder) -> Replacement:
+    """Outside training, a Dropout whose mask is not read gives its input."""
+    is_training = not parameter(m.root, "is_test") if build.opset < 7 else np.any(parameter(m.root, "training_mode", 0))
+    return None if is_training else m["x"]
 
 
-# For each type, the types that hold every one of its values.
-_WIDER: dict[int, set[int]] = {Type.FLOAT: {Type.DOUBLE}}
-_WIDER[Type.FLOAT16] = _WIDER[Type.BFLOAT16] = {Type.FLOAT, Type.DOUBLE}
-_WIDER[Type.INT32] = {Type.INT64, Type.DOUBLE}
-_WIDER[Type.UINT32] = {Type.UINT64, *_WIDER[Type.INT32]}
-_WIDER[Type.INT16] = {Type.INT32, Type.FLOAT, *_WIDER[Type.INT32]}
-_WIDER[Type.UINT16] = {Type.UINT32, Type.UINT64, *_WIDER[Type.INT16]}
-_WIDER[Type.INT8] = {Type.INT16, Type.FLOAT16, *_WIDER[Type.INT16]}
-_WIDER[Type.UINT8] = {Type.UINT16, *_WIDER[Type.UINT16], *_WIDER[Type.INT8]}
-_WIDER[Type.BOOL] = {Type.INT8, Type.UINT8, *_WIDER[Type.UINT8]}
+@rule(op("Cast", "CastLike")("x", ...), "float[N] x: a = Cast<to=1>(x)  y = Neg(a)")
+def drop_same_type(m: Match, build: Builder) -> Replacement:
+    """A Cast to the type that a value has goes."""
+    return m["x"] if m["x"].dtype == m.root.output.dtype != Type.UNDEFINED else None
 
 
-def _before_casts(node: Node) -> Value | None:
-    middle = node.operand()
-    if _keeps_type(node):
-        return middle
-    if middle.producer is None or middle.producer.op != "Cast":
-        return None
-    source = middle.producer.operand()
-    return source if source.dtype == node.output.dtype and middle.dtype in _WIDER.get(source.dtype, ()) else None
+@rule(
+    op("Cast", "CastLike")(op.Cast("x").shared().named("wide"), ...),
+    "float[N] x: a = Cast<to=11>(x)  b = Cast<to=1>(a)  y = Neg(b)",
+)
+def cancel_casts(m: Match, build: Builder) -> Replacement:
+    """A Cast back from a type that lost nothing gives the value before both."""
+    x = m["x"]
+    return x if x.dtype == m.root.output.dtype and m["wide"].dtype in WIDER.get(x.dtype, ()) else None
 
 
-def _before_dequantizing(node: Node) -> Value | None:
+@rule(
+    op.QuantizeLinear(op.DequantizeLinear("q", const("scale"), optional("zero")).shared().named("real"), ...),
+    "uint8[N] q: a = DequantizeLinear(q, 0.25)  b = QuantizeLinear(a, 0.25)  y = Cast<to=1>(b)",
+)
+def cancel_requantization(m: Match, build: Builder) -> Replacement:
     """round(q * s / s) is q for 16-bit q, if s is a float32 far from overflow and underflow."""
-    first = node.operand().producer
-    if first is None or first.op != "DequantizeLinear" or first.output.dtype != Type.FLOAT:
-        return None
-    source, scale = first.operand(), first.operand(1).tensor
-    if source.dtype != node.output.dtype or source.dtype not in (Type.INT8, Type.UINT8, Type.INT16, Type.UINT16):
-        return None
-    if scale is None or scale.dtype != Type.FLOAT or node.attributes.get("precision", 0) not in (0, Type.FLOAT):
-        return None
+    first, second, scale = m.node("real"), m.root, m.tensor("scale").numpy()
+    require(m["q"].dtype == second.output.dtype in (Type.INT8, Type.UINT8, Type.INT16, Type.UINT16), "the types differ")
+    types = {m["real"].dtype, m["scale"].dtype, parameter(second, "precision", 0) or Type.FLOAT}
+    require(types == {Type.FLOAT} and ((scale > 1e-30) & (scale < 1e30)).all(), "the scale may round")
     same_axes = scale.size == 1 or all(
-        first.attributes.get(name, default) == node.attributes.get(name, default)
-        for name, default in (("axis", 1), ("block_size", 0))
+        parameter(first, key) == parameter(second, key) for key in ("axis", "block_size")
     )
-    same_numbers = all(_are_equal(first.input(position), node.input(position)) for position in (1, 2))
-    is_moderate = ((scale.numpy() > 1e-30) & (scale.numpy() < 1e30)).all()
-    return source if same_axes and same_numbers and is_moderate else None
+    return m["q"] if same_axes and all(_are_equal(first.input(at), second.input(at)) for at in (1, 2)) else None
 
 
 def _are_equal(a: Value | None, b: Value | None) -> bool:
     if a is None or b is None:
-        return a is b or _holds_only(a or b, 0)  # a zero point left out is 0
+        return a is b or holds_only(a or b, 0)  # a zero point left out is 0
     return a.tensor is not None and b.tensor is not None and np.array_equal(a.tensor.numpy(), b.tensor.numpy())
 
 
-# For each operator, how to find an earlier value that holds what its first output does.
-_SOURCES: dict[str, Callable[[Node], Value | None]] = {
-    **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Expand", "Tile"), _input_if(_keeps_shape)),
-    **dict.fromkeys(("Sum", "Mean", "Min", "Max"), _input_if(lambda node: len(node.inputs) == 1)),
-    "Cast": _before_casts,
-    "CastLike": _before_casts,
-    "Dropout": _input_if(_drops_nothing),
-    "Identity": Node.operand,
-    "Pad": _input_if(_pads_nothing),
-    "QuantizeLinear": _before_dequantizing,
-    "Resize": _input_if(_resizes_nothing),
-    "Slice": _input_if(_slices_nothing),
-    "Split": _input_if(lambda node: len(node.outputs) == 1),
-    "Transpose": _input_if(_keeps_order),
-}
+_ARITHMETIC, _EXPANDED = op("Add", "Sub", "Mul", "Div"), op.Expand("x", "sizes").named("expanded")
+
+
+@rule(
+    _ARITHMETIC(_EXPANDED, "full") | _ARITHMETIC("full", _EXPANDED),
+    "float[N,3] a, float[1,3] b: s = Shape(a)  e = Expand(b, s)  y = Div(a, e)",
+)
+def drop_needless_expand(m: Match, build: Builder) -> Replacement:
+    """Arithmetic with a tensor of the full shape broadcasts by itself, as in `x / norm.expand_as(x)`."""
+    require(m["full"] is not m["expanded"] and m.shape("full") == m.shape("expanded"), "the other operand is smaller")
+    return build.like(m.root, *(m["x"] if value is m["expanded"] else value for value in m.root.inputs))
+
+
+class RemoveNoOps(RulePass):
+    """Remove operators that hand on their input as it is, and pairs of conversions that cancel exactly."""
+
+    name = "remove-no-ops"
+    phase = "canonicalize"
+    sharpens_shapes = True
+    rules = rules_in(sys.modules[__name__])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +14,8 @@ from untranspose.layout.memory import orders
 from untranspose.layout.memory.codes import SizeCodes
 from untranspose.layout.memory.orders import Dims
 from untranspose.layout.memory.views import MEASURES, RESHAPES, move_of
-from untranspose.layout.tidy import take_over
-from untranspose.passes.base import Context, Pass
+from untranspose.passes.base import RulePass
+from untranspose.rewrite import Builder, Match, Replacement, op, require, rule
 
 _REPEATERS = ("Tile", "Expand")
 _TYPES = (TensorProto.FLOAT, TensorProto.INT8, TensorProto.UINT8)
@@ -24,21 +23,32 @@ _NEAREST = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "
 _LONGEST = 12  # nodes in one upsampling
 
 
-@dataclass
-class FoldUpsampling(Pass):
+@rule(
+    op(_REPEATERS)("x", ...),
+    "float[N,3,4,5] x: a = Unsqueeze(x, [3, 5])  b = Tile(a, [1, 1, 1, 2, 1, 2])  y = Reshape(b, [0, 3, 8, 10])",
+)
+def repeats_as_resize(m: Match, build: Builder) -> Replacement:
+    """Views and repeats that together enlarge an image's sides are a nearest Resize."""
+    require(m.root.output.dtype in _TYPES and build.opset >= 11, "Resize has no kernel for this type or opset")
+    codes = build.once(_codes)
+    found = next(filter(None, (_upsampling(image, m.root, codes) for image in _images_before(m.root, codes))), None)
+    if found is None:
+        return None
+    region = np.zeros(0, np.float32) if build.opset < 13 else None
+    value = build.Resize(found.image, region, np.array(found.scales, np.float32), **_NEAREST)
+    return {found.result: value if found.perm == tuple(sorted(found.perm)) else build.Transpose(value, perm=found.perm)}
+
+
+class FoldUpsampling(RulePass):
     """Turn an image's upsampling by Tile or Expand into a nearest Resize, which is fast with channels first."""
 
     name = "fold-upsampling"
+    phase = "fuse"
+    rules = (repeats_as_resize,)
 
-    def run(self, model: Model, context: Context) -> None:
-        if model.opset < 11:
-            return
-        codes = SizeCodes(context.sizes, lambda size: True)
-        for node in model.graph.walk():
-            if node.op in _REPEATERS and node.output.dtype in _TYPES:
-                found = (_upsampling(image, node, codes) for image in _images_before(node, codes))
-                if (upsampling := next(filter(None, found), None)) is not None:
-                    _write_resize(upsampling)
+
+def _codes(model: Model) -> SizeCodes:
+    return SizeCodes({}, lambda size: True)
 
 
 class _Upsampling(NamedTuple):
@@ -101,14 +111,3 @@ def _repeats(node: Node, codes: SizeCodes) -> list[tuple[int, int]] | None:
     if any(before[axis] != 1 or not codes.is_static(after[axis]) for axis in changed):
         return None
     return [(math.prod(after[axis + 1 :]), after[axis]) for axis in changed]
-
-
-def _write_resize(found: _Upsampling) -> None:
-    graph = found.result.graph
-    region = graph.constant(np.zeros(0, np.float32), "roi") if graph.model.opset < 13 else None
-    scales = graph.constant(np.array(found.scales, np.float32), "scales")
-    value = graph.add("Resize", found.image, region, scales, **_NEAREST)
-    if found.perm != tuple(sorted(found.perm)):
-        value = graph.add("Transpose", value, perm=found.perm)
-    value.dtype, value.shape = found.result.dtype, found.result.shape
-    take_over(found.result, value, is_new=True)

@@ -19,6 +19,7 @@ class FoldFlattenable(Pass):
     """
 
     name = "fold-flattenable"
+    phase = "layout"
     always: bool = False
 
     @property

@@ -23,6 +23,7 @@ class NormalizePermutations(Pass):
     """Choose a memory order for every operator at once, and write only the Transposes which that choice needs."""
 
     name = "normalize-permutations"
+    phase = "layout"
     costly = True
 
     def run(self, model: Model, context: Context) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from untranspose.ir import Model
+from untranspose.ir import Model, substitute
 from untranspose.layout import tidy
 from untranspose.layout.solver.costs import Pricing
 from untranspose.passes.base import Context, Pass
@@ -18,6 +18,7 @@ class RemoveUnitDims(Pass):
     """
 
     name = "remove-unit-dims"
+    phase = "layout"
     always: bool = False
 
     @property
@@ -33,7 +34,7 @@ class RemoveUnitDims(Pass):
             source, shape = node.operand(), node.output.shape or ()
             if 0 in shape and source.shape is not None and pricing.writer.is_literal(source.shape, shape):
                 result = pricing.writer.reshape(node.graph, source, shape)
-                tidy.take_over(node.output, result, is_new=result is not source)
+                substitute(node.output, result, is_new=result is not source)
         for run in tidy.runs(model, pricing, merging=False):
             if run.transposes:
                 tidy.improve(run, tidy.without_units(run, pricing), pricing, rank_first=self.always)

@@ -16,10 +16,7 @@ class LimitRank(Pass):
     """Bring Transposes down to the rank that the target or `--max-rank` allows, as several where one will not do."""
 
     name = "limit-rank"
-
-    @property
-    def after_loop(self) -> bool:
-        return True
+    phase = "lower"
 
     def run(self, model: Model, context: Context) -> None:
         limit = context.target.max_rank

@@ -1,0 +1,173 @@
+"""How a rule adds nodes. What the opset, the types or the target do not allow declines the rule."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any, TypeAlias
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from untranspose.ir import Graph, Model, Node, Tensor, Value, remove_unused
+from untranspose.ir.sizes import Size
+from untranspose.ir.tensor import Array
+from untranspose.rewrite.match import DeclinedError, Match, require
+from untranspose.rewrite.schemas import Schema, schema_of
+from untranspose.rewrite.traits import has_kernel
+from untranspose.shapes import SizeWriter, UnwritableError, infer_node
+from untranspose.targets import Target
+
+# A number becomes a constant of the type that the operator wants there, and so does a list of numbers.
+Input: TypeAlias = Value | Tensor | Array | float | Sequence[float] | None
+
+_TYPE_NAMES = {number: f"tensor({name.lower()})" for name, number in TensorProto.DataType.items()}
+
+
+class Builder:
+    """`build.Relu(x)` adds a node and returns its output, with its shape inferred.
+
+    A keyword sets an attribute, or the input of that name in opsets that have one: `build.Squeeze(x, axes=[0])`.
+    """
+
+    def __init__(self, model: Model, target: Target, sizes: Mapping[str, int]) -> None:
+        self.model = model
+        self.target = target
+        self.sizes = sizes  # the nominal size of each input symbol, for costs alone
+        self._match = Match(model.graph.sink)
+        self.made: list[Value] = []
+        self._copies: dict[Node, Node] = {}
+        self._revision = model.revision
+        self._memos: dict[Callable[[Model], Any], Any] = {}
+
+    def __getattr__(self, op: str) -> Callable[..., Value]:
+        if not op[0].isupper():
+            raise AttributeError(op)
+        return partial(self.op, op)
+
+    @property
+    def graph(self) -> Graph:
+        return self._match.root.graph
+
+    @property
+    def opset(self) -> int:
+        return self.model.opset
+
+    def has(self, op: str) -> bool:
+        """Whether the opset has a standard operator and the target takes it."""
+        return schema_of(op, self.opset) is not None and op not in self.target.lacks
+
+    def once(self, analysis: Callable[[Model], Any]) -> Any:
+        """The result of an analysis of the whole model, made at its first use in this pass. It knows no later node."""
+        if analysis not in self._memos:
+            self._memos[analysis] = analysis(self.model)
+        return self._memos[analysis]
+
+    def op(self, op: str, *inputs: Input, **parameters: Any) -> Value:
+        """A node with one output. `op` is written `domain::Name` outside the default domain."""
+        return self.node(op, inputs, 1, **parameters).output
+
+    def node(self, op: str, inputs: Sequence[Input], outputs: int, /, **parameters: Any) -> Node:
+        """A node with any number of outputs."""
+        operands, schema = list(inputs), schema_of(op, self.opset)
+        attributes = {name: _as_attribute(given) for name, given in parameters.items() if given is not None}
+        if "::" not in op:
+            if schema is None:
+                raise DeclinedError(f"opset {self.opset} has no {op}")
+            for name in [name for name in attributes if name not in schema.defaults]:
+                require(name in schema.inputs, f"{op} has no {name} in opset {self.opset}")
+                position = schema.inputs.index(name)
+                operands += [None] * (position + 1 - len(operands))
+                operands[position] = attributes.pop(name)
+        data = operands[op == "Where" :]  # whose first input is the condition
+        like = next((each.dtype for each in data if isinstance(each, Value)), self._match.root.output.dtype)
+        values = [self._value(each, _wanted_type(schema, at, like)) for at, each in enumerate(operands)]
+        self._require_runnable(op, schema, values, like)
+        stem = f"{self._match.root.output.name}_{op.rpartition(':')[2].lower()}"
+        node = self.graph.add_node(op, values, [stem] * outputs, **attributes)
+        self.made += node.outputs
+        infer_node(node)
+        return node
+
+    def like(self, node: Node, *inputs: Input, **changes: Any) -> Value:
+        """The operator and attributes of `node` on other inputs. None for a keyword removes that attribute."""
+        new = self.node(node.op, inputs, len(node.outputs), **{**node.attributes, **changes})
+        self._copies.setdefault(node, new)
+        return new.output
+
+    def constant(self, data: Tensor | Array | Sequence[int], name: str = "") -> Value:
+        """A constant. A plain list becomes an int64 vector."""
+        self.made.append(self.graph.constant(data, name or f"{self._match.root.output.name}_const"))
+        return self.made[-1]
+
+    def reshape(self, value: Value, shape: Sequence[Size]) -> Value:
+        """`value` in another shape, whose sizes may be symbolic."""
+        require(value.dtype <= TensorProto.UINT64, "Reshape may not take this type")
+        return self._written(lambda: self._writer.reshape(self.graph, value, shape, f"{value.name}_reshaped"))
+
+    def vector(self, sizes: Sequence[Size], source: Value | None = None) -> Value:
+        """An int64 vector of sizes. Symbolic ones are measured on the model's inputs, or else on `source`."""
+        return self._written(lambda: self._writer.vector(self.graph, sizes, source))
+
+    def start(self, match: Match) -> None:
+        """Begin an attempt. This and the next are for the driver."""
+        self._match, self.made, self._copies, self._revision = match, [], {}, self.model.revision
+
+    def finish(self, is_taken: bool) -> list[Node]:
+        """Remove what was built and is not read, and return the nodes that stay."""
+        for value in reversed(self.made):
+            if value.producer is not None:
+                remove_unused(value.producer)
+            elif not value.uses:
+                value.graph.initializers.pop(value, None)
+        for old, new in self._copies.items():  # a Conv that takes in what follows it keeps its own name
+            if old not in old.graph and old is not self._match.root:
+                new.name = old.name
+        if not is_taken:
+            self.model.revision = self._revision
+        return [node for value in self.made if (node := value.producer) is not None and node in node.graph]
+
+    @cached_property
+    def _writer(self) -> SizeWriter:
+        return SizeWriter(self.model)
+
+    def _written(self, write: Callable[[], Value]) -> Value:
+        count = len(self.graph), len(self.graph.initializers)
+        try:
+            value = write()
+        except UnwritableError as error:
+            raise DeclinedError(str(error)) from None
+        self.made += [value] * (count != (len(self.graph), len(self.graph.initializers)))
+        return value
+
+    def _value(self, given: Input, dtype: int) -> Value | None:
+        if given is None or isinstance(given, Value):
+            return given
+        if not isinstance(given, Tensor | np.ndarray | np.generic):
+            require(dtype, "the type of an operand is unknown")
+            given = np.array(given, helper.tensor_dtype_to_np_dtype(dtype))
+        return self.constant(given)
+
+    def _require_runnable(self, op: str, schema: Schema | None, inputs: Sequence[Value | None], dtype: int) -> None:
+        if any(node.op == op and dtype in (v.dtype for v in node.inputs if v) for node in self._match.nodes):
+            return  # the model has it already
+        require(op not in self.target.lacks, f"the target lacks {op}")
+        require(has_kernel(op, dtype), f"runtimes may have no {op} for {_TYPE_NAMES[dtype]}")
+        for value, allowed in zip(inputs, schema.types if schema else (), strict=False):
+            if value is not None and _TYPE_NAMES[value.dtype] not in allowed:
+                raise DeclinedError(f"{op} takes no {_TYPE_NAMES[value.dtype]} in opset {self.opset}")
+
+
+def _as_attribute(given: Any) -> Any:
+    return tuple(given) if isinstance(given, list | range) else given
+
+
+def _wanted_type(schema: Schema | None, position: int, like: int) -> int:
+    """The type of a literal at this input: that of the data if it must be, or else int64 where that will do."""
+    if schema is None or not schema.inputs or schema.like_first[position := min(position, len(schema.inputs) - 1)]:
+        return like
+    allowed = schema.types[position]
+    choices = (
+        (like, TensorProto.INT64, TensorProto.FLOAT) if len(allowed) > 2 else (TensorProto.INT64, TensorProto.FLOAT)
+    )
+    return next((dtype for dtype in choices if _TYPE_NAMES[dtype] in allowed), like)

@@ -1,0 +1,107 @@
+"""The worklist that applies rules. It visits each node once, and again only where an edit touched it."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from untranspose.errors import UntransposeError
+from untranspose.ir import Model, Node, Value, clone, substitute
+from untranspose.rewrite.builder import Builder
+from untranspose.rewrite.match import DeclinedError, Match
+from untranspose.rewrite.patterns import Trace, find
+from untranspose.rewrite.rule import Replacement, Rule
+from untranspose.targets import PORTABLE, Target
+
+_EDITS_PER_NODE = 32  # rules that take more undo one another
+_FEW_READERS = 8  # waking every reader of a much-read value at each edit would take quadratic time
+
+
+class RuleError(Exception):
+    """A rule raised, or never ran out of work."""
+
+    def __init__(self, rule: str, cause: str) -> None:
+        super().__init__(rule, cause)
+        self.rule, self.cause = rule, cause
+
+
+def apply_rules(
+    model: Model, rules: Sequence[Rule], target: Target = PORTABLE, sizes: Mapping[str, int] | None = None
+) -> Counter[str]:
+    """Rewrite an inferred model in place, and count how often each rule fired. At a node, earlier rules go first."""
+    by_root: dict[str, list[Rule]] = {}
+    for each in rules:
+        for root in each.pattern.roots:
+            by_root.setdefault(root, []).append(each)
+    nodes = list(model.graph.walk())
+    queue = deque(node for node in nodes if node.op in by_root)
+    waiting, fired, build = set(queue), Counter[str](), Builder(model, target, sizes or {})
+    while queue:
+        waiting.remove(node := queue.popleft())
+        for each in by_root[node.op] if node in node.graph else ():
+            if (touched := _attempt(each, node, build)) is not None:
+                fired[each.name] += 1
+                if fired[each.name] > _EDITS_PER_NODE * len(nodes):
+                    raise RuleError(each.name, "an endless loop: it fires again and again")
+                woken = [other for other in dict.fromkeys(touched) if other.op in by_root and other not in waiting]
+                waiting.update(woken)
+                queue.extendleft(reversed(woken))
+                break
+    return fired
+
+
+def why_not(model: Model, rule: Rule, target: Target, sizes: Mapping[str, int]) -> Iterator[tuple[Node, str]]:
+    """For each node that could be the rule's root, the reason why it does not fire there, the nearest miss first."""
+    model, misses = clone(model), []
+    build = Builder(model, target, sizes)
+    for node in model.graph.walk():
+        if node.op in rule.pattern.roots and _attempt(rule, node, build, trace := Trace()) is None:
+            misses.append((trace.depth, node, trace.reason or "it has other operands"))
+    return ((node, reason) for _, node, reason in sorted(misses, key=lambda miss: -miss[0]))
+
+
+def _attempt(rule: Rule, node: Node, build: Builder, trace: Trace | None = None) -> list[Node] | None:
+    """Apply `rule` at `node` if it matches and agrees. Returns the nodes that are worth another visit."""
+    if not node.outputs or not any(value.uses for value in node.outputs):
+        return None
+    for match in find(rule.pattern, node, trace):
+        build.start(match)
+        try:
+            changes = _changes(match, rule.function(match, build))
+        except DeclinedError as reason:
+            build.finish(is_taken=False)
+            if trace:
+                trace.fail(match.binding("", None), str(reason))
+            continue
+        except UntransposeError:
+            raise
+        except Exception as error:
+            raise RuleError(rule.name, f"{type(error).__name__}: {error}") from error
+        operands = [value for each in match.nodes for value in each.inputs if value and value.tensor is None]
+        made = set(build.made)
+        for old, new in changes.items():
+            substitute(old, new, is_new=new in made)
+            made.discard(new)
+        return [*build.finish(is_taken=True), *_readers([*changes.values(), *operands])]
+    return None
+
+
+def _changes(match: Match, replacement: Replacement) -> Mapping[Value, Value]:
+    if replacement is None:
+        raise DeclinedError("its function returned None")
+    if isinstance(replacement, Mapping):
+        changes = dict(replacement)
+    else:
+        changes = dict(
+            zip(match.root.outputs, [replacement] if isinstance(replacement, Value) else replacement, strict=False)
+        )
+        if any(value.uses for value in match.root.outputs if value not in changes):
+            raise DeclinedError("a further output of its root is read")
+    changes = {old: new for old, new in changes.items() if old.uses and new is not old}
+    if not changes:
+        raise DeclinedError("it would change nothing")
+    return changes
+
+
+def _readers(values: Iterable[Value]) -> Iterator[Node]:
+    return (node for value in values if len(value.uses) <= _FEW_READERS for node, _ in value.uses)

@@ -1,0 +1,43 @@
+"""Facts about operators. Which axes an operator treats independently is in its axis rule, under `layout/rules`."""
+
+from __future__ import annotations
+
+from onnx import TensorProto as Type
+
+
+def names(text: str, prefix: str = "") -> frozenset[str]:
+    return frozenset(prefix + name for name in text.split())
+
+
+# Each element of the result depends on the elements at its own position alone, and the inputs broadcast together.
+ELEMENTWISE = names(
+    """Abs Acos Acosh Add And Asin Asinh Atan Atanh BitCast BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast
+    Ceil Celu Cos Cosh Div Elu Equal Erf Exp Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish IsInf IsNaN
+    LeakyRelu Less LessOrEqual Log Max Mean Min Mish Mod Mul Neg Not Or Pow PRelu Reciprocal RegexFullMatch Relu
+    Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt StringConcat Sub Sum SwiGLU Swish Tan Tanh
+    ThresholdedRelu Where Xor"""
+) | names("Gelu QuickGelu", "com.microsoft::")
+COMMUTATIVE = names("Add And BitwiseAnd BitwiseOr BitwiseXor Equal Max Mean Min Mul Or Sum Xor")
+REDUCTIONS = names("L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare", "Reduce")
+# Two of these with equal inputs give different results. Dropout does so in training mode only.
+RANDOM = names("Bernoulli Dropout Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")
+
+RESHAPES = names("Flatten Identity Reshape Squeeze Unsqueeze")  # the same elements in the same order
+VIEWS = RESHAPES | {"Transpose"}  # the same elements
+MOVERS = names("DepthToSpace SpaceToDepth Transpose")  # they do nothing but reorder memory
+MEASURES = names("Shape Size")  # they read the shape of their input, not its elements
+COPIES = VIEWS | names("Concat Expand Gather Slice Split Tile")  # each element of the result is one of an input
+
+_ARITHMETIC = names("Add Div Equal Greater Less MatMul Max Min Mul Neg ReduceMax ReduceSum Sub Where")
+_ANY_TYPE = COPIES | MEASURES | names("And Cast Not Or")
+
+
+def has_kernel(op: str, dtype: int) -> bool:
+    """Whether runtimes surely implement `op` at this type. The standard allows many more than they do."""
+    if dtype in (Type.FLOAT, Type.FLOAT16) or "::" in op:
+        return True
+    if op == "Resize":
+        return dtype in (Type.INT8, Type.UINT8)
+    if op in _ARITHMETIC:
+        return dtype in (Type.INT64, Type.INT32)
+    return op in _ANY_TYPE and dtype in (Type.BOOL, Type.DOUBLE, Type.INT8, Type.UINT8, Type.INT32, Type.INT64)
