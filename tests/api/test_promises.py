@@ -19,7 +19,7 @@ FLAGS = {
     "verify": f"{COMPARE} json",
     "passes": "plugin",
 }
-FIGURES = ["transposes", "bytes_moved", "nodes", "file_size"]
+FIGURES = ["transposes", "bytes_moved", "unsized_moves", "nodes", "file_size"]
 REPORT = ["format_version", "source", "target", "sizes", "before", "after", "verification", "edges", "notes", "steps"]
 VERIFICATION = ["max_error", "relative_error", "outputs", "input_shapes", "warnings", "untried"]
 REPORT += ["assumptions"]
@@ -61,7 +61,7 @@ def test_json_of_optimize(wrapped):
     assert list(document["verification"]) == VERIFICATION
     assert list(document["verification"]["outputs"][0]) == ["name", "max_error", "relative_error"]
     assert list(document["edges"][0]) == ["name", "side", "shape", "dim_order", "strides", "numpy_line"]
-    assert list(document["steps"][0]) == ["index", "name", "seconds", "changed", "transposes", "bytes_moved", "nodes"]
+    assert list(document["steps"][0]) == ["index", "name", "seconds", "changed", *FIGURES[:-1], "rules"]
 
 
 def test_json_of_explain(wrapped):
@@ -70,10 +70,10 @@ def test_json_of_explain(wrapped):
     assert list(document) == [*REPORT, "transposes", "concats", "regions", "remedies"]
     assert list(document["transposes"][0]) == [
         *("node", "output", "shape", "perm", "form", "normal_shape", "normal_perm"),
-        *("bytes", "reason", "anchors", "region"),
+        *("bytes", "size_known", "reason", "anchors", "region"),
     ]
     assert list(document["regions"][0]) == ["index", "operators", "exact"]
-    assert list(document["remedies"][0]) == ["flags", "bytes_saved", "transposes_left", "removes"]
+    assert list(document["remedies"][0]) == ["flags", "bytes_saved", "is_lower_bound", "transposes_left", "removes"]
 
 
 def test_json_of_verify(workdir):

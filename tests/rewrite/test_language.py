@@ -4,7 +4,7 @@ import pytest
 
 import untranspose
 from untranspose.ir import load, to_proto
-from untranspose.passes import build_pipeline
+from untranspose.passes import RulePass, build_pipeline
 from untranspose.rewrite import RuleError, apply_rules, const, find, op, optional, product, require, rule, var, why_not
 from untranspose.rewrite.examples import example_model
 from untranspose.rewrite.traits import COPIES, ELEMENTWISE, REDUCTIONS, has_kernel
@@ -149,3 +149,17 @@ def test_onnxruntime_has_the_kernels_that_the_builder_counts_on():
         (name, kind) for name in known for dtype, kind in types.items() if "::" not in name and has_kernel(name, dtype)
     }
     assert claimed - kernels == set()
+
+
+def test_the_rule_at_fault_is_named(tmp_path):
+    @rule(op.Sin(x))
+    def wrong(m, build):
+        return build.Abs(m["x"])
+
+    class Both(RulePass):
+        name, rules = "both", (wrong, via_mean)
+
+    model = example_model("float[N,3] x: a = Neg(x)  b = Neg(a)  c = Sin(b)  y = Neg(c)")
+    with pytest.raises(untranspose.ResultsDifferError, match="--skip wrong leaves only that out") as caught:
+        untranspose.optimize(model, passes=[Both], dump_dir=tmp_path)
+    assert (caught.value.fault.pass_name, caught.value.fault.rule) == ("both", "wrong")

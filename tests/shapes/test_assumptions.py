@@ -78,3 +78,25 @@ def test_assumptions_follow_a_change_of_layout():
     _, after, assumed = optimized(text, input_layout="order=1,0,2")
     assert assumed == ["x[0] is at least 1", "x[1] is at least 1"]
     assert [node.op_type for node in after.graph.node] == ["Concat"]
+
+
+@pytest.mark.parametrize(
+    ("text", "false"),
+    [
+        (
+            """g (float[B,6] x, float[B,4] other) => (float[?,?,3] y) <int64[2] rest = {-1, 3}> {
+            b = Shape<end=1>(other)  s = Concat<axis=0>(b, rest)  r = Reshape(x, s)  y = Identity(r) }""",
+            "other[0] equals x[0]",
+        ),
+        ("g (float x, float k) => (float[] y) { m = Mul(x, k)  y = Identity(m) }", "the input x is a scalar"),
+    ],
+)
+def test_verification_drops_what_the_original_does_without(text, false):
+    assert false in optimized(text)[2]
+    assert false not in map(str, untranspose.optimize(parse(text)).report.assumptions)
+
+
+def test_verification_grants_what_the_original_cannot_do_without():
+    text = """g (float[N] x) => (float[1] y) <int64[1] k = {1}> { i = Identity(x)  y, place = TopK(i, k) }"""
+    assert optimized(text)[2] == []
+    assert list(map(str, untranspose.optimize(parse(text)).report.assumptions)) == ["N is at least 1"]

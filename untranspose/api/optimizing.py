@@ -78,7 +78,6 @@ def optimize(
     rewrite = Rewrite(model, recipe)
     before = rewrite.figures(file_size)
     history = None if html is None else History(model)
-    rewrite.change_edges()
     proof = Proof(model_or_path, options, verify, verify_each, several(plugin), dump_dir, progress)
     verification = proof.run(rewrite, [*observers, *filter(None, [history])])
     report_at_size = partial(rewrite.report, arguments.path_of(model_or_path), before, verification)

@@ -27,8 +27,11 @@ class Proof:
     progress: Progress
 
     def run(self, rewrite: Rewrite, observers: Sequence[Observer]) -> Verification | None:
-        """A failure names the pass at fault."""
+        """Settle what may be assumed, change the edges and run the passes. A failure names the pass at fault."""
         reference = self._reference(rewrite)
+        rewrite.change_edges()
+        if reference is not None:
+            reference.edges = rewrite.edges
         try:
             rewrite.run_passes([*observers, *self._step_checks(rewrite)])
             return None if reference is None else reference.check(rewrite.model)
@@ -40,7 +43,9 @@ class Proof:
             return None
         from untranspose.verify import Reference
 
-        return Reference(self.source, self.options, rewrite.edges, self._tell)
+        reference = Reference(self.source, self.options, progress=self._tell)
+        rewrite.assume(rewrite.unproved.difference(reference.refuted(sorted(rewrite.unproved), rewrite.model)))
+        return reference
 
     def _tell(self, stage: str) -> None:
         self.progress(f"verifying: {stage}")
@@ -56,6 +61,7 @@ class Proof:
         from untranspose.verify import find_fault
 
         start = Rewrite(ir.load(self.source), failed.recipe)  # read again, so that a run which succeeds keeps no copy
+        start.assume(failed.assumed)
         start.change_edges()
         return find_fault(
             error,

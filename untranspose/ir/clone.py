@@ -28,7 +28,7 @@ def _copy_graph(graph: Graph, twin: Graph, values: dict[Value, Value], nodes: di
     for value in defined_values(graph):
         values[value] = _copy_value(value, twin)
     twin.inputs = [values[value] for value in graph.inputs]
-    twin.initializers = {values[value]: tensor for value, tensor in graph.initializers.items()}
+    twin.initializers.load({values[value]: tensor for value, tensor in graph.initializers.items()})
     twin.sparse_initializers = {values[value]: sparse for value, sparse in graph.sparse_initializers.items()}
     twin.proto, twin.output_count = graph.proto, graph.output_count
     for node in (*graph, graph.sink):
@@ -37,14 +37,14 @@ def _copy_graph(graph: Graph, twin: Graph, values: dict[Value, Value], nodes: di
         new.outputs = tuple([values.get(value) or _copy_value(value, twin) for value in node.outputs])
         for value in new.outputs:
             value.producer = new
-        new.load_attributes(node.attributes)
+        new.attributes.load(node.attributes)
         new.proto, new.in_proto, new.stale = node.proto, node.in_proto, node.stale
         if node.subgraphs:
             graphs = {inner: Graph(twin.model, new) for inner in node.subgraphs}
             for inner, inner_twin in graphs.items():
                 _copy_graph(inner, inner_twin, values, nodes)
             new.subgraphs = tuple(graphs.values())
-            new.load_attributes({name: _swap_graphs(content, graphs) for name, content in node.attributes.items()})
+            new.attributes.load({name: _swap_graphs(content, graphs) for name, content in node.attributes.items()})
         if new is not twin.sink:
             twin.append_sorted(new)
     for value in (*twin.inputs, *twin.outputs):  # the declarations that passes edit in place

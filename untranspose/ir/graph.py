@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ import onnx
 from untranspose.errors import BadInputError
 from untranspose.ir.assumptions import Assumption
 from untranspose.ir.tensor import Array, Tensor
+from untranspose.ir.watched import WatchedDict
 
 if TYPE_CHECKING:
     from untranspose.ir.sizes import Shape, Size
@@ -58,28 +59,6 @@ class Value:
         return None if self.tensor is None else [int(element) for element in self.tensor.numpy().flat]
 
 
-class Attributes(dict[str, Attribute]):
-    """A node's attributes. The node learns of every change to them."""
-
-    __slots__ = ("node",)
-    node: Node
-
-
-def _noticed(method: Callable[..., Any]) -> Callable[..., Any]:
-    def edit(attributes: Attributes, *arguments: Any, **keywords: Any) -> Any:
-        before = dict(attributes)
-        result = method(attributes, *arguments, **keywords)
-        if before.keys() != attributes.keys() or any(attributes[name] is not old for name, old in before.items()):
-            attributes.node.note_attributes()
-        return result
-
-    return edit
-
-
-for _method in ("__setitem__", "__delitem__", "__ior__", "clear", "pop", "popitem", "setdefault", "update"):
-    setattr(Attributes, _method, _noticed(getattr(dict, _method)))
-
-
 class Node:
     """One operator. `op` is its name, written `domain::Name` outside the default domain.
 
@@ -94,8 +73,7 @@ class Node:
         self.name = name
         self.inputs: tuple[Value | None, ...] = ()  # None is an optional input left out
         self.outputs: tuple[Value, ...] = ()  # one left out has the name ""
-        self._attributes = Attributes()
-        self._attributes.node = self
+        self._attributes: WatchedDict[str, Attribute] = WatchedDict(self._note_attributes)
         self.subgraphs: tuple[Graph, ...] = ()
         self.proto: onnx.NodeProto | None = None  # as it came, less tensors and graphs, for what is not modelled
         self.in_proto = False  # whether `proto` spells out the attributes as they are now
@@ -115,7 +93,7 @@ class Node:
             self.touch()
 
     @property
-    def attributes(self) -> dict[str, Attribute]:
+    def attributes(self) -> WatchedDict[str, Attribute]:
         return self._attributes
 
     @attributes.setter
@@ -164,16 +142,10 @@ class Node:
     def set_attributes(self, **changes: Attribute) -> None:
         """Set attributes; None removes one."""
         merged = {**self._attributes, **changes}
-        dict.clear(self._attributes)
-        self.load_attributes({name: new for name, new in merged.items() if new is not None})
-        self.note_attributes()
+        self._attributes.load({name: new for name, new in merged.items() if new is not None})
+        self._note_attributes()
 
-    def load_attributes(self, attributes: Mapping[str, Attribute]) -> None:
-        """Set attributes while the node is read or copied, which counts as no edit."""
-        dict.update(self._attributes, attributes)
-
-    def note_attributes(self) -> None:
-        """Record that the attributes have changed."""
+    def _note_attributes(self) -> None:
         self.in_proto = False
         items = (each for new in self._attributes.values() for each in (new if type(new) is tuple else (new,)))
         self.subgraphs = tuple(graph for graph in items if isinstance(graph, Graph))
@@ -204,7 +176,7 @@ class Graph:
         self.model = model
         self.owner = owner
         self.inputs: list[Value] = []
-        self.initializers: dict[Value, Tensor] = {}
+        self.initializers: WatchedDict[Value, Tensor] = WatchedDict(model.note_edit)
         self.sparse_initializers: dict[Value, onnx.SparseTensorProto] = {}
         self.sink = Node(self, OUTPUTS)
         # Past this many, the sink's inputs are no outputs: it only keeps what training or an annotation refers to.
@@ -284,7 +256,6 @@ class Graph:
         else:
             value = Value(self, self.model.fresh_name(name))
             self.initializers[value] = data
-            self.model.revision += 1
         value.tensor, value.dtype, value.shape = data, data.dtype, data.shape
         return value
 
@@ -351,6 +322,9 @@ class Model:
         for graph in pending:
             yield graph
             pending.extend(inner for node in graph for inner in node.subgraphs)
+
+    def note_edit(self) -> None:
+        self.revision += 1
 
     def fresh_name(self, hint: str) -> str:
         name = hint

@@ -200,7 +200,7 @@ class Reader:
                     has_subgraphs, node.in_proto = True, False
                 else:
                     self.tensors.embed(attribute)
-        node.load_attributes(attributes)
+        node.attributes.load(attributes)
         if fault := validate.signature_fault(node.op, self._opset, input_count, len(node.outputs), tuple(kinds)):
             raise BadInputError(f"{node.op} {node.label!r} {fault}; {AGAIN}")
         if node.op == "Transpose" and "perm" in attributes:

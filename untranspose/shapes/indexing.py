@@ -88,7 +88,6 @@ def _total(sizes: Sequence[Size]) -> Size:
     return from_terms((term for size in sizes for term in terms_of(size)), least)
 
 
-
 def _complexity(size: Size) -> tuple[int, str]:
     return (len(str(size)), str(size)) if isinstance(size, Expr) else (0, "")
 

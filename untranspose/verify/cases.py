@@ -180,12 +180,14 @@ def _set_outputs(graph: Graph, outputs: Sequence[Value]) -> None:
     for node in reversed(list(graph)):
         ir.remove_unused(node)
     inputs = set(graph.inputs)
-    graph.initializers = {value: data for value, data in graph.initializers.items() if value.uses or value in inputs}
+    graph.initializers.load(
+        {value: data for value, data in graph.initializers.items() if value.uses or value in inputs}
+    )
 
 
 def _drop_unused_inputs(graph: Graph) -> None:
     graph.inputs = [value for value in graph.inputs if value.uses]
-    graph.initializers = {value: tensor for value, tensor in graph.initializers.items() if value.uses}
+    graph.initializers.load({value: tensor for value, tensor in graph.initializers.items() if value.uses})
 
 
 def _move_nodes(source: Graph, target: Graph) -> None:

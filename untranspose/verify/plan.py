@@ -5,8 +5,10 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from untranspose.runtime import CrashError, Feed, HangError, RunError
 from untranspose.verify.comparison.tolerance import Tolerance, compare, is_empty
@@ -78,15 +80,42 @@ class Plan:
         for base in self._bases:
             self._keep_found(runner, base)
 
-    def add_empty(self, runner: Runner, dims: Collection[Dim]) -> bool:
-        """Whether the original gives an answer with any of `dims`, or one that stands for them, at 0."""
+    def add_empty(self, runner: Runner, terms: Sequence[Sequence[Dim]]) -> bool:
+        """Whether the original gives an answer with a size at 0: one of a name's dims, or a sum of several names."""
         for base in self._bases:
             edges = base.edges_of_all
-            for name in dict.fromkeys(edges.group_of[dim] for dim in dims if dim in edges.group_of):
-                for probe in _emptied(base, edges, name):
-                    if (trial := self._try(runner, probe)) and not is_empty(trial.outputs):
-                        return True
+            if all(any(_size(base, dim) == 0 for dim in dims) for dims in terms) and not is_empty(base.outputs):
+                return True
+            free = [dim for dims in terms for dim in dims if dim in edges.group_of]
+            names = dict.fromkeys(map(edges.group_of.__getitem__, free))
+            probes = [probe for name in names for probe in _emptied(base, edges, name)]
+            if len(terms) > 1 and free:
+                probes = [Probe(f"{' and '.join(names)} at 0", base, edges.resized(free, 0))]
+            if self._answers(runner, probes):
+                return True
         return False
+
+    def add_apart(self, runner: Runner, dims: Sequence[Dim], may_be_one: bool) -> bool:
+        """Whether the original gives an answer with `dims` at different sizes. The last `may_be_one` regardless."""
+        for base in self._bases:
+            edges, sizes = base.edges_of_all, [_size(base, dim) for dim in dims]
+            if len(set(sizes)) > 1 and not (may_be_one and sizes[-1] == 1):
+                return True
+            free = [dim for dim in dims if dim in edges.sizes]
+            parts = edges.parts(free)
+            parts += [rest for part in parts if (rest := tuple(dim for dim in free if dim not in part)) not in parts]
+            probes = (
+                Probe(f"{part[0]} apart from its namesakes", base, edges.resized(part, size, held=dims))
+                for part in parts
+                for size in (1, edges.sizes[part[0]] + 3)
+                if size != edges.sizes[part[0]] and not (may_be_one and size == 1 and dims[-1] in part)
+            )
+            if self._answers(runner, probes):
+                return True
+        return False
+
+    def _answers(self, runner: Runner, probes: Iterable[Probe]) -> bool:
+        return any((trial := self._try(runner, probe)) and not is_empty(trial.outputs) for probe in probes)
 
     def add_higher_rank(self, runner: Runner, name: str) -> bool:
         """Whether the original gives an answer with the input `name`, a declared scalar, at a higher rank."""
@@ -244,6 +273,11 @@ def _emptied(base: Found, edges: Edges, name: str) -> Iterator[Probe]:
 def _compared(base: Found, sizes: Sequence[int]) -> Iterator[Probe]:
     for size, (name, dims) in itertools.islice(itertools.product(sizes, base.edges.groups.items()), _MOST_COMPARED):
         yield Probe(f"{name}={size}", base, base.edges.resized(dims, size))
+
+
+def _size(base: Found, dim: Dim) -> int | None:
+    shape = np.shape(data) if isinstance(data := base.feed.get(dim.input), np.ndarray) else ()
+    return shape[dim.axis] if dim.axis < len(shape) else None
 
 
 def _elements(shapes: Shapes) -> int:

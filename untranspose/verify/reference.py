@@ -10,7 +10,7 @@ import numpy as np
 
 from untranspose import ir
 from untranspose.errors import CannotVerifyError
-from untranspose.ir.assumptions import Assumption
+from untranspose.ir.assumptions import TOTAL, Assumption
 from untranspose.runtime import CrashError, Feed, RunError
 from untranspose.verify.comparison.judge import Judge, MismatchError, Progress
 from untranspose.verify.comparison.tolerance import ignores_inputs, is_empty, weakness
@@ -56,7 +56,7 @@ class Reference:
         progress: Progress | None = None,
     ) -> None:
         self.options = options or VerifyOptions()
-        self._edges = edges
+        self.edges = edges
         self._progress = progress or (lambda stage: None)
         self._source = ir.clone(original) if isinstance(original, ir.Model) else original  # safe from later edits
         self._graph: ir.Model | None = as_graph(self._source)  # until the inputs are found
@@ -68,16 +68,18 @@ class Reference:
     def refuted(self, assumptions: Iterable[Assumption], narrowed: ir.Model) -> list[Assumption]:
         """The assumptions that are false, since the original gives an answer on inputs that break them.
 
-        `narrowed` is the model with its sizes pinned and its edges changed. The outcome does not depend on the clock.
+        `narrowed` is the model with its sizes pinned, in the original's layout. The clock plays no part in this.
         """
-        false = []
-        with self._planning(Interface.of_graph(narrowed).before(self._edges)) as (plan, runner):
-            dims = self._dims_by_name(narrowed)
+        false, self._may_refuse_empty = [], True
+        with self._planning(Interface.of_graph(narrowed)) as (plan, runner):
+            named = self._dims_by_name()
             for assumption in assumptions:
-                kind, name = assumption
+                kind, name, dims = assumption
                 if kind == "nonempty":
-                    self._may_refuse_empty = True
-                    is_false = name not in dims or plan.add_empty(runner, dims[name])
+                    terms = [named.get(term, []) for term in ([name] if name in named else name.split(TOTAL))]
+                    is_false = not all(terms) or plan.add_empty(runner, terms)
+                elif dims:
+                    is_false = plan.add_apart(runner, [Dim(*dim) for dim in dims], may_be_one=kind == "broadcast")
                 else:
                     is_false = kind == "scalar" and plan.add_higher_rank(runner, name)
                 false += [assumption] * is_false
@@ -88,7 +90,7 @@ class Reference:
         """Compare `candidate`, and unless told otherwise see that it runs with onnxruntime's optimizations on."""
         sizes = find_size_tests(as_graph(candidate)).sizes  # a file that cannot be read is bad input, not a difference
         staged = StagedModel(candidate, like=self._original)
-        interface = staged.interface.before(self._edges)
+        interface = staged.interface.before(self.edges)
         warnings = check_interfaces(self._original.interface, interface)
         if self._plan is None or not set(sizes) <= set(self._sizes_to_try):
             self._sizes_to_try = list(dict.fromkeys([*sizes, *self._sizes_to_try]))
@@ -98,7 +100,7 @@ class Reference:
         plan = self._plan
 
         self._progress("running the new model")
-        judge, compared = Judge(self._source, self._original, plan.trials[0], self.options, self._edges), []
+        judge, compared = Judge(self._source, self._original, plan.trials[0], self.options, self.edges), []
         for trial, outcome in self._run_new(staged, plan.trials):
             if trial.is_void and (isinstance(outcome, RunError) or is_empty(outcome)):
                 warnings += self._about_void(trial, outcome)
@@ -150,20 +152,13 @@ class Reference:
                 "otherwise do without the proof with --no-verify."
             ) from None
 
-    def _dims_by_name(self, narrowed: ir.Model) -> dict[str, list[Dim]]:
-        """The original's dims that each name of `narrowed` may stand for. Weights are not resized, and have none."""
-        moved = {edge.name for edge in self._edges if edge.side == "input"}
+    def _dims_by_name(self) -> dict[str, list[Dim]]:
+        """The original's dims that each name stands for. Weights are not resized, and have none."""
         dims: dict[str, list[Dim]] = {}
-        new_ports = Interface.of_graph(narrowed).inputs
         for port in self._original.interface.inputs.values():
-            if port.has_default:
-                continue
-            free = {Dim(port.name, axis): size for axis, size in enumerate(port.dims or ()) if isinstance(size, str)}
-            for dim, name in free.items():
-                dims.setdefault(name or str(dim), []).append(dim)
-            if port.name in moved:  # an axis without a name is called after its new place
-                for axis in range(len(new_ports[port.name].dims or ())):
-                    dims.setdefault(str(Dim(port.name, axis)), []).extend(dim for dim in free if not free[dim])
+            for axis, size in enumerate(() if port.has_default else port.dims or ()):
+                if isinstance(size, str):
+                    dims.setdefault(size or str(Dim(port.name, axis)), []).append(Dim(port.name, axis))
         return dims
 
     def _run_new(
@@ -177,19 +172,19 @@ class Reference:
             for trial in trials:
                 limit = max(_HANG_SECONDS, _HANG_FACTOR * trial.seconds)
                 try:
-                    yield trial, runner.run(feed_after(self._edges, trial.feed), not optimized, limit)
+                    yield trial, runner.run(feed_after(self.edges, trial.feed), not optimized, limit)
                 except RunError as error:
                     yield trial, error
 
     def _refusal(self, trial: Trial, verb: str, error: RunError, optimized: bool = False) -> MismatchError:
         how = " with onnxruntime's optimizations on" * optimized + (f" (with {trial.purpose})" if trial.purpose else "")
         message = f"the new model does not {verb}{how}, though the original does\nonnxruntime: {error}"
-        return MismatchError(message, feed_after(self._edges, trial.feed), only_optimized=optimized)
+        return MismatchError(message, feed_after(self.edges, trial.feed), only_optimized=optimized)
 
     def _about_void(self, trial: Trial, outcome: list[Any] | RunError) -> list[str]:
         if isinstance(outcome, RunError):
             how = "crashes onnxruntime" if isinstance(outcome, CrashError) else "does not run"
-        elif self._edges or [*map(np.shape, outcome)] == [*map(np.shape, trial.outputs)]:
+        elif self.edges or [*map(np.shape, outcome)] == [*map(np.shape, trial.outputs)]:
             return []
         else:
             how = "gives other empty shapes"

@@ -13,13 +13,13 @@ import numpy as np
 
 from untranspose import ir
 from untranspose.errors import BadInputError, CannotVerifyError, ResultsDifferError, UntransposeError
-from untranspose.passes import Context, Pass, PassError, Pipeline, Plugin, Step, available_passes
+from untranspose.passes import Context, Pass, PassError, Pipeline, Plugin, RulePass, Step, available_passes
 from untranspose.passes.spec import write_spec
 from untranspose.runtime import Feed, RunError
 from untranspose.shapes import nominal_sizes
 from untranspose.verify.cases import Case
 from untranspose.verify.comparison.judge import MismatchError, Progress
-from untranspose.verify.fault.each import VerifyEach, may_have_changed
+from untranspose.verify.fault.each import VerifyEach
 from untranspose.verify.fault.locate import Difference, first_difference
 from untranspose.verify.fault.reproducer import INPUTS, MODEL, new_folder, replay_command, save_case, save_manifest
 from untranspose.verify.fault.shrink import shrink
@@ -37,9 +37,12 @@ class Fault:
     value: str | None = None  # the first that differs
     folder: Path | None = None  # of the reproducer, unless it could not be written
     command: str = ""
+    rule: str = ""  # of that pass, if one alone is to blame
 
     def __str__(self) -> str:
         lines = [f"The pass at fault is {self.pass_name} (step {self.step}); --skip {self.pass_name} leaves it out."]
+        if self.rule not in ("", self.pass_name):
+            lines.append(f"Its rule at fault is {self.rule}; --skip {self.rule} leaves only that out.")
         lines.append(f"The first value that differs is {self.value!r}: {self.problem}" if self.value else self.problem)
         if self.folder is not None:
             lines += [f"A reproducer is in {self.folder}. This replays it:", f"  {self.command}"]
@@ -95,6 +98,8 @@ def find_fault(
 
     tell("cutting the model down")
     replay = _Replay(culprit, context, symptom)
+    fired = [symptom.rule] if isinstance(symptom, PassError) else list(tracer.step.rules)
+    fault = replace(fault, rule=_rule_at_fault(replay, before, fired))
     with suppress(OSError, BadInputError):  # the verdict matters more than its reproducer
         small = shrink(before, replay.fails, [difference.value, difference.outer_value] if difference else [])
         replays = replay.fails(small)
@@ -104,10 +109,23 @@ def find_fault(
             plugins = [*plugins, culprit]
         command = replay_command(folder, spec, context.target, plugins, options, small.feed is not None)
         facts = {"pass": fault.pass_name, "step": fault.step, "value": fault.value, "problem": problem}
+        facts["rule"] = fault.rule
         save_manifest(folder, **facts, replays=replays, command=command)
         fault = replace(fault, folder=folder, command=command)
     headline = "a pass failed" if isinstance(error, PassError) else str(error).partition("\n")[0]
     return FaultError(f"{headline}\n{fault}", fault)
+
+
+def _rule_at_fault(replay: _Replay, case: Case, fired: Sequence[str]) -> str:
+    """The rule that fails by itself, or else one without which the others do not."""
+    if not isinstance(culprit := replay.culprit, RulePass) or len(fired) < 2:
+        return "".join(fired)
+    alone = (name for name in fired if replace(replay, culprit=replace(culprit, only=name)).fails(case))
+    without = {name: replace(culprit, skip=f"{culprit.skip} {name}") for name in fired}
+    needed = (name for name, rest in without.items() if not replace(replay, culprit=rest).fails(case))
+    with suppress(OSError, BadInputError):
+        return next(alone, None) or next(needed, "")
+    return ""
 
 
 def _describe(symptom: UntransposeError) -> str:
@@ -143,7 +161,7 @@ class _Tracer:
         self.step = step
         self._check(step, model)
         self.passed = step.index
-        if may_have_changed(step):
+        if step.changed:
             self.before = ir.clone(model)
 
 

@@ -8,7 +8,6 @@ from untranspose import ir
 from untranspose.errors import ResultsDifferError
 from untranspose.ir.check import InvariantError
 from untranspose.passes import PassError, Step
-from untranspose.passes.registry import BUILT_IN
 from untranspose.verify.inputs.given import after_edges
 from untranspose.verify.interface import Edge, Interface
 from untranspose.verify.options import VerifyOptions
@@ -31,20 +30,13 @@ class VerifyEach:
                 ports = Interface.of_graph(model).inputs
                 self._reference = Reference(model, after_edges(self._options, ports, self._edges))
             return
-        if not may_have_changed(step):
-            return
         try:
             ir.check(model)
         except InvariantError as error:
             raise PassError(step.name, step.spec, f"a broken graph: {error}") from error
         try:
-            if self._reference is not None:
+            if self._reference is not None and step.changed:
                 self._reference.check(model, self._optimized_too)
         except ResultsDifferError as error:
             error.args = (f"after the pass {step.name}, {error}",)
             raise
-
-
-def may_have_changed(step: Step) -> bool:
-    """A plugin may assign to a field directly, which the manager does not see."""
-    return step.changed or all(step.name != kind.name for kind in BUILT_IN)
