@@ -5,8 +5,8 @@ import pytest
 from untranspose import interface, passes
 from untranspose.errors import BadInputError
 from untranspose.interface import change_edges, pin_sizes
+from untranspose.interface.dim_order import channels_last, dense_order, order_of, strides_of
 from untranspose.ir import check, load, to_proto
-from untranspose.layout.memory.dim_order import channels_last, dense_order, order_of, strides_of
 from untranspose.passes import Context, build_pipeline
 
 from support import ops, parse, random_feed, run

@@ -43,7 +43,7 @@ def least(domains, tables):
 
 def assert_solves(domains, tables):
     solution = minimize(domains, tables)
-    assert not solution.held
+    assert not solution.frozen
     assert cost(tables, solution.values) == pytest.approx(least(domains, tables), rel=0, abs=1e-6)
 
 
@@ -51,7 +51,7 @@ def assert_never_worse(domains, tables):
     for max_table in (1, 4, 20, 300):
         solution = minimize(domains, tables, max_table)
         assert cost(tables, solution.values) <= cost(tables, [0] * len(domains))
-        assert not any(solution.values[each] for each in solution.held)
+        assert not any(solution.values[each] for each in solution.frozen)
 
 
 def test_random_tables():
@@ -65,7 +65,7 @@ def test_the_problems_of_random_graphs():
     for seed in range(COUNT // 2):
         model = ir.load(random_case(seed, steps=3).model)
         infer_shapes(model)
-        problem = Plan(model, list(TARGETS.values())[seed % 3], nominal_sizes(model, {})).problem
+        problem = Plan(model, list(TARGETS.values())[seed % 3], nominal_sizes(model, {})).objective
         assert_never_worse(problem.domains, problem.tables)
         if len(problem.domains) > 1 and math.prod(problem.domains) <= 1 << 18:
             compared += 1
@@ -80,7 +80,7 @@ def test_ties_go_to_the_present():
 def test_a_hub_with_many_neighbours_is_solved_exactly():
     agree = [Table((0, leaf), 1 - np.eye(2)) for leaf in range(1, 500)]
     solution = minimize([2] * 500, [*agree, Table((7,), np.array([0.5, 0]))])
-    assert (solution.values, solution.held) == ([1] * 500, [])
+    assert (solution.values, solution.frozen) == ([1] * 500, [])
 
 
 def test_a_graph_that_is_wide_throughout_gets_only_so_many_full_tables():
@@ -88,7 +88,7 @@ def test_a_graph_that_is_wide_throughout_gets_only_so_many_full_tables():
 
     def held(cliques):
         pairs = [(8 * at + i, 8 * at + j) for at in range(cliques) for j in range(8) for i in range(j)]
-        return minimize([2] * 8 * cliques, [Table(pair, np.eye(2)) for pair in pairs], 256).held
+        return minimize([2] * 8 * cliques, [Table(pair, np.eye(2)) for pair in pairs], 256).frozen
 
     assert not held(10)
     assert held(100)

@@ -14,7 +14,7 @@ from onnx import numpy_helper
 import untranspose
 from untranspose.errors import BadInputError
 from untranspose.layout.memory.views import MEASURES, VIEWS
-from untranspose.layout.rules import ELEMENTWISE, NEWEST_OPSET, PINNED, RULES, TIED
+from untranspose.layout.rules import ELEMENTWISE, GROUP_RULES, NEWEST_OPSET, PINNED, RULES
 
 from rule_examples import EXAMPLES
 from rule_models import REFUSALS, SIZES, Instance, applies, letters_of, splittable
@@ -40,7 +40,7 @@ def opsets_of(op):
 def test_every_standard_operator_has_a_rule_or_is_pinned():
     assert onnx.__version__.startswith("1.24.")
     standard = {schema.name for schema in SCHEMAS if schema.since_version <= NEWEST_OPSET}
-    handled = {op for op in (*RULES, *TIED, *VIEWS, *MEASURES) if "::" not in op}
+    handled = {op for op in (*RULES, *GROUP_RULES, *VIEWS, *MEASURES) if "::" not in op}
     assert standard - handled == set(PINNED)
     assert handled <= standard
 
@@ -115,7 +115,7 @@ def check(op, example, opset, rng):
             raise
 
 
-@pytest.mark.parametrize("op", sorted({*RULES, *TIED} - CONTROL_FLOW))
+@pytest.mark.parametrize("op", sorted({*RULES, *GROUP_RULES} - CONTROL_FLOW))
 def test_moves_pass_through(op):
     rng = np.random.default_rng(zlib.crc32(op.encode()))
     assert opsets_of(op)
@@ -158,7 +158,7 @@ def damage(model, node, rng):
             del attribute.floats[rng.integers(4) :]
 
 
-@pytest.mark.parametrize("op", sorted({*RULES, *TIED} - CONTROL_FLOW - ELEMENTWISE | {"Add", "Relu"}))
+@pytest.mark.parametrize("op", sorted({*RULES, *GROUP_RULES} - CONTROL_FLOW - ELEMENTWISE | {"Add", "Relu"}))
 def test_a_damaged_node_crashes_no_rule(op):
     """Nothing is run, since such a node can crash onnxruntime itself."""
     rng = np.random.default_rng(zlib.crc32(op.encode()))

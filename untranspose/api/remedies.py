@@ -11,8 +11,8 @@ from untranspose import ir, layout
 from untranspose.api.arguments import Progress
 from untranspose.api.rewriting import Recipe, Rewrite
 from untranspose.errors import UntransposeError
+from untranspose.interface.dim_order import contiguous
 from untranspose.interface.lookup import fed_inputs
-from untranspose.layout.memory.dim_order import contiguous
 from untranspose.passes.overridable import overridable_weights
 from untranspose.report import Remedy
 from untranspose.report.orders import CHANNELS_FIRST, CHANNELS_LAST

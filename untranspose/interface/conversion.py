@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from untranspose.errors import BadInputError
+from untranspose.interface.dim_order import contiguous, dense_order, is_dim_order
 from untranspose.ir.sizes import Shape, evaluate, exact_div
 from untranspose.ir.tensor import Array
-from untranspose.layout.memory.dim_order import contiguous, dense_order, is_dim_order
 
 FORMS = "NHWC-to-NCHW, NCHW-to-NCHW8c, order=0,2,3,1, strides=60,1,15,3 or auto"
 

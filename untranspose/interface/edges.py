@@ -25,13 +25,13 @@ from untranspose.interface.conversion import (
     read_request,
     undo,
 )
+from untranspose.interface.dim_order import contiguous, strides_of
 from untranspose.interface.lookup import declared_tensor, fed_inputs, find_input, find_value
 from untranspose.ir import Model, Value
 from untranspose.ir.assumptions import Assumption
 from untranspose.ir.graph import OUTPUTS
 from untranspose.ir.sizes import Shape, Size, evaluate, lowest, symbols, unknown
 from untranspose.ir.tensor import Array
-from untranspose.layout.memory.dim_order import contiguous, strides_of
 from untranspose.passes.base import Context
 from untranspose.shapes import SizeWriter, declared_shape, infer_shapes
 from untranspose.shapes.inputs import input_shapes

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from untranspose.ir import Model, Node, Value
@@ -15,7 +16,7 @@ from untranspose.layout.memory.orders import MoveKind
 from untranspose.layout.memory.views import VIEWS, move_of, perm_of
 from untranspose.layout.rules import ELEMENTWISE, needs_of
 from untranspose.layout.solver.plan import Plan
-from untranspose.layout.solver.sites import Candidate, End, Net, Site
+from untranspose.layout.solver.sites import Candidate, Endpoint, Net, Site
 from untranspose.layout.traffic import has_known_size, move_bytes
 from untranspose.targets import Target
 
@@ -64,7 +65,7 @@ class _Obstacle(NamedTuple):
 
 
 class _Reached(NamedTuple):
-    end: End
+    end: Endpoint
     wanted: Layout
     candidate: Candidate | None  # how its site meets that, if it can
 
@@ -101,9 +102,8 @@ def _named(node: Node) -> str:
 class _Explainer:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._sites, self._codes = plan, plan.sites, plan.pricing.codes
-        self._improvable = {net.group for edit in plan.edits for net in edit.nets}
-        self._held = {plan.problem.owners[variable] for variable in plan.solution.held}
-        self._region_of: dict[Net, int] = {}
+        self._improvable = {net.group for change in plan.changes for net in change.nets}
+        self._region_of: dict[Site | Net, int] = {}
         self.regions: list[RegionSummary] = []
 
     def transpose(self, node: Node) -> KeptTranspose:
@@ -158,12 +158,12 @@ class _Explainer:
         elif move is not None and sum(_comes_after(reader.member, each) for each in net.group.moves) > 1:
             yield _Obstacle("as one Transpose the move would be slower than in these steps", net.group.root.name)
         elif obstacle is None:
-            yield self._too_dear(net, reader, net.source.present)
+            yield self._too_costly(net, reader, net.source.present)
         elif behind is None:
-            yield self._too_dear(net, net.source, reader.present)
+            yield self._too_costly(net, net.source, reader.present)
 
-    def _reach(self, net: Net, start: End, layout: Layout) -> Iterator[_Reached]:
-        """Carry a layout away from `net` through all that accept it, nearest first."""
+    def _reach(self, net: Net, start: Endpoint, layout: Layout) -> Iterator[_Reached]:
+        """Propagate a layout away from `net` through the sites that accept it, breadth first."""
         queue, seen = deque([(start, layout)]), {net}
         while queue and len(seen) < _SEARCHED_NETS:
             end, wanted = queue.popleft()
@@ -180,7 +180,7 @@ class _Explainer:
                     ends = (each for each in (other.source, *other.readers) if each.site is not end.site)
                     queue += [(each, new) for each in ends if each.present.order != new.order]
 
-    def _blocker(self, net: Net, start: End, layout: Layout) -> _Obstacle | None:
+    def _blocker(self, net: Net, start: Endpoint, layout: Layout) -> _Obstacle | None:
         """The nearest operator, input or output that cannot have this layout."""
         refusals = (step for step in self._reach(net, start, layout) if step.candidate is None)
         if (refusal := next(refusals, None)) is None:
@@ -196,7 +196,7 @@ class _Explainer:
         side = "input" if isinstance(end.port, Value) else "output"
         return _Obstacle(f"{side} `{name}` {self._edge_order(end, order, wanted)}", name)
 
-    def _why_not(self, node: Node, end: End, wanted: Layout) -> str:
+    def _why_not(self, node: Node, end: Endpoint, wanted: Layout) -> str:
         order = orders.between(end.present.order, wanted.order)
         if node in self._sites.pinned or end.site is None:
             return self._sites.pinned.get(node) or needs_of(node)
@@ -208,7 +208,7 @@ class _Explainer:
             return f"would need a tensor of a rank above {rank}"
         return "has axes that the other order would cut across" if node.op in ELEMENTWISE else needs_of(node)
 
-    def _edge_order(self, end: End, order: orders.Order | None, wanted: Layout) -> str:
+    def _edge_order(self, end: Endpoint, order: orders.Order | None, wanted: Layout) -> str:
         rank = len(end.present.dims)
         perm = None if order is None else orders.perm_on(end.present.dims, order, wanted.dims)
         if rank > 3 and perm == (0, rank - 1, *range(1, rank - 1)):
@@ -217,7 +217,7 @@ class _Explainer:
             return "is channels first"
         return f"is declared as [{', '.join(map(str, _shown(end.member.shape)))}]"
 
-    def _too_dear(self, net: Net, start: End, layout: Layout) -> _Obstacle:
+    def _too_costly(self, net: Net, start: Endpoint, layout: Layout) -> _Obstacle:
         """Nothing forbids the other order on this side, so name what it would cost."""
         steps = [(offer.time, end.site.node) for end, _, offer in self._reach(net, start, layout) if offer and end.site]
         assert start.site is not None, "an end without a site refuses every layout"
@@ -225,20 +225,22 @@ class _Explainer:
         slower, no_fewer = "{} would run slower in the other order", "carrying it past {} would move no fewer bytes"
         return _Obstacle((slower if time > 0 else no_fewer).format(_named(node)), node.output.name)
 
-    def _region(self, start: Net) -> int:
-        """Regions are what the solver solves apart: nets joined by operators that have a choice."""
-        if start not in self._region_of:
-            index, variables = len(self.regions), self._plan.problem.variables
-            pending, members = [start], set[Site]()
-            while pending:
-                net = pending.pop()
-                self._region_of[net] = index
-                for end in (net.source, *net.readers):
-                    if end.site is not None and end.site in variables and end.site not in members:
-                        members.add(end.site)
-                        pending += [other for _, other in self._sites.nets_of(end.site) if other not in self._region_of]
-            self.regions.append(RegionSummary(index, len(members), members.isdisjoint(self._held)))
-        return self._region_of[start]
+    @cached_property
+    def _components(self) -> dict[Site | Net, set[Site | Net]]:
+        import networkx as nx  # slow to import, and `optimize` does not come here
+
+        edges: list[tuple[Site | Net, Site | Net]]
+        edges = [(site, net) for site in self._plan.objective.variables for _, net in self._sites.nets_of(site)]
+        return {item: items for items in nx.connected_components(nx.Graph(edges)) for item in items}
+
+    def _region(self, net: Net) -> int:
+        """A region is a connected set of nets and of sites that have a choice. Regions are solved independently."""
+        if net not in self._region_of:
+            items = self._components.get(net, {net})
+            self._region_of |= dict.fromkeys(items, index := len(self.regions))
+            operators = sum(isinstance(item, Site) for item in items)
+            self.regions.append(RegionSummary(index, operators, items.isdisjoint(self._plan.limited)))
+        return self._region_of[net]
 
 
 def _comes_after(member: Value, transpose: Node) -> bool:

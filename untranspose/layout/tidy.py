@@ -9,7 +9,7 @@ from untranspose import quirks
 from untranspose.ir import Model, Node, substitute
 from untranspose.layout.memory import orders
 from untranspose.layout.memory.chains import COMPUTED_RESHAPE, Link, chain, route
-from untranspose.layout.memory.orders import Dims, Order
+from untranspose.layout.memory.orders import Dims, Order, Perm
 from untranspose.layout.memory.views import move_of, perm_of
 from untranspose.layout.solver.costs import SAFE_RANK, Pricing
 
@@ -19,7 +19,7 @@ Options = Sequence[Sequence[Link]]  # chains that could each take the place of a
 
 
 class Run(NamedTuple):
-    """Views in a row, each the only reader of the one before, that together make a single move."""
+    """Consecutive Reshapes and Transposes that make a single move. Each is the only reader of the one before."""
 
     nodes: tuple[Node, ...]
     move: Order
@@ -62,7 +62,7 @@ def _extended(run: Run, pricing: Pricing, merging: bool) -> Run | None:
     return Run((*run.nodes, reader), move, run.source, pricing.codes.dims(reader.output) or ())
 
 
-def through(run: Run, dims: Dims, perm: Dims) -> tuple[Link, ...]:
+def through(run: Run, dims: Dims, perm: Perm) -> tuple[Link, ...]:
     """The chain that makes the move of `run` with this Transpose."""
     moved = tuple(dims[axis] for axis in perm)
     return (*[Link(dims)] * (dims != run.source), Link(moved, perm), *[Link(run.result)] * (moved != run.result))
@@ -80,7 +80,7 @@ def without_units(run: Run, pricing: Pricing) -> Options:
 
 
 def shortest(run: Run, pricing: Pricing) -> Options:
-    """The chains with the fewest nodes and with the lowest rank, and one with several Transposes where it must."""
+    """The chains with the fewest nodes and the lowest rank, and one that splits a Transpose above the rank limit."""
     if orders.is_identity(run.move):
         return [chain(run.source, (), run.result, 0)]
     dims, perm = orders.as_transpose(run.move)
@@ -97,11 +97,10 @@ def shortest(run: Run, pricing: Pricing) -> Options:
 def improve(run: Run, options: Options, pricing: Pricing, *, rank_first: bool = False) -> None:
     """Replace `run` with the best of `options` if that is better.
 
-    Best is one that onnxruntime can bear, then within the target's rank, then with the fewest Transposes, then with the
-    fewest nodes and the lowest rank.
+    The criteria, in order: safe in onnxruntime, within the target's rank, fewest Transposes, fewest nodes, lowest rank.
     """
 
-    def score(perms: Sequence[Dims | None], nodes: int) -> tuple[int, ...]:
+    def score(perms: Sequence[Perm | None], nodes: int) -> tuple[int, ...]:
         ranks = [len(perm) for perm in perms if perm is not None]
         rank, is_fatal = max(ranks, default=0), _trips_runtime(run, perms, pricing)
         is_too_high = rank > (pricing.target.max_rank or rank)
@@ -118,14 +117,14 @@ def improve(run: Run, options: Options, pricing: Pricing, *, rank_first: bool = 
         substitute(run.nodes[-1].output, result, is_new=bool(best))
 
 
-def shield(model: Model, pricing: Pricing) -> None:
+def avoid_quirks(model: Model, pricing: Pricing) -> None:
     """Put a Reshape behind each Transpose that onnxruntime's optimizer would crash on, or push where it must not."""
     for run in runs(model, pricing, merging=False):
         if run.transposes and _trips_runtime(run, _perms(run), pricing):
             improve(run, shortest(run, pricing), pricing)
 
 
-def _trips_runtime(run: Run, perms: Sequence[Dims | None], pricing: Pricing) -> bool:
+def _trips_runtime(run: Run, perms: Sequence[Perm | None], pricing: Pricing) -> bool:
     """Quirks matmul-cast-transpose and resize-axes-overlooked, for a chain with these `perms` in place of `run`.
 
     onnxruntime first merges a Reshape that raises the rank into the Transpose, so only another keeps them apart.
@@ -148,7 +147,7 @@ def _harmless_rank(run: Run, pricing: Pricing) -> int:
     return min(len(run.result) + 1, SAFE_RANK, max(pricing.transpose_rank, 4))
 
 
-def _perms(run: Run) -> list[Dims | None]:
+def _perms(run: Run) -> list[Perm | None]:
     nodes = [node for node in run.nodes if node.op != "Identity"]
     return [perm_of(node, len(node.output.shape or ())) if node.op == "Transpose" else None for node in nodes]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -65,6 +65,10 @@ class Target:
     def keeps_fusions(self) -> bool:
         """Whether attention and normalizations both stay whole. For plug-ins; our passes read the separate keys."""
         return self.keeps_attention and self.keeps_normalizations
+
+    def price_of(self, form: str, writes: Iterable[str] = ()) -> float | None:
+        """The price of a named form that introduces these operators, or None if the target forbids it."""
+        return self.prices.get(form, 0) if form in self.forms and self.lacks.isdisjoint(writes) else None
 
     def to_toml(self) -> str:
         """A commented file with every key, which loads as this target."""

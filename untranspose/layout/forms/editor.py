@@ -1,4 +1,4 @@
-"""What a rule uses to bring a node's attributes and parameters in line with its new layout."""
+"""Updating a node's attributes and parameter inputs for its new layout."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 @dataclass
-class Rewrite:
+class NodeEditor:
     """A node whose operands already have their new layouts. Operands are counted as in `Form.operands`."""
 
     node: Node
@@ -26,8 +26,8 @@ class Rewrite:
     def axes(self, labels: str, operand: int = 0) -> tuple[int, ...]:
         """The axes that now hold these labels, label by label."""
         slots = self.frame.slots_of(operand)
-        held = (axis for label in labels for axis, slot in enumerate(slots) if any(f.label == label for f in slot))
-        return tuple(dict.fromkeys(held))
+        found = (axis for label in labels for axis, slot in enumerate(slots) if any(f.label == label for f in slot))
+        return tuple(dict.fromkeys(found))
 
     def top(self, label: str, operand: int = 0) -> tuple[int, Factor]:
         """The axis and the factor that hold the outermost part of a whole or ragged label."""

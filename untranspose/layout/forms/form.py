@@ -3,28 +3,52 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from untranspose.ir import Node
+from untranspose.ir import Node, Value
 from untranspose.layout.forms.axes import Axes, Operand
-from untranspose.layout.forms.editor import Rewrite
+from untranspose.layout.forms.editor import NodeEditor
 from untranspose.layout.memory.codes import SizeCodes
-from untranspose.layout.memory.orders import Dims
+from untranspose.layout.memory.orders import Code, Dims
 from untranspose.targets import Target
 
 
 @dataclass(frozen=True)
 class Form:
-    """One way to compute an operator. An operand that is None is a parameter, whose layout stays as it is."""
+    """One way to write an operator. An operand that is None is a parameter, whose layout stays as it is."""
 
     inputs: Sequence[Operand | None]
     outputs: Sequence[Operand | None]
     axes: Axes = Axes()  # noqa: RUF009
-    rewrite: Callable[[Rewrite], None] | None = None  # changes attributes and parameters to fit the new layout
+    rewrite: Callable[[NodeEditor], None] | None = None  # changes attributes and parameters to fit the new layout
+    name: str = ""  # set by `Op.alternative`; empty for the operator as it is written
 
     @property
     def operands(self) -> tuple[Operand, ...]:
         return tuple(filter(None, (*self.inputs, *self.outputs)))
+
+
+# Where an operator meets a tensor: the value that it writes, or the node and position at which it reads one.
+Port = Value | tuple[Node, int]
+
+
+def value_at(port: Port) -> Value:
+    return port if isinstance(port, Value) else port[0].operand(port[1])
+
+
+class PortGroup(NamedTuple):
+    """Ports whose layouts are chosen together, and their forms, which have one operand for each port."""
+
+    ports: Sequence[Port]
+    forms: Sequence[Form]
+
+    @classmethod
+    def of(cls, node: Node, forms: Sequence[Form]) -> PortGroup:
+        """All operands of `node` that the forms describe."""
+        reads: list[Port] = [(node, position) for position, operand in enumerate(forms[0].inputs) if operand]
+        writes = [value for value, operand in zip(node.outputs, forms[0].outputs, strict=False) if operand]
+        return cls([*reads, *writes], forms)
 
 
 class PinnedError(Exception):
@@ -33,16 +57,22 @@ class PinnedError(Exception):
 
 @dataclass
 class Op:
-    """A node as a rule sees it. What a rule asks for and cannot be had pins the node."""
+    """A node as a rule sees it. A method raises `PinnedError` if what it should return is unknown."""
 
     node: Node
     codes: SizeCodes
     target: Target
-    is_exact: bool  # its result reaches a quantizer, where a new order of summation would flip roundings
-    attributes: Mapping[str, object] = field(init=False)
+    feeds_quantizer: bool  # then a new order of summation could flip roundings
 
-    def __post_init__(self) -> None:
-        self.attributes = self.node.attributes
+    def alternative(self, name: str, *forms: Form, writes: Sequence[str] = ()) -> list[Form]:
+        """`forms` at the target's price for `name`; none if it forbids that name or an operator in `writes`."""
+        if (price := self.target.price_of(name, writes)) is None:
+            return []
+        return [replace(f, name=name, axes=f.axes._replace(surcharge=f.axes.surcharge + price)) for f in forms]
+
+    @property
+    def attributes(self) -> Mapping[str, object]:
+        return self.node.attributes
 
     @property
     def opset(self) -> int:
@@ -61,10 +91,16 @@ class Op:
         return self._known(self.codes.dims(self.node.outputs[position]))
 
     def length(self, position: int, most: int) -> int:
-        """How many entries an input has that lists something for up to `most` axes."""
+        """The length of a 1-D input, which must be known and at most `most`."""
         dims = self.dims(position)
-        require(len(dims) == 1 and dims[0] <= most, "has a list of unknown length among its inputs")
+        require(len(dims) == 1 and self.is_at_most(dims[0], most), "has a list of unknown length among its inputs")
         return dims[0]
+
+    def is_static(self, size: Code) -> bool:
+        return self.codes.is_static(size)
+
+    def is_at_most(self, size: Code, most: int) -> bool:
+        return self.is_static(size) and size <= most
 
     def is_constant(self, position: int) -> bool:
         return (value := self.node.input(position)) is not None and value.tensor is not None
@@ -76,7 +112,7 @@ class Op:
         return int(self.node.attributes.get(name, default))
 
     def ints(self, name: str, position: int) -> list[int] | None:
-        """A list that is an attribute in old opsets and an input in new ones; None where it is left out."""
+        """A list that is an attribute in old opsets and an input in new ones; None if it is absent."""
         if name in self.attributes:
             return list(self.node.attributes[name])
         if not self.has(position):
@@ -84,8 +120,8 @@ class Op:
         require(self.is_constant(position), f"has `{name}` that are only known at run time")
         return self.node.operand(position).ints()
 
-    def reorders_sums(self) -> None:
-        require(not self.is_exact, "feeds a quantizer, where a new order of summation would flip roundings")
+    def pin_if_feeding_quantizer(self) -> None:
+        require(not self.feeds_quantizer, "feeds a quantizer, where a new order of summation would flip roundings")
 
     @staticmethod
     def _known(dims: Dims | None) -> Dims:

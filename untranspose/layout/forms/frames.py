@@ -1,4 +1,4 @@
-"""Fitting a form to the layout that one of its operands arrives in, which settles the layout of all the others."""
+"""Fitting a form to the layout of one operand. The result is a *frame*, which gives the layouts of all operands."""
 
 from __future__ import annotations
 
@@ -11,17 +11,19 @@ from untranspose.layout.forms.axes import Axes, Operand
 from untranspose.layout.memory import orders
 from untranspose.layout.memory.orders import Dims, Order, memoized
 
-REST = 0  # as the size of a factor: all of the label above its stride, however much that is in each operand
+REST = 0  # as the size of a factor: the rest of its label above its stride, which may differ between operands
 
 
 class Layout(NamedTuple):
-    """A tensor as it lies in memory."""
+    """The order of a tensor's elements in memory, and its shape."""
 
     order: Order
     dims: Dims
 
 
 class Factor(NamedTuple):
+    """A part of a label: 8 channels in steps of 1 are the inner part of NCHW8c."""
+
     label: str
     size: int
     stride: int
@@ -32,20 +34,20 @@ Slot = list[Factor]  # one axis of the rewritten operator; an empty one has size
 
 @dataclass(eq=False)
 class Frame:
-    """The axes of a rewritten operator, zone by zone, and what they make of each operand."""
+    """The axes of a rewritten operator, zone by zone, and the resulting layout of each operand."""
 
-    signature: Signature
+    fitter: Fitter
     slots: dict[str, list[Slot]]
     layouts: tuple[Layout, ...] = ()
 
     def slots_of(self, index: int) -> list[Slot]:
-        operand = self.signature.operands[index]
+        operand = self.fitter.operands[index]
         slots = (slot for zone in operand.zones for slot in self.slots[zone])
         return [slot for slot in slots if not slot or slot[0].label in operand.labels]
 
 
-class Signature:
-    """All that decides the frames of a form, shared by the nodes that are alike in it."""
+class Fitter:
+    """Computes and caches the frames of a form. Nodes with equal operands and axes share one."""
 
     def __init__(self, operands: tuple[Operand, ...], axes: Axes) -> None:
         self.operands, self.axes = operands, axes
@@ -66,11 +68,11 @@ class Signature:
             distinct = {size for size in sizes if size not in (None, 1)}
             self.allowed[label] = named.get(label, unnamed)
             self.extent[label] = max(filter(None, sizes))
-            is_idle = label in axes.along and not distinct  # it must keep an axis for the operator to name
-            if axes.rigid or label in axes.whole or is_idle or (len(distinct) > 1 and label not in axes.ragged):
+            is_unit = label in axes.along and not distinct  # the operator names this axis, so it must remain
+            if axes.rigid or label in axes.whole or is_unit or (len(distinct) > 1 and label not in axes.ragged):
                 self.whole.add(label)
             self.kind[label] = label in axes.along, tuple(size and size > 1 for size in sizes)
-        self._alone = self.whole.union(axes.ragged)
+        self._unmerged = self.whole.union(axes.ragged)
         self.is_broadcast = [self._is_broadcast(index) for index in range(len(operands))]
         self._distinct = {operand: index for index, operand in enumerate(operands)}
         self._frames: dict[tuple[int, Layout, int], Frame | None] = {}
@@ -81,19 +83,18 @@ class Signature:
         return 1 if whole == 1 else factor.size or whole // factor.stride
 
     def _is_broadcast(self, index: int) -> bool:
-        free = (label for label in self.sizes[index] if label not in self._alone and label not in self.axes.along)
+        free = (label for label in self.sizes[index] if label not in self._unmerged and label not in self.axes.along)
         return any(self.sizes[index][label] == 1 < self.extent[label] for label in free)
 
     def fit(self, index: int, layout: Layout, max_rank: int) -> Frame | None:
-        """The frame that gives one operand exactly this order, and as nearly as it can this shape."""
-        key = index, layout, max_rank
-        if key not in self._frames:
+        """The frame in which operand `index` has exactly this order, and as nearly as possible this shape."""
+        if (key := (index, layout, max_rank)) not in self._frames:
             self._frames[key] = self._fit(index, layout, max_rank)
         return self._frames[key]
 
     def _fit(self, index: int, layout: Layout, max_rank: int) -> Frame | None:
         slots = self._read(index, layout)
-        if slots is None:  # the shape cuts across the operator's axes, which the order alone need not
+        if slots is None:  # the shape does not align with the operator's axes, but the order alone may
             slots = self._read(index, Layout(layout.order, tuple(size for size, _ in layout.order)))
         if slots is None or (slots := self._separate(slots)) is None:
             return None
@@ -127,7 +128,7 @@ class Signature:
 
     def _separate(self, slots: list[Slot]) -> list[Slot] | None:
         """Join the parts of labels that must not be split, and split axes whose factors must not be merged."""
-        unsplit = self._alone.union(self.axes.fixed)
+        unsplit = self._unmerged.union(self.axes.fixed)
         result: list[Slot] = []
         last: Slot = []
         for slot in slots:
@@ -154,16 +155,16 @@ class Signature:
 
     def _may_share(self, outer: Factor, inner: Factor) -> bool:
         first, second = outer.label, inner.label
-        if first in self._alone or second in self._alone:
+        if first in self._unmerged or second in self._unmerged:
             return False
         return self.kind[first] == self.kind[second] and self.allowed[first] == self.allowed[second]
 
     def _complete(self, index: int, slots: list[Slot]) -> list[Slot]:
-        """Add the labels that this operand says nothing of, each after the label that it follows now."""
+        """Add the labels that this operand lacks or broadcasts, each after the label that it follows now."""
         placed = {factor.label for slot in slots for factor in slot}
         for operand in self._distinct:
             for position, label in enumerate(operand.labels):
-                needs_axis = self.extent[label] > 1 or label in self._alone
+                needs_axis = self.extent[label] > 1 or label in self._unmerged
                 if label in placed or not needs_axis:
                     continue
                 before = next((other for other in reversed(operand.labels[:position]) if other in placed), None)
@@ -232,5 +233,5 @@ class Signature:
 
 
 @memoized
-def signature(operands: tuple[Operand, ...], axes: Axes) -> Signature:
-    return Signature(operands, axes)
+def fitter_for(operands: tuple[Operand, ...], axes: Axes) -> Fitter:
+    return Fitter(operands, axes)

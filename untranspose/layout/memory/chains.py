@@ -10,7 +10,7 @@ from typing import NamedTuple
 from untranspose.ir import Graph, Value
 from untranspose.layout.memory import orders
 from untranspose.layout.memory.codes import SizeCodes
-from untranspose.layout.memory.orders import Dims, Order, memoized
+from untranspose.layout.memory.orders import Dims, Order, Perm, memoized
 from untranspose.shapes import SizeWriter
 
 COMPUTED_RESHAPE = 4  # what a Reshape counts as, in nodes, when its target takes arithmetic
@@ -22,7 +22,7 @@ class Link(NamedTuple):
     """One node of a chain: a Transpose by `perm`, or without one a Reshape. `dims` is the shape of its output."""
 
     dims: Dims
-    perm: Dims | None = None
+    perm: Perm | None = None
 
 
 def is_swap(move: Order) -> bool:
@@ -57,8 +57,8 @@ def route(move: Order, max_rank: int, swaps_only: bool = False) -> tuple[Order, 
     return None if after is None else (swap, *after)
 
 
-def _perm_on(dims: Dims, move: Order, wanted: Dims) -> Dims | None:
-    """Like `orders.perm_on`, but a swap still looks like one: runtimes count axes of size 1 like any other."""
+def _perm_on(dims: Dims, move: Order, wanted: Dims) -> Perm | None:
+    """Like `orders.perm_on`, but keeps axes of size 1 beside their neighbours, so that runtimes still see a swap."""
     perm = orders.perm_on(dims, move, wanted)
     if perm is None or not is_swap(move) or is_swap(orders.transposed((2,) * len(dims), perm)):
         return perm
@@ -73,7 +73,7 @@ def chain(source: Dims, moves: tuple[Order, ...], result: Dims, max_rank: int) -
     links: list[Link] = []
     dims = source
     for index, move in enumerate(moves):
-        # Transposes in a row are parted by a Reshape, or a runtime would merge them again.
+        # Consecutive Transposes are separated by a Reshape, or a runtime would merge them again.
         perm = _perm_on(dims, move, result) if len(dims) <= max_rank and not index else None
         if perm is None:
             dims, perm = orders.as_transpose(move)

@@ -1,7 +1,7 @@
 """Symbolic sizes as plain integers.
 
-Layouts only multiply sizes, divide them and ask what divides what. So each irreducible symbolic factor is given a prime
-of its own, larger than any real size, and all other layout code works on integers: `N*H*16` is `p1 * p2 * 16`.
+Layout code only multiplies sizes, divides them and tests divisibility. So each irreducible symbolic factor is coded as
+a prime of its own, larger than any real size: `N*H*16` is `p1 * p2 * 16`. Only `SizeCodes` knows these primes.
 """
 
 from __future__ import annotations
@@ -13,10 +13,10 @@ from itertools import count
 from untranspose.ir import Value
 from untranspose.ir.polynomial import atoms_of
 from untranspose.ir.sizes import Shape, Size, evaluate, factorize, lowest, product
-from untranspose.layout.memory.orders import Dims
+from untranspose.layout.memory.orders import Code, Dims
 from untranspose.shapes.divisions import Divisions
 
-UNKNOWN_SIZE = 128  # the nominal size of what only the data tells
+UNKNOWN_SIZE = 128  # the nominal value of a size that depends on the data
 
 _LARGER = 16  # how far above its nominal size a symbol is tried
 _LARGEST_NOMINAL = 2**36  # keeps the cost of a tensor with many unknown sizes far below that of what is forbidden
@@ -32,7 +32,7 @@ def _primes() -> Iterator[int]:
 
 
 def nominal(size: Size, sizes: Mapping[str, int]) -> int:
-    """What `size` counts as in costs."""
+    """The value of `size` for costs: with the input symbols at `sizes`."""
     return size if isinstance(size, int) else max(evaluate(size, sizes, UNKNOWN_SIZE), 1)
 
 
@@ -40,7 +40,7 @@ class SizeCodes:
     """The codes of one model's sizes.
 
     A rewrite must be able to compute every size that it writes into a Reshape. A size with a part that is not
-    `derivable` from the model's inputs can only be read off a tensor, so its symbolic part stays one sealed prime.
+    `derivable` from the model's inputs can only be read from a tensor's shape. It gets a single, *sealed* prime.
     """
 
     def __init__(self, sizes: Mapping[str, int], derivable: Callable[[Size], bool]) -> None:
@@ -73,7 +73,7 @@ class SizeCodes:
         )
         return dims if min(dims, default=1) > 0 else None
 
-    def _encode(self, size: Size) -> int:
+    def _encode(self, size: Size) -> Code:
         key = size, lowest(size)
         if key not in self._codes:
             is_sealed = not all(map(self._derivable, factorize(size)[1]))
@@ -92,7 +92,7 @@ class SizeCodes:
         self._factor_of[prime] = min(self._factor_of.get(prime, factor), factor, key=lowest)
         return prime
 
-    def _factor(self, code: int) -> tuple[int, tuple[int, ...]]:
+    def _factor(self, code: Code) -> tuple[int, tuple[int, ...]]:
         if code <= _LARGEST_SIZE:
             return code, ()
         if code not in self._factored:
@@ -104,7 +104,7 @@ class SizeCodes:
             self._factored[code] = rest, tuple(primes)
         return self._factored[code]
 
-    def _divisors(self, code: int) -> list[int]:
+    def _divisors(self, code: Code) -> list[int]:
         """The primes that may divide `code`, in order. A model can have thousands, so test them a block at a time."""
         primes, blocks = self._primes, self._block_products
         while (len(blocks) + 1) * _BLOCK <= len(primes):
@@ -112,7 +112,7 @@ class SizeCodes:
         hits = [index for index, block in enumerate(blocks) if math.gcd(block, code) > 1]
         return [prime for index in [*hits, len(blocks)] for prime in primes[index * _BLOCK : (index + 1) * _BLOCK]]
 
-    def size(self, code: int) -> Size:
+    def size(self, code: Code) -> Size:
         integer, primes = self._factor(code)
         factors = [self._factor_of[prime] for prime in primes]
         return product(self.divisions.join(integer, factors)) if primes else integer
@@ -120,11 +120,11 @@ class SizeCodes:
     def shape(self, dims: Dims) -> Shape:
         return tuple(map(self.size, dims))
 
-    def is_static(self, code: int) -> bool:
+    def is_static(self, code: Code) -> bool:
         return not self._factor(code)[1]
 
-    def batches(self, code: int) -> int:
-        """How many of its factors count as 1 and may be more."""
+    def batches(self, code: Code) -> int:
+        """How many of its symbolic factors have the nominal value 1, as a batch size does."""
         return sum(self.nominal(prime) == 1 for prime in self._factor(code)[1])
 
     def is_writable(self, dims: Dims) -> bool:
@@ -132,32 +132,36 @@ class SizeCodes:
         factored = (self._factor(code)[1] for code in dims)
         return not self._sealed or all(len(primes) <= 1 or self._sealed.isdisjoint(primes) for primes in factored)
 
-    def nominal(self, code: int) -> int:
+    def nominal(self, code: Code) -> int:
         if code not in self._nominal:
-            self._nominal[code] = min(self.at(code, self.sizes), _LARGEST_NOMINAL)
+            self._nominal[code] = min(self._at(code, self.sizes), _LARGEST_NOMINAL)
         return self._nominal[code]
 
-    def at(self, code: int, sizes: Mapping[str, int]) -> int:
+    def count(self, dims: Dims) -> int:
+        """The nominal number of elements."""
+        return self.nominal(math.prod(dims))
+
+    def _at(self, code: Code, sizes: Mapping[str, int]) -> int:
         """The value of a code when the input symbols have these sizes."""
         integer, primes = self._factor(code)
         return integer * math.prod(nominal(self._factor_of[prime], sizes) for prime in primes)
 
-    def trials(self, codes: Collection[int]) -> Iterator[Mapping[int, int]]:
-        """The values of `codes` at nominal sizes, then with each thing that they depend on small and large."""
+    def trials(self, codes: Collection[Code]) -> Iterator[Mapping[Code, int]]:
+        """The values of `codes` at nominal sizes, then with each symbol in turn small and large."""
         dependents: dict[str, list[int]] = {}
         for code in codes:
             for name in dict.fromkeys(_variables(self.size(code))):
                 dependents.setdefault(name, []).append(code)
-        sparse = {name: 1 for name in dependents if name not in self.sizes}  # the data selects next to nothing
+        sparse = {name: 1 for name in dependents if name not in self.sizes}  # data-dependent sizes, all small
         for base in [self.sizes] + [{**self.sizes, **sparse}] * bool(sparse):
-            yield (usual := {code: self.at(code, base) for code in codes})
+            yield (usual := {code: self._at(code, base) for code in codes})
             for name, affected in dependents.items():
                 for size in (1, _LARGER * self.sizes.get(name, UNKNOWN_SIZE)):
                     sizes = {**base, name: size}
-                    yield usual | {code: self.at(code, sizes) for code in affected}
+                    yield usual | {code: self._at(code, sizes) for code in affected}
 
 
 def _variables(size: Size) -> Iterator[str]:
-    """The names of the input symbols in a size, and of what only the data tells."""
+    """The names of the input symbols in a size, and of its data-dependent parts."""
     for atom in atoms_of(size):
         yield from (name for arg in atom.args for name in _variables(arg)) if atom.args else [atom.label]

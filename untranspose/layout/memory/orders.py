@@ -1,9 +1,9 @@
-"""The one normal form of a memory order.
+"""Memory orders, in a normal form.
 
-Write an element's flat index as a number in mixed radix. An order lists the digits of that number from outermost to
-innermost in memory, each as its size and its stride in the flat index. Digits of size 1 are dropped and digits that are
-neighbours before and after are merged, so equal orders are equal tuples. No shape is involved: a Reshape changes no
-order, and a chain of Reshapes and Transposes is one order. Sizes are plain integers; see `codes` for symbolic ones.
+An order is a strided view of a contiguous buffer: a list of (size, stride) pairs, outermost first, here called digits.
+[2,3,4] transposed by (2,0,1) is ((4, 1), (6, 4)). Digits of size 1 are dropped and contiguous neighbours are merged, so
+equal orders are equal tuples. A Reshape changes no order, and a chain of Reshapes and Transposes is a single order.
+A *move* is the order of a result relative to its input.
 """
 
 from __future__ import annotations
@@ -13,8 +13,10 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Literal
 
-Dims = tuple[int, ...]
-Digit = tuple[int, int]  # size, stride
+Code = int  # a size, maybe symbolic: multiply, divide and test it for equality, and ask `SizeCodes` for all else
+Dims = tuple[Code, ...]
+Perm = tuple[int, ...]
+Digit = tuple[Code, Code]  # size, stride
 Order = tuple[Digit, ...]
 MoveKind = Literal["identity", "2-D", "batched", "general"]
 
@@ -55,7 +57,7 @@ def axis_digits(dims: Dims) -> tuple[Digit, ...]:
 
 
 @memoized
-def transposed(dims: Dims, perm: Dims) -> Order:
+def transposed(dims: Dims, perm: Perm) -> Order:
     digits = axis_digits(dims)
     return normal(digits[axis] for axis in perm)
 
@@ -64,7 +66,7 @@ def transposed(dims: Dims, perm: Dims) -> Order:
 def cut(dims: Dims, digit: Digit) -> tuple[tuple[int, int, int], ...] | None:
     """The parts of `digit` that lie in each axis, as (axis, size, stride within the axis), outermost first.
 
-    None where the two share no refinement, as with the 8 of [3, 8] in [4, 6].
+    None if it does not split evenly among the axes, as with the 8 of [3, 8] in [4, 6].
     """
     size, stride = digit
     parts = []
@@ -92,13 +94,13 @@ def compose(first: Order, second: Order) -> Order | None:
 
 
 @memoized
-def as_transpose(order: Order) -> tuple[Dims, Dims]:
+def as_transpose(order: Order) -> tuple[Dims, Perm]:
     """The input shape and the permutation of the Transpose of lowest rank that makes this move."""
     source = sorted(order, key=lambda digit: -digit[1])
     return tuple(size for size, _ in source), tuple(source.index(digit) for digit in order)
 
 
-def invert_perm(perm: Sequence[int]) -> Dims:
+def invert_perm(perm: Sequence[int]) -> Perm:
     return tuple(sorted(range(len(perm)), key=perm.__getitem__))
 
 
@@ -120,7 +122,7 @@ def kind(order: Order) -> MoveKind:
 
 
 @memoized
-def perm_on(dims: Dims, order: Order, wanted: Dims) -> Dims | None:
+def perm_on(dims: Dims, order: Order, wanted: Dims) -> Perm | None:
     """The permutation of the axes `dims` that makes this move, if there is one.
 
     Axes of size 1 can go anywhere. They go where the shape `wanted` has them, if that makes the result that shape.

@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 from untranspose.ir import Model, Node, Value
 from untranspose.layout.memory import orders
 from untranspose.layout.memory.codes import SizeCodes
-from untranspose.layout.memory.orders import Dims, Order
+from untranspose.layout.memory.orders import Order, Perm
 
 RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})
 VIEWS = RESHAPES | {"Transpose"}
 MEASURES = frozenset({"Shape", "Size"})
 
 
-def perm_of(node: Node, rank: int) -> Dims:
+def perm_of(node: Node, rank: int) -> Perm:
     return tuple(node.attributes.get("perm") or reversed(range(rank)))
 
 
@@ -33,13 +33,13 @@ def move_of(node: Node, codes: SizeCodes) -> Order | None:
 
 
 @dataclass(eq=False)
-class Group:
-    """A value and all views of it. Orders are relative to the root as it is now."""
+class ViewGroup:
+    """A value, the root, and all Reshapes and Transposes of it. Orders are relative to the root's current layout."""
 
     root: Value
     members: dict[Value, Order]
     moves: dict[Node, Order] = field(default_factory=dict)  # the Transposes among them that move data
-    idle: int = 0  # how many others there are
+    no_ops: int = 0  # the number of Transposes that only shift axes of size 1
 
     def uses(self) -> Iterator[tuple[Value, Node, int]]:
         """Where the members are read, other than by one another."""
@@ -50,12 +50,12 @@ class Group:
 
 
 class Views:
-    """The groups of a model. A group ends at a Transpose that does not combine with the ones before it."""
+    """The groups of a model. A group ends at a Transpose that cannot be composed with those before it."""
 
     def __init__(self, model: Model, codes: SizeCodes) -> None:
         self._codes = codes
-        self._groups: dict[Value, Group] = {}
-        self.moving: dict[Group, None] = {}  # those with a Transpose
+        self._groups: dict[Value, ViewGroup] = {}
+        self.moving: dict[ViewGroup, None] = {}  # those with a Transpose
         for node in model.graph.walk():
             if (move := move_of(node, codes)) is None:
                 continue
@@ -68,13 +68,13 @@ class Views:
             if node.op == "Transpose":
                 self.moving[group] = None
                 if orders.is_identity(move):
-                    group.idle += 1
+                    group.no_ops += 1
                 else:
                     group.moves[node] = move
 
-    def group(self, value: Value) -> Group:
+    def group(self, value: Value) -> ViewGroup:
         if value not in self._groups:
-            self._groups[value] = Group(value, {value: orders.contiguous(self._codes.dims(value) or ())})
+            self._groups[value] = ViewGroup(value, {value: orders.contiguous(self._codes.dims(value) or ())})
         return self._groups[value]
 
     def is_view(self, node: Node) -> bool:

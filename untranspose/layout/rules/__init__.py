@@ -7,10 +7,11 @@ from functools import cache
 import onnx
 
 from untranspose.ir import Node
-from untranspose.layout.forms import PinnedError, Rule
+from untranspose.layout.forms.form import Op, PinnedError, PortGroup, Rule, require
 from untranspose.layout.memory.views import MEASURES, VIEWS
-from untranspose.layout.rules import copies, indexing, normalizations, products, reductions, spatial
-from untranspose.layout.rules.pointwise import dropout, elementwise, last_axis_bias, on_inputs, quantize
+from untranspose.layout.rules import copies, einsum, indexing, normalizations, products, reductions, spatial
+from untranspose.layout.rules.control_flow import control_flow
+from untranspose.layout.rules.pointwise import cast_like, dropout, elementwise, last_axis_bias, on_inputs, quantize
 from untranspose.layout.rules.reductions import along
 from untranspose.shapes import Inferred, broadcast_rule, register_shape_rule
 
@@ -39,7 +40,7 @@ REDUCTIONS = frozenset(_names("L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumS
 RULES: dict[str, Rule] = {
     **dict.fromkeys(sorted(ELEMENTWISE), elementwise),
     **dict.fromkeys(sorted(REDUCTIONS), reductions.reduce),
-    **dict.fromkeys(["ArgMax", "ArgMin"], along(default=0, strided=0.75)),
+    **dict.fromkeys(["ArgMax", "ArgMin"], along(default=0)),
     **dict.fromkeys(["AveragePool", "LpPool", "MaxPool"], spatial.pool),
     **dict.fromkeys(["Conv", "ConvInteger", "ConvTranspose", "QLinearConv"], spatial.conv),
     **dict.fromkeys(["CumProd", "CumSum"], reductions.cumulative),
@@ -84,13 +85,13 @@ RULES: dict[str, Rule] = {
     "Slice": copies.slice_,
     "Split": copies.split,
     "Tile": copies.tile,
-    "TopK": along(strided=0.5),
+    "TopK": along(),
     "Transpose": spatial.transpose,
     "Trilu": copies.trilu,
 }
 
-# Their operands turn independently of one another; see `ties`.
-TIED = frozenset({"CastLike", "Einsum", "If", "Loop", "Scan"})
+# Rules for operators whose operands have independent layouts, and which therefore are several sites.
+GROUP_RULES = {"CastLike": cast_like, "Einsum": einsum.einsum, **dict.fromkeys(["If", "Loop", "Scan"], control_flow)}
 
 # The standard operators that keep their layout, with the reason that `explain` gives.
 PINNED: dict[str, str] = {
@@ -120,7 +121,7 @@ PINNED: dict[str, str] = {
 }
 
 
-# What an operator with a rule insists on, for `explain`.
+# Why an operator with a rule refuses a layout, for `explain`.
 _NEEDS: dict[str, str] = {
     name: need
     for need, names in {
@@ -165,21 +166,19 @@ def _is_known(op: str, opset: int) -> bool:
     return is_released and onnx.defs.get_schema(op, opset).since_version <= NEWEST_OPSET
 
 
-def check_schema(node: Node) -> None:
-    opset = node.graph.model.opset
-    if not _is_known(node.op, opset):
-        raise PinnedError(f"has no axis rule for its definition in opset {opset}")
-
-
-def rule_for(node: Node) -> Rule:
-    if node.op in VIEWS and node.op not in RULES:
-        raise PinnedError("has a shape that cannot be related to its input's before run time")
-    if node.op not in RULES:
-        raise PinnedError(PINNED.get(node.op, "has no axis rule"))
-    check_schema(node)
-    return RULES[node.op]
+def port_groups(op: Op) -> list[PortGroup]:
+    """Apply the operator's rule. Raises `PinnedError` if the node must keep its layout."""
+    name = op.node.op
+    if name not in RULES and name not in GROUP_RULES:
+        require(name not in VIEWS, "has a shape that cannot be related to its input's before run time")
+        raise PinnedError(PINNED.get(name, "has no axis rule"))
+    require(_is_known(name, op.opset), f"has no axis rule for its definition in opset {op.opset}")
+    if name in GROUP_RULES:
+        return list(GROUP_RULES[name](op))
+    forms = RULES[name](op)
+    return [PortGroup.of(op.node, forms)] if forms else []
 
 
 def is_pinned(node: Node) -> bool:
     """Whether no layout can pass through this kind of operator."""
-    return not any(node.op in known for known in (RULES, TIED, VIEWS, MEASURES))
+    return not any(node.op in known for known in (RULES, GROUP_RULES, VIEWS, MEASURES))

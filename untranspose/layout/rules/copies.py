@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from untranspose.layout.forms import Axes, Form, Op, Operand, broadcast, labels, operand, pick, require, zoned
-from untranspose.layout.forms.editor import Rewrite
+from untranspose.layout.forms.axes import Axes, Operand, labels, zoned
+from untranspose.layout.forms.editor import NodeEditor
+from untranspose.layout.forms.form import Form, Op, broadcast, operand, pick, require
 from untranspose.layout.rules.reductions import along_computed_axes
 
 
-def _one_to_one(op: Op, along: str, rewrite: Callable[[Rewrite], None], rigid: bool = False) -> Sequence[Form]:
+def _one_to_one(op: Op, along: str, rewrite: Callable[[NodeEditor], None], rigid: bool = False) -> Sequence[Form]:
     axes = labels(len(op.dims()))
     rule = Axes(along=along, whole=along, rigid=rigid, loop="copy")
     return [Form([Operand(axes, op.dims())], [operand(axes, op.output_dims())], rule, rewrite)]
@@ -22,7 +23,7 @@ def concat(op: Op) -> Sequence[Form]:
     tensors = range(count) if op.node.op == "Concat" else range(2, count, 3)
     inputs = [operand(axes, op.dims(position)) if position in tensors else None for position in range(count)]
 
-    def rewrite(new: Rewrite) -> None:
+    def rewrite(new: NodeEditor) -> None:
         new.node.set_attributes(axis=new.top(joined)[0])
 
     return [Form(inputs, [Operand(axes, op.output_dims())], Axes(along=joined, ragged=joined, loop="copy"), rewrite)]
@@ -35,7 +36,7 @@ def split(op: Op) -> Sequence[Form]:
     outputs = [operand(axes, op.output_dims(position)) for position in range(len(op.node.outputs))]
     lengths = None if op.is_computed(1) else op.ints("split", 1)
 
-    def rewrite(new: Rewrite) -> None:
+    def rewrite(new: NodeEditor) -> None:
         axis, top = new.top(parted)
         new.node.set_attributes(axis=axis)
         if lengths and top.stride > 1:
@@ -53,7 +54,7 @@ def slice_(op: Op) -> Sequence[Form]:
         named = list(range(len(op.node.attributes["starts"]) if "starts" in op.attributes else op.length(1, len(axes))))
     sliced = pick(axes, named)
 
-    def rewrite(new: Rewrite) -> None:
+    def rewrite(new: NodeEditor) -> None:
         if "starts" in op.attributes:
             new.node.set_attributes(axes=new.axes(sliced))
         else:  # all lists have one type
@@ -68,7 +69,7 @@ def pad(op: Op) -> Sequence[Form]:
     axes, named = labels(len(op.dims())), op.ints("axes", 3)
     if named is not None:
 
-        def pad_every_axis(new: Rewrite) -> None:
+        def pad_every_axis(new: NodeEditor) -> None:
             """Quirk pad-axes-overlooked."""
             new.arrange_input(1, pick(axes, named), 0, parts=2)
             new.node.set_inputs(new.node.inputs[: 2 + op.has(2)])
@@ -82,7 +83,7 @@ def pad(op: Op) -> Sequence[Form]:
     begins, ends = pads[: len(axes)], pads[len(axes) :]
     padded = "".join(label for label, begin, end in zip(axes, begins, ends, strict=True) if begin or end)
 
-    def rewrite(new: Rewrite) -> None:
+    def rewrite(new: NodeEditor) -> None:
         new.set_ints("pads", 1, new.arrange(begins, axes, 0) + new.arrange(ends, axes, 0))
 
     return _one_to_one(op, padded, rewrite, rigid=not padded)
@@ -120,13 +121,13 @@ def trilu(op: Op) -> Sequence[Form]:
     data = operand(labels(len(op.dims()) - 2) + "rc", op.dims(), "brc")
     rule = Axes(zoned(r="r", c="c"), single="rc", whole="rc")
 
-    def mirror(new: Rewrite) -> None:
+    def mirror(new: NodeEditor) -> None:
         new.node.set_attributes(upper=1 - bool(op.integer("upper", 1)))
         if op.has(1):
             new.node.set_input(1, new.add("Neg", new.node.operand(1)))
 
     swapped = data._replace(zones="bcr")
-    return [Form([data], [data], rule), Form([swapped], [swapped], rule, mirror)]
+    return [Form([data], [data], rule), *op.alternative("mirrored-trilu", Form([swapped], [swapped], rule, mirror))]
 
 
 def reverse_sequence(op: Op) -> Sequence[Form]:

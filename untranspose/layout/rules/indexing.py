@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from untranspose.layout.forms import Axes, Form, Op, Operand, labels, operand, pick, require, zoned
-from untranspose.layout.forms.editor import Rewrite
+from untranspose.layout.forms.axes import Axes, Operand, labels, zoned
+from untranspose.layout.forms.editor import NodeEditor
+from untranspose.layout.forms.form import Form, Op, operand, pick, require
 from untranspose.layout.rules.reductions import along
 
 
@@ -16,7 +17,7 @@ def gather(op: Op) -> Sequence[Form]:
     inputs = [Operand(axes, op.dims(), "bas"), Operand(picked, op.dims(1), "i")]
     output = operand(axes.replace(indexed, picked), op.output_dims(), "bis")
 
-    def rewrite(new: Rewrite) -> None:
+    def rewrite(new: NodeEditor) -> None:
         new.node.set_attributes(axis=new.rank("b"))
 
     rule = Axes(zoned(a=indexed, i=picked), single="a", along=indexed + picked, whole=indexed, loop="gather")
@@ -29,7 +30,7 @@ def by_element(op: Op) -> Sequence[Form]:
     indexed = pick(axes, [op.integer("axis", 0)])
     inputs = [operand(axes, op.dims(position)) for position in range(len(op.node.inputs))]
 
-    def rewrite(new: Rewrite) -> None:
+    def rewrite(new: NodeEditor) -> None:
         new.node.set_attributes(axis=new.top(indexed)[0])
 
     return [Form(inputs, [operand(axes, op.output_dims())], Axes(along=indexed, whole=indexed), rewrite)]
@@ -39,7 +40,9 @@ def by_tuple(op: Op) -> Sequence[Form]:
     """GatherND and ScatterND: the axes that the index tuples address come first, ahead of those of the slices."""
     dims, indices = op.dims(), op.dims(1)
     batch = op.integer("batch_dims", 0)
-    require(indices and 0 <= batch <= len(dims) - indices[-1], "has index tuples of unknown length")
+    require(
+        indices and batch >= 0 and op.is_at_most(indices[-1], len(dims) - batch), "has index tuples of unknown length"
+    )
     axes, listed = labels(len(dims)), labels(len(indices) - 1, start=len(dims))
     addressed, slices = axes[: batch + indices[-1]], axes[batch + indices[-1] :]
     data, tuples = Operand(axes, dims, "ab"), Operand(listed + "t", indices, "it")
@@ -48,11 +51,11 @@ def by_tuple(op: Op) -> Sequence[Form]:
     else:
         inputs, output = [data, tuples, operand(listed + slices, op.dims(2), "ib")], data
 
-    def rewrite(new: Rewrite) -> None:
+    def rewrite(new: NodeEditor) -> None:
         if (columns := [addressed.index(slot[0].label) for slot in new.frame.slots["a"]]) != sorted(columns):
             new.pick_from_input(1, columns, axis=new.rank("i"))
 
-    # Where an index is given twice the later update wins, and batch axes must stay first: then the list stays.
+    # The tuples keep their order in ScatterND, where the last of equal indices wins, and if there are batch axes.
     stay = listed if op.node.op == "ScatterND" or batch else ""
     fixed = stay if op.is_constant(1) and not batch else addressed + stay
     rule = Axes(zoned(a=addressed, i=listed, t="t"), single="t", whole=addressed + stay + "t", fixed=fixed)
@@ -68,7 +71,7 @@ def one_hot(op: Op) -> Sequence[Form]:
     axes = labels(len(op.output_dims()))
     hot = pick(axes, [op.integer("axis", -1)])
 
-    def rewrite(new: Rewrite) -> None:
+    def rewrite(new: NodeEditor) -> None:
         new.node.set_attributes(axis=new.top(hot, operand=1)[0])
 
     rule = Axes(along=hot, rigid=True)

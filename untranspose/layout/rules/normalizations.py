@@ -7,11 +7,14 @@ from collections.abc import Sequence
 from onnx import TensorProto
 
 from untranspose.ir import Value
-from untranspose.layout.forms import Axes, Form, Op, Operand, broadcast, labels, operand, pick, require, zoned
-from untranspose.layout.forms.editor import Rewrite
+from untranspose.layout.forms.axes import Axes, Operand, labels, zoned
+from untranspose.layout.forms.editor import NodeEditor
+from untranspose.layout.forms.form import Form, Op, broadcast, operand, pick, require
+
+_ARITHMETIC = ("Add", "Div", "Mul", "Sqrt", "Sub")
 
 
-def _epsilon(op: Op, new: Rewrite) -> Value:
+def _epsilon(op: Op, new: NodeEditor) -> Value:
     return new.scalar(op.node.attributes.get("epsilon", 1e-5), new.node.operand())
 
 
@@ -32,13 +35,13 @@ def layer_norm(op: Op) -> Sequence[Form]:
         for position in range(1, len(op.node.outputs))
     ]
 
-    def rewrite(new: Rewrite) -> None:
+    def rewrite(new: NodeEditor) -> None:
         new.node.set_attributes(axis=-new.rank("r"))
 
-    rule = Axes(zoned(r=group), spans=(("r", 1, len(axes)),), along=group, fixed=group * op.is_exact)
+    rule = Axes(zoned(r=group), spans=(("r", 1, len(axes)),), along=group, fixed=group * op.feeds_quantizer)
     forms = [Form([data, *weights], [data, *statistics], rule, rewrite)]
 
-    def spell_out(new: Rewrite) -> None:
+    def spell_out(new: NodeEditor) -> None:
         def mean(value: Value) -> Value:
             inputs, attributes = new.with_axes(value, sorted(new.axes(group)))
             return new.add("ReduceMean", *inputs, **attributes)
@@ -51,10 +54,11 @@ def layer_norm(op: Op) -> Sequence[Form]:
 
     # Narrower types are left out because the operator computes their statistics in float32.
     is_float = all(value.dtype == TensorProto.FLOAT for value in filter(None, op.node.inputs))
-    if "layer-norm-as-arithmetic" in op.target.forms and not op.is_exact and is_float and not any(statistics):
+    if not op.feeds_quantizer and is_float and not any(statistics):
         free = data._replace(zones="b")
         inputs = [free, *(None if sizes is None else broadcast(axes, sizes) for sizes in parameters)]
-        forms.append(Form(inputs, [free], Axes(along=group, loop="broadcast", surcharge=8), spell_out))
+        form = Form(inputs, [free], Axes(along=group, loop="broadcast"), spell_out)
+        forms += op.alternative("layer-norm-as-arithmetic", form, writes=[*_ARITHMETIC, "ReduceMean"])
     return forms
 
 
@@ -70,28 +74,29 @@ def batch_norm(op: Op) -> Sequence[Form]:
     require(is_inference and op.integer("spatial", 1), "computes statistics of its own")
     forms = [_per_channel(op, Axes(zoned(c="c"), single="nc", along="c", loop="copy"))]
 
-    def as_arithmetic(new: Rewrite) -> None:
+    def as_arithmetic(new: NodeEditor) -> None:
         x, scale, bias, mean, variance = (new.node.operand(position) for position in range(5))
         gain = new.add("Div", scale, new.add("Sqrt", new.add("Add", variance, _epsilon(op, new))))
         new.become("Add", new.add("Mul", x, gain), new.add("Sub", bias, new.add("Mul", mean, gain)))
 
     is_float = all(value.dtype == TensorProto.FLOAT for value in filter(None, op.node.inputs))
-    if is_float and not op.is_exact:
+    if is_float and not op.feeds_quantizer:
         data = forms[0].operands[0]._replace(zones="bc")
-        rule = Axes(zoned(c="c"), single="c", loop="broadcast", surcharge=0.5)
-        forms.append(Form([data, *forms[0].inputs[1:]], [data], rule, as_arithmetic))
+        rule = Axes(zoned(c="c"), single="c", loop="broadcast")
+        form = Form([data, *forms[0].inputs[1:]], [data], rule, as_arithmetic)
+        forms += op.alternative("batch-norm-as-arithmetic", form, writes=_ARITHMETIC)
     return forms
 
 
 def instance_norm(op: Op) -> Sequence[Form]:
     space = labels(len(op.dims()) - 2)
-    rule = Axes(zoned(n="n", c="c"), single="nc", spans=(("s", 1, 3),), along=space, fixed=space * op.is_exact)
+    rule = Axes(zoned(n="n", c="c"), single="nc", spans=(("s", 1, 3),), along=space, fixed=space * op.feeds_quantizer)
     return [_per_channel(op, rule)]
 
 
 def across_channels(op: Op) -> Sequence[Form]:
     """GroupNormalization and LRN, which mix neighbouring channels: only the spatial axes move."""
     if op.node.op != "LRN":
-        op.reorders_sums()
+        op.pin_if_feeding_quantizer()
     data = operand("nc" + labels(len(op.dims()) - 2), op.dims(), "ncs")
     return [Form([data], [data], Axes(zoned(n="n", c="c"), single="nc", rigid=True))]

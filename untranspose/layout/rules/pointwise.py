@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from untranspose.layout.forms import Axes, Form, Op, Operand, Rule, broadcast, labels, operand, pick, require, zoned
-from untranspose.layout.forms.editor import Rewrite
+from untranspose.layout.forms.axes import Axes, Operand, labels, zoned
+from untranspose.layout.forms.editor import NodeEditor
+from untranspose.layout.forms.form import Form, Op, Port, PortGroup, Rule, broadcast, operand, pick, require, value_at
 
 _BROADCASTING = Axes(loop="broadcast")
 
@@ -38,6 +39,13 @@ def on_inputs(*positions: int, outputs: int | None = None) -> Rule:
     return rule
 
 
+def cast_like(op: Op) -> Iterator[PortGroup]:
+    """Its second input only gives a type, so that may have any layout."""
+    for ports in list[list[Port]]([[(op.node, 0), op.node.output], [(op.node, 1)]]):
+        if (dims := op.codes.dims(value_at(ports[0]))) is not None:
+            yield PortGroup(ports, [Form([Operand(labels(len(dims)), dims)] * len(ports), [])])
+
+
 def dropout(op: Op) -> Sequence[Form]:
     require(not op.has(2) or op.ints("training_mode", 2) == [0], "is random")
     return _on_inputs(op, [0])
@@ -61,13 +69,13 @@ def quantize(op: Op) -> Sequence[Form]:
     is_blocked = op.integer("block_size", 0) > 0
     if math.prod(scale) == 1 and len(scale) <= 1 and not is_blocked:
 
-        def forget_axis(new: Rewrite) -> None:
+        def forget_axis(new: NodeEditor) -> None:
             new.node.set_attributes(axis=None)
 
         return [Form([Operand(axes, dims)], [Operand(axes, dims)], rewrite=forget_axis)]
     along = pick(axes, [op.integer("axis", 1)])
 
-    def rewrite(new: Rewrite) -> None:
+    def rewrite(new: NodeEditor) -> None:
         new.node.set_attributes(axis=new.axes(along)[0])
 
     data = Operand(axes, dims, "b" if is_blocked else "bas")

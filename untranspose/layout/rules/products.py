@@ -9,8 +9,9 @@ from itertools import product
 from onnx import TensorProto
 
 from untranspose.ir.sizes import may_be_zero
-from untranspose.layout.forms import Axes, Form, Op, Operand, broadcast, labels, operand, require, zoned
-from untranspose.layout.forms.editor import Rewrite
+from untranspose.layout.forms.axes import Axes, Operand, labels, zoned
+from untranspose.layout.forms.editor import NodeEditor
+from untranspose.layout.forms.form import Form, Op, broadcast, operand, require
 
 # Conv and Gemm have kernels for fewer types than MatMul.
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
@@ -18,7 +19,7 @@ _MATRICES = Axes(zoned(m="m", k="k", n="n"), single="mkn")
 _ROWS = Axes(zoned(k="k", n="n"), single="kn")
 
 
-def _swap_operands(new: Rewrite) -> None:
+def _swap_operands(new: NodeEditor) -> None:
     new.node.set_inputs([new.node.operand(1), new.node.operand(0), *new.node.inputs[2:]])
 
 
@@ -29,36 +30,34 @@ def _dense(op: Op, weights: int) -> tuple[Operand, Operand, Operand]:
     return data, operand("kn", op.dims(weights), "kn"), result
 
 
-def _may_be_conv(op: Op) -> bool:
-    """Unlike a product, a Conv refuses an input that turns out to have no rows."""
-    result = op.node.output
-    return op.is_constant(1) and result.dtype in _FLOATS and not any(map(may_be_zero, result.shape or ()))
-
-
-def _as_conv(data: Operand, weights: Operand, result: Operand, *bias: Operand | None) -> Form:
-    """A dense layer on channels-first data is a 1×1 Conv."""
+def _as_conv(op: Op, data: Operand, weights: Operand, result: Operand, *bias: Operand | None) -> list[Form]:
+    """A dense layer on channels-first data is a 1×1 Conv. Unlike a MatMul, a Conv refuses an empty input."""
+    output = op.node.output
+    if not op.is_constant(1) or output.dtype not in _FLOATS or any(map(may_be_zero, output.shape or ())):
+        return []
     rows = data.labels.replace("k", "")
     kernel = Operand(weights.labels + rows, weights.sizes + (1,) * len(rows), "nks")
-    rule = Axes(zoned(k="k", n="n"), single="bkn", spans=(("s", 1, 3),), surcharge=0.1)
+    rule = Axes(zoned(k="k", n="n"), single="bkn", spans=(("s", 1, 3),))
 
-    def rewrite(new: Rewrite) -> None:
+    def rewrite(new: NodeEditor) -> None:
         new.become("Conv", *new.node.inputs, kernel_shape=(1,) * new.rank("s"))
 
-    return Form([data._replace(zones="bks"), kernel, *bias], [result._replace(zones="bns")], rule, rewrite)
+    form = Form([data._replace(zones="bks"), kernel, *bias], [result._replace(zones="bns")], rule, rewrite)
+    return op.alternative("dense-as-conv", form, writes=["Conv"])
 
 
 def _per_head(data: Operand, weights: Operand, result: Operand) -> Form:
-    """Columns that are wanted outside the rows, as attention heads are, come from a stack of narrow matrices."""
+    """A batched MatMul with one matrix for each attention head writes the heads outside the rows."""
     spread = Operand(data.labels + "n", (*data.sizes, 1), "bhmk")
-    rule = Axes(zoned(k="k", hn="n"), single="hmkn", surcharge=2)
+    rule = Axes(zoned(k="k", hn="n"), single="hmkn")
     return Form([spread, weights._replace(zones="hkn")], [result._replace(zones="bhmn")], rule)
 
 
 def _gemm_forms(op: Op, first: str, second: str, bias: Operand | None) -> list[Form]:
-    """Gemm's flags let each matrix lie either way round, and swapping them turns the result."""
+    """Gemm's flags transpose either operand, and exchanging the operands transposes the result."""
 
     def form(left: str, right: str, result: str) -> Form:
-        def rewrite(new: Rewrite) -> None:
+        def rewrite(new: NodeEditor) -> None:
             flags = [left != result[0] + "k", right != "k" + result[1]]
             if result == "nm":
                 flags = [right != "nk", left != "km"]
@@ -81,13 +80,13 @@ def _with_vector(op: Op, position: int) -> list[Form]:
     kept = labels(len(dims) - 1)
     axes = kept + "k" if position else kept[:-1] + "k" + kept[-1:]
 
-    def form(zones: str, rewrite: Callable[[Rewrite], None] | None) -> Form:
+    def form(zones: str, rewrite: Callable[[NodeEditor], None] | None) -> Form:
         inputs = [operand(axes, dims, zones), vector]
         result = operand(kept, op.output_dims(), zones.replace("k", ""))
         return Form(inputs if position else inputs[::-1], [result], Axes(zoned(k="k"), single="kn"), rewrite)
 
     present, swapped = ("bk", "bkn") if position else ("bkn", "bk")
-    return [form(present, None), form(swapped, _swap_operands)]
+    return [form(present, None), *op.alternative("swapped-matmul", form(swapped, _swap_operands))]
 
 
 def _is_weight(op: Op, position: int) -> bool:
@@ -99,44 +98,42 @@ def _is_weight(op: Op, position: int) -> bool:
 def matmul(op: Op) -> Sequence[Form]:
     left, right = op.dims(), op.dims(1)
     if min(len(left), len(right)) < 2:
-        op.reorders_sums()
+        op.pin_if_feeding_quantizer()
         return _with_vector(op, int(len(right) == 1))
     forms, is_float = [], op.node.output.dtype in _FLOATS
     if len(right) == 2:
         data, weights, result = _dense(op, 1)
-        if op.is_exact:  # the order of the rows changes no sum
+        if op.feeds_quantizer:  # the order of the rows changes no sum
             return [Form([data, weights], [result], _ROWS._replace(whole="kn"))]
         forms.append(Form([data, weights], [result], _ROWS))
-        if _may_be_conv(op):
-            forms.append(_as_conv(data, weights, result))
-        if op.is_constant(1) and "per-head-matmul" in op.target.forms:
-            forms.append(_per_head(data, weights, result))
-    op.reorders_sums()
+        forms += _as_conv(op, data, weights, result)
+        if op.is_constant(1):
+            forms += op.alternative("per-head-matmul", _per_head(data, weights, result))
+    op.pin_if_feeding_quantizer()
     batch = labels(max(len(left), len(right)) - 2)
 
-    def batched(zones: Sequence[str], rewrite: Callable[[Rewrite], None] | None, surcharge: float) -> Form:
+    def batched(zones: Sequence[str], rewrite: Callable[[NodeEditor], None] | None, surcharge: float) -> Form:
         inputs = [broadcast(batch + "mk", left, zones[0]), broadcast(batch + "kn", right, zones[1])]
         result = operand(batch + "mn", op.output_dims(), zones[2])
         return Form(inputs, [result], _MATRICES._replace(surcharge=surcharge), rewrite)
 
     forms.append(batched(("bmk", "bkn", "bmn"), None, 0))
     if len(left) == len(right) == 2 and is_float and op.opset >= 11:
-        forms += _gemm_forms(op, "mk", "kn", None)
-    # Runtimes pack a constant matrix ahead of time only when it is the second operand.
-    forms.append(batched(("bkm", "bnk", "bnm"), _swap_operands, 0.25 * _is_weight(op, 1)))
-    return forms
+        forms += op.alternative("matmul-as-gemm", *_gemm_forms(op, "mk", "kn", None), writes=["Gemm"])
+    swapped = batched(("bkm", "bnk", "bnm"), _swap_operands, op.target.costs.unpacked_weights * _is_weight(op, 1))
+    return forms + op.alternative("swapped-matmul", swapped)
 
 
 def gemm(op: Op) -> Sequence[Form]:
-    op.reorders_sums()
+    op.pin_if_feeding_quantizer()
     first, second = "km" if op.integer("transA", 0) else "mk", "nk" if op.integer("transB", 0) else "kn"
     forms = _gemm_forms(op, first, second, broadcast("mn", op.dims(2)) if op.has(2) else None)
     columns = op.output_dims()[1:]
-    is_dense = _may_be_conv(op) and op.attributes.get("alpha", 1) == op.attributes.get("beta", 1) == 1
+    is_dense = op.attributes.get("alpha", 1) == op.attributes.get("beta", 1) == 1
     has_plain_bias = not op.has(2) or op.dims(2) in (columns, (1, *columns))
     if is_dense and has_plain_bias:
         data, weights, result = operand(first, op.dims()), operand(second, op.dims(1)), operand("mn", op.output_dims())
-        forms.append(_as_conv(data, weights, result, Operand("n", columns, "n") if op.has(2) else None))
+        forms += _as_conv(op, data, weights, result, Operand("n", columns, "n") if op.has(2) else None)
     return forms
 
 
@@ -152,28 +149,31 @@ def integer_matmul(op: Op) -> Sequence[Form]:
 
 def attention(op: Op) -> Sequence[Form]:
     """Attention takes its heads as an axis ahead of the tokens, or packed into the last axis."""
-    op.reorders_sums()
+    op.pin_if_feeding_quantizer()
     require(not any(op.node.inputs[4:]) and not any(map(op.has_output, (1, 2, 3))), "keeps a cache or its scores")
     shapes = [op.dims(), op.dims(1), op.dims(2), op.output_dims()]
     require(all(len(dims) == 4 for dims in shapes), "has its heads packed already")
     heads = op.dims()[1], op.dims(1)[1]
-    require(all(map(op.codes.is_static, heads)), "has a number of heads that is only known at run time")
-    # Each operand has labels and zones of its own, and `fixed` keeps them as they are: all four turn, or none.
+    require(all(map(op.is_static, heads)), "has a number of heads that is only known at run time")
+    # Each operand has labels and zones of its own, and `fixed` keeps their order: all four are packed, or none.
     names = [labels(4, start=4 * index) for index in range(4)]
     zone_names = ["ABC", "DEF", "GHI", "JKL"]
     parts = [part for name in names for part in (name[0], name[2], name[1] + name[3])]  # batch, tokens, heads and depth
     zones, fixed = tuple(zip("".join(zone_names), parts, strict=True)), "".join(parts)
     packed = [operand(*described) for described in zip(names, shapes, zone_names, strict=True)]
 
-    def rewrite(new: Rewrite) -> None:
+    def rewrite(new: NodeEditor) -> None:
         new.node.set_attributes(q_num_heads=heads[0], kv_num_heads=heads[1])
 
-    return [Form(packed[:3], packed[3:], Axes(zones, single="".join(zone_names), fixed=fixed), rewrite)]
+    rule = Axes(zones, single="".join(zone_names), fixed=fixed)
+    return op.alternative("packed-heads", Form(packed[:3], packed[3:], rule, rewrite))
 
 
 def rotary_embedding(op: Op) -> Sequence[Form]:
     """Like Attention, it can take its heads packed into the last axis."""
     data = operand("nhtd", op.dims(), "ntd")
-    require(op.codes.is_static(heads := data.sizes[1]), "has a number of heads that is only known at run time")
+    require(op.is_static(heads := data.sizes[1]), "has a number of heads that is only known at run time")
     rule = Axes(zoned(n="n", t="t", d="hd"), single="ntd", fixed="nthd")
-    return [Form([data], [data], rule, lambda new: new.node.set_attributes(num_heads=heads))]
+    return op.alternative(
+        "packed-heads", Form([data], [data], rule, lambda new: new.node.set_attributes(num_heads=heads))
+    )

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
+import numpy as np
+from onnx import TensorProto
+
 from untranspose import quirks
-from untranspose.layout.forms import Axes, Form, Op, Operand, Rule, labels, operand, pick, require, zoned
-from untranspose.layout.forms.editor import Rewrite
+from untranspose.layout.forms.axes import Axes, Operand, labels, zoned
+from untranspose.layout.forms.editor import NodeEditor
+from untranspose.layout.forms.form import Form, Op, Rule, operand, pick, require
 
 _ORDER_FREE = ("ReduceMax", "ReduceMin", "GlobalMaxPool")
+_LONGEST_SUM = 1024  # as a MatMul, whose row of weights goes into the file
 
 
 def _without(axis_labels: str, dropped: str) -> str:
@@ -16,11 +22,11 @@ def _without(axis_labels: str, dropped: str) -> str:
 
 
 def along_computed_axes(op: Op, position: int) -> Sequence[Form]:
-    """For an operator that keeps its rank and learns its axes at run time: they are looked up in the new order."""
+    """For an operator that keeps its rank and gets its axes at run time: a Gather maps them to their new places."""
     axes = labels(len(op.dims()))
     require(op.opset >= 11 and len(op.dims(position)) <= 1, "has axes that are only known at run time")
 
-    def rewrite(new: Rewrite) -> None:
+    def rewrite(new: NodeEditor) -> None:
         given = new.node.operand(position)
         new.node.set_input(position, new.add("Gather", new.scalar(list(new.axes(axes)), given), given))
 
@@ -29,39 +35,65 @@ def along_computed_axes(op: Op, position: int) -> Sequence[Form]:
 
 def reduce(op: Op) -> Sequence[Form]:
     if op.node.op not in _ORDER_FREE:
-        op.reorders_sums()
+        op.pin_if_feeding_quantizer()
     if op.is_computed(1) and quirks.keeps_dims(op.node):
         return along_computed_axes(op, 1)
     axes, named = labels(len(op.dims())), op.ints("axes", 1)
     reduced = pick(axes, named) if named else "" if op.integer("noop_with_empty_axes", 0) else axes
     kept = axes if quirks.keeps_dims(op.node) else _without(axes, reduced)
 
-    def rewrite(new: Rewrite) -> None:
+    def rewrite(new: NodeEditor) -> None:
         if named or 0 < len(new.axes(reduced)) < new.rank("b"):  # or else it would reduce new axes of size 1 too
             new.set_ints("axes", 1, sorted(new.axes(reduced)))
 
     rule = Axes(along=reduced, loop="reduce")
-    return [Form([Operand(axes, op.dims())], [operand(kept, op.output_dims())], rule, rewrite)]
+    return [
+        Form([Operand(axes, op.dims())], [operand(kept, op.output_dims())], rule, rewrite),
+        *_as_matmul(op, named or []),
+    ]
+
+
+def _as_matmul(op: Op, named: Sequence[int]) -> list[Form]:
+    """A sum or mean over neighbouring axes as a product with one row of equal weights: fast if they are outer axes."""
+    dims = op.dims()
+    places = sorted(axis % len(dims) for axis in named)
+    is_sum = (
+        op.node.op in ("GlobalAveragePool", "ReduceMean", "ReduceSum") and op.node.output.dtype == TensorProto.FLOAT
+    )
+    if not is_sum or not places or places != list(range(places[0], places[-1] + 1)):
+        return []
+    before, length, after = dims[: places[0]], math.prod(dims[place] for place in places), dims[places[-1] + 1 :]
+    if length == 1 or not op.is_at_most(length, _LONGEST_SUM):
+        return []
+    axes = labels(len(before)) + "k" + labels(len(after), start=len(before))
+
+    def rewrite(new: NodeEditor) -> None:
+        weights = np.full((1, length), 1 if new.node.op == "ReduceSum" else 1 / length, np.float32)
+        new.become("MatMul", new.node.graph.constant(weights, f"{new.node.output.name}_weights"), new.node.operand())
+
+    rule = Axes(zoned(k="k"), single="ks", along="k", whole="k", loop="columns")
+    data, result = (Operand(axes, (*before, size, *after), "bks") for size in (length, 1))
+    return op.alternative("sum-as-matmul", Form([data], [result], rule, rewrite), writes=["MatMul"])
 
 
 def global_pool(op: Op) -> Sequence[Form]:
     """A pool over all of space, which in another layout is a reduction."""
     if op.node.op not in _ORDER_FREE:
-        op.reorders_sums()
+        op.pin_if_feeding_quantizer()
     space = labels(len(op.dims()) - 2)
     data, pooled = operand("nc" + space, op.dims(), "ncs"), operand("nc" + space, op.output_dims(), "ncs")
     pool = Axes(zoned(n="n", c="c"), single="nc", spans=(("s", 1, 3),), along=space, loop="reduce")
     forms = [Form([data], [pooled], pool)]
     reduction = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}.get(op.node.op)
 
-    def rewrite(new: Rewrite) -> None:
+    def rewrite(new: NodeEditor) -> None:
         inputs, attributes = new.with_axes(new.node.operand(), sorted(new.axes(space)))
         new.become(str(reduction), *inputs, **attributes)
 
     if reduction and space:
-        as_reduction = Axes(along=space, loop="reduce")
-        forms.append(Form([data._replace(zones="b")], [pooled._replace(zones="b")], as_reduction, rewrite))
-    return forms
+        form = Form([data._replace(zones="b")], [pooled._replace(zones="b")], Axes(along=space, loop="reduce"), rewrite)
+        forms += op.alternative("pool-as-reduction", form, writes=[reduction])
+    return forms + _as_matmul(op, range(2, len(op.dims())))
 
 
 def quantized_global_pool(op: Op) -> Sequence[Form]:
@@ -71,7 +103,7 @@ def quantized_global_pool(op: Op) -> Sequence[Form]:
     rule = Axes(zoned(n="n", c="c"), single="nc", spans=(("s", 1, 3),), along=space)
 
     def form(zones: str) -> Form:
-        def rewrite(new: Rewrite) -> None:
+        def rewrite(new: NodeEditor) -> None:
             new.node.set_attributes(channels_last=int(zones == "nsc"))
 
         return Form([operand(axes, op.dims(), zones)], [operand(axes, op.output_dims(), zones)], rule, rewrite)
@@ -83,7 +115,7 @@ def along(attribute: str = "axis", default: int = -1, *, strided: float = 0) -> 
     """The rule of an operator that treats each line of its first input along one axis by itself.
 
     Its outputs have the same axes, and its other inputs are parameters. `attribute` names the axis. `strided` is
-    the extra time, in moves of the tensor, that it takes along any axis but the last.
+    the extra time, in moves of the tensor, that it takes along any axis but the last, unless the target gives one.
     """
 
     def rule(op: Op) -> Sequence[Form]:
@@ -95,7 +127,7 @@ def along(attribute: str = "axis", default: int = -1, *, strided: float = 0) -> 
             for position in range(len(op.node.outputs))
         ]
 
-        def rewrite(new: Rewrite) -> None:
+        def rewrite(new: NodeEditor) -> None:
             new.node.set_attributes(**{attribute: new.top(line)[0]})
 
         return [Form([Operand(axes, op.dims())], outputs, Axes(along=line, whole=line, strided=strided), rewrite)]
@@ -104,20 +136,20 @@ def along(attribute: str = "axis", default: int = -1, *, strided: float = 0) -> 
 
 
 def lp_normalization(op: Op) -> Sequence[Form]:
-    op.reorders_sums()
-    return along(strided=5)(op)
+    op.pin_if_feeding_quantizer()
+    return along()(op)
 
 
 def softmax(op: Op) -> Sequence[Form]:
-    """Softmax and its kin: along one axis, or before opset 13 over all axes from that one on."""
+    """Softmax, LogSoftmax and Hardmax: along one axis, or before opset 13 over all axes from that one on."""
     if op.opset >= 13:
-        return along(strided=1.75)(op)  # onnxruntime transposes there and back for any axis but the last
+        return along()(op)
     axes = labels(len(op.dims()))
     group = axes[axes.index(pick(axes, [op.integer("axis", 1)])) :]
-    keeps_order = op.is_exact or op.node.op == "Hardmax"  # whose ties go to the first element
+    keeps_order = op.feeds_quantizer or op.node.op == "Hardmax"  # whose ties go to the first element
     data = Operand(axes, op.dims(), "br")
 
-    def rewrite(new: Rewrite) -> None:
+    def rewrite(new: NodeEditor) -> None:
         new.node.set_attributes(axis=new.rank("b"))
 
     rule = Axes(zoned(r=group), spans=(("r", 1, len(axes)),), along=group, fixed=group * keeps_order)
@@ -132,7 +164,7 @@ def cumulative(op: Op) -> Sequence[Form]:
     line = pick(axes, op.ints("axis", 1) or [])
     require(len(line) == 1, "names no single axis")
 
-    def rewrite(new: Rewrite) -> None:
+    def rewrite(new: NodeEditor) -> None:
         new.set_constant(1, new.top(line)[0], new.node.operand(1))
 
     data = Operand(axes, op.dims())
@@ -140,16 +172,16 @@ def cumulative(op: Op) -> Sequence[Form]:
 
 
 def mean_variance(op: Op) -> Sequence[Form]:
-    op.reorders_sums()
+    op.pin_if_feeding_quantizer()
     axes = labels(len(op.dims()))
     reduced = pick(axes, op.node.attributes.get("axes", (0, 2, 3)))
     require(reduced, "names no axis")
 
-    def rewrite(new: Rewrite) -> None:
+    def rewrite(new: NodeEditor) -> None:
         new.node.set_attributes(axes=tuple(sorted(new.axes(reduced))))
 
     data = Operand(axes, op.dims())
-    return [Form([data], [data], Axes(along=reduced, rigid=True, strided=1.75), rewrite)]
+    return [Form([data], [data], Axes(along=reduced, rigid=True), rewrite)]
 
 
 def fourier(op: Op) -> Sequence[Form]:
@@ -158,7 +190,7 @@ def fourier(op: Op) -> Sequence[Form]:
     line = pick(axes, [op.integer("axis", 1)] if op.opset < 20 else op.ints("axis", 2) or [-2])
     require(len(axes) >= 3 and len(line) == 1 and line != "z", "names no axis of a signal")
 
-    def rewrite(new: Rewrite) -> None:
+    def rewrite(new: NodeEditor) -> None:
         if op.opset < 20:
             new.node.set_attributes(axis=new.top(line)[0])
         else:

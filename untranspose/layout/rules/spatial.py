@@ -8,18 +8,18 @@ from collections.abc import Sequence
 from onnx import TensorProto
 
 from untranspose import quirks
-from untranspose.layout.forms import Axes, Form, Op, Operand, labels, operand, pick, require, zoned
-from untranspose.layout.forms.editor import Rewrite
+from untranspose.layout.forms.axes import Axes, Operand, labels, zoned
+from untranspose.layout.forms.editor import NodeEditor
+from untranspose.layout.forms.form import Form, Op, operand, pick, require
 from untranspose.layout.memory.orders import Dims
 from untranspose.layout.memory.views import perm_of
 
 _PER_SPATIAL_AXIS = ("kernel_shape", "strides", "dilations", "output_padding", "output_shape", "pads")
 # Where the quantized convolutions have their weights, and the inputs that may have one entry for each filter.
 _CONV_INPUTS = {"ConvInteger": (1, (3,)), "QLinearConv": (3, (4, 5, 8))}
-_TURNED = 0.1  # kernels are tuned for the orientation that models come in
 
 
-def _turn_window(new: Rewrite) -> None:
+def _turn_window(new: NodeEditor) -> None:
     space = labels(new.rank("s"))
     order = [space.index(slot[0].label) for slot in new.frame.slots["s"]]
     for name in _PER_SPATIAL_AXIS:
@@ -35,8 +35,8 @@ def _windowed(op: Op, inputs: Sequence[Operand | None], output: Operand, rule: A
     require(space and set(lengths) <= {0, len(space), 2 * len(space)}, "has a window of another rank")
     require(len(op.node.attributes.get("output_shape", ())) <= len(space), "has a window of another rank")
     rule = rule._replace(whole=rule.whole + space)
-    upright, turned = rule._replace(fixed=space), rule._replace(surcharge=_TURNED)
-    return [Form(inputs, [output], upright), Form(inputs, [output], turned, _turn_window)]
+    turned = op.alternative("turned-window", Form(inputs, [output], rule, _turn_window))
+    return [Form(inputs, [output], rule._replace(fixed=space)), *turned]
 
 
 def pool(op: Op) -> Sequence[Form]:
@@ -44,11 +44,13 @@ def pool(op: Op) -> Sequence[Form]:
     axes = "nc" + labels(len(op.dims()) - 2)
     rule = Axes(zoned(n="n", c="c"), single="nc")
     forms = _windowed(op, [operand(axes, op.dims(), "ncs")], operand(axes, op.output_dims(), "ncs"), rule)
-    return forms[:1] if op.is_exact and op.node.op != "MaxPool" else forms  # a turned window sums in another order
+    return (
+        forms[:1] if op.feeds_quantizer and op.node.op != "MaxPool" else forms
+    )  # a turned window sums in another order
 
 
 def conv(op: Op) -> Sequence[Form]:
-    """A convolution of any kind. Its weights take any order of the channels, except among groups of several."""
+    """Any convolution. Its weights absorb any order of the channels, unless it is grouped and not depthwise."""
     weights, per_channel = _CONV_INPUTS.get(op.node.op, (1, (2,)))
     dims, kernel, result, groups = op.dims(), op.dims(weights), op.output_dims(), op.integer("group", 1)
     require(len(dims) == len(result) >= 3, "has no spatial axis")
@@ -65,21 +67,45 @@ def conv(op: Op) -> Sequence[Form]:
     for position in filter(op.has, per_channel):
         if op.dims(position) not in ((), (1,)):
             inputs[position] = operand(written, op.dims(position), written)
-    # Each result keeps its sum as long as what it sums over stays. Integer kernels saturate pairs of neighbours.
-    if op.is_exact or op.node.op in _CONV_INPUTS:
+    # Keep the order of summation. Integer kernels depend on it too: they saturate the sums of neighbouring pairs.
+    if op.feeds_quantizer or op.node.op in _CONV_INPUTS:
         return _windowed(op, inputs, output, rule._replace(whole=rule.whole + "c" * (groups == 1)))[:1]
     forms = _windowed(op, inputs, output, rule)
 
-    def as_matmul(new: Rewrite) -> None:
+    def as_matmul(new: NodeEditor) -> None:
         x, weights, addend = new.node.operand(), new.node.operand(1), new.node.input(2)
         new.become(*(("MatMul", x, weights) if addend is None else ("Add", new.add("MatMul", x, weights), addend)))
 
     is_plain = set(op.node.attributes.get("strides", ())) <= {1} and not any(op.node.attributes.get("pads", ()))
     if op.node.op == "Conv" and groups == 1 and math.prod(kernel[2:]) == 1 and is_plain and dims[2:] == result[2:]:
         inputs = [data._replace(zones="bc"), Operand("mc", kernel[:2], "cm"), *inputs[2:]]
-        rows = Axes(zoned(c="c", m="m"), single="cm", surcharge=0.5)  # the bias and the activation no longer fuse
-        forms.append(Form(inputs, [output._replace(zones="bm")], rows, as_matmul))
+        form = Form(inputs, [output._replace(zones="bm")], Axes(zoned(c="c", m="m"), single="cm"), as_matmul)
+        forms += op.alternative("conv-as-matmul", form, writes=["MatMul", "Add"][: 1 + op.has(2)])
+    # onnxruntime's 2-D kernels work on blocks of 8 channels. A kernel of size 1 gains less than the reordering costs.
+    fills_blocks = result[1] % 8 == dims[1] % 8 == 0 and groups in (1, dims[1])
+    is_float_conv = op.node.op == "Conv" and op.is_constant(1) and op.node.output.dtype == TensorProto.FLOAT
+    if is_float_conv and len(dims) == 3 and kernel[2] != 1 and fills_blocks:
+        forms += op.alternative("planar-conv", _planar(op))
     return forms
+
+
+def _planar(op: Op) -> Form:
+    """A 1-D Conv as a 2-D one of height 1."""
+
+    def lifted(channels: str, sizes: Dims) -> Operand:
+        return Operand(channels + "hw", (*sizes[:2], 1, sizes[2]), channels + "s")
+
+    def rewrite(new: NodeEditor) -> None:
+        old = new.node.attributes
+        new.node.set_attributes(
+            **{name: (1, *old[name]) for name in ("kernel_shape", "strides", "dilations") if old.get(name)}
+        )
+        if pads := old.get("pads"):
+            new.node.set_attributes(pads=(0, pads[0], 0, pads[1]))
+
+    inputs = [lifted("nc", op.dims()), lifted("mg", op.dims(1)), operand("m", op.dims(2), "m") if op.has(2) else None]
+    rule = Axes(zoned(n="n", c="c", m="m", g="g"), single="ncmg", fixed="hw", rigid=True)
+    return Form(inputs, [lifted("nm", op.output_dims())], rule, rewrite)
 
 
 def resize(op: Op) -> Sequence[Form]:
@@ -95,7 +121,7 @@ def resize(op: Op) -> Sequence[Form]:
     lengths = (len(scales),) if scales else position and op.dims(position)
     require(lengths == (len(listed),), "has scales of unknown length")
 
-    def rewrite(new: Rewrite) -> None:
+    def rewrite(new: NodeEditor) -> None:
         if "axes" in op.attributes:
             new.node.set_attributes(axes=new.axes(listed))
         elif scales:
@@ -108,9 +134,9 @@ def resize(op: Op) -> Sequence[Form]:
     if mode != "nearest":  # integers are rounded by another rule in each layout
         is_linear = mode == "linear" and not op.integer("antialias", 0) and op.node.output.dtype == TensorProto.FLOAT
         require(is_linear, "interpolates, which needs this layout")
-        op.reorders_sums()
+        op.pin_if_feeding_quantizer()
     if mode == "nearest" or len(axes) < 4:
-        return [Form([data], [output], Axes(along=scaled, rigid=True, strided=0.5), rewrite)]
+        return [Form([data], [output], Axes(along=scaled, rigid=True), rewrite)]
     require(len(axes) == 4 and axes[0] not in scaled, "interpolates, which needs this layout")
     forms = []
     for channels in (axes[1], axes[3]):
@@ -135,13 +161,13 @@ def _scaled(op: Op, position: int, listed: str, sizes: dict[str, tuple[int, int]
 
 
 def _only_moves(source: str, result: str, sizes: Dims) -> Sequence[Form]:
-    """An operator that only moves data vanishes in any layout that has the move made already."""
+    """An operator that only moves data becomes an Identity, and the solver places the move where it is cheapest."""
     moved = Operand(result, tuple(sizes[source.index(label)] for label in result))
     return [Form([Operand(source, sizes)], [moved], rewrite=lambda new: new.become("Identity", new.node.operand()))]
 
 
 def transpose(op: Op) -> Sequence[Form]:
-    """For a Transpose that does not combine with the views ahead of it; others are views themselves."""
+    """For a Transpose that cannot be composed with the views before it. Other Transposes are views, not sites."""
     axes = labels(len(op.dims()))
     return _only_moves(axes, pick(axes, perm_of(op.node, len(axes))), op.dims())
 

@@ -1,4 +1,4 @@
-"""Which layouts each site gets to choose from: the few that reach it from somewhere they would save something."""
+"""Collecting each site's candidates, by propagating layouts outward from the Transposes that they could remove."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ _WIDE = 8  # ports
 Proposal = tuple[Net, Layout]
 
 
-def spread(model: Model, sites: Sites) -> None:
-    """Offer each starting layout to the sites on its net, and on through whatever accepts it, nearest first."""
+def collect_candidates(model: Model, sites: Sites) -> None:
+    """Offer each starting layout to the sites on its net, then to their neighbours, breadth first."""
     queue = deque(_across_moves(model, sites))
     if for_speed := sites.pricing.target.searches_all_operators:
         queue += _for_speed(model, sites)
@@ -30,10 +30,10 @@ def spread(model: Model, sites: Sites) -> None:
         proposed.add(proposal)
         net, layout = proposal
         for end in (net.source, *net.readers):
-            # Only a form that is faster, or that moves nothing, has anything new to make of the present layout.
+            # The present layout can only give a new candidate through a faster form, or one that drops a move.
             if end.site is None or (layout == end.present and not for_speed and end.site.node.op not in MOVERS):
                 continue
-            if _is_served(end.site, end.index, layout):
+            if _can_skip(end.site, end.index, layout):
                 continue
             for candidate in sites.offer(end, layout):
                 if _is_wanted(end.site, candidate):
@@ -49,7 +49,7 @@ def _present(net: Net) -> Iterator[Proposal]:
 
 
 def _across_moves(model: Model, sites: Sites) -> Iterator[Proposal]:
-    """The layout on each side of a move, for the other side."""
+    """The layouts on both sides of each move."""
     groups = list(sites.views.moving)
     for node in model.graph.walk():
         if node.op in MOVERS and not sites.views.is_view(node) and sites.site_at(node.output):
@@ -60,7 +60,7 @@ def _across_moves(model: Model, sites: Sites) -> Iterator[Proposal]:
 
 
 def _for_speed(model: Model, sites: Sites) -> Iterator[Proposal]:
-    """Faster forms in the present layout, fusions that a Reshape parts, and long inner loops for slow operators."""
+    """Starting layouts for faster forms, for fusions that a Reshape blocks, and for slow inner loops."""
     for node in model.graph.walk():
         found = None if sites.views.is_view(node) or not node.outputs else sites.site_at(node.output)
         if found is None:
@@ -68,15 +68,15 @@ def _for_speed(model: Model, sites: Sites) -> Iterator[Proposal]:
         site = found[0]
         for index, net in sites.nets_of(site):
             present = site.candidates[0].layouts[index]
-            if len(site.forms) > 1 or any(end.parting and end.member is not net.group.root for end in net.readers):
+            if len(site.forms) > 1 or any(end.fusion_cost and end.member is not net.group.root for end in net.readers):
                 yield from _present(net)
-            turn = site.frame and sites.pricing.longer_loop(site.frame, index)
+            turn = site.frame and sites.pricing.longer_loop(site.frame, node.op, index)
             if turn and (order := orders.compose(present.order, turn.order)) is not None:
                 yield net, Layout(order, turn.dims)
 
 
-def _is_served(site: Site, index: int, layout: Layout) -> bool:
-    """Whether an offer can be spared. Each takes time for every port, and a wide Concat gets one from every port."""
+def _can_skip(site: Site, index: int, layout: Layout) -> bool:
+    """Whether an offer can add nothing. Without this check, a Concat of n inputs would take n² steps."""
     is_known = len(site.ports) > _WIDE and any(known.layouts[index] == layout for known in site.candidates)
     return is_known or len(site.candidates) >= _MAX_CANDIDATES
 
@@ -91,8 +91,8 @@ def _is_wanted(site: Site, candidate: Candidate) -> bool:
         return True
     if any(known.layouts == candidate.layouts for known in alike):
         return False
-    # Another shape for the present order only saves Reshapes: worth it for the small tensors amid a turned region,
-    # and not worth spreading through the layers of a whole model.
+    # Another shape in the present order only saves Reshapes. Allow it for operators without zones, such as
+    # elementwise ones, but do not let it pass through Convs and MatMuls into the whole model.
     if alike[0].form is None and candidate.form is not None and candidate.form.axes.zones:
         return False
     return len(alike) < _MAX_SHAPES

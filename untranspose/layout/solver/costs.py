@@ -1,4 +1,4 @@
-"""What moves cost, and what an order does to the speed of an operator. The unit is one byte moved."""
+"""The cost of a move, and of running an operator in a layout. The unit is the time to move one byte."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from untranspose.targets import Target
 
 FORBIDDEN = 1e15
 
-# Tie-breakers, each far below the one before and all below one byte.
+# PortGroup-breakers, each far below the one before and all below one byte.
 PER_TRANSPOSE = 2**-3
 PER_RESHAPE = 2**-10
 PER_CHANGE = 2**-14
@@ -61,7 +61,7 @@ class Pricing:
         self.transpose_rank = min(self.max_rank, target.max_rank or self.max_rank)
         self._prices: dict[tuple[Order, int], Price] = {}
         self._links: dict[tuple[Layout, Layout, int], tuple[Link, ...] | None] = {}
-        self._work: dict[Frame, float] = {}
+        self._overheads: dict[tuple[Frame, str], float] = {}
 
     def as_written(self, move: Order, dtype: int) -> Price:
         """The price of a move that is made in one step, as far as the target's rank allows."""
@@ -75,19 +75,21 @@ class Pricing:
             return Price(0, ())
         if (move, dtype) not in self._prices:
             options = [self.as_written(move, dtype)]
-            if "move-as-swaps" in self.target.forms and (swaps := route(move, self.transpose_rank, swaps_only=True)):
-                options.append(self._priced(swaps, dtype))
+            surcharge = self.target.price_of("move-as-swaps")
+            if surcharge is not None and (swaps := route(move, self.transpose_rank, swaps_only=True)):
+                extra = max(surcharge, 0) * self.as_swap(move, dtype)
+                options.append(Price(self._priced(swaps, dtype).cost + extra, swaps))
             self._prices[move, dtype] = min(options, key=lambda price: price.cost)
         return self._prices[move, dtype]
 
-    def plain(self, move: Order, dtype: int) -> float:
-        """The price of a move at the speed of a swap. Of two that tie, the one that grows with the batch costs more."""
+    def as_swap(self, move: Order, dtype: int) -> float:
+        """The cost of a move at the best speed. A tie goes to the move that does not grow with the batch."""
         count = orders.elements(move)
         return self.codes.nominal(count) * element_bits(dtype) / 8 + PER_TRANSPOSE * (1 + self.codes.batches(count))
 
     def _priced(self, moves: tuple[Order, ...], dtype: int) -> Price:
         costs, count = self.target.costs, self.codes.nominal(orders.elements(moves[0]))
-        total = len(moves) * self.plain(moves[0], dtype)
+        total = len(moves) * self.as_swap(moves[0], dtype)
         for move in moves:
             if count >= _SMALL and not is_swap(move):
                 size, stride = move[-1]
@@ -112,39 +114,39 @@ class Pricing:
             return self._opset >= 21
         return dtype <= TensorProto.UINT64 or (dtype == TensorProto.BFLOAT16 and self._opset >= 13)
 
-    def work(self, frame: Frame) -> float:
-        """The time of an operator in this frame, beyond what it takes in any."""
-        if frame not in self._work:
-            self._work[frame] = self._extra_elements(frame) * _FLOAT_BYTES * self.target.costs.weight
-        return self._work[frame]
+    def overhead(self, frame: Frame, op: str) -> float:
+        """The part of an operator's time that depends on its layout and form."""
+        if (key := (frame, op)) not in self._overheads:
+            self._overheads[key] = self._extra_elements(frame, op) * _FLOAT_BYTES * self.target.costs.weight
+        return self._overheads[key]
 
     def unfused(self, value: Value) -> float:
-        """The time of a pass over `value` that a fusion would have saved."""
-        count = self.codes.nominal(math.prod(self.codes.dims(value) or ()))
+        """The time of one elementwise operator on `value` that is no longer fused."""
+        count = self.codes.count(self.codes.dims(value) or ())
         return count * _FLOAT_BYTES * self.target.costs.unfused * (count >= _SMALL)
 
-    def longer_loop(self, frame: Frame, index: int) -> Layout | None:
-        """For a frame that is slower than a move there and back, an operand with its longest stretch innermost."""
+    def longer_loop(self, frame: Frame, op: str, index: int) -> Layout | None:
+        """If a frame's overhead exceeds two moves: the layout of one operand that gives the longest inner loop."""
         dims = frame.layouts[index].dims
-        count = self.codes.nominal(math.prod(dims))
-        if frame.signature.is_broadcast[index] or self.work(frame) < 2 * _FLOAT_BYTES * max(count, _SMALL):
+        count = self.codes.count(dims)
+        if frame.fitter.is_broadcast[index] or self.overhead(frame, op) < 2 * _FLOAT_BYTES * max(count, _SMALL):
             return None
-        kinds = [slot and frame.signature.kind[slot[0].label] for slot in frame.slots_of(index)[-len(dims) :]]
+        kinds = [slot and frame.fitter.kind[slot[0].label] for slot in frame.slots_of(index)[-len(dims) :]]
         stretches = [list(axes) for _, axes in groupby(range(len(dims)), kinds.__getitem__)]
-        longest = max(stretches, key=lambda axes: self.codes.nominal(math.prod(dims[axis] for axis in axes)))
+        longest = max(stretches, key=lambda axes: self.codes.count(tuple(dims[axis] for axis in axes)))
         perm = (*(axis for axis in range(len(dims)) if axis not in longest), *longest)
         return Layout(orders.transposed(dims, perm), tuple(dims[axis] for axis in perm))
 
-    def _extra_elements(self, frame: Frame) -> float:
-        signature, costs = frame.signature, self.target.costs
-        axes = signature.axes
-        counts = [self.codes.nominal(math.prod(layout.dims)) for layout in frame.layouts]
+    def _extra_elements(self, frame: Frame, op: str) -> float:
+        fitter, costs = frame.fitter, self.target.costs
+        axes = fitter.axes
+        counts = [self.codes.count(layout.dims) for layout in frame.layouts]
         count = max(counts)
         if count < _SMALL:
             return 0
         index = counts.index(count)
         factors = [factor for slot in reversed(frame.slots_of(index)) for factor in reversed(slot)]
-        sized = [(factor.label, self.codes.nominal(signature.size(index, factor))) for factor in factors]
+        sized = [(factor.label, self.codes.nominal(fitter.size(index, factor))) for factor in factors]
 
         def stretches(key: Callable[[str], object]) -> list[tuple[object, int]]:
             """Runs of like factors with their lengths, innermost first."""
@@ -155,7 +157,7 @@ class Pricing:
         (is_along, inner), is_strided = roles[0], any(role for role, _ in roles[1:])
         loop = 0.0
         if axes.loop == "broadcast":
-            loop = costs.broadcast_run * count / stretches(signature.kind.__getitem__)[0][1]
+            loop = costs.broadcast_run * count / stretches(fitter.kind.__getitem__)[0][1]
         elif axes.loop == "copy":
             loop = costs.copy_run * counts[-1] / math.prod(length for _, length in roles[: 2 - bool(is_along)])
         elif axes.loop == "reduce":
@@ -164,4 +166,5 @@ class Pricing:
             loop = costs.gather_run * counts[-1] / (1 if is_along else inner)
         elif axes.loop == "columns":
             loop = costs.broadcast_run * count / (1 if is_along else inner)
-        return counts[-1] * axes.surcharge + count * axes.strided * is_strided + max(loop - costs.overlooked * count, 0)
+        strided = self.target.strided.get(op, axes.strided) * is_strided
+        return counts[-1] * axes.surcharge + count * strided + max(loop - costs.overlooked * count, 0)

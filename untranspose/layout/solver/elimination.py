@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 MAX_TABLE = 1 << 18
-# For graphs that are wide throughout: after so many tables of full size, the cap falls so many times.
+# After this many tables of the largest size, the limit is divided by it too, which bounds the work on wide graphs.
 _FULL_TABLES = 64
 
 
@@ -24,7 +24,7 @@ class Table(NamedTuple):
 
 class Solution(NamedTuple):
     values: list[int]
-    held: list[int]  # variables that were held at 0 to keep tables small; without any, the solution is exact
+    frozen: list[int]  # variables that were fixed at 0 to keep tables small; without any, the solution is exact
 
 
 def minimize(domains: Sequence[int], tables: Iterable[Table], max_table: int = MAX_TABLE) -> Solution:
@@ -33,11 +33,11 @@ def minimize(domains: Sequence[int], tables: Iterable[Table], max_table: int = M
     queue = [(graph.width(variable), variable) for variable in range(len(domains))]
     heapq.heapify(queue)
     best: dict[int, tuple[tuple[int, ...], NDArray[Any]]] = {}
-    held: dict[int, None] = {}
+    frozen: dict[int, None] = {}
     small, credit = max_table // _FULL_TABLES, max_table * _FULL_TABLES
     while queue:
         width, variable = heapq.heappop(queue)
-        if variable in best or variable in held or width != graph.width(variable):
+        if variable in best or variable in frozen or width != graph.width(variable):
             continue
         touched = [variable, *graph.neighbours[variable]]
         if width <= (max_table if credit > 0 else small) or len(touched) == 1:
@@ -46,15 +46,15 @@ def minimize(domains: Sequence[int], tables: Iterable[Table], max_table: int = M
         else:
             widest = max(sorted(touched), key=lambda other: len(graph.neighbours[other]))
             touched += graph.neighbours[widest]
-            graph.hold(widest)
-            held[widest] = None
+            graph.freeze(widest)
+            frozen[widest] = None
         for other in touched:
-            if other not in best and other not in held:
+            if other not in best and other not in frozen:
                 heapq.heappush(queue, (graph.width(other), other))
     values = [0] * len(domains)
     for variable, (scope, choices) in reversed(best.items()):
         values[variable] = int(choices[tuple(values[other] for other in scope)])
-    return Solution(values, list(held))
+    return Solution(values, list(frozen))
 
 
 class _Tables:
@@ -89,7 +89,7 @@ class _Tables:
             self._add(rest, least - least.min())  # costs stay small, so that tie-breakers survive rounding
         return rest, total.argmin(axis).astype(np.min_scalar_type(self.domains[variable]))
 
-    def hold(self, variable: int) -> None:
+    def freeze(self, variable: int) -> None:
         for scope, costs in self._take(variable):
             self._add(
                 tuple(other for other in scope if other != variable), np.asarray(costs.take(0, scope.index(variable)))

@@ -6,17 +6,17 @@ import numpy as np
 
 from untranspose.ir import Graph, Node, Value, remove_unused
 from untranspose.ir.edit import replace_output
-from untranspose.layout.forms.editor import Rewrite
+from untranspose.layout.forms.editor import NodeEditor
+from untranspose.layout.forms.form import Port
 from untranspose.layout.forms.frames import Layout
 from untranspose.layout.memory import orders
 from untranspose.layout.memory.views import MEASURES
 from untranspose.layout.solver.plan import Plan
 from untranspose.layout.solver.sites import Net, Site
-from untranspose.layout.ties import Port
 
 
 def emit(plan: Plan) -> None:
-    if plan.edits:
+    if plan.changes:
         _Emitter(plan).run()
 
 
@@ -24,12 +24,12 @@ def _turned(value: Value) -> str:
     return value.name.partition("_turned")[0] + "_turned"
 
 
-class _Supply:
+class _NetValues:
     """The values that hold one net's data, in each layout made so far."""
 
     def __init__(self, plan: Plan, net: Net) -> None:
         self.source = plan.layout(net.source)
-        self.homes = plan.homes(net)
+        self.placements = plan.placements(net)
         self.made: dict[Layout, Value] = {}
         self.first: dict[orders.Order, Layout] = {}
         codes, members = plan.pricing.codes, net.group.members
@@ -41,22 +41,18 @@ class _Supply:
 
 
 class _Emitter:
-    """One sweep in the order of computation, so that shape arithmetic only ever measures what is computed already."""
+    """Rewrites the nodes in topological order, so that new shape arithmetic only reads values that exist by then."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._pricing = plan, plan.pricing
-        supplies = [_Supply(plan, net) for edit in plan.edits for net in edit.nets]
-        self._supply = {member: supply for supply in supplies for member in supply.members}
-        self._supplies = supplies
+        self._nets = [_NetValues(plan, net) for change in plan.changes for net in change.nets]
+        self._net_of = {member: net for net in self._nets for member in net.members}
         self._sites: dict[Node, list[Site]] = {}
         self._layouts: dict[Port, Layout] = {}  # of the ports that change
-        for site in (site for edit in plan.edits for site in edit.sites):
+        for site in (site for change in plan.changes for site in change.sites):
             self._sites.setdefault(site.node, []).append(site)
-            for port, old, new in zip(
-                site.ports, site.candidates[0].layouts, plan.candidate(site).layouts, strict=True
-            ):
-                if new != old:
-                    self._layouts[port] = new
+            ports = zip(site.ports, site.candidates[0].layouts, plan.candidate(site).layouts, strict=True)
+            self._layouts |= {port: new for port, old, new in ports if new != old}
         self._constants: dict[tuple[Value, Layout], Value] = {}
         self._released: list[Value] = []
 
@@ -67,17 +63,17 @@ class _Emitter:
                 remove_unused(value.producer)
             elif not value.uses and value not in value.graph.inputs:
                 value.graph.initializers.pop(value, None)
-        for supply in self._supplies:
-            self._keep_names(supply)
+        for net in self._nets:
+            self._keep_names(net)
 
     def _sweep(self, graph: Graph) -> None:
         graph.inputs[:] = map(self._define, graph.inputs)
-        for value in [value for value in graph.initializers if value in self._supply]:
+        for value in [value for value in graph.initializers if value in self._net_of]:
             self._define(value)
         for node in graph:
-            if node.outputs and node.output in self._supply and self._plan.sites.views.is_view(node):
+            if node.outputs and node.output in self._net_of and self._plan.sites.views.is_view(node):
                 self._released.append(node.output)
-            elif node.op in MEASURES and node.operand() in self._supply:
+            elif node.op in MEASURES and node.operand() in self._net_of:
                 self._measure(node)
             else:
                 self._read_all(node)
@@ -89,13 +85,13 @@ class _Emitter:
 
     def _define(self, old: Value) -> Value:
         """The value that takes the place of `old`. In another layout it is other data, and gets another name."""
-        new, supply = old, self._supply.get(old)
+        new, net = old, self._net_of.get(old)
         if (layout := self._layouts.get(old)) is not None:
             new = Value(old.graph, old.name and old.graph.model.fresh_name(_turned(old)), old.producer)
             new.dtype, new.shape = old.dtype, self._pricing.codes.shape(layout.dims)
             (old.producer or old.graph.sink).touch()
-        if supply is not None:
-            supply.add(supply.source, new)
+        if net is not None:
+            net.add(net.source, new)
         if new.name and new.tensor is None:
             self._pricing.writer.offer(new)
         return new
@@ -105,7 +101,7 @@ class _Emitter:
             _, form, frame, _ = self._plan.candidate(site)
             if form is not None and form.rewrite is not None and frame is not None:
                 self._released += filter(None, node.inputs)
-                form.rewrite(Rewrite(node, frame))
+                form.rewrite(NodeEditor(node, frame))
 
     def _read_all(self, node: Node) -> None:
         inputs = tuple(old and self._read(node, position, old) for position, old in enumerate(node.inputs))
@@ -127,9 +123,9 @@ class _Emitter:
 
     def _read(self, node: Node, position: int, old: Value) -> Value:
         """What a node is to read in place of `old`."""
-        wanted, supply = self._layouts.get((node, position)), self._supply.get(old)
-        if supply is not None:
-            new = self._obtain(supply, wanted or supply.members[old])
+        wanted, net = self._layouts.get((node, position)), self._net_of.get(old)
+        if net is not None:
+            new = self._obtain(net, wanted or net.members[old])
         elif wanted is not None:
             new = self._constant(old, wanted)
         else:
@@ -137,15 +133,14 @@ class _Emitter:
         self._released.append(old)
         return new
 
-    def _obtain(self, supply: _Supply, wanted: Layout) -> Value:
-        if wanted not in supply.made:
-            start = supply.first.get(wanted.order, supply.source)
-            value = supply.made[start]
+    def _obtain(self, net: _NetValues, wanted: Layout) -> Value:
+        if wanted not in net.made:
+            start = net.first.get(wanted.order, net.source)
+            value = net.made[start]
             links = self._pricing.links(start, wanted, value.dtype)
             assert links is not None, "the plan holds only what can be written"
-            home = supply.homes[wanted.order]
-            supply.add(wanted, self._pricing.chains.write(home, value, start.dims, links))
-        return supply.made[wanted]
+            net.add(wanted, self._pricing.chains.write(net.placements[wanted.order], value, start.dims, links))
+        return net.made[wanted]
 
     def _constant(self, old: Value, layout: Layout) -> Value:
         if (old, layout) not in self._constants:
@@ -160,8 +155,8 @@ class _Emitter:
     def _measure(self, node: Node) -> None:
         """Answer a Shape or Size from the net's source, so that no Transpose is kept only to be measured."""
         old = node.operand()
-        supply, shape = self._supply[old], old.shape or ()
-        source = supply.made[supply.source]
+        net, shape = self._net_of[old], old.shape or ()
+        source = net.made[net.source]
         self._released.append(old)
         if node.op == "Size" or source is old:
             node.set_input(0, source)
@@ -172,11 +167,11 @@ class _Emitter:
         node.set_input(0, self._pricing.writer.vector(node.graph, sizes, source))
 
     @staticmethod
-    def _keep_names(supply: _Supply) -> None:
-        """A new view that is the same as one of the old takes its name."""
-        for old, layout in supply.members.items():
-            new = supply.made.pop(layout, None)
-            if new is None or new is old or new.producer is None or old.producer is None or layout == supply.source:
+    def _keep_names(net: _NetValues) -> None:
+        """A new view that equals an old one takes its name."""
+        for old, layout in net.members.items():
+            new = net.made.pop(layout, None)
+            if new is None or new is old or new.producer is None or old.producer is None or layout == net.source:
                 continue
             if not new.is_output and not old.uses and new.graph is old.graph:
                 new.name = old.name

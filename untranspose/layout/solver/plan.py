@@ -1,37 +1,28 @@
-"""Solving for layouts, and keeping only the parts of the solution that pay."""
+"""Solving for layouts, and keeping the parts of the solution that improve on the model."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from untranspose.ir import Graph, Model, Node
 from untranspose.ir.tensor import element_bits
+from untranspose.layout.forms.form import Port, value_at
 from untranspose.layout.forms.frames import Layout
 from untranspose.layout.memory import orders
-from untranspose.layout.memory.orders import Order
-from untranspose.layout.solver.candidates import spread
+from untranspose.layout.memory.orders import Code, Order
+from untranspose.layout.solver.candidates import collect_candidates
 from untranspose.layout.solver.costs import PER_TRANSPOSE, Pricing, repeats
 from untranspose.layout.solver.elimination import minimize
-from untranspose.layout.solver.problem import Problem
-from untranspose.layout.solver.sites import Candidate, End, Net, Site, Sites
-from untranspose.layout.ties import Port, value_at
+from untranspose.layout.solver.objective import Objective
+from untranspose.layout.solver.sites import Candidate, Endpoint, Net, Site, Sites
 from untranspose.targets import Target
 
 
-class Moved(NamedTuple):
-    """Bytes that an edit starts moving, or with a negative `bits` stops moving."""
-
-    graph: Graph
-    elements: int
-    bits: int
-
-
 @dataclass
-class Edit:
-    """Changed sites and the nets between them. Edits share nothing, so each can be taken or left by itself."""
+class Change:
+    """Changed sites and the nets around them. Changes are disjoint, so each is accepted or rejected by itself."""
 
     sites: list[Site] = field(default_factory=list)
     nets: list[Net] = field(default_factory=list)
@@ -46,86 +37,81 @@ class Plan:
         self.model = model
         self.pricing = Pricing(model, target, sizes)
         self.sites = Sites(model, self.pricing, free_edges)
-        spread(model, self.sites)
-        self.problem = Problem(self.sites)
-        self.solution = minimize(self.problem.domains, self.problem.tables)
-        values = self.solution.values
-        self._chosen = {site: values[index] for site, index in self.problem.variables.items() if values[index]}
-        self.edits = [edit for edit in self._edits() if self._pays(edit)]
-        self._chosen = {site: self._chosen[site] for edit in self.edits for site in edit.sites}
+        collect_candidates(model, self.sites)
+        self.objective = objective = Objective(self.sites)
+        self._values, frozen = minimize(objective.domains, objective.tables)
+        # The sites at which a limit on work applied. Their regions are improved, but maybe not optimal.
+        self.limited = objective.trimmed | {objective.owners[variable] for variable in frozen}
+        self._chosen = {site: self._values[at] for site, at in objective.variables.items() if self._values[at]}
+        self.changes = [change for change in self._changes() if self._improves(change)]
+        self._chosen = {site: self._chosen[site] for change in self.changes for site in change.sites}
 
     def candidate(self, site: Site) -> Candidate:
         return site.candidates[self._chosen.get(site, 0)]
 
-    def layout(self, end: End) -> Layout:
+    def layout(self, end: Endpoint) -> Layout:
         return end.present if end.site is None else self.candidate(end.site).layouts[end.index]
 
-    def homes(self, net: Net) -> dict[Order, Graph]:
-        """Each order that a net's readers want, with the graph to make it in: as deep as can be, but in no loop."""
-        root, homes = net.group.root.graph, dict[Order, Graph]()
+    def placements(self, net: Net) -> dict[Order, Graph]:
+        """Each order that a net's readers want, with the graph to make it in: the innermost that is in no loop."""
+        root, placements = net.group.root.graph, dict[Order, Graph]()
         for end in net.readers:
             assert isinstance(end.port, tuple)
-            order, home = self.layout(end).order, end.port[0].graph
-            while not home.encloses(homes.get(order, home)) or repeats(home) > repeats(root):
-                home = home.parent or root
-            homes[order] = home
-        return homes
+            order, graph = self.layout(end).order, end.port[0].graph
+            while not graph.encloses(placements.get(order, graph)) or repeats(graph) > repeats(root):
+                graph = graph.parent or root
+            placements[order] = graph
+        return placements
 
-    def _edits(self) -> Iterator[Edit]:
+    def _changes(self) -> Iterator[Change]:
         seen: set[Net | Site] = set()
         starts: Iterable[Net | Site] = (*self._chosen, *(net for net in self.sites.nets.values() if net.group.moves))
         for start in starts:
-            edit, pending = Edit(), [start]
+            change, pending = Change(), [start]
             while pending:
                 if (item := pending.pop()) in seen:
                     continue
                 seen.add(item)
                 if isinstance(item, Site):
-                    edit.sites.append(item)
+                    change.sites.append(item)
                     old, new = item.candidates[0].layouts, self.candidate(item).layouts
                     pending += [net for index, net in self.sites.nets_of(item) if old[index] != new[index]]
                 else:
-                    edit.nets.append(item)
+                    change.nets.append(item)
                     ends = (item.source, *item.readers)
                     pending += [end.site for end in ends if end.site and self.layout(end) != end.present]
-            if edit.sites or edit.nets:
-                yield edit
+            if change.sites or change.nets:
+                yield change
 
-    def _pays(self, edit: Edit) -> bool:
-        """Whether the cost falls, counting the Transposes that are really there."""
-        pricing, change = self.pricing, 0.0
-        moved: list[Moved] = []
+    def _improves(self, change: Change) -> bool:
+        objective, items = self.objective, list[Site | Net]([*change.sites, *change.nets])
+        gain = sum(objective.cost_as_written(item) - objective.cost(item, self._values) for item in items)
+        if change.sites:  # without any, removing the Transposes that move nothing is left to remove-unit-dims
+            gain += PER_TRANSPOSE * sum(net.group.no_ops for net in change.nets)
+        return gain > PER_TRANSPOSE / 2 and (self.pricing.target.may_add_bytes or self._never_adds_bytes(change))
+
+    def _added_bits(self, change: Change) -> Counter[tuple[Graph, Code]]:
+        """For each graph and number of elements: how many more bits of each element are moved after a change."""
+        pricing, totals = self.pricing, Counter[tuple[Graph, Code]]()
 
         def count(graph: Graph, moves: Sequence[Order], dtype: int, sign: int) -> None:
-            moved.extend(Moved(graph, orders.elements(move), sign * element_bits(dtype)) for move in moves)
+            for move in moves:
+                totals[graph, orders.elements(move)] += sign * element_bits(dtype)
 
-        for site in edit.sites:
-            costs = self.problem.site_costs[site]
-            change += costs[self._chosen[site]] - costs[0]
+        for site in change.sites:
             if (move := site.own_move()) is not None:
                 count(site.node.graph, [move], site.node.output.dtype, -1)
-        for net in edit.nets:
-            dtype, source = net.group.root.dtype, self.layout(net.source)
-            change -= PER_TRANSPOSE * net.group.idle * bool(edit.sites)  # by themselves they are remove-unit-dims' job
+        for net in change.nets:
+            dtype, source = net.group.root.dtype, self.layout(net.source).order
             for node, move in net.group.moves.items():
-                price = pricing.as_written(move, dtype)
-                change -= price.cost * repeats(node.graph)
-                count(node.graph, price.moves, dtype, -1)
-            for end in net.readers:
-                if (links := pricing.links(source, self.layout(end), dtype)) is None:
-                    return False
-                change += end.parting * (bool(links) - (end.member is not net.group.root))
-            for order, home in self.homes(net).items():
-                price = pricing.price(orders.between(source.order, order), dtype)
-                change += price.cost * repeats(home)
-                count(home, price.moves, dtype, 1)
-        return change < -PER_TRANSPOSE / 2 and (pricing.target.may_add_bytes or self._never_adds_bytes(moved))
+                count(node.graph, pricing.as_written(move, dtype).moves, dtype, -1)
+            for order, graph in self.placements(net).items():
+                count(graph, pricing.price(orders.between(source, order), dtype).moves, dtype, 1)
+        return totals
 
-    def _never_adds_bytes(self, moved: list[Moved]) -> bool:
-        """Try it with each symbol small and large, and with the branches of Ifs taken and not taken."""
-        codes, totals = self.pricing.codes, dict[tuple[Graph, int], int]()
-        for graph, elements, bits in moved:
-            totals[graph, elements] = totals.get((graph, elements), 0) + bits
+    def _never_adds_bytes(self, change: Change) -> bool:
+        """Whether no more bytes move with any one symbol small or large, whichever branch of an If runs."""
+        codes, totals = self.pricing.codes, self._added_bits(change)
         if max(totals.values(), default=0) <= 0:
             return True
         for counts in codes.trials(dict.fromkeys(elements for _, elements in totals)):
@@ -163,5 +149,5 @@ def choose_edge_orders(
         value, found = value_at(port), plan.sites.site_at(port)
         chosen[value.name] = tuple(range(len(value.shape or ())))
         if found is not None and (frame := plan.candidate(found[0]).frame) is not None:
-            chosen[value.name] = tuple(frame.signature.operands[0].labels.index(s[0].label) for s in frame.slots_of(0))
+            chosen[value.name] = tuple(frame.fitter.operands[0].labels.index(s[0].label) for s in frame.slots_of(0))
     return chosen

@@ -1,4 +1,4 @@
-"""Sites, the places where the solver has a choice, and the nets of tensors that join them."""
+"""The graph as the solver sees it: *sites*, which choose a layout, and *nets*, which carry data between them."""
 
 from __future__ import annotations
 
@@ -9,16 +9,15 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from untranspose.ir import Model, Node, Value
-from untranspose.layout.faster_forms import faster_forms
-from untranspose.layout.forms import Form, Op, PinnedError
-from untranspose.layout.forms.frames import Frame, Layout, signature
+from untranspose.layout.forms.form import Form, Op, PinnedError, Port, PortGroup, require, value_at
+from untranspose.layout.forms.frames import Frame, Layout, fitter_for
 from untranspose.layout.fusions import feeding_quantizers, fused_patterns, is_bonded, is_signed_pair, path_from_conv
 from untranspose.layout.memory import orders
 from untranspose.layout.memory.orders import Order
-from untranspose.layout.memory.views import MEASURES, Group, Views
-from untranspose.layout.rules import TIED, check_schema, rule_for
+from untranspose.layout.memory.views import MEASURES, ViewGroup, Views
+from untranspose.layout.rules import port_groups
+from untranspose.layout.rules.control_flow import same_order
 from untranspose.layout.solver.costs import FORBIDDEN, Pricing
-from untranspose.layout.ties import Port, Tie, same_order, ties, value_at
 from untranspose.layout.traffic import MOVERS
 from untranspose.shapes.disputes import after_disputes
 
@@ -27,29 +26,26 @@ _COPIED_BYTES, _COPIED_SHARE = 24 << 10, 0.03
 
 
 class Candidate(NamedTuple):
-    """A way to run a site. The present one has no form: nothing is rewritten."""
+    """One choice of layouts for a site. The first is the present one, which has no form and rewrites nothing."""
 
     layouts: tuple[Layout, ...]  # of each port, relative to the root of its group
     form: Form | None = None
     frame: Frame | None = None
-    time: float = 0  # what it adds to the operator's own
+    time: float = 0  # how much slower the operator gets; negative if faster
 
 
 class Site:
-    """Ports whose layouts are chosen together: an operator, or one tie of one."""
+    """Ports whose layouts are chosen together: usually all of one operator's."""
 
-    def __init__(self, node: Node, tie: Tie, present: tuple[Layout, ...], pricing: Pricing) -> None:
-        self.node, self.ports = node, tie.ports
-        self.forms = [(form, signature(form.operands, form.axes)) for form in tie.forms]
+    def __init__(self, node: Node, group: PortGroup, present: tuple[Layout, ...], pricing: Pricing) -> None:
+        self.node, self.ports = node, group.ports
+        self.forms = [(form, fitter_for(form.operands, form.axes)) for form in group.forms]
         self._pricing = pricing
         self.candidates = [Candidate(present)]
 
     def frames(self, index: int, layout: Layout) -> Iterator[tuple[Form, Frame]]:
         for form, fitter in self.forms:
-            if (
-                not fitter.is_broadcast[index]
-                and (frame := fitter.fit(index, layout, self._pricing.max_rank)) is not None
-            ):
+            if not fitter.is_broadcast[index] and (frame := fitter.fit(index, layout, self._pricing.max_rank)):
                 yield form, frame
 
     @cached_property
@@ -65,15 +61,15 @@ class Site:
 
     def time(self, frame: Frame) -> float:
         """What a frame adds to the operator's present time."""
-        pricing = self._pricing
-        added = pricing.work(frame) - (0 if self.frame is None else pricing.work(self.frame))
+        pricing, op = self._pricing, self.node.op
+        added = pricing.overhead(frame, op) - (0 if self.frame is None else pricing.overhead(self.frame, op))
         if added and (path := path_from_conv(self.node)) is not None:
-            # In the Conv's own layout it takes no time at all, so it gains by going there and never by leaving.
+            # In the Conv's layout it is fused and costs nothing: going there is never slower, nor leaving faster.
             added = min(added, 0) if any(node.op == "Transpose" for node in path) else max(added, 0)
-        return added if pricing.target.counts_saved_time else max(added, 0)  # time saved must not pay for a move
+        return added if pricing.target.counts_saved_time else max(added, 0)
 
     def own_move(self) -> Order | None:
-        """What the operator itself moves, if that is all it does."""
+        """The move that the operator makes, if it only moves data, as DepthToSpace does."""
         if self.node.op not in MOVERS:
             return None
         source, result = self.forms[0][0].operands
@@ -81,15 +77,15 @@ class Site:
 
 
 @dataclass(eq=False)
-class End:
-    """Where a group is written or read."""
+class Endpoint:
+    """A port on a net: where the data is written, or one place where it is read."""
 
     port: Port
     member: Value
     present: Layout
     site: Site | None = None
     index: int = 0
-    parting: float = 0  # the cost of any node between the source and this reader, which runtimes would fuse
+    fusion_cost: float = 0  # of putting a node between the source and this reader, if runtimes would fuse the two
 
     @property
     def layouts(self) -> tuple[Layout, ...]:
@@ -100,15 +96,15 @@ class End:
 
 @dataclass(eq=False)
 class Net:
-    """A group with its writer and its readers."""
+    """A value and its views, with the port that writes it and the ports that read it."""
 
-    group: Group
-    source: End
-    readers: list[End]
+    group: ViewGroup
+    source: Endpoint
+    readers: list[Endpoint]
 
 
 def _free_constants(model: Model) -> set[Value]:
-    """The constants that can be stored in any layout: those read once, and as many shared ones as the file can bear."""
+    """The constants that can be stored in any layout: those read once, and shared ones up to a budget."""
     read = (value for node in model.graph.walk() for value in node.inputs if value is not None)
     sizes = {value: value.tensor.nbytes for value in read if value.tensor is not None}
     shared = sorted((value for value in sizes if len(value.uses) > 1), key=sizes.__getitem__)
@@ -126,25 +122,20 @@ class Sites:
     def __init__(self, model: Model, pricing: Pricing, free_edges: Collection[Port] = ()) -> None:
         self.pricing = pricing
         self.views = Views(model, pricing.codes)
-        self.nets: dict[Group, Net] = {}
+        self.nets: dict[ViewGroup, Net] = {}
         self.all: list[Site] = []
         self.pinned: dict[Node, str] = {}  # with the reason
         self._at: dict[Port, tuple[Site, int]] = {}
         self._visited: set[Node] = set()
         self.free = _free_constants(model)
         self._disputed = after_disputes(model)
-        self._exact = feeding_quantizers(model)
-        target = pricing.target
-        self._fused = {
-            node: pattern
-            for node, pattern in fused_patterns(model).items()
-            if (target.keeps_attention if pattern == "attention" else target.keeps_normalizations)
-        }
+        self._feeding_quantizers = feeding_quantizers(model)
+        self._fused = fused_patterns(model)
         for port in free_edges:
-            for tie in same_order(pricing.codes, [port]):
-                self._add(model.graph.sink, tie)
+            for group in same_order(pricing.codes, [port]):
+                self._add(model.graph.sink, group)
 
-    def net(self, group: Group) -> Net:
+    def net(self, group: ViewGroup) -> Net:
         if group not in self.nets:
             uses = [(member, node, position) for member, node, position in group.uses() if node.op not in MEASURES]
             readers = [self._end(group, member, (node, position)) for member, node, position in uses]
@@ -161,8 +152,8 @@ class Sites:
         if node is not None and node not in self._visited:
             self._visited.add(node)
             try:
-                for tie in self._ties(node):
-                    self._add(node, tie)
+                for group in self._port_groups(node):
+                    self._add(node, group)
             except PinnedError as reason:
                 self.pinned[node] = str(reason)
         return self._at.get(port)
@@ -174,8 +165,8 @@ class Sites:
             return port.producer or (port.graph.owner if port in port.graph.inputs else None)
         return port[0].graph.owner if port[0] is port[0].graph.sink else port[0]
 
-    def offer(self, end: End, layout: Layout) -> Iterator[Candidate]:
-        """The ways in which the site at `end` can meet a layout of its group."""
+    def offer(self, end: Endpoint, layout: Layout) -> Iterator[Candidate]:
+        """The candidates in which the site at `end` has this layout there."""
         order = orders.between(end.present.order, layout.order)
         if end.site is None or order is None:
             return
@@ -189,40 +180,31 @@ class Sites:
             else:
                 yield Candidate(tuple(layouts), form, frame, end.site.time(frame))
 
-    def _ties(self, node: Node) -> list[Tie]:
-        if node in self._fused:
-            raise PinnedError(f"is part of {self._fused[node]}, which runtimes fuse in this layout")
-        if node in self._disputed:
-            raise PinnedError("depends on a size on which onnxruntime and onnx's inference disagree")
-        op = Op(node, self.pricing.codes, self.pricing.target, node in self._exact)
-        if node.op in TIED:
-            check_schema(node)
-        forms = [*(() if node.op in TIED else rule_for(node)(op)), *faster_forms(op)]
-        if not forms:
-            return ties(op)
-        reads: list[Port] = [(node, position) for position, operand in enumerate(forms[0].inputs) if operand]
-        writes = [value for value, operand in zip(node.outputs, forms[0].outputs, strict=False) if operand]
-        return [Tie([*reads, *writes], forms)]
+    def _port_groups(self, node: Node) -> list[PortGroup]:
+        target, pattern = self.pricing.target, self._fused.get(node)
+        if pattern and (target.keeps_attention if pattern == "attention" else target.keeps_normalizations):
+            raise PinnedError(f"is part of {pattern}, which runtimes fuse in this layout")
+        require(node not in self._disputed, "depends on a size on which onnxruntime and onnx's inference disagree")
+        return port_groups(Op(node, self.pricing.codes, target, node in self._feeding_quantizers))
 
-    def _add(self, node: Node, tie: Tie) -> None:
-        values = [value_at(port) for port in tie.ports]
+    def _add(self, node: Node, group: PortGroup) -> None:
+        values = [value_at(port) for port in group.ports]
         shapes = [self.pricing.codes.dims(value) or () for value in values]
         present = tuple(Layout(self.views.group(v).members[v], dims) for v, dims in zip(values, shapes, strict=True))
-        self.all.append(site := Site(node, tie, present, self.pricing))
-        for index, port in enumerate(tie.ports):
+        self.all.append(site := Site(node, group, present, self.pricing))
+        for index, port in enumerate(group.ports):
             self._at[port] = site, index
 
-    def _end(self, group: Group, member: Value, port: Port) -> End:
+    def _end(self, group: ViewGroup, member: Value, port: Port) -> Endpoint:
         present = Layout(group.members[member], self.pricing.codes.dims(member) or ())
         site, index = self.site_at(port) or (None, 0)
-        return End(port, member, present, site, index, self._parting(group, member, port))
+        return Endpoint(port, member, present, site, index, self._fusion_cost(group, member, port))
 
-    def _parting(self, group: Group, member: Value, port: Port) -> float:
+    def _fusion_cost(self, group: ViewGroup, member: Value, port: Port) -> float:
         if isinstance(port, Value):
             return 0
         target, reader = self.pricing.target, port[0]
         if member is group.root:
-            return FORBIDDEN * (
-                is_bonded(member, reader) or (target.keeps_int8_pairs and is_signed_pair(member, reader))
-            )
+            is_pair = target.keeps_int8_pairs and is_signed_pair(member, reader)
+            return FORBIDDEN * (is_pair or is_bonded(member, reader))
         return self.pricing.unfused(member) if target.costs.unfused and path_from_conv(reader) is not None else 0

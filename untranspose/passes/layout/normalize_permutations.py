@@ -11,11 +11,18 @@ from untranspose.layout.rules import OLDEST_OPSET
 from untranspose.layout.solver.costs import Pricing
 from untranspose.layout.solver.emit import emit
 from untranspose.layout.solver.plan import Plan
-from untranspose.layout.solver.sites import End
+from untranspose.layout.solver.sites import Endpoint
 from untranspose.layout.traffic import MOVERS
 from untranspose.passes.base import Context, Pass
 from untranspose.passes.canonicalize.avoid_quirks import AvoidQuirks
 from untranspose.shapes import infer_shapes
+
+# Where the solver reaches a limit, each further round costs as much as the first and gains little.
+MAX_LIMITED_SOLVES = 3
+ONLY_IMPROVED = (
+    "A region of the graph is too large to solve exactly, so its layouts were only improved. "
+    "`untranspose explain` names it."
+)
 
 
 @dataclass
@@ -28,9 +35,17 @@ class NormalizePermutations(Pass):
 
     def run(self, model: Model, context: Context) -> None:
         may_gain = context.target.searches_all_operators or any(node.op in MOVERS for node in model.graph.walk())
+        if context.limited_solves >= MAX_LIMITED_SOLVES:
+            return
+        context.notes[:] = [note for note in context.notes if note != ONLY_IMPROVED]  # the last solution counts
         if model.opset >= OLDEST_OPSET and may_gain:
             revision, plan = model.revision, Plan(model, context.target, context.sizes)
-            emit(Plan(model, context.target, context.sizes) if _part_dequantizers(plan) else plan)
+            if _part_dequantizers(plan):
+                plan = Plan(model, context.target, context.sizes)
+            if plan.limited:
+                context.limited_solves += 1
+                context.note(ONLY_IMPROVED)
+            emit(plan)
             if model.revision != revision:
                 _keep_clear_of_quirks(model, context)
 
@@ -40,7 +55,7 @@ def _keep_clear_of_quirks(model: Model, context: Context) -> None:
     infer_shapes(model)
     AvoidQuirks().run(model, context)
     infer_shapes(model)
-    tidy.shield(model, Pricing(model, context.target, context.sizes))
+    tidy.avoid_quirks(model, Pricing(model, context.target, context.sizes))
 
 
 def _part_dequantizers(plan: Plan) -> bool:
@@ -50,7 +65,7 @@ def _part_dequantizers(plan: Plan) -> bool:
         value, node = net.group.root, net.group.root.producer
         if node is None or node.op != "DequantizeLinear" or len(_orders(net.source)) == 1:
             continue
-        stuck = [end.port for end in net.readers if end.parting and end.member is value and len(_orders(end)) == 1]
+        stuck = [end.port for end in net.readers if end.fusion_cost and end.member is value and len(_orders(end)) == 1]
         if stuck and any(len(_orders(end)) > 1 for end in net.readers):
             twin = node.graph.add(node.op, *node.inputs, name=value.name, **node.attributes)
             for reader, position in (port for port in stuck if isinstance(port, tuple)):
@@ -59,5 +74,5 @@ def _part_dequantizers(plan: Plan) -> bool:
     return plan.model.revision != revision
 
 
-def _orders(end: End) -> set[Order]:
+def _orders(end: Endpoint) -> set[Order]:
     return {layout.order for layout in end.layouts}
