@@ -47,7 +47,7 @@ def test_bad_data_files(tmp_path, content):
 
 def test_a_given_shape_binds_the_symbols_that_others_share():
     shapes = verify_models(PAIR, PAIR, VerifyOptions({"x": (9, 4)})).input_shapes
-    assert shapes == ({"x": (9, 4), "k": (9,)},) * 4  # two sets of values, and two of large ones
+    assert shapes == ({"x": (9, 4), "k": (9,)},) * 5  # two ordinary sets of values, and three scaled ones
 
 
 def test_data_in_numpy_s_default_types_and_without_names():

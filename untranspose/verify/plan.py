@@ -22,7 +22,7 @@ from untranspose.verify.runner import Runner
 _SHARE = 1 / 4
 _ONE_RUN = 1 / 5  # of that share, for a run whose sizes we are free to choose
 _LEAST_LIMIT = 2.0  # seconds after which a run that is not required may be stopped
-_GAINS = (16, 1000)
+_GAINS = (16, 1000, 1 / 32)  # to reach a Clip, an overflow, and an epsilon
 _LONG = {"batch": (17, 9), "samples": (180_001, 48_001, 16_001), "side": (544, 288, 160, 96, 48, 24)}
 _LONG_OTHER = (1031, 509, 131, 67, 37)
 _MOST_LONG, _MOST_COMPARED, _MOST_FOR_BRANCHES = 3, 32, 48
@@ -37,7 +37,7 @@ class Trial(NamedTuple):
     outputs: list[Any]
     seconds: float
     purpose: str = ""  # empty for an ordinary run
-    is_loud: bool = False  # its values are far larger than the model expects
+    is_scaled: bool = False  # its values are far larger or smaller than the model expects
 
     @property
     def is_void(self) -> bool:
@@ -123,7 +123,7 @@ class Plan:
             return True
         for base, rank in itertools.product(self._bases, _SCALAR_RANKS):
             space = base.space.freed(name, rank, base.feed)
-            if found := Search(space, runner, base.settings, base.run).find(BRIEF):
+            if found := Search(space, runner, base.settings, base.run).find(BRIEF._replace(least_size=2)):
                 self._keep_found(runner, found, f"{name} at rank {rank}")
                 return True
         return False
@@ -132,6 +132,7 @@ class Plan:
         """Spend the budget, on the most telling runs first. A later call adds only its `compared_sizes`."""
         deadline = time.monotonic() + self._seconds_left
         if not self._has_edges:
+            deadline -= sum(trial.seconds for trial in self.trials)
             self._add_second(runner, deadline)
             self._add_overriding(runner)
         kinds = [self._usual_edges(base) for base in self._bases if not self._has_edges]
@@ -142,20 +143,21 @@ class Plan:
         self._has_edges, self._seconds_left = True, deadline - time.monotonic()
 
     def _usual_edges(self, base: Found) -> Iterator[Probe]:
-        edges, (gain, top_gain) = base.edges, _GAINS
+        edges = base.edges
+        scaled = [
+            Probe(f"values times {gain:g}", base, [base.shapes], Values(gain)) for gain in _GAINS if base.space.signals
+        ]
         groups = edges.groups.items()
         if len(groups) > 1:
             yield Probe("all sizes at 1", base, [edges.changed(dict.fromkeys(edges.sizes, 1))])
         yield from (Probe(f"{name}=1", base, edges.resized(dims, 1)) for name, dims in groups)
-        if base.space.signals:
-            yield Probe(f"values {gain} times as large", base, [base.shapes], Values(gain))
+        yield from scaled[:1]
         yield from (probe for name, _ in groups for probe in _emptied(base, edges, name))
         for name, dims in groups:
             for part in edges.parts(dims):
                 for size in (1, edges.sizes[part[0]] + 3):
                     yield Probe(f"{part[0]} apart from {name}", base, edges.resized(part, size, held=dims))
-        if base.space.signals:
-            yield Probe(f"values {top_gain} times as large", base, [base.shapes], Values(top_gain))
+        yield from scaled[1:]
         if base.space.masks:
             yield Probe("empty masks", base, [base.shapes], Values(zeros=base.space.masks))
         inner_first = sorted(groups, key=lambda group: base.space.role(*group[1][0]) == "batch")
@@ -223,7 +225,7 @@ class Plan:
                     continue
                 feed = base.space.feed(base.guess, base.settings, base.run, shapes, probe.values)
                 limit = None if deadline == math.inf else max(left, _LEAST_LIMIT)
-                self._outcomes[key] = self._run(runner, feed, probe.purpose, probe.values.gain > 1, limit)
+                self._outcomes[key] = self._run(runner, feed, probe.purpose, probe.values.gain != 1, limit)
             if isinstance(outcome := self._outcomes[key], Trial):
                 return outcome
             is_late = isinstance(outcome, HangError)
@@ -234,7 +236,7 @@ class Plan:
         return None
 
     def _run(
-        self, runner: Runner, feed: Feed, purpose: str, is_loud: bool = False, limit: float | None = None
+        self, runner: Runner, feed: Feed, purpose: str, is_scaled: bool = False, limit: float | None = None
     ) -> Trial | RunError:
         # onnxruntime's Concat does not check the shape of an empty operand, and may leave its result unwritten.
         first, second = _FILLERS if _has_empty_input(feed) else (0, 0)
@@ -250,7 +252,7 @@ class Plan:
                 return RunError("its results come of memory that was never written")
         except RunError as error:
             return error.with_traceback(None)
-        self.trials.append(Trial(feed, outputs, runner.seconds, purpose, is_loud))
+        self.trials.append(Trial(feed, outputs, runner.seconds, purpose, is_scaled))
         self.untaken -= runner.branches
         return self.trials[-1]
 

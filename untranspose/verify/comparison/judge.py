@@ -79,7 +79,7 @@ class Judge:
             if name in moved:
                 with suppress(ValueError):  # a wrong shape, which the comparison reports
                     actual = moved[name].to_old(actual)
-            if trial.is_loud:
+            if trial.is_scaled:
                 actual = self._excuse_overflow(name, trial.outputs[position], actual)
             if self._compare(trial, position, actual).problem:
                 disputed[position] = actual
@@ -100,14 +100,14 @@ class Judge:
                 is_noise = self._is_unstable(trial, position, noise) and is_within_noise(
                     trial.outputs[position], actual, noise
                 )
-                if is_noise and not trial.is_loud and not pieces_agree:
+                if is_noise and not trial.is_scaled and not pieces_agree:
                     progress("comparing piece by piece")
                     is_noise = pieces_agree = self._agrees_stepwise(trial, candidate)
                 if not is_noise:
                     where = f" (with {trial.purpose})" if trial.purpose else ""
                     raise MismatchError(comparison.problem + where, feed_after(self._edges, trial.feed), name)
                 self._count(position, comparison)
-                if not trial.is_loud:
+                if not trial.is_scaled:
                     self.warnings.append(
                         f"output {name!r} differs, but about as much as the original's does after one rounding step "
                         "in its inputs; the models were also compared piece by piece, and every piece agrees"
@@ -116,9 +116,9 @@ class Judge:
         return tuple(OutputCheck(name, worst.error, worst.relative_error) for name, worst in pairs)
 
     def _tolerance(self, trial: Trial, position: int) -> Tolerance:
-        # Large values make softmax and rounding touchy, so there the noise is not capped.
+        # Scaled values make softmax and normalizations touchy, so there the noise is not capped.
         scale = self._peaks[position] if trial.purpose else 0
-        return Tolerance(self._options.rtol, self._options.atol, self._original.float_types, scale, not trial.is_loud)
+        return Tolerance(self._options.rtol, self._options.atol, self._original.float_types, scale, not trial.is_scaled)
 
     def _compare(self, trial: Trial, position: int, actual: Any, noise: Sequence[Any] | None = None) -> Comparison:
         comparison = compare(trial.outputs[position], actual, self._tolerance(trial, position), noise)

@@ -82,7 +82,7 @@ def constant(value: float) -> Recipe:
     return lambda order: np.full(order.shape, value)
 
 
-def amplified(recipe: Recipe, gain: int) -> Recipe:
+def amplified(recipe: Recipe, gain: float) -> Recipe:
     return lambda order: recipe(order) * gain
 
 

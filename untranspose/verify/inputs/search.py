@@ -40,6 +40,7 @@ class Effort(NamedTuple):
     runs: float  # a try that fails half way through the graph counts as half a run
     deadline: float = math.inf
     elements: float = math.inf  # larger inputs are not tried
+    least_size: int = 1
 
 
 GLANCE, BRIEF, FAIR, THOROUGH = Effort(3, 3), Effort(24, 8), Effort(150, 60), Effort(1000, 1000)
@@ -95,9 +96,12 @@ def find_first(space: InputSpace, runner: Runner) -> Found:
     readings, deadline = space.readings(), time.monotonic() + _FIRST_SECONDS
     attempts = [(readings[0], THOROUGH)]
     if len(readings) > 1:
-        is_ranked = all(port.dims is not None for port in space.declared)
-        efforts = [FAIR] if is_ranked else [GLANCE, FAIR]
-        attempts[:0] = [(reading, effort) for effort in efforts for reading in readings]
+        attempts[:0] = [(reading, FAIR) for reading in readings]
+    if any(port.dims is None for port in space.declared):
+        attempts[:0] = [(reading, GLANCE) for reading in readings]
+    elif untied := space.untied():
+        # At a size of 1, dims that must differ can broadcast. That would hide that their one name is false.
+        attempts[:0] = [(reading, FAIR._replace(least_size=2)) for reading in (space, untied)]
     dead_ends: list[tuple[_Failure, InputSpace]] = []
     runs = enumerate(space.settings())
     for (reading, effort), (run, settings) in itertools.product(attempts, runs):
@@ -174,6 +178,8 @@ class Search:
             reached, guesses = stack[-1]
             if (guess := next(guesses, None)) is None:
                 stack.pop()
+            elif tried and min(guess.sizes, default=effort.least_size) < effort.least_size:
+                continue
             elif not tried or not (
                 guess in tried or guess.sizes in used or self.space.elements(guess) > effort.elements
             ):

@@ -60,7 +60,7 @@ class Guess(NamedTuple):
 class Values(NamedTuple):
     """How the values of a run depart from their recipes."""
 
-    gain: int = 1  # for the inputs that are signals
+    gain: float = 1  # for the inputs that are signals
     zeros: frozenset[str] = frozenset()  # the inputs that are all 0
 
 
@@ -128,13 +128,9 @@ class InputSpace:
         self.signals, self.masks, self.counters = map(frozenset, kinds.values())
 
     def readings(self) -> list[InputSpace]:
-        """This space at each rank that an input without one may have, then with declarations that may be false."""
+        """This space at each rank that an input without one may have, then with declared scalars as tensors."""
         is_ranked = all(port.dims is not None for port in self.declared)
         readings = [self._ranked(rank) for rank in (RANKS[:1] if is_ranked else RANKS)]
-        # One name on two sizes, as on a decoder's new tokens and its whole mask. A batch is still one size.
-        names = [dim for port in self.ports for dim in (port.dims or ())[1:] if dim and isinstance(dim, str)]
-        if len(set(names)) < len(names):
-            readings.append([_without_inner_names(port) for port in self.ports])
         scalars = [port for port in self.ports if port.dims == () and not port.containers]
         for ports in [scalars, *([port] for port in scalars[:_FEW] if len(scalars) > 1)] if scalars else ():
             readings += [
@@ -142,6 +138,13 @@ class InputSpace:
                 for rank in RANKS[:-1]
             ]
         return [copy.copy(self)._number(ports) for ports in readings]
+
+    def untied(self) -> InputSpace | None:
+        """This space with each dim on its own, as one name may stand on a decoder's new tokens and its whole mask."""
+        names = [dim for port in self.ports for dim in (port.dims or ())[1:] if dim and isinstance(dim, str)]
+        if len(set(names)) == len(names):
+            return None
+        return copy.copy(self)._number(list(map(_without_inner_names, self.ports)))
 
     def freed(self, name: str, rank: int, feed: Feed) -> InputSpace:
         """The space of the input `name` at `rank`, with all others as in `feed`."""

@@ -1,0 +1,152 @@
+"""The edges that are tried, the assumptions that are refuted, and the time budget."""
+
+import numpy as np
+import onnx
+import pytest
+
+from untranspose import ir
+from untranspose.errors import ResultsDifferError
+from untranspose.ir.assumptions import Assumption
+from untranspose.report import wording
+from untranspose.verify import Reference, VerifyOptions, verify_models
+
+from support import parse
+
+DECODER = """g (float[B,S,4] x, float[B,P,4] past, float[B,T] mask) => (float[] y) <int64[1] one = {1}> {
+    all = Concat<axis=1>(past, x)  t = Transpose<perm=[0,2,1]>(all)  s = MatMul(x, t)
+    m = Unsqueeze(mask, one)  y = Add(s, m) }"""
+BRANCHES = """g (float[N,T] x) => (float[N,T] y) <int64[1] k = {LIMIT}> {
+    n = Shape<start=1>(x)  c = TEST(n, k)
+    y = If(c) <then_branch = a () => (float[N,T] p) { p = THEN(x) },
+        else_branch = b () => (float[N,T] q) { q = Relu(x) }> }"""
+
+
+def refuted(text, kind, names, **options):
+    model = parse(text)
+    reference = Reference(model, VerifyOptions(**options))
+    false = reference.refuted([Assumption(kind, name) for name in names], ir.load(model))
+    return [assumption.name for assumption in false], reference
+
+
+def branches(test, limit, then="Neg"):
+    return parse(BRANCHES.replace("TEST", test).replace("LIMIT", str(limit)).replace("THEN", then))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"budget": 0}, {"test_input_shapes": {"x": (2, 3, 4), "past": (2, 5, 4), "mask": (2, 8)}}],
+)
+def test_a_cache_may_be_empty_and_its_mask_shrinks_with_it(options):
+    names, reference = refuted(DECODER, "nonempty", "BSP", **options)
+    assert names == ["P"]
+    runs = reference.check(parse(DECODER)).input_shapes
+    assert any(run["past"][1] == 0 and run["mask"][1] == run["x"][1] for run in runs)
+
+
+def test_one_of_several_dims_with_a_name_may_be_empty_alone():
+    text = """g (float[N,3] a, float[N,3] b) => (float[N,3] y) <int64[1] z = {0}> {
+        s = ReduceSum(b, z)  y = Add(a, s) }"""
+    assert refuted(text, "nonempty", "N")[0] == ["N"]
+
+
+def test_dims_without_names_in_many_alike_inputs():
+    inputs = [f"p{index}" for index in range(12)]
+    declared = ", ".join(f"float[?,?] {name}" for name in inputs)
+    text = f"g (float[?,2] x, {declared}) => (float[] y) {{ y = Concat<axis=1>(x, {', '.join(inputs)}) }}"
+    assert refuted(text, "nonempty", ["p11[1]"])[0] == ["p11[1]"]
+
+
+def test_a_name_on_two_sizes_that_must_differ():
+    text = DECODER.replace("float[B,T] mask", "float[B,S] mask")
+    runs = verify_models(parse(text), parse(text)).input_shapes
+    assert any(run["mask"][1] == run["x"][1] + run["past"][1] > run["x"][1] > 1 for run in runs)
+
+
+@pytest.mark.parametrize(
+    ("body", "is_false"),
+    [
+        ("y = Mul(x, w)", True),
+        ("s = Shape(x)  i = Constant<value_int=2>()  y = Gather(s, i)", True),  # which does not run on a scalar
+        ("y = Range(x, ten, one)", False),
+    ],
+)
+def test_a_declared_scalar(body, is_false):
+    text = (
+        f"g (float x) => (float[] y) <float[6] w = {{1,2,3,4,5,6}}, float ten = {{10}}, float one = {{1}}> {{ {body} }}"
+    )
+    names, reference = refuted(text, "scalar", "x")
+    assert names == ["x"] * is_false
+    assert any(run["x"] for run in reference.check(parse(text)).input_shapes) == is_false
+
+
+def test_a_refused_batch_of_0_is_a_warning():
+    head = "g (float[N,2,3] x) => (float[N,6] y) <int64[2] s = {SHAPE}> { y = Reshape(x, s) }"
+    original, new = (parse(head.replace("SHAPE", shape)) for shape in ("0, 6", "0, -1"))
+    (warning,) = verify_models(original, new).warnings
+    assert "N=0" in warning
+
+
+@pytest.mark.parametrize(("test", "limit"), [("Equal", 0), ("Equal", 1), ("Equal", 23), ("Greater", 2000), ("Less", 3)])
+def test_each_branch_that_sizes_decide_is_taken(test, limit):
+    assert not verify_models(branches(test, limit), branches(test, limit)).warnings
+    if limit:
+        with pytest.raises(ResultsDifferError):
+            verify_models(branches(test, limit), branches(test, limit, "Abs"))
+
+
+def test_a_branch_that_no_run_took_is_named():
+    (warning,) = verify_models(branches("Less", 0), branches("Less", 0)).warnings
+    assert "no run took the then_branch of the If that gives 'y'" in warning
+
+
+def test_what_the_budget_leaves_out_is_said():
+    model = parse("g (float[N,3] x) => (float[N,3] y) { y = Neg(x) }")
+    verification = verify_models(model, model, VerifyOptions(budget=0))
+    assert len(verification.input_shapes) == 1
+    assert {"N=1", "N=0", "a long N"} < set(verification.untried)
+    assert "--verify-budget" in verification.warnings[-1]
+
+
+@pytest.mark.parametrize(("strides", "sides"), [(1, (8, 12)), (32, (64, 96))])
+def test_image_sides_are_as_small_as_the_strides_allow(strides, sides):
+    text = (
+        f"g (float[1,1,H,W] x) => (float[] y) {{ y = MaxPool<kernel_shape=[1,1], strides=[{strides},{strides}]>(x) }}"
+    )
+    assert verify_models(parse(text), parse(text)).input_shapes[0]["x"][2:] == sides
+
+
+def test_errors_that_add_up():
+    def net(gain):
+        body = " ".join(f"h{index + 1} = MatMul(h{index}, w{index})" for index in range(8))
+        model, rng = parse(f"g (float16[N,32] h0) => (float16[N,32] h8) {{ {body} }}"), np.random.default_rng(0)
+        for index in range(8):
+            weight = np.linalg.qr(rng.standard_normal((32, 32)))[0] * gain
+            model.graph.initializer.append(onnx.numpy_helper.from_array(weight.astype("e"), f"w{index}"))
+        return model
+
+    assert verify_models(net(1), net(1.0002)).max_error
+    with pytest.raises(ResultsDifferError):
+        verify_models(net(1), net(1.008))
+
+
+def test_pieces_that_agree_do_not_excuse_more_than_the_noise():
+    text = "g (float[9,99] x) => (float[9,99] y) <float big = {{1e5}}, float by = {{{}}}> {{ {} }}"
+    body = "m = Mul(x, big)  p = Add(m, by)  y = Sin(p)"
+    with pytest.raises(ResultsDifferError):
+        verify_models(parse(text.format(0, body)), parse(text.format(1, body)))
+
+
+def test_an_excused_difference_is_not_called_identical():
+    head = "g (float[9,9] x) => (float[9,9] y) <int64[1] a = {1}>"
+    spelled = parse(head + "{ e = Exp(x)  s = ReduceSum(e, a)  y = Div(e, s) }")
+    verification = verify_models(spelled, parse(head + "{ y = Softmax(x) }"))
+    assert "overflows in the original" in verification.warnings[0]
+    assert not wording.verdict(verification).endswith("identical.")
+
+    def parity(scaling):
+        return parse(f"""g (float[40,40] x) => (bool[40,40] y) <float third = {{0.33333334}}, float three = {{3}},
+            float big = {{1e7}}, float z = {{0}}> {{ s = {scaling}  b = Mul(s, big)  w = Sin(b)  y = Less(w, z) }}""")
+
+    verification = verify_models(parity("Div(x, three)"), parity("Mul(x, third)"))
+    assert "differs" in verification.warnings[0]
+    assert "identical" not in wording.verdict(verification)
