@@ -66,7 +66,10 @@ def test_a_name_on_two_sizes_that_must_differ():
     ("body", "is_false"),
     [
         ("y = Mul(x, w)", True),
-        ("s = Shape(x)  i = Constant<value_int=2>()  y = Gather(s, i)", True),  # which does not run on a scalar
+        (
+            "s = Shape(x)  i = Constant<value_int=2>()  n = Gather(s, i)  y = Cast<to=1>(n)",
+            True,
+        ),  # which does not run on a scalar
         ("y = Range(x, ten, one)", False),
     ],
 )

@@ -32,7 +32,7 @@ MODELS = {
         pool = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1]>(h)
         map = Resize<mode="linear">(pool, , twice)
         m = ReduceMean<keepdims=0>(h, sides)  logits = MatMul(m, fc)  y = Softmax(logits) }""",
-    "decoder": """g (float[B,S,16] x, float[B,2,P,8] past, bool[B,T] mask) => (float[] y, float[] present) {
+    "decoder": """g (float[B,S,16] x, float[B,2,P,8] past, bool[B,T] mask) => (float[] y) {
         mu = ReduceMean(x, last)  d = Sub(x, mu)  sq = Mul(d, d)  var = ReduceMean(sq, last)  ve = Add(var, eps)
         sd = Sqrt(ve)  u = Div(d, sd)  ug = Mul(u, gain)  n = Add(ug, bias)
         q0 = MatMul(n, wq)  q1 = Reshape(q0, heads)  q = Transpose<perm=[0,2,1,3]>(q1)

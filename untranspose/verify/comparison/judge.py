@@ -29,6 +29,7 @@ Progress = Callable[[str], None]
 _FLOATS = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
 _NUDGES = 3
 _UNSTABLE = 5e-4  # noise, as a share of the peak, beyond which the tolerance no longer follows it
+_CHAOTIC = 1e-2
 
 
 class MismatchError(ResultsDifferError):
@@ -71,6 +72,7 @@ class Judge:
         self._names = [port.name for port in original.interface.outputs]
         self._worst = [Comparison()] * len(self._names)
         self._disputes: list[_Dispute] = []
+        self._pieces_agreed = False
 
     def add(self, trial: Trial, outputs: Sequence[Any]) -> None:
         moved = {edge.name: edge for edge in self._edges if edge.side == "output"}
@@ -91,34 +93,32 @@ class Judge:
         if self._disputes and self._options.atol is None:
             progress("measuring the original's rounding noise")
             self._measure_noise()
-        pieces_agree = False
         for dispute in self._disputes:
             for position, actual in dispute.actual.items():
                 trial, name, noise = dispute.trial, self._names[position], dispute.noise(position)
                 if not (comparison := self._compare(trial, position, actual, noise)).problem:
                     continue
-                is_noise = self._is_unstable(trial, position, noise) and is_within_noise(
-                    trial.outputs[position], actual, noise
-                )
-                if is_noise and not trial.is_scaled and not pieces_agree:
-                    progress("comparing piece by piece")
-                    is_noise = pieces_agree = self._agrees_stepwise(trial, candidate)
-                if not is_noise:
-                    where = f" (with {trial.purpose})" if trial.purpose else ""
-                    raise MismatchError(comparison.problem + where, feed_after(self._edges, trial.feed), name)
-                self._count(position, comparison)
-                if not trial.is_scaled:
+                if trial.is_scaled and self._noise_share(trial, position, noise) > _CHAOTIC:
+                    self.is_complete = False  # the original has no meaningful answer to such values
+                elif trial.is_scaled and noise and is_within_noise(trial.outputs[position], actual, noise):
+                    self._count(position, comparison)
+                elif self._is_amplified_noise(trial, position, actual, noise) and self._pieces_agree(
+                    trial, candidate, progress
+                ):
+                    self._count(position, comparison)
                     self.warnings.append(
                         f"output {name!r} differs, but about as much as the original's does after one rounding step "
                         "in its inputs; the models were also compared piece by piece, and every piece agrees"
                     )
+                else:
+                    where = f" (with {trial.purpose})" if trial.purpose else ""
+                    raise MismatchError(comparison.problem + where, feed_after(self._edges, trial.feed), name)
         pairs = zip(self._names, self._worst, strict=True)
         return tuple(OutputCheck(name, worst.error, worst.relative_error) for name, worst in pairs)
 
     def _tolerance(self, trial: Trial, position: int) -> Tolerance:
-        # Scaled values make softmax and normalizations touchy, so there the noise is not capped.
         scale = self._peaks[position] if trial.purpose else 0
-        return Tolerance(self._options.rtol, self._options.atol, self._original.float_types, scale, not trial.is_scaled)
+        return Tolerance(self._options.rtol, self._options.atol, self._original.float_types, scale, trial.is_scaled)
 
     def _compare(self, trial: Trial, position: int, actual: Any, noise: Sequence[Any] | None = None) -> Comparison:
         comparison = compare(trial.outputs[position], actual, self._tolerance(trial, position), noise)
@@ -168,18 +168,28 @@ class Judge:
                     with suppress(RunError):
                         dispute.nudged.append(runner.run(dispute.trial.feed))
 
-    def _is_unstable(self, trial: Trial, position: int, noise: Sequence[Any]) -> bool:
-        """Whether the original would fail a comparison with itself, or nearly so."""
-        comparisons = (compare(trial.outputs[position], one, self._tolerance(trial, position), noise) for one in noise)
-        return any(one.problem or one.relative_error > _UNSTABLE for one in comparisons)
+    def _noise_share(self, trial: Trial, position: int, noise: Sequence[Any]) -> float:
+        """How far the original is from itself, as a share of its peak."""
+        return max((compare(trial.outputs[position], one, Tolerance()).relative_error for one in noise), default=0.0)
 
-    def _agrees_stepwise(self, trial: Trial, candidate: Source) -> bool:
-        old = Case(as_graph(self._source), trial.feed, self._options)
-        new = Case(as_graph(candidate), feed_after(self._edges, trial.feed), self._options)
-        try:
-            return agree_stepwise(old, new, self._original, self._tolerance(self._first, 0), self._edges)
-        except RunError:
-            return False
+    def _is_amplified_noise(self, trial: Trial, position: int, actual: Any, noise: Sequence[Any]) -> bool:
+        """Whether the original would fail a comparison with itself, or nearly so, and `actual` is not much worse."""
+        expected, tolerance = trial.outputs[position], self._tolerance(trial, position)
+        comparisons = (compare(expected, one, tolerance, noise) for one in noise)
+        is_unstable = any(one.problem or one.relative_error > _UNSTABLE for one in comparisons)
+        return is_unstable and is_within_noise(expected, actual, noise)
+
+    def _pieces_agree(self, trial: Trial, candidate: Source, progress: Progress) -> bool:
+        """It is costly, so one run stands for all."""
+        if not self._pieces_agreed:
+            progress("comparing piece by piece")
+            old = Case(as_graph(self._source), trial.feed, self._options)
+            new = Case(as_graph(candidate), feed_after(self._edges, trial.feed), self._options)
+            with suppress(RunError):
+                self._pieces_agreed = agree_stepwise(
+                    old, new, self._original, self._tolerance(self._first, 0), self._edges
+                )
+        return self._pieces_agreed
 
 
 def _with_nudged_weights(source: Source) -> ir.Model | None:

@@ -24,6 +24,7 @@ _NOISE_FACTOR = 16
 _NOISE_CAP, _CANCELLATION = 1e-2, 1e-5
 _NEIGHBOURS = 32
 _OUTLIER = 100
+_UNDERFLOW, _NEGLIGIBLE = 16, 1e-3
 _AMPLIFIED_NOISE_FACTOR = 4
 
 
@@ -33,7 +34,7 @@ class Tolerance:
     atol: float | None = None
     computed_in: Collection[int] = ()  # a result is no more precise than the types that it passed through
     small_scale: float = 0.0  # the least scale of a result that has too few elements to show its own
-    caps_noise: bool = True
+    is_scaled: bool = False  # on scaled inputs, which make softmax and normalizations touchy
 
     def shares(self, dtype: int) -> tuple[float, float]:
         return next(shares for coarse, shares in _SHARES.items() if coarse == dtype or coarse in self.computed_in)
@@ -182,9 +183,8 @@ def _compare_arrays(old: Array, new: Array, tolerance: Tolerance, nudged: Sequen
         if tolerance.atol is not None:
             allowed: Array | float = tolerance.atol
         else:
-            allowed = _allowed_error(expected, actual, scale_share, nudged, tolerance.caps_noise)
-            if expected.size < _NEIGHBOURS:
-                allowed = np.maximum(allowed, scale_share * tolerance.small_scale)
+            allowed = _allowed_error(expected, actual, scale_share, nudged, tolerance.is_scaled)
+            allowed = np.maximum(allowed, _least_allowed(expected, scale_share, tolerance))
         wrong = excess > allowed
     if not wrong.any():
         return Comparison(worst, relative_error)
@@ -192,8 +192,15 @@ def _compare_arrays(old: Array, new: Array, tolerance: Tolerance, nudged: Sequen
     return Comparison(worst, relative_error, problem)
 
 
+def _least_allowed(expected: Array, share: float, tolerance: Tolerance) -> float:
+    """Kernels differ in where they underflow, and a saturated Softmax gives whole rows of such numbers."""
+    negligible = _NEGLIGIBLE * share * float(np.abs(expected).max()) * tolerance.is_scaled
+    borrowed = share * tolerance.small_scale * (expected.size < _NEIGHBOURS)
+    return max(_UNDERFLOW * float(np.finfo(expected.dtype).tiny), negligible, borrowed)
+
+
 def _allowed_error(
-    expected: Array, actual: Array, share: float, nudged: Sequence[Array] | None, caps_noise: bool
+    expected: Array, actual: Array, share: float, nudged: Sequence[Array] | None, is_scaled: bool
 ) -> Array:
     """A share of the scale around each element, so that a large part of a result hides no fault in a small part."""
     magnitude = np.abs(expected)
@@ -212,7 +219,7 @@ def _allowed_error(
     noise[~(np.isfinite(noise) & ordinary)] = 0
     # A zero is often a clipped value, whose noise does not show in its own neighbourhood.
     noise = np.where((expected == 0) | (actual == 0), noise.max(), _nearby_peak(noise))
-    cap = max(_NOISE_CAP, share) * peak + _CANCELLATION if caps_noise else np.inf
+    cap = np.inf if is_scaled else max(_NOISE_CAP, share) * peak + _CANCELLATION
     return np.asarray(np.maximum(allowed, np.minimum(_NOISE_FACTOR * noise, cap)))
 
 

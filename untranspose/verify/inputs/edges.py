@@ -59,13 +59,13 @@ class Edges:
         equal = {dim: size for dim, was in others.items() if was == old}
         terms = set(self.sizes.values())
         larger = sorted({was for was in others.values() if was > old}, key=lambda was: was - old not in terms)
+        sums = sum(was - old in terms for was in larger)
         shifted = [{dim: was - old + size for dim, was in others.items() if was == each} for each in larger[:_FEW]]
-        scaled = {
-            dim: was * size // old for dim, was in others.items() if old and was and max(was, old) % min(was, old) == 0
-        }
-        variants = [{}, equal, *(equal | shift for shift in shifted), scaled, *shifted]
+        multiples = {dim: was // old * size for dim, was in others.items() if old and was % old == 0}
+        variants = [{}, *(equal | shift for shift in shifted[:sums]), equal]
+        variants += [*(equal | shift for shift in shifted), multiples, *shifted]
         distinct = dict.fromkeys(tuple(variant.items()) for variant in variants)
-        for variant in itertools.islice(distinct, _MOST_VARIANTS):
+        for variant in itertools.islice(distinct, _FEW - 1 if held else _MOST_VARIANTS):
             yield self.changed(change | dict(variant))
 
     def changed(self, sizes: Mapping[Dim, int]) -> Shapes:
