@@ -30,6 +30,10 @@ _FILLERS, _EXACT = (0xC3, 0x40), Tolerance(rtol=0, atol=0)
 _SCALAR_RANKS = (1, 2, 3, 4, 5)
 
 
+class _UnwrittenError(RunError):
+    """The runtime accepted inputs that it should have refused."""
+
+
 class Trial(NamedTuple):
     """Inputs that the original accepts, and its results."""
 
@@ -152,12 +156,13 @@ class Plan:
             yield Probe("all sizes at 1", base, [edges.changed(dict.fromkeys(edges.sizes, 1))])
         yield from (Probe(f"{name}=1", base, edges.resized(dims, 1)) for name, dims in groups)
         yield from scaled[:1]
-        yield from (probe for name, _ in groups for probe in _emptied(base, edges, name))
+        emptied = [list(_emptied(base, edges, name)) for name, _ in groups]
+        yield from (probes[0] for probes in emptied)
+        yield from scaled[1:]
         for name, dims in groups:
             for part in edges.parts(dims):
                 for size in (1, edges.sizes[part[0]] + 3):
                     yield Probe(f"{part[0]} apart from {name}", base, edges.resized(part, size, held=dims))
-        yield from scaled[1:]
         if base.space.masks:
             yield Probe("empty masks", base, [base.shapes], Values(zeros=base.space.masks))
         inner_first = sorted(groups, key=lambda group: base.space.role(*group[1][0]) == "batch")
@@ -165,6 +170,7 @@ class Plan:
             sizes = [size for size in _LONG.get(base.space.role(*dims[0]), _LONG_OTHER) if size > edges.sizes[dims[0]]]
             shapes = (shapes for size in sizes for shapes in edges.resized(dims, size))
             yield Probe(f"a long {name}", base, shapes, is_generous=True)
+        yield from (probe for probes in emptied for probe in probes[1:])
 
     def _for_branches(self, base: Found, compared_sizes: Sequence[int]) -> Iterator[Probe]:
         """While a branch has not been taken: sizes that are equal, in the other order, or compared after a stride."""
@@ -229,7 +235,7 @@ class Plan:
             if isinstance(outcome := self._outcomes[key], Trial):
                 return outcome
             is_late = isinstance(outcome, HangError)
-            if isinstance(outcome, CrashError | HangError):
+            if isinstance(outcome, CrashError | HangError | _UnwrittenError):
                 break
         if is_late:
             self.untried.append(probe.purpose)
@@ -249,7 +255,7 @@ class Plan:
                 and not is_empty(outputs)
                 and compare(outputs, runner.run(feed, True, limit, second), _EXACT).problem
             ):
-                return RunError("its results come of memory that was never written")
+                return _UnwrittenError("its results come of memory that was never written")
         except RunError as error:
             return error.with_traceback(None)
         self.trials.append(Trial(feed, outputs, runner.seconds, purpose, is_scaled))

@@ -50,9 +50,9 @@ class Edges:
         return [part for part in dict.fromkeys([*map(tuple, places), *singles]) if len(part) < len(group)]
 
     def resized(self, dims: Sequence[Dim], size: int, held: Collection[Dim] = ()) -> Iterator[Shapes]:
-        """Shapes with `dims` at `size`: first with no other change, then with the sizes that may depend on it.
+        """Shapes with `dims` at `size`, with and without the sizes that may depend on it, the likeliest first.
 
-        Those are the equal ones, sums (a mask over past and new tokens), and multiples. `held` dims do not follow.
+        Those are sums (a mask over past and new tokens), equal sizes and multiples. `held` dims do not follow.
         """
         old, change, held = self.sizes[dims[0]], dict.fromkeys(dims, size), set(held)
         others = {dim: was for dim, was in self.sizes.items() if dim not in change and dim not in held}
@@ -62,10 +62,11 @@ class Edges:
         sums = sum(was - old in terms for was in larger)
         shifted = [{dim: was - old + size for dim, was in others.items() if was == each} for each in larger[:_FEW]]
         multiples = {dim: was // old * size for dim, was in others.items() if old and was % old == 0}
-        variants = [{}, *(equal | shift for shift in shifted[:sums]), equal]
-        variants += [*(equal | shift for shift in shifted), multiples, *shifted]
+        variants = [*(equal | shift for shift in shifted[:sums]), {}, equal]
+        if not held:
+            variants += [*(equal | shift for shift in shifted), multiples, *shifted]
         distinct = dict.fromkeys(tuple(variant.items()) for variant in variants)
-        for variant in itertools.islice(distinct, _FEW - 1 if held else _MOST_VARIANTS):
+        for variant in itertools.islice(distinct, _MOST_VARIANTS):
             yield self.changed(change | dict(variant))
 
     def changed(self, sizes: Mapping[Dim, int]) -> Shapes:

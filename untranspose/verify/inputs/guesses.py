@@ -61,6 +61,13 @@ def other_recipes(space: InputSpace, guess: Guess) -> Iterator[Guess]:
         yield guess._replace(recipes=tuple(new % count for new, count in zip(chosen, counts, strict=True)))
 
 
+def summed_sizes(space: InputSpace, guess: Guess) -> Iterator[Guess]:
+    """One count as the sum of two others, as a decoder's mask covers its past and its new tokens."""
+    counts = dict.fromkeys(size for size, free in zip(guess.sizes, space.free, strict=True) if free.role == "count")
+    for total, first, second in itertools.permutations(list(counts)[:_FEW], 3):
+        yield guess._replace(sizes=tuple(first + second if size == total else size for size in guess.sizes))
+
+
 def other_sizes(space: InputSpace, guess: Guess, hints: Sequence[int], accepted: Sequence[Guess]) -> Iterator[Guess]:
     """Sizes near those of a guess that failed, the likeliest first. `hints` are numbers that the failure points to."""
     limit = max(MOST_ELEMENTS, space.elements(guess))

@@ -22,7 +22,7 @@ from untranspose.errors import CannotVerifyError
 from untranspose.runtime import CrashError, Feed, HangError, RunError
 from untranspose.verify.comparison.tolerance import ignores_inputs, weakness
 from untranspose.verify.inputs.edges import Dim, Edges
-from untranspose.verify.inputs.guesses import first_guess, other_recipes, other_sizes
+from untranspose.verify.inputs.guesses import first_guess, other_recipes, other_sizes, summed_sizes
 from untranspose.verify.inputs.space import Guess, InputSpace, Settings, Shapes
 from untranspose.verify.runner import Runner
 
@@ -198,7 +198,10 @@ class Search:
     def _changes(self, failure: _Failure) -> Iterator[Guess]:
         values = other_recipes(self.space, failure.guess)
         sizes = other_sizes(self.space, failure.guess, self._hints(failure), self._accepted)
-        return itertools.chain(*((values, sizes) if _BLAMES_VALUES.search(failure.error.cause) else (sizes, values)))
+        is_first = len(self.failures) == 1  # a sum of sums is unlikely
+        sums = summed_sizes(self.space, failure.guess) if is_first else ()
+        blames_values = _BLAMES_VALUES.search(failure.error.cause)
+        return itertools.chain(sums, *((values, sizes) if blames_values else (sizes, values)))
 
     def _hints(self, failure: _Failure) -> list[int]:
         """The sizes that the failure mentions, and those of the failing node's weights."""
