@@ -13,7 +13,7 @@ from collections import defaultdict
 import numpy as np
 import onnx
 
-from untranspose.layout.rules import ELEMENTWISE, REDUCTIONS
+from untranspose.rewrite.traits import ELEMENTWISE, REDUCTIONS
 
 MS = "com.microsoft::"
 EXAMPLES = defaultdict(list)

@@ -13,8 +13,8 @@ from onnx import numpy_helper
 
 import untranspose
 from untranspose.errors import BadInputError
-from untranspose.layout.memory.views import MEASURES, VIEWS
-from untranspose.layout.rules import ELEMENTWISE, GROUP_RULES, NEWEST_OPSET, PINNED, RULES
+from untranspose.layout.rules import GROUP_RULES, NEWEST_OPSET, PINNED, RULES
+from untranspose.rewrite.traits import ELEMENTWISE, MEASURES, VIEWS
 
 from rule_examples import EXAMPLES
 from rule_models import REFUSALS, SIZES, Instance, applies, letters_of, splittable

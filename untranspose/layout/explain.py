@@ -13,11 +13,12 @@ from untranspose.ir.sizes import Size
 from untranspose.layout.forms.frames import Layout
 from untranspose.layout.memory import orders
 from untranspose.layout.memory.orders import MoveKind
-from untranspose.layout.memory.views import VIEWS, move_of, perm_of
-from untranspose.layout.rules import ELEMENTWISE, needs_of
+from untranspose.layout.memory.views import move_of, perm_of
+from untranspose.layout.rules import needs_of
 from untranspose.layout.solver.plan import Plan
 from untranspose.layout.solver.sites import Candidate, Endpoint, Net, Site
 from untranspose.layout.traffic import has_known_size, move_bytes
+from untranspose.rewrite.traits import ELEMENTWISE, VIEWS
 from untranspose.targets import Target
 
 _SEARCHED_NETS = 500

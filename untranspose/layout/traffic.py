@@ -10,8 +10,7 @@ from untranspose.ir.polynomial import atoms_of
 from untranspose.ir.sizes import Size
 from untranspose.ir.tensor import element_bits
 from untranspose.layout.memory.codes import nominal
-
-MOVERS = frozenset({"Transpose", "DepthToSpace", "SpaceToDepth"})
+from untranspose.rewrite.traits import MOVERS
 
 
 def move_bytes(node: Node, sizes: Mapping[str, int]) -> int:

@@ -10,10 +10,7 @@ from untranspose.ir import Model, Node, Value
 from untranspose.layout.memory import orders
 from untranspose.layout.memory.codes import SizeCodes
 from untranspose.layout.memory.orders import Order, Perm
-
-RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})
-VIEWS = RESHAPES | {"Transpose"}
-MEASURES = frozenset({"Shape", "Size"})
+from untranspose.rewrite.traits import VIEWS
 
 
 def perm_of(node: Node, rank: int) -> Perm:

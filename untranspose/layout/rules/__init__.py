@@ -8,34 +8,18 @@ import onnx
 
 from untranspose.ir import Node
 from untranspose.layout.forms.form import Op, PinnedError, PortGroup, Rule, require
-from untranspose.layout.memory.views import MEASURES, VIEWS
 from untranspose.layout.rules import copies, einsum, indexing, normalizations, products, reductions, spatial
 from untranspose.layout.rules.control_flow import control_flow
 from untranspose.layout.rules.pointwise import cast_like, dropout, elementwise, last_axis_bias, on_inputs, quantize
 from untranspose.layout.rules.reductions import along
+from untranspose.rewrite.traits import ELEMENTWISE, MEASURES, REDUCTIONS, VIEWS, names
 from untranspose.shapes import Inferred, broadcast_rule, register_shape_rule
 
 OLDEST_OPSET = 7  # before it, broadcasting went by attributes
 NEWEST_OPSET = 28  # the rules were checked against the schemas up to here; a later schema pins its operator
 
 
-def _names(text: str, domain: str = "") -> list[str]:
-    return [domain + name for name in text.split()]
-
-
 _MICROSOFT = "com.microsoft::"
-
-ELEMENTWISE = frozenset(
-    _names(
-        """Abs Acos Acosh Add And Asin Asinh Atan Atanh BitCast BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast
-        Ceil Celu Cos Cosh Div Elu Equal Erf Exp Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish IsInf IsNaN
-        LeakyRelu Less LessOrEqual Log Max Mean Min Mish Mod Mul Neg Not Or Pow PRelu Reciprocal RegexFullMatch Relu
-        Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt StringConcat Sub Sum SwiGLU Swish Tan Tanh
-        ThresholdedRelu Where Xor"""
-    )
-    + _names("Gelu QuickGelu", _MICROSOFT)
-)
-REDUCTIONS = frozenset(_names("L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare", "Reduce"))
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(sorted(ELEMENTWISE), elementwise),
@@ -54,10 +38,10 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["LayerNormalization", "RMSNormalization"], normalizations.layer_norm),
     **dict.fromkeys(["MatMulInteger", "QLinearMatMul"], products.integer_matmul),
     **dict.fromkeys(["Resize", "Upsample"], spatial.resize),
-    **dict.fromkeys(_names("BiasGelu FastGelu", _MICROSOFT), last_axis_bias),
-    **dict.fromkeys(_names("DequantizeLinear QuantizeLinear", _MICROSOFT), quantize),
-    **dict.fromkeys(_names("QLinearAdd QLinearMul", _MICROSOFT), on_inputs(0, 3)),
-    **dict.fromkeys(_names("QLinearLeakyRelu QLinearSigmoid", _MICROSOFT), on_inputs(0)),
+    **dict.fromkeys(names("BiasGelu FastGelu", _MICROSOFT), last_axis_bias),
+    **dict.fromkeys(names("DequantizeLinear QuantizeLinear", _MICROSOFT), quantize),
+    **dict.fromkeys(names("QLinearAdd QLinearMul", _MICROSOFT), on_inputs(0, 3)),
+    **dict.fromkeys(names("QLinearLeakyRelu QLinearSigmoid", _MICROSOFT), on_inputs(0)),
     _MICROSOFT + "QLinearConcat": copies.concat,
     _MICROSOFT + "QLinearGlobalAveragePool": reductions.quantized_global_pool,
     "Attention": products.attention,
@@ -96,7 +80,7 @@ GROUP_RULES = {"CastLike": cast_like, "Einsum": einsum.einsum, **dict.fromkeys([
 # The standard operators that keep their layout, with the reason that `explain` gives.
 PINNED: dict[str, str] = {
     name: reason
-    for reason, names in {
+    for reason, ops in {
         "is random, so its values depend on the order of memory": (
             "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
         ),
@@ -117,14 +101,14 @@ PINNED: dict[str, str] = {
             "SequenceEmpty SequenceErase SequenceInsert SequenceLength SequenceMap SplitToSequence"
         ),
     }.items()
-    for name in names.split()
+    for name in names(ops)
 }
 
 
 # Why an operator with a rule refuses a layout, for `explain`.
 _NEEDS: dict[str, str] = {
     name: need
-    for need, names in {
+    for need, ops in {
         "needs channels first": (
             "AveragePool BatchNormalization Conv ConvInteger ConvTranspose GlobalLpPool GroupNormalization "
             "InstanceNormalization LpPool LRN MaxPool QLinearConv"
@@ -135,7 +119,7 @@ _NEEDS: dict[str, str] = {
         "has a kernel for few layouts": "Resize Upsample",
         "passes its values on in one order of whole axes": "If Loop Scan",
     }.items()
-    for name in names.split()
+    for name in names(ops)
 }
 
 

@@ -10,9 +10,9 @@ from untranspose.layout.forms.editor import NodeEditor
 from untranspose.layout.forms.form import Port
 from untranspose.layout.forms.frames import Layout
 from untranspose.layout.memory import orders
-from untranspose.layout.memory.views import MEASURES
 from untranspose.layout.solver.plan import Plan
 from untranspose.layout.solver.sites import Net, Site
+from untranspose.rewrite.traits import MEASURES
 
 
 def emit(plan: Plan) -> None:

@@ -14,11 +14,11 @@ from untranspose.layout.forms.frames import Frame, Layout, fitter_for
 from untranspose.layout.fusions import feeding_quantizers, fused_patterns, is_bonded, is_signed_pair, path_from_conv
 from untranspose.layout.memory import orders
 from untranspose.layout.memory.orders import Order
-from untranspose.layout.memory.views import MEASURES, ViewGroup, Views
+from untranspose.layout.memory.views import ViewGroup, Views
 from untranspose.layout.rules import port_groups
 from untranspose.layout.rules.control_flow import same_order
 from untranspose.layout.solver.costs import FORBIDDEN, Pricing
-from untranspose.layout.traffic import MOVERS
+from untranspose.rewrite.traits import MEASURES, MOVERS
 from untranspose.shapes.disputes import after_disputes
 
 # A shared constant is copied for each layout that it is wanted in. The file may grow by this much for that.
