@@ -4,6 +4,7 @@ import shlex
 import pytest
 
 import untranspose
+from untranspose.rewrite.examples import example_model
 
 from support import parse
 
@@ -72,3 +73,22 @@ def test_a_trial_that_fails_is_a_note():
     model = parse("g (float[n,5] x) => (float[5,2] y) <int64[2] s = {2,5}> { r = Reshape(x, s) y = Transpose(r) }")
     (note,) = untranspose.explain(model).report.notes
     assert note.startswith("--dim n=1 could not be tried")
+
+
+def test_why_not_names_the_nearest_miss(tmp_path):
+    plugin = tmp_path / "mine.py"
+    plugin.write_text("""from untranspose.rewrite import op, require, rule, scalar
+
+@rule(op.Relu(op.Min("x", scalar("top"))))
+def bounded(m, build):
+    require(m.number("top") >= 0, "the bound is negative")
+    return build.Clip(m["x"], min=0.0, max=m.number("top"))
+""")
+    model = example_model("float[N,3] x: r = Relu(x)  s = Sin(r)  a = Min(s, -6.0)  y = Relu(a)")
+    keywords = {"plugin": plugin, "passes": "bounded", "why_not": "Bounded"}
+    notes = untranspose.explain(model, **keywords).report.notes
+    assert notes[0] == "bounded fired 0 times, and fails at 2 nodes of the result"
+    assert notes[1] == "bounded does not fire at Relu 'y': the bound is negative"
+    assert untranspose.optimize(model, verify=False, **keywords).report.notes == notes
+    with pytest.raises(untranspose.BadInputError, match="did you mean bounded"):
+        untranspose.explain(model, plugin=plugin, why_not="bonded")

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from untranspose import BadInputError, zoo
-from untranspose.cli import flags
+from untranspose.options import OptimizeOptions, flags_of
 from untranspose.report import Figures
 from untranspose.zoo.baseline import Record, judge, read_baseline, updated, write_baseline
 from untranspose.zoo.manifest import Flags, read_zoo
@@ -67,7 +67,7 @@ def test_a_bad_entry_is_named(folder, entry, message):
 
 
 def test_a_manifest_takes_every_flag_of_optimize():
-    assert set(Flags.model_fields) == {flag.name for flag in flags.OPTIMIZE}
+    assert set(Flags.model_fields) == set(flags_of(OptimizeOptions))
 
 
 def test_flags_merge_and_their_paths_start_where_they_were_written(folder, tmp_path, monkeypatch):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -12,25 +12,13 @@ import numpy as np
 import onnx
 
 from untranspose.errors import BadInputError
-from untranspose.passes import Pass, Plugin
+from untranspose.options import CompareOptions, Dims, File, Shapes
 from untranspose.targets import Target, load_target
 
 if TYPE_CHECKING:
     from untranspose.verify import VerifyOptions
 
-File = str | os.PathLike[str]
 Source = File | onnx.ModelProto
-Texts = str | Sequence[str]
-Shapes = Texts | Mapping[str, Sequence[int]]
-Dims = Texts | Mapping[str, int]
-Arrays = File | Sequence[File] | Mapping[str, Any]
-Passes = str | Pass | type[Pass] | Sequence[str | Pass | type[Pass]]
-Plugins = Plugin | Sequence[Plugin]
-Progress = Callable[[str], None]
-
-
-def silent(stage: str) -> None:
-    """The progress callback of a caller who wants none."""
 
 
 def several(given: object) -> list[Any]:
@@ -78,20 +66,12 @@ def read_dims(given: Dims | None) -> dict[str, int]:
     return dims
 
 
-def read_verify_options(
-    test_input_shape: Shapes | None,
-    test_data: Arrays | None,
-    rtol: float | None,
-    atol: float | None,
-    seed: int,
-    custom_ops: File | Sequence[File] | None,
-    budget: float | None,
-) -> VerifyOptions:
+def read_verify_options(given: CompareOptions) -> VerifyOptions:
     from untranspose.verify import VerifyOptions, parse_test_shapes, read_test_data
 
-    shapes, data = parse_test_shapes(test_input_shape), read_test_data(test_data)
-    options = VerifyOptions(shapes, data, rtol, atol, seed, several(custom_ops))
-    return options if budget is None else replace(options, budget=budget)
+    shapes, data = parse_test_shapes(given.test_input_shape), read_test_data(given.test_data)
+    options = VerifyOptions(shapes, data, given.rtol, given.atol, given.seed, several(given.custom_ops))
+    return options if given.verify_budget is None else replace(options, budget=given.verify_budget)
 
 
 def shapes_of_test_data(options: VerifyOptions) -> dict[str, Sequence[int]]:

@@ -9,9 +9,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from untranspose.api.arguments import File, Source, path_of
+from untranspose.api.arguments import Source, path_of
 from untranspose.errors import BadInputError
 from untranspose.ir.save import data_files, require_storable_name
+from untranspose.options import File
 from untranspose.report.records import Document
 
 

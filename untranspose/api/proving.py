@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from untranspose import ir
-from untranspose.api.arguments import File, Progress, Source
-from untranspose.api.rewriting import Rewrite
+from untranspose.api.arguments import Source
+from untranspose.api.rewriting import Run
 from untranspose.errors import ResultsDifferError, UntransposeError
+from untranspose.options import File, Progress
 from untranspose.passes import Observer, PassError, Plugin
 
 if TYPE_CHECKING:
@@ -26,41 +27,41 @@ class Proof:
     reproducer_parent: File | None
     progress: Progress
 
-    def run(self, rewrite: Rewrite, observers: Sequence[Observer]) -> Verification | None:
+    def run(self, run: Run, observers: Sequence[Observer]) -> Verification | None:
         """Settle what may be assumed, change the edges and run the passes. A failure names the pass at fault."""
-        reference = self._reference(rewrite)
-        rewrite.change_edges()
+        reference = self._reference(run)
+        run.change_edges()
         if reference is not None:
-            reference.edges = rewrite.edges
+            reference.edges = run.edges
         try:
-            rewrite.run_passes([*observers, *self._step_checks(rewrite)])
-            return None if reference is None else reference.check(rewrite.model)
+            run.run_passes([*observers, *self._step_checks(run)])
+            return None if reference is None else reference.check(run.model)
         except (ResultsDifferError, PassError) as error:
-            raise self._traced(error, rewrite) from error.__cause__
+            raise self._traced(error, run) from error.__cause__
 
-    def _reference(self, rewrite: Rewrite) -> Reference | None:
+    def _reference(self, run: Run) -> Reference | None:
         if not self.compares_results:
             return None
         from untranspose.verify import Reference
 
         reference = Reference(self.source, self.options, progress=self._tell)
-        rewrite.assume(rewrite.unproved.difference(reference.refuted(sorted(rewrite.unproved), rewrite.model)))
+        run.assume(run.unproved.difference(reference.refuted(sorted(run.unproved), run.model)))
         return reference
 
     def _tell(self, stage: str) -> None:
         self.progress(f"verifying: {stage}")
 
-    def _step_checks(self, rewrite: Rewrite) -> list[Observer]:
+    def _step_checks(self, run: Run) -> list[Observer]:
         if not self.checks_each_pass:
             return []
         from untranspose.verify import VerifyEach
 
-        return [VerifyEach(self.options if self.compares_results else None, rewrite.edges)]
+        return [VerifyEach(self.options if self.compares_results else None, run.edges)]
 
-    def _traced(self, error: ResultsDifferError | PassError, failed: Rewrite) -> UntransposeError:
+    def _traced(self, error: ResultsDifferError | PassError, failed: Run) -> UntransposeError:
         from untranspose.verify import find_fault
 
-        start = Rewrite(ir.load(self.source), failed.recipe)  # read again, so that a run which succeeds keeps no copy
+        start = Run(ir.load(self.source), failed.recipe)  # read again, so that a run which succeeds keeps no copy
         start.assume(failed.assumed)
         start.change_edges()
         return find_fault(

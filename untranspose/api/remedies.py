@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from untranspose import ir, layout
-from untranspose.api.arguments import Progress
-from untranspose.api.rewriting import Recipe, Rewrite
+from untranspose.api.rewriting import Recipe, Run
 from untranspose.errors import UntransposeError
 from untranspose.interface.dim_order import contiguous
 from untranspose.interface.lookup import fed_inputs
+from untranspose.options import Progress
 from untranspose.passes.overridable import overridable_weights
 from untranspose.report import Remedy
 from untranspose.report.orders import CHANNELS_FIRST, CHANNELS_LAST
@@ -31,7 +31,7 @@ class _Candidate:
 
 
 def find_remedies(
-    original: ir.Model, done: Rewrite, kept: Sequence[KeptTranspose], progress: Progress
+    original: ir.Model, done: Run, kept: Sequence[KeptTranspose], progress: Progress
 ) -> tuple[Remedy, ...]:
     """What helps on top of the recipe that made `done` of `original`, the changes that ask least coming first.
 
@@ -44,7 +44,7 @@ def find_remedies(
         flags = shlex.join(candidate.flags)
         progress(f"trying {flags}")
         try:
-            trial = Rewrite(ir.clone(original), candidate.recipe)
+            trial = Run(ir.clone(original), candidate.recipe)
             trial.change_edges()
             trial.run_passes()
         except UntransposeError as error:  # such as nominal sizes that the model does not take
@@ -62,7 +62,7 @@ def find_remedies(
     return tuple(remedies)
 
 
-def _candidates(done: Rewrite) -> Iterator[_Candidate]:
+def _candidates(done: Run) -> Iterator[_Candidate]:
     recipe = done.recipe
     yield from _other_layouts(done)
     if overridable_weights(done.model):
@@ -75,7 +75,7 @@ def _candidates(done: Rewrite) -> Iterator[_Candidate]:
         yield _Candidate(("--target", npu.name), replace(recipe, target=target))
 
 
-def _other_layouts(done: Rewrite) -> Iterator[_Candidate]:
+def _other_layouts(done: Run) -> Iterator[_Candidate]:
     """The orders that `auto` would choose, for each edge alone and for all together."""
     model, recipe, changed = done.model, done.recipe, {edge.name for edge in done.edges}
 
@@ -111,7 +111,7 @@ def _layout_text(order: tuple[int, ...]) -> str:
     return f"order={','.join(map(str, order))}"
 
 
-def _pinned(done: Rewrite) -> _Candidate:
+def _pinned(done: Run) -> _Candidate:
     """Every size at its nominal value, so that bytes compare."""
     flags = tuple(word for name, size in done.sizes.items() for word in ("--dim", f"{name}={size}"))
     return _Candidate(flags, replace(done.recipe, dims={**done.recipe.dims, **done.sizes}))

@@ -10,7 +10,7 @@ from pathlib import Path
 import onnx
 
 from untranspose import ir
-from untranspose.api.arguments import File
+from untranspose.options import File
 from untranspose.report import Report
 
 

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from untranspose import interface, ir, layout, passes
-from untranspose.api.arguments import Progress, Source, path_of
+from untranspose.api.arguments import Source, path_of, read_dims, read_shapes, read_target, several, shapes_of_test_data
 from untranspose.api.result import size_when_saved
 from untranspose.errors import BadInputError
 from untranspose.interface.lookup import fed_inputs, find_value
 from untranspose.ir.assumptions import Assumption
+from untranspose.names import choose
+from untranspose.options import Progress, RewriteOptions
 from untranspose.passes.canonicalize.inline_functions import InlineFunctions
 from untranspose.report import Figures, Report, wording
+from untranspose.rewrite import Rule, why_not
 from untranspose.shapes import assume, find_candidates, infer_shapes, nominal_sizes
 from untranspose.targets import Target
 
 if TYPE_CHECKING:
-    from untranspose.verify import Verification
+    from untranspose.verify import Verification, VerifyOptions
 
 ShapeMap = Mapping[str, Sequence[int]]
+
+_MISSES_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -35,10 +40,29 @@ class Recipe:
     dims: Mapping[str, int]
     freezes_initializers: bool
     test_shapes: ShapeMap
-    test_data_shapes: ShapeMap = field(default_factory=dict)
+    test_data_shapes: ShapeMap
+    questioned_rules: Sequence[Rule]
+
+    @classmethod
+    def of(cls, given: RewriteOptions, verifying: VerifyOptions | None = None) -> Recipe:
+        plugins = several(given.plugin)
+        return cls(
+            pipeline=passes.build_pipeline(
+                None if given.passes is None else several(given.passes), several(given.skip), plugins
+            ),
+            target=read_target(given.target, given.max_rank),
+            input_layouts=several(given.input_layout),
+            output_layouts=several(given.output_layout),
+            input_shapes=read_shapes(given.input_shape, "--input-shape"),
+            dims=read_dims(given.dim),
+            freezes_initializers=given.freeze_initializers,
+            test_shapes=read_shapes(given.test_input_shape, "--test-input-shape"),
+            test_data_shapes=shapes_of_test_data(verifying) if verifying else {},
+            questioned_rules=[_find_rule(name, plugins) for name in several(given.why_not)],
+        )
 
 
-class Rewrite:
+class Run:
     """Takes `model` over. Its sizes are pinned at once; `change_edges` and `run_passes` then do the rest."""
 
     def __init__(self, model: ir.Model, recipe: Recipe) -> None:
@@ -72,6 +96,18 @@ class Rewrite:
     def run_passes(self, observers: Sequence[passes.Observer] = ()) -> None:
         self.steps = self.recipe.pipeline.run(self.model, self.context, observers)
 
+    def note_misses(self) -> None:
+        """Answer `--why-not` for the model as it is now."""
+        for rule in self.recipe.questioned_rules:
+            fired = sum(step.rules.get(rule.name, 0) for step in self.steps)
+            misses = list(why_not(self.model, rule, self.context.target, self.context.sizes))
+            left = f"fails at {wording.counted(len(misses), 'node')} of the result"
+            if not misses:
+                left = f"fails at no {' or '.join(sorted(rule.pattern.roots))} of the result"
+            self.context.note(f"{rule.name} fired {wording.counted(fired, 'time')}, and {left}")
+            for node, reason in misses[:_MISSES_SHOWN]:
+                self.context.note(f"{rule.name} does not fire at {node.op} {node.label!r}: {reason}")
+
     def figures(self, file_size: int) -> Figures:
         """Of the model as it is now. A call of a local function counts as its body."""
         model = _inlined(self.model)
@@ -95,6 +131,11 @@ class Rewrite:
             steps=tuple(self.steps),
             assumptions=tuple(self.assumed) if any(step.changed for step in self.steps[1:]) or self.edges else (),
         )
+
+
+def _find_rule(name: str, plugins: Sequence[passes.Plugin]) -> Rule:
+    rules = {rule.name: rule for each in passes.available_passes(plugins).values() for rule in each.rules}
+    return rules[choose(name, rules, "rule")]
 
 
 def _inlined(model: ir.Model) -> ir.Model:

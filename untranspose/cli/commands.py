@@ -5,62 +5,54 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option, echo
+from typer import Argument, echo
 
 import untranspose
-from untranspose.cli import flags
 from untranspose.cli.flags import Keywords, takes
 from untranspose.cli.progress import progress
 from untranspose.errors import UntransposeError
+from untranspose.options import CompareOptions, JsonOptions, OptimizeOptions, PageOptions, RewriteOptions
 
 if TYPE_CHECKING:
     from untranspose.report.terminal import Terminal
 
-Json = Annotated[str | None, Option("--json", metavar="FILE", help="Write the report as JSON too.")]
-Html = Annotated[str | None, Option("--html", metavar="FILE", help="Write a page with charts, diffs and drawings.")]
 
-
-@takes(*flags.OPTIMIZE)
+@takes(OptimizeOptions, PageOptions)
 def optimize(
     source: Annotated[str, Argument(metavar="IN", help="The ONNX model.")],
     output: Annotated[str, Argument(metavar="OUT", help="Where to write the result. It may be IN.")],
     keywords: Keywords,
-    json: Json = None,
-    html: Html = None,
 ) -> None:
     """Rewrite a model to move less data, and prove the result."""
     with _working_on(source) as tell:
-        result = untranspose.optimize(source, output, json=json, html=html, progress=tell, **keywords)
+        result = untranspose.optimize(source, output, progress=tell, **keywords)
     _terminal().report(result.report)
 
 
-@takes(*flags.COMPARE)
+@takes(CompareOptions, JsonOptions)
 def verify(
     original: Annotated[str, Argument(metavar="A", help="The original model.")],
     candidate: Annotated[str, Argument(metavar="B", help="The model that should compute the same.")],
     keywords: Keywords,
-    json: Json = None,
 ) -> None:
     """Check in onnxruntime that two models give the same results."""
     with _working_on(original, candidate) as tell:
-        verification = untranspose.compare(original, candidate, json=json, progress=tell, **keywords)
+        verification = untranspose.compare(original, candidate, progress=tell, **keywords)
     _terminal().comparison(verification)
 
 
-@takes(*flags.REWRITE, flags.TEST_INPUT_SHAPE)
+@takes(RewriteOptions, PageOptions)
 def explain(
     source: Annotated[str, Argument(metavar="MODEL", help="The ONNX model. It is not changed.")],
     keywords: Keywords,
-    json: Json = None,
-    html: Html = None,
 ) -> None:
     """Say which Transposes stay, why, and which flags remove them."""
     with _working_on(source) as tell:
-        explanation = untranspose.explain(source, json=json, html=html, progress=tell, **keywords)
+        explanation = untranspose.explain(source, progress=tell, **keywords)
     _terminal().explanation(explanation)
 
 
-@takes(flags.PLUGIN)
+@takes(RewriteOptions, only=["plugin"])
 def passes(keywords: Keywords) -> None:
     """List the passes in their order, with their options."""
     from untranspose.passes import available_passes

@@ -6,15 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from untranspose.cli import flags
-from untranspose.cli.commands import Json
 from untranspose.cli.flags import Keywords, takes
+from untranspose.options import JsonOptions, OptimizeOptions
 
 if TYPE_CHECKING:
     from untranspose.zoo import Row
 
 
-@takes(*flags.OPTIMIZE)
+@takes(OptimizeOptions, JsonOptions)
 def zoo(
     source: Annotated[str, Argument(metavar="DIR_OR_MANIFEST", help="A folder of .onnx files, or a manifest in TOML.")],
     keywords: Keywords,
@@ -38,7 +37,6 @@ def zoo(
     resume: Annotated[bool, Option(help="Keep the results of an interrupted run.")] = True,
     time: Annotated[bool, Option("--time", help="Measure inference time before and after.")] = False,
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
-    json: Json = None,
     junit: Annotated[str | None, Option(metavar="FILE", help="Write JUnit XML, one test case a model.")] = None,
     html: Annotated[str | None, Option(metavar="FILE", help="Write the table as a page.")] = None,
 ) -> None:
@@ -66,7 +64,6 @@ def zoo(
         resume=resume,
         time=time,
         scheduler=scheduler,
-        json=json,
         junit=junit,
         html=html,
         progress=tell,

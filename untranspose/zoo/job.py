@@ -9,10 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from untranspose.options import OptimizeOptions, flags_of
 from untranspose.targets import is_file_name
 
-_FILE_FLAGS = ("plugin", "custom_ops", "test_data")
-_LIST_FLAGS = ("input_layout", "output_layout", "input_shape", "dim", "skip", "test_input_shape", "print_after")
+FLAGS = flags_of(OptimizeOptions)
+_FILE_FLAGS = [name for name, flag in FLAGS.items() if flag.reads_files]
+_LIST_FLAGS = [name for name, flag in FLAGS.items() if flag.repeats and flag.adds_up]
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Limits:
 def anchor_flags(flags: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """The flags with their paths made absolute, and a list wherever one may be repeated."""
     anchored = {name: given for name, given in flags.items() if given is not None}
-    for name in (*_FILE_FLAGS, *_LIST_FLAGS):
+    for name in _LIST_FLAGS:
         given = anchored.get(name)
         items = [given] if isinstance(given, str | os.PathLike) else given
         if isinstance(items, list | tuple):
@@ -69,7 +71,7 @@ def anchor_flags(flags: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 def merge_flags(own: Mapping[str, Any], common: Mapping[str, Any]) -> dict[str, Any]:
     """Flags that may be repeated add up. Of the others, the one for the whole run wins."""
     merged = {**own, **common}
-    for name in (*_FILE_FLAGS, *_LIST_FLAGS):
+    for name in _LIST_FLAGS:
         if isinstance(own.get(name), list) and isinstance(common.get(name), list):
             merged[name] = own[name] + [item for item in common[name] if item not in own[name]]
     return merged

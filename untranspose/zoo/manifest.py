@@ -10,11 +10,11 @@ from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, NoReturn, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, create_model, model_validator
 
 from untranspose.errors import BadInputError
 from untranspose.zoo.formats import Fields, read_file
-from untranspose.zoo.job import Job, Source, anchor_flags
+from untranspose.zoo.job import FLAGS, Job, Source, anchor_flags
 
 
 def _checksum(text: str) -> str:
@@ -39,30 +39,10 @@ Checksum = Annotated[str, AfterValidator(_checksum)]
 Repeatable = Annotated[list[str], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
 
 
-class Flags(Fields):
-    """The keywords of `optimize`, as far as text can give them."""
-
-    target: str | None = None
-    max_rank: int | None = None
-    input_layout: Repeatable | None = None
-    output_layout: Repeatable | None = None
-    input_shape: Repeatable | None = None
-    dim: Repeatable | None = None
-    freeze_initializers: bool | None = None
-    passes: Repeatable | None = None
-    skip: Repeatable | None = None
-    plugin: Repeatable | None = None
-    verify: bool | None = None
-    verify_each: bool | None = None
-    test_input_shape: Repeatable | None = None
-    test_data: Repeatable | None = None
-    rtol: float | None = None
-    atol: float | None = None
-    seed: int | None = None
-    custom_ops: Repeatable | None = None
-    verify_budget: float | None = None
-    dump_dir: str | None = None
-    print_after: Repeatable | None = None
+_FLAG_FIELDS: dict[str, Any] = {
+    name: ((Repeatable if flag.repeats else flag.kind) | None, None) for name, flag in FLAGS.items()
+}
+Flags = create_model("Flags", __base__=Fields, **_FLAG_FIELDS)  # the keywords of `optimize`, as text can give them
 
 
 class Entry(Fields):
@@ -75,7 +55,7 @@ class Entry(Fields):
     licence: str = ""
     shapes: dict[str, list[NonNegativeInt]] = Field({})
     values: dict[str, bool | int | float | str | list[Any]] = Field({})
-    flags: Flags = Flags()
+    flags: Flags = Flags()  # type: ignore[valid-type]
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
@@ -92,7 +72,7 @@ class Entry(Fields):
     def to_job(self, name: str, folder: Path) -> Job:
         path = self.path if self.url or self.huggingface else str(folder / Path(self.path).expanduser())
         source = Source(path, self.url, self.huggingface, self.revision, self.sha256, self.external_data)
-        return Job(name, source, self.licence, self.shapes, self.values, anchor_flags(self.flags.model_dump(), folder))
+        return Job(name, source, self.licence, self.shapes, self.values, anchor_flags(dict(self.flags), folder))
 
 
 class Manifest(Fields):

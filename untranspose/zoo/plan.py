@@ -13,14 +13,15 @@ from urllib.parse import quote
 
 from pydantic import ByteSize, TypeAdapter
 
-from untranspose.api.arguments import File, read_dims, read_shapes, read_target, read_verify_options, several
+from untranspose.api.arguments import read_verify_options, several
 from untranspose.api.destinations import check_destinations
+from untranspose.api.rewriting import Recipe
 from untranspose.errors import BadInputError
 from untranspose.names import choose
-from untranspose.passes import build_pipeline
+from untranspose.options import File, OptimizeOptions
 from untranspose.zoo.baseline import Record, read_baseline
-from untranspose.zoo.job import Job, Limits, anchor_flags, files_named, merge_flags
-from untranspose.zoo.manifest import Flags, read_zoo
+from untranspose.zoo.job import FLAGS, Job, Limits, anchor_flags, files_named, merge_flags
+from untranspose.zoo.manifest import read_zoo
 from untranspose.zoo.result import Row
 
 _MOST_DEFAULT_JOBS = 4  # each job runs onnxruntime on several threads, and needs its share of memory
@@ -116,18 +117,15 @@ def _read_records(baseline: File | None, update: bool) -> dict[str, Record] | No
 def _check_flags(flags: Mapping[str, Any], has_plugins: bool) -> None:
     """A slip in a flag for all models is one error, not a failed row for each."""
     for name in flags:
-        choose(name, Flags.model_fields, "keyword")
+        choose(name, FLAGS, "keyword")
     for file in files_named(flags):
         if not file.is_file():
             raise BadInputError(f"there is no file {file}; correct the flag that names it")
-    read_target(flags.get("target", "portable"), flags.get("max_rank"))
-    read_shapes(flags.get("input_shape"), "--input-shape")
-    read_dims(flags.get("dim"))
-    rtol, atol, budget = map(flags.get, ("rtol", "atol", "verify_budget"))
-    read_verify_options(flags.get("test_input_shape"), None, rtol, atol, flags.get("seed", 0), (), budget)
-    # A plugin may crash or hang, so only a model's own process loads it.
-    if not has_plugins and "plugin" not in flags:
-        build_pipeline(flags.get("passes"), flags.get("skip", ()))
+    options = OptimizeOptions(**flags)
+    read_verify_options(replace(options, test_data=None, custom_ops=None))
+    if has_plugins or options.plugin:  # a plugin may crash or hang, so only a model's own process loads it
+        options = replace(options, plugin=None, passes=None, skip=None, why_not=None)
+    Recipe.of(options)
 
 
 def _own_dump_dir(flags: dict[str, Any], name: str) -> dict[str, Any]:

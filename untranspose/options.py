@@ -1,0 +1,128 @@
+"""Every option, declared once. The library's keywords, the command line's flags and the zoo's manifest come from here.
+
+`--help` reads this file, so it imports nothing heavy.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Union
+
+if TYPE_CHECKING:
+    from untranspose.passes import Pass, Plugin
+
+File = str | os.PathLike[str]
+Files = File | Sequence[File]
+Texts = str | Sequence[str]
+Shapes = Texts | Mapping[str, Sequence[int]]
+Dims = Texts | Mapping[str, int]
+Arrays = Files | Mapping[str, Any]
+Passes: TypeAlias = Union[str, "Pass", "type[Pass]", Sequence["str | Pass | type[Pass]"]]
+Plugins: TypeAlias = Union["Plugin", Sequence["Plugin"]]
+Progress = Callable[[str], None]
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Flag:
+    """How an option is given as text, on the command line or in a manifest."""
+
+    kind: type  # of one value: bool, int, float or str
+    metavar: str | None
+    help: str
+    repeats: bool = False
+    reads_files: bool = False  # its values are `[NAME:]FILE`, in a manifest relative to the manifest
+    adds_up: bool = True  # a zoo's run adds its values to those of the manifest, if it repeats
+
+
+def option(default: T, kind: type, metavar: str | None, help_text: str, **traits: bool) -> T:
+    return field(default=default, metadata={"flag": Flag(kind, metavar, help_text, **traits)})
+
+
+def repeatable(metavar: str, help_text: str, **traits: bool) -> Any:
+    return option(None, str, metavar, f"{help_text} Repeatable.", repeats=True, **traits)
+
+
+def flags_of(options: type[Any]) -> dict[str, Flag]:
+    return {each.name: each.metadata["flag"] for each in fields(options) if "flag" in each.metadata}
+
+
+def silent(stage: str) -> None:
+    """The progress callback of a caller who wants none."""
+
+
+def _test_input_shape() -> Any:
+    return repeatable("NAME:1,3,224,224", "Test and count bytes at this shape. Pins nothing.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewriteOptions:
+    """What shapes the result: for `optimize`, `explain` and the zoo."""
+
+    target: File = option(
+        "portable", str, "NAME|FILE.toml", "What to optimize for: portable (the default), ort-cpu, npu, or a file."
+    )
+    max_rank: int | None = option(None, int, "N", "Split Transposes above this rank into smaller ones.")
+    input_layout: Texts | None = repeatable(
+        "[NAME:]LAYOUT",
+        "Change the layout that the model takes: NHWC-to-NCHW, NCHW-to-NCHW8c, order=0,2,3,1, strides=60,1,15,3 or "
+        "auto.",
+    )
+    output_layout: Texts | None = repeatable("[NAME:]LAYOUT", "The same for the layout that the model gives.")
+    input_shape: Shapes | None = repeatable("NAME:1,3,224,224", "Pin the shape of an input.")
+    dim: Dims | None = repeatable("NAME=SIZE", "Pin a named size, such as batch=1.")
+    freeze_initializers: bool = option(
+        False, bool, None, "Make constants of the weights that the model also lists as inputs."
+    )
+    passes: Passes | None = repeatable(
+        "A,B{OPTION=VALUE}", "Run these passes in place of the default ones.", adds_up=False
+    )
+    skip: Texts | None = repeatable("PASS", "Leave this pass or rule out.")
+    plugin: Plugins | None = repeatable("FILE.py", "Load rules and passes of your own.", reads_files=True)
+    why_not: Texts | None = repeatable("RULE", "Say why this rule does not fire where it comes nearest.")
+    test_input_shape: Shapes | None = _test_input_shape()
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareOptions:
+    """How two models are compared: for `optimize`, `compare` and the zoo."""
+
+    test_input_shape: Shapes | None = _test_input_shape()
+    test_data: Arrays | None = repeatable(
+        "FILE.npz|NAME:FILE.npy", "Test on these inputs, not on random ones.", reads_files=True
+    )
+    rtol: float | None = option(None, float, "X", "Relative tolerance. The default fits each output's type.")
+    atol: float | None = option(None, float, "X", "Absolute tolerance. The default fits each output's type and scale.")
+    seed: int = option(0, int, "N", "Seed of the test inputs and of random operators. The default is 0.")
+    custom_ops: Files | None = repeatable("LIBRARY", "Load this onnxruntime custom operator library.", reads_files=True)
+    verify_budget: float | None = option(
+        None, float, "SECONDS", "Spend about this long on test runs at most. The default is 40."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizeOptions(CompareOptions, RewriteOptions):
+    """For `optimize` and the zoo."""
+
+    verify: bool = option(True, bool, None, "Compare results in onnxruntime, which is the default.")
+    verify_each: bool = option(False, bool, None, "Check the graph and its results after every pass.")
+    dump_dir: File | None = option(
+        None, str, "DIR", "Write the model, its text and a diff after each pass that changes it."
+    )
+    print_after: Texts | None = repeatable("PASS", "Print the model after this pass.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class JsonOptions:
+    """How a single run reports."""
+
+    json: File | None = option(None, str, "FILE", "Write the report as JSON too.")
+    progress: Progress = silent
+
+
+@dataclass(frozen=True, kw_only=True)
+class PageOptions(JsonOptions):
+    html: File | None = option(None, str, "FILE", "Write a page with charts, diffs and drawings.")
