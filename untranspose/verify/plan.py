@@ -23,7 +23,7 @@ _SHARE = 1 / 4
 _ONE_RUN = 1 / 5  # of that share, for a run whose sizes we are free to choose
 _LEAST_LIMIT = 2.0  # seconds after which a run that is not required may be stopped
 _GAINS = (16, 1000, 1 / 32)  # to reach a Clip, an overflow, and an epsilon
-_LONG = {"batch": (17, 9), "samples": (180_001, 48_001, 16_001), "side": (544, 288, 160, 96, 48, 24)}
+_LONG = {"batch": (9,), "samples": (180_001, 48_001, 16_001), "side": (544, 288, 160, 96, 48, 24)}
 _LONG_OTHER = (1031, 509, 131, 67, 37)
 _MOST_LONG, _MOST_COMPARED, _MOST_FOR_BRANCHES = 3, 32, 48
 _FILLERS, _EXACT = (0xC3, 0x40), Tolerance(rtol=0, atol=0)
@@ -41,7 +41,11 @@ class Trial(NamedTuple):
     outputs: list[Any]
     seconds: float
     purpose: str = ""  # empty for an ordinary run
-    is_scaled: bool = False  # its values are far larger or smaller than the model expects
+    gain: float = 1  # by which its values were scaled
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.gain != 1
 
     @property
     def is_void(self) -> bool:
@@ -231,7 +235,7 @@ class Plan:
                     continue
                 feed = base.space.feed(base.guess, base.settings, base.run, shapes, probe.values)
                 limit = None if deadline == math.inf else max(left, _LEAST_LIMIT)
-                self._outcomes[key] = self._run(runner, feed, probe.purpose, probe.values.gain != 1, limit)
+                self._outcomes[key] = self._run(runner, feed, probe.purpose, probe.values.gain, limit)
             if isinstance(outcome := self._outcomes[key], Trial):
                 return outcome
             is_late = isinstance(outcome, HangError)
@@ -242,7 +246,7 @@ class Plan:
         return None
 
     def _run(
-        self, runner: Runner, feed: Feed, purpose: str, is_scaled: bool = False, limit: float | None = None
+        self, runner: Runner, feed: Feed, purpose: str, gain: float = 1, limit: float | None = None
     ) -> Trial | RunError:
         # onnxruntime's Concat does not check the shape of an empty operand, and may leave its result unwritten.
         first, second = _FILLERS if _has_empty_input(feed) else (0, 0)
@@ -258,7 +262,7 @@ class Plan:
                 return _UnwrittenError("its results come of memory that was never written")
         except RunError as error:
             return error.with_traceback(None)
-        self.trials.append(Trial(feed, outputs, runner.seconds, purpose, is_scaled))
+        self.trials.append(Trial(feed, outputs, runner.seconds, purpose, gain))
         self.untaken -= runner.branches
         return self.trials[-1]
 

@@ -117,8 +117,10 @@ class Judge:
         return tuple(OutputCheck(name, worst.error, worst.relative_error) for name, worst in pairs)
 
     def _tolerance(self, trial: Trial, position: int) -> Tolerance:
+        # On small values the biases dominate, and a variance loses digits that no single rounding step reveals.
+        types = self._original.float_types | ({TensorProto.FLOAT16} if trial.gain < 1 else set())
         scale = self._peaks[position] if trial.purpose else 0
-        return Tolerance(self._options.rtol, self._options.atol, self._original.float_types, scale, trial.is_scaled)
+        return Tolerance(self._options.rtol, self._options.atol, types, scale, trial.is_scaled)
 
     def _compare(self, trial: Trial, position: int, actual: Any, noise: Sequence[Any] | None = None) -> Comparison:
         comparison = compare(trial.outputs[position], actual, self._tolerance(trial, position), noise)
