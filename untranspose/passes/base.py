@@ -24,7 +24,7 @@ class Context:
     notes: list[str] = field(default_factory=list)
     fired: Counter[str] = field(default_factory=Counter)  # how often each rule has fired in the present step
     size_limit: int | None = None  # what `growth.stored_bytes` may reach; the manager sets it when a run starts
-    limited_solves: int = 0  # how often the layout solver has reached a limit on its work in this run
+    limited_solves: int = 0  # how often the layout solver has changed the model after reaching a limit on its work
 
     def note(self, text: str) -> None:
         """Tell the user something in the summary, once."""

@@ -66,9 +66,10 @@ def _for_speed(model: Model, sites: Sites) -> Iterator[Proposal]:
         if found is None:
             continue
         site = found[0]
+        has_alternative = len(site.forms) > 1 or site.forms[0][0].name
         for index, net in sites.nets_of(site):
             present = site.candidates[0].layouts[index]
-            if len(site.forms) > 1 or any(end.fusion_cost and end.member is not net.group.root for end in net.readers):
+            if has_alternative or any(end.fusion_cost and end.member is not net.group.root for end in net.readers):
                 yield from _present(net)
             turn = site.frame and sites.pricing.longer_loop(site.frame, node.op, index)
             if turn and (order := orders.compose(present.order, turn.order)) is not None:

@@ -20,7 +20,7 @@ _SHARED_TABLE = 1 << 11  # entries; above this, an extra variable says whether a
 _NO_CHOICE = -1  # in place of a variable
 
 # Tables are filled for so many pairs of layouts at most: a fixed number, and more for each net.
-MAX_PAIRS, _PAIRS_PER_NET = 50_000, 32
+MAX_PAIRS, PAIRS_PER_NET = 50_000, 32
 _FEWEST_CANDIDATES = 4
 
 
@@ -83,7 +83,7 @@ class Objective:
             described = {net: self._describe(net) for net in nets}
             distinct = (ends for ends, _, _ in {key for _, key in described.values()})
             pairs = sum(len(source.layouts) * len(end.layouts) for source, *readers in distinct for end in readers)
-            if pairs <= MAX_PAIRS + _PAIRS_PER_NET * len(nets) or most <= _FEWEST_CANDIDATES:
+            if pairs <= MAX_PAIRS + PAIRS_PER_NET * len(nets) or most <= _FEWEST_CANDIDATES:
                 return described
             most = max(most * 3 // 4, _FEWEST_CANDIDATES)
             for site in (site for site in self.variables if len(site.candidates) > most):

@@ -43,7 +43,7 @@ class NormalizePermutations(Pass):
             if _part_dequantizers(plan):
                 plan = Plan(model, context.target, context.sizes)
             if plan.limited:
-                context.limited_solves += 1
+                context.limited_solves += bool(plan.changes)
                 context.note(ONLY_IMPROVED)
             emit(plan)
             if model.revision != revision:
