@@ -34,6 +34,7 @@ from untranspose.ir.polynomial import (
 )
 
 __all__ = [
+    "UNKNOWN_SIZE",
     "Expr",
     "Shape",
     "Size",
@@ -50,6 +51,7 @@ __all__ = [
     "maximum",
     "may_be_zero",
     "minimum",
+    "nominal",
     "product",
     "symbol",
     "symbols",
@@ -58,6 +60,8 @@ __all__ = [
 ]
 
 Shape: TypeAlias = tuple[Size, ...]
+
+UNKNOWN_SIZE = 128  # the nominal value of a size that depends on the data
 
 # Past these a size becomes one opaque atom, so that a long chain of operators costs no more per node than a short one.
 _MAX_WEIGHT = 64
@@ -251,6 +255,11 @@ def evaluate(size: Size, bindings: Mapping[str, int], default: int) -> int:
         return bindings.get(atom.label, default)
 
     return sum(factor * math.prod(map(value, monomial)) for monomial, factor in size.terms)
+
+
+def nominal(size: Size, sizes: Mapping[str, int]) -> int:
+    """The value of `size` for costs: with the input symbols at `sizes`."""
+    return size if isinstance(size, int) else max(evaluate(size, sizes, UNKNOWN_SIZE), 1)
 
 
 def symbols(size: Size) -> tuple[str, ...]:

@@ -7,9 +7,8 @@ from collections.abc import Mapping
 
 from untranspose.ir import Model, Node, Value
 from untranspose.ir.polynomial import atoms_of
-from untranspose.ir.sizes import Size
+from untranspose.ir.sizes import Size, nominal
 from untranspose.ir.tensor import element_bits
-from untranspose.layout.memory.codes import nominal
 from untranspose.rewrite.traits import MOVERS
 
 

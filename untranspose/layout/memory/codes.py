@@ -12,11 +12,9 @@ from itertools import count
 
 from untranspose.ir import Value
 from untranspose.ir.polynomial import atoms_of
-from untranspose.ir.sizes import Shape, Size, evaluate, factorize, lowest, product
+from untranspose.ir.sizes import UNKNOWN_SIZE, Shape, Size, factorize, lowest, nominal, product
 from untranspose.layout.memory.orders import Code, Dims
 from untranspose.shapes.divisions import Divisions
-
-UNKNOWN_SIZE = 128  # the nominal value of a size that depends on the data
 
 _LARGER = 16  # how far above its nominal size a symbol is tried
 _LARGEST_NOMINAL = 2**36  # keeps the cost of a tensor with many unknown sizes far below that of what is forbidden
@@ -29,11 +27,6 @@ def _primes() -> Iterator[int]:
     for candidate in count(_LARGEST_SIZE + 3, 4):  # with n = 4k + 3 the test needs no squaring
         if all(pow(base, candidate // 2, candidate) in (1, candidate - 1) for base in _WITNESSES):
             yield candidate
-
-
-def nominal(size: Size, sizes: Mapping[str, int]) -> int:
-    """The value of `size` for costs: with the input symbols at `sizes`."""
-    return size if isinstance(size, int) else max(evaluate(size, sizes, UNKNOWN_SIZE), 1)
 
 
 class SizeCodes:
