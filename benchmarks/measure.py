@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import tomllib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime as ort
+import tomli
 
 Feed = dict[str, Any]
 
@@ -46,7 +46,7 @@ def process_cost(command: Sequence[str | Path], timeout: float) -> tuple[float, 
 def make_feed(path: Path) -> Feed:
     """Seeded inputs, after the hints of a manifest.toml beside the model. A free batch is 1, and other sizes 64."""
     manifest = path.with_name("manifest.toml")
-    entries = tomllib.loads(manifest.read_text()).get("models", {}).values() if manifest.exists() else ()
+    entries = tomli.loads(manifest.read_text()).get("models", {}).values() if manifest.exists() else ()
     hints = next((entry for entry in entries if entry.get("path") == path.name), {})
     graph, rng, feed = onnx.load(path, load_external_data=False).graph, np.random.default_rng(0), {}
     defaults = {tensor.name for tensor in graph.initializer}

@@ -110,8 +110,8 @@ def check(op, example, opset, rng):
             assert runs(result, feed, optimized=True) or not runs(model, feed, optimized=True)
             assert not (is_free and moves_in(result))
             assert not (is_free and example.becomes and sizes != "units") or example.becomes in ops(result)
-        except Exception as error:
-            error.add_note(f"in layout {layout}:\n{onnx.printer.to_text(model)}")
+        except Exception:
+            print(f"in layout {layout}:\n{onnx.printer.to_text(model)}")
             raise
 
 

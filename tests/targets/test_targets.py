@@ -2,10 +2,10 @@
 
 import dataclasses
 import re
-import tomllib
 from pathlib import Path
 
 import pytest
+import tomli
 
 import untranspose
 from untranspose import BadInputError, layout
@@ -43,7 +43,7 @@ def test_a_printed_target_gives_the_same_graph_as_its_name(name, workdir, cli):
 
 
 def test_every_field_is_a_key_of_the_printed_file():
-    table = tomllib.loads(TARGETS["npu"].to_toml())
+    table = tomli.loads(TARGETS["npu"].to_toml())
     assert table.keys() - {"format_version", "extends"} == {each.name for each in dataclasses.fields(Target)} - {"name"}
     assert list(table["costs"]) == [each.name for each in dataclasses.fields(Costs)]
 

@@ -5,7 +5,6 @@ Requests `(method, arguments)` and replies `(outcome, content)` are pickled over
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import os
 import pickle
@@ -55,8 +54,11 @@ class Server:
             except Exception as error:
                 raise LibraryError(f"cannot load {os.fspath(library)!r}: {error}") from None
         providers = [(settings["provider"], settings["provider_options"])]
-        with contextlib.chdir(path.parent):  # onnxruntime takes no path that is not UTF-8
+        os.chdir(path.parent)  # onnxruntime takes no path that is not UTF-8
+        try:
             self.session = ort.InferenceSession(path.name, options, providers, enable_fallback=False)
+        finally:
+            os.chdir(path.anchor)  # Windows cannot delete a process's working folder
 
     def unload(self) -> None:
         self.session = None

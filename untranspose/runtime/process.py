@@ -36,7 +36,7 @@ class Process:
         self._parent = os.getpid()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `kill`)
         self._popen = subprocess.Popen(
-            [sys.executable, "-P", Path(__file__).with_name("child.py")],
+            [sys.executable, Path(__file__).with_name("child.py")],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,

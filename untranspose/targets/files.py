@@ -5,11 +5,12 @@ from __future__ import annotations
 import json
 import os
 import re
-import tomllib
 from collections.abc import Collection, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+import tomli
 
 from untranspose.errors import BadInputError
 from untranspose.names import canonical, choose
@@ -62,7 +63,7 @@ def _parse(path: Path) -> Table:
     with path.open(encoding="utf-8-sig") as file:
         if len(text := file.read(_MAX_BYTES)) == _MAX_BYTES:
             raise ValueError("it is larger than 1 MiB")
-    return tomllib.loads(text)
+    return tomli.loads(text)
 
 
 def _entries(table: Table, names: Collection[str], kind: str) -> Iterator[tuple[str, Any]]:

@@ -65,9 +65,10 @@ def _cannot_download(what: str, error: Exception) -> BadInputError:
 
 def _check(path: Path, checksum: str) -> Path:
     if checksum:
+        import pooch
+
         try:
-            with path.open("rb") as stream:
-                found = hashlib.file_digest(stream, "sha256").hexdigest()
+            found = pooch.file_hash(str(path))
         except OSError as error:
             raise BadInputError(f"cannot read {path} ({error.strerror}); correct its path in the manifest") from None
         if found != checksum:

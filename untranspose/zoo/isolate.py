@@ -29,6 +29,8 @@ from untranspose.zoo.result import Row
 
 _POLL_SECONDS = 0.02
 _POLLS_PER_CENSUS = 25  # listing a process's descendants reads every process of the machine
+# `python -m` would search the working folder first, where a user's `onnx.py` hides the library.
+_START_WORKER = "import sys; sys.path[:] = filter(None, sys.path); from untranspose.zoo.worker import main; main()"
 _MAX_OUTPUT_BYTES = 16 << 20
 
 
@@ -62,7 +64,7 @@ def run_job(job: Job, limits: Limits, stop: threading.Event | None = None) -> Ou
 
 def _run_process(job: Job, path: Path, limits: Limits, folder: Path, stop: threading.Event) -> Outcome:
     (folder / "job").write_bytes(pickle.dumps((job, path)))
-    command = [sys.executable, "-P", "-m", "untranspose.zoo.worker", str(folder)]
+    command = [sys.executable, "-c", _START_WORKER, str(folder)]
     environment = {**os.environ, "PYTHONIOENCODING": "utf-8:backslashreplace", "PYTHONUNBUFFERED": "1"}
     with (folder / "output").open("w+b") as log:
         # The worker ends itself when its input closes, so that it cannot outlive this process.

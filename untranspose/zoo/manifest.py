@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-import tomllib
 from collections import Counter
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any, NoReturn, Self
+from typing import Annotated, Any, NoReturn
 from urllib.parse import urlsplit
 
+import tomli
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, create_model, model_validator
 
 from untranspose.errors import BadInputError
@@ -58,7 +58,7 @@ class Entry(Fields):
     flags: Flags = Flags()  # type: ignore[valid-type]
 
     @model_validator(mode="after")
-    def _has_one_source(self) -> Self:
+    def _has_one_source(self) -> Entry:
         if bool(self.path) == bool(self.url) or (self.url and self.huggingface):
             raise ValueError("give one source: `path`, or `url`, or `huggingface` with `path` and `revision`")
         if bool(self.huggingface) != bool(self.revision):
@@ -88,9 +88,7 @@ def read_zoo(path: Path) -> list[Job]:
         jobs = _name_files(path.parent, [path])
     else:
         advice = "give a folder of .onnx files, or a manifest in TOML"
-        manifest = read_file(
-            path, "manifest", lambda file: tomllib.loads(file.read_text("utf-8-sig")), Manifest, advice
-        )
+        manifest = read_file(path, "manifest", lambda file: tomli.loads(file.read_text("utf-8-sig")), Manifest, advice)
         jobs = [entry.to_job(name, path.parent.absolute()) for name, entry in manifest.models.items()]
     return sorted(jobs, key=lambda job: job.name)
 

@@ -1,4 +1,4 @@
-"""The process in which one model is optimized: `python -m untranspose.zoo.worker FOLDER`."""
+"""The process in which one model is optimized. Its argument is the folder that holds its job."""
 
 from __future__ import annotations
 
@@ -65,7 +65,8 @@ def _end_with_parent(folder: Path) -> None:
     os._exit(1)
 
 
-def main(folder: Path) -> None:
+def main() -> None:
+    folder = Path(sys.argv[1])
     gc.set_threshold(500_000)  # as the command line does: the objects of a graph all stay alive
     # This process may be killed, so its temporary files go where its parent clears them away.
     reproducer.default_parent, tempfile.tempdir = tempfile.gettempdir(), str(folder)
@@ -84,7 +85,3 @@ def main(folder: Path) -> None:
     (folder / "draft").write_bytes(pickle.dumps(outcome))
     (folder / "draft").replace(folder / "outcome")
     gc.freeze()
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

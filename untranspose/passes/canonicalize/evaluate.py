@@ -171,7 +171,7 @@ def _split(node: Node, x: Array, given: Array | None = None) -> list[Array]:
 
 def _scatter_nd(node: Node, x: Array, indices: Array, updates: Array) -> Array:
     _require(node.attributes.get("reduction", "none") == "none")
-    result, index = x.copy(), tuple(np.moveaxis(indices, -1, 0))
+    result, index = np.copy(x), tuple(np.moveaxis(indices, -1, 0))
     result[index] = updates
     _require((result[index] == updates).all())  # else two updates went to one place, in no set order
     return result
