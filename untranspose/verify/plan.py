@@ -22,7 +22,7 @@ from untranspose.verify.runner import Runner
 _SHARE = 1 / 4
 _ONE_RUN = 1 / 5  # of that share, for a run whose sizes we are free to choose
 _LEAST_LIMIT = 2.0  # seconds after which a run that is not required may be stopped
-_GAINS = (16, 1000, 1 / 32)  # to reach a Clip, an overflow, and an epsilon
+_GAINS = (16, 1000, 0.01)  # to reach a Clip, an overflow, and an epsilon
 _LONG = {"batch": (9,), "samples": (180_001, 48_001, 16_001), "side": (544, 288, 160, 96, 48, 24)}
 _LONG_OTHER = (1031, 509, 131, 67, 37)
 _MOST_LONG, _MOST_COMPARED, _MOST_FOR_BRANCHES = 3, 32, 48
