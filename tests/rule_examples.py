@@ -47,7 +47,7 @@ REQUIRED = {
     "RegexFullMatch": {"pattern": "1.*"},
 }
 for name in sorted(ELEMENTWISE):
-    schema = None if "::" in name else onnx.defs.get_schema(name)
+    schema = onnx.defs.get_schema(name) if onnx.defs.has(name) else None
     if name == "Where":
         add(name, "bd~ abcd =c~ -> abcd")
     elif name == "SwiGLU":

@@ -17,9 +17,10 @@ from google.protobuf.message import Message
 from onnx import TensorProto, helper, numpy_helper
 
 from untranspose.errors import BadInputError
+from untranspose.ir.elements import element_bits, from_entries, from_raw, to_raw
 from untranspose.ir.formats import LFS_POINTER
 from untranspose.ir.protos import nested_tensors
-from untranspose.ir.tensor import Array, Tensor, element_bits
+from untranspose.ir.tensor import Array, Tensor
 
 _CHUNK_BYTES = 4 << 20
 _FIELDS = {dtype: helper.tensor_dtype_to_field(dtype) for dtype in helper.get_all_tensor_dtypes()}
@@ -117,12 +118,13 @@ class StoredTensor(Tensor):
 
 def _to_array(proto: TensorProto, region: Region | None) -> Array:
     dtype, shape = proto.data_type, proto.dims[:]
-    if region is not None:
-        data = region.file.read(region.offset, region.length)
-        if element_bits(dtype) >= 8:
-            return np.frombuffer(data, helper.tensor_dtype_to_np_dtype(dtype).newbyteorder("<")).reshape(shape)
-        proto = TensorProto(data_type=dtype, dims=shape, raw_data=data)
     try:
+        if region is not None:
+            return from_raw(region.file.read(region.offset, region.length), dtype, shape)
+        if proto.HasField("raw_data") and dtype != TensorProto.STRING:
+            return from_raw(proto.raw_data, dtype, shape)
+        if dtype >= TensorProto.BFLOAT16:
+            return from_entries(proto.int32_data, dtype, shape)
         return numpy_helper.to_array(proto)
     except ValueError as error:
         raise BadInputError(f"cannot read tensor {proto.name!r} ({error}); export the model again") from None
@@ -227,12 +229,12 @@ def raw_chunks(tensor: Tensor) -> Iterator[bytes]:
         for start in range(0, length, _CHUNK_BYTES):
             yield file.read(offset + start, min(_CHUNK_BYTES, length - start))
     elif element_bits(tensor.dtype) < 8:
-        yield numpy_helper.from_array(tensor.numpy()).raw_data
+        yield to_raw(tensor.numpy())
     else:
         array = np.atleast_1d(tensor.numpy().squeeze())
         rows = max(1, len(array) * _CHUNK_BYTES // max(array.nbytes, 1))
         for start in range(0, len(array), rows):
-            yield numpy_helper.tobytes_little_endian(array[start : start + rows])
+            yield to_raw(array[start : start + rows])
 
 
 def write_header(tensor: Tensor, out: TensorProto) -> None:
@@ -256,3 +258,9 @@ def write_inline(tensor: Tensor, out: TensorProto) -> None:
     else:
         write_header(tensor, out)
         out.raw_data = b"".join(raw_chunks(tensor))
+
+
+def as_proto(tensor: Tensor) -> TensorProto:
+    out = TensorProto()
+    write_inline(tensor, out)
+    return out

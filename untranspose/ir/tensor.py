@@ -8,29 +8,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import TensorProto, helper
+
+from untranspose.ir.elements import element_bits, element_type
 
 Array = NDArray[Any]
 
-_PACKED_BITS: dict[int, int] = {
-    TensorProto.UINT2: 2,
-    TensorProto.INT2: 2,
-    TensorProto.UINT4: 4,
-    TensorProto.INT4: 4,
-    TensorProto.FLOAT4E2M1: 4,
-    TensorProto.FLOAT6E2M3: 6,
-    TensorProto.FLOAT6E3M2: 6,
-}
-_BITS = {
-    dtype: _PACKED_BITS.get(dtype, 8 * helper.tensor_dtype_to_np_dtype(dtype).itemsize)
-    for dtype in helper.get_all_tensor_dtypes()
-}
 _KEPT_ELEMENTS = 1024
-
-
-def element_bits(dtype: int) -> int:
-    """Width of one element; an unknown type counts as float32."""
-    return _BITS.get(dtype, 32)
 
 
 class Tensor:
@@ -46,7 +29,7 @@ class Tensor:
 
     @staticmethod
     def of(array: Array) -> Tensor:
-        return Tensor(helper.np_dtype_to_tensor_dtype(array.dtype), array.shape, lambda: array)
+        return Tensor(element_type(array.dtype), array.shape, lambda: array)
 
     @property
     def size(self) -> int:

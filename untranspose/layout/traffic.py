@@ -6,9 +6,9 @@ import math
 from collections.abc import Mapping
 
 from untranspose.ir import Model, Node, Value
+from untranspose.ir.elements import element_bits
 from untranspose.ir.polynomial import atoms_of
 from untranspose.ir.sizes import Size, nominal
-from untranspose.ir.tensor import element_bits
 from untranspose.rewrite.traits import MOVERS
 
 

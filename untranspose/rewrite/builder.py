@@ -7,9 +7,10 @@ from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from untranspose.ir import Graph, Model, Node, Tensor, Value, remove_unused
+from untranspose.ir.elements import numpy_dtype
 from untranspose.ir.sizes import Size
 from untranspose.ir.tensor import Array
 from untranspose.rewrite.match import DeclinedError, Match, require
@@ -145,7 +146,7 @@ class Builder:
             return given
         if not isinstance(given, Tensor | np.ndarray | np.generic):
             require(dtype, "the type of an operand is unknown")
-            given = np.array(given, helper.tensor_dtype_to_np_dtype(dtype))
+            given = np.array(given, numpy_dtype(dtype))
         return self.constant(given)
 
     def _require_runnable(self, op: str, schema: Schema | None, inputs: Sequence[Value | None], dtype: int) -> None:

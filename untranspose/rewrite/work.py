@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from untranspose.ir import Model, Node, Value
+from untranspose.ir.elements import element_bits
 from untranspose.ir.sizes import nominal
-from untranspose.ir.tensor import element_bits
 from untranspose.rewrite.builder import Builder
 from untranspose.rewrite.match import require
 from untranspose.rewrite.traits import MEASURES, RANDOM, RESHAPES, names

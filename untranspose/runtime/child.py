@@ -54,9 +54,12 @@ class Server:
             except Exception as error:
                 raise LibraryError(f"cannot load {os.fspath(library)!r}: {error}") from None
         providers = [(settings["provider"], settings["provider_options"])]
-        os.chdir(path.parent)  # onnxruntime takes no path that is not UTF-8
+        # onnxruntime takes no path that is not UTF-8. Older ones ignore the key above, and look for the data of a model
+        # that is given as bytes in the working folder.
+        source = path.read_bytes() if folder else path.name
+        os.chdir(folder or path.parent)
         try:
-            self.session = ort.InferenceSession(path.name, options, providers, enable_fallback=False)
+            self.session = ort.InferenceSession(source, options, providers, enable_fallback=False)
         finally:
             os.chdir(path.anchor)  # Windows cannot delete a process's working folder
 

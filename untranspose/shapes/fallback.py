@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import AttributeProto, helper, numpy_helper
+from onnx import AttributeProto, helper
 
 from untranspose.ir.graph import Node, Value
 from untranspose.ir.sizes import Expr, Size
+from untranspose.ir.stored import as_proto
 from untranspose.ir.tensor import Array, Tensor
 from untranspose.shapes.contents import NUMPY_TYPES, integers_of, small_shape
 from untranspose.shapes.rules import Inferred
@@ -54,12 +55,12 @@ def _ask(node: Node, stand_ins: Mapping[Size, int | str]) -> list[tuple[int, lis
             dims = [dim if isinstance(dim, int) else stand_ins[dim] for dim in value.shape or ()]
             types[name] = helper.make_tensor_type_proto(value.dtype, dims)
             if (known := _small_data(value)) is not None:
-                data[name] = numpy_helper.from_array(known, name)
+                data[name] = as_proto(Tensor.of(known))
     try:
         schema = onnx.defs.get_schema(op, opsets[domain], domain)
         for name, setting in node.attributes.items():
             if isinstance(setting, Tensor):
-                setting = numpy_helper.from_array(setting.numpy())
+                setting = as_proto(setting)
             if not isinstance(setting, AttributeProto):
                 kind: Any = schema.attributes[name].type
                 setting = helper.make_attribute(name, setting, attr_type=kind.value)

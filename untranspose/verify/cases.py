@@ -12,6 +12,7 @@ from onnx import TensorProto, helper
 
 from untranspose import ir
 from untranspose.ir import Graph, Model, Node, Value
+from untranspose.ir.elements import numpy_dtype
 from untranspose.runtime import Feed
 from untranspose.verify.options import VerifyOptions
 from untranspose.verify.runner import Runner
@@ -115,7 +116,7 @@ class Case:
         graph.sink.set_inputs(())
         _move_nodes(graph, taken)
         taken.sink.set_inputs(outputs)
-        empty = (np.zeros(0, helper.tensor_dtype_to_np_dtype(value.dtype or TensorProto.FLOAT)) for value in outputs)
+        empty = (np.zeros(0, numpy_dtype(value.dtype or TensorProto.FLOAT)) for value in outputs)
         other.sink.set_inputs([other.add("Constant", value=ir.Tensor.of(array)) for array in empty])
         condition = Value(graph, model.fresh_name("condition"))
         condition.declared = helper.make_tensor_value_info(condition.name, TensorProto.BOOL, [])

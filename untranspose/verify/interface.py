@@ -8,10 +8,10 @@ from typing import Any, Protocol
 
 import numpy as np
 import onnx
-from onnx import helper
 
 from untranspose import ir
 from untranspose.errors import ResultsDifferError
+from untranspose.ir.elements import numpy_dtype
 from untranspose.ir.tensor import Array
 from untranspose.runtime import Feed
 
@@ -60,7 +60,7 @@ class Port:
 
     @property
     def numpy_dtype(self) -> np.dtype[Any]:
-        return helper.tensor_dtype_to_np_dtype(self.dtype)
+        return numpy_dtype(self.dtype)
 
     @property
     def type_name(self) -> str:

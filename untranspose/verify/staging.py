@@ -124,12 +124,13 @@ def _tensors(model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto]) -> Iterato
     yield from (attribute.t for attribute in attributes if attribute.HasField("t"))
 
 
-def _follow_links(tensors: Iterable[TensorProto], folder: Path) -> Path:
+def _follow_links(tensors: Iterable[TensorProto], folder: Path) -> Path | None:
     """Point external data at the real files, since onnxruntime follows no link out of the folder it is given."""
     entries = [entry for tensor in tensors for entry in tensor.external_data if entry.key == "location"]
     files = {location: (folder / location).resolve() for location in {entry.value for entry in entries}}
-    if files:
-        folder = Path(os.path.commonpath([file.parent for file in files.values()]))
+    if not files:
+        return None
+    folder = Path(os.path.commonpath([file.parent for file in files.values()]))
     for entry in entries:
         entry.value = files[entry.value].relative_to(folder).as_posix()
     return folder

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
-from onnx import defs, helper
+from onnx import defs
 
 from untranspose.ir import Node, Value
+from untranspose.ir.elements import numpy_dtype
 from untranspose.ir.graph import Attribute
 from untranspose.layout.forms.frames import REST, Factor, Frame
 
@@ -51,7 +52,7 @@ class NodeEditor:
             self.set_constant(position, values, self.node.input(position))
 
     def set_constant(self, position: int, values: Sequence[float] | float, like: Value | None) -> None:
-        dtype = np.int64 if like is None else helper.tensor_dtype_to_np_dtype(like.dtype)
+        dtype = np.int64 if like is None else numpy_dtype(like.dtype)
         self.node.set_input(position, self.node.graph.constant(np.array(values, dtype), self._name("parameter")))
 
     def arrange_input(self, position: int, labels: str, fill: int, parts: int = 1) -> None:
@@ -71,7 +72,7 @@ class NodeEditor:
         self.node.set_input(position, self.add("Gather", self.node.operand(position), indices, axis=axis))
 
     def scalar(self, number: float | list[int], like: Value) -> Value:
-        array = np.array(number, helper.tensor_dtype_to_np_dtype(like.dtype))
+        array = np.array(number, numpy_dtype(like.dtype))
         return self.node.graph.constant(array, self._name("parameter"))
 
     def add(self, op: str, *inputs: Value | None, **attributes: Attribute) -> Value:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from onnx import TensorProto
 
 from untranspose.ir import Graph, Model, Value
-from untranspose.ir.tensor import element_bits
+from untranspose.ir.elements import element_bits
 from untranspose.layout.forms.frames import Frame, Layout
 from untranspose.layout.memory import orders
 from untranspose.layout.memory.chains import ChainWriter, Link, chain, is_swap, route

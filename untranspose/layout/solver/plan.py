@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from untranspose.ir import Graph, Model, Node
-from untranspose.ir.tensor import element_bits
+from untranspose.ir.elements import element_bits
 from untranspose.layout.forms.form import Port, value_at
 from untranspose.layout.forms.frames import Layout
 from untranspose.layout.memory import orders

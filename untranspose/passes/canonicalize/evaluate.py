@@ -16,7 +16,8 @@ from onnx import helper
 
 from untranspose import quirks
 from untranspose.ir import Node, Tensor, Value
-from untranspose.ir.tensor import Array, element_bits
+from untranspose.ir.elements import element_bits, numpy_dtype
+from untranspose.ir.tensor import Array
 
 # They keep their data and differ in shape or order alone, so they work on every type.
 VIEWS = frozenset({"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"})
@@ -69,7 +70,7 @@ def _computed_in(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def _result_type(value: Value) -> np.dtype[Any]:
-    return _computed_in(helper.tensor_dtype_to_np_dtype(value.dtype))
+    return _computed_in(numpy_dtype(value.dtype))
 
 
 def _widens_weights(node: Node) -> bool:

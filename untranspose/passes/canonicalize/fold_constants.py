@@ -16,7 +16,8 @@ from onnx import TensorProto as Type
 
 from untranspose import quirks
 from untranspose.ir import Model, Node, Tensor, Value
-from untranspose.ir.tensor import Array, element_bits
+from untranspose.ir.elements import element_bits
+from untranspose.ir.tensor import Array
 from untranspose.passes.base import Context, Pass
 from untranspose.passes.canonicalize.constants import BranchInliner, release, store
 from untranspose.passes.canonicalize.evaluate import INEXACT, VIEWS, can_evaluate, evaluate

@@ -13,6 +13,7 @@ import numpy as np
 from onnx import helper
 
 from untranspose.ir import Model, Tensor, Value
+from untranspose.ir.elements import element_type
 from untranspose.ir.tensor import Array
 from untranspose.verify.cases import Case, values_by_name
 from untranspose.verify.comparison.tolerance import Tolerance, compare
@@ -93,7 +94,7 @@ def _feed_readers(value: Value, array: Array) -> str:
     """Let the nodes that read `value` read a new input, whose name is returned."""
     graph = value.graph
     fed = Value(graph, graph.model.fresh_name(value.name))
-    fed.declared = helper.make_tensor_value_info(fed.name, helper.np_dtype_to_tensor_dtype(array.dtype), None)
+    fed.declared = helper.make_tensor_value_info(fed.name, element_type(array.dtype), None)
     graph.inputs.append(fed)
     for reader, position in list(value.uses):
         if reader is not graph.sink:

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
+from untranspose.ir.elements import element_type
 from untranspose.ir.tensor import Array
 
 # The error allowed, as a share of the element itself and of the scale around it. Coarsest type first.
@@ -154,7 +155,7 @@ def _compare_arrays(old: Array, new: Array, tolerance: Tolerance, nudged: Sequen
         return Comparison(peak_of(old) or 1.0, 1.0, f"it is {_describe(old)} in the original and {_describe(new)} now")
     if np.array_equal(old, new):
         return Comparison()
-    dtype = 0 if old.dtype.kind in "OU" else helper.np_dtype_to_tensor_dtype(old.dtype)
+    dtype = 0 if old.dtype.kind in "OU" else element_type(old.dtype)
     if dtype not in _SHARES:  # integers, and floats so coarse that they are quantized values
         wrong = (old != new) & ((old == old) | (new == new))
         if not wrong.any():

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.random import Generator
 from onnx import TensorProto
 
-from untranspose.ir.tensor import Array, element_bits
+from untranspose.ir.elements import element_bits
+from untranspose.ir.tensor import Array
 from untranspose.verify.inputs.uses import Uses
 from untranspose.verify.interface import Port
 
