@@ -24,6 +24,7 @@ from untranspose.passes.layout.remove_unit_dims import RemoveUnitDims
 from untranspose.passes.lower.limit_rank import LimitRank
 from untranspose.passes.manager import Pipeline
 from untranspose.passes.plugins import Plugin, load_plugins
+from untranspose.passes.restructure.less_data import ComputeWhatIsRead
 from untranspose.passes.spec import Entry, configure, read_spec
 
 # Within each phase they run in this order, and plugins' passes follow.
@@ -37,6 +38,7 @@ BUILT_IN: tuple[type[Pass], ...] = (
     FoldConstants,
     InferConcatShapes,
     FoldUpsampling,
+    ComputeWhatIsRead,
     NormalizePermutations,
     RemoveUnitDims,
     FoldFlattenable,

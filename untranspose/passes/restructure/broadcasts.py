@@ -1,0 +1,79 @@
+"""A broadcast is never written out where its reader can do without."""
+
+from __future__ import annotations
+
+from untranspose.ir import Value
+from untranspose.ir.sizes import Shape, exact_div
+from untranspose.ir.sizes import product as size_of
+from untranspose.layout.fusions import feeding_quantizers
+from untranspose.rewrite import ANY, Builder, Match, Replacement, either, op, product, require, rule
+from untranspose.rewrite.traits import ELEMENTWISE, RESHAPES
+from untranspose.shapes.rules import broadcast_shapes
+
+_REPEAT = op("Expand", "Tile")("x", ANY)
+_READER, _EXPANDED = op(ELEMENTWISE - {"PRelu"}, "MatMul"), _REPEAT.shared().named("expanded")
+
+
+@rule(
+    either(*(_READER(*[ANY] * position, _EXPANDED, ...) for position in range(3))),
+    "float[N,3] a, float[1,3] b: s = Shape(a)  e = Expand(b, s)  y = Div(a, e)",
+    "float[4,2,3] a, float[1,3,5] b: e = Tile(b, [4, 1, 1])  y = MatMul(a, e)",
+)
+def broadcast_in_place(m: Match, build: Builder) -> Replacement:
+    """An Expand or Tile goes where its reader broadcasts to the same shape by itself, as in `x / norm.expand_as(x)`."""
+    before, after, matrix = m.shape("x"), m.shape("expanded"), 2 * (m.root.op == "MatMul")
+    require(broadcast_shapes([before, after]) == after and _only_repeats_units(before, after), "it is no broadcast")
+    inputs = [m["x"] if value is m["expanded"] else value for value in m.root.inputs]
+    shapes = [value.shape for value in inputs if value]
+    if matrix:
+        require(
+            all(len(shape or ()) >= 2 for shape in shapes) and before[-2:] == after[-2:], "it repeats a matrix axis"
+        )
+        shapes = [shape and shape[:-2] for shape in shapes]
+    wanted = m.shape()[: len(m.shape()) - matrix]
+    require(broadcast_shapes(shapes) == wanted and build.opset >= 8, "the other operands are smaller")
+    return build.like(m.root, *inputs)
+
+
+def _only_repeats_units(before: Shape, after: Shape) -> bool:
+    return all(old in (1, new) for old, new in zip(reversed(before), reversed(after), strict=False))
+
+
+_SHARED = op(RESHAPES)(_REPEAT.named("expanded"), ...).named("heads")
+_TURNED = op.Transpose(product(_SHARED, coefficient="early")).named("turned")
+
+
+@rule(
+    op.MatMul("a", product(_TURNED | _SHARED, coefficient="late")),
+    """float[2,6,S,4] q, float[2,2,4,T] k: u = Unsqueeze(k, [2])  e = Expand(u, [2, 2, 3, 4, 1])
+    r = Reshape(e, [2, 6, 4, -1])  s = Mul(r, 0.5)  y = MatMul(q, s)""",
+    """float[2,6,S,4] q, float[2,2,5,4] k: u = Unsqueeze(k, [2])  e = Expand(u, [2, 2, 3, 5, 4])
+    r = Reshape(e, [2, 6, 5, 4])  t = Transpose<perm=[0,1,3,2]>(r)  y = MatMul(q, t)""",
+)
+def group_query_heads(m: Match, build: Builder) -> Replacement:
+    """Query heads that share a key or value head become more rows of one product, so that head is not copied."""
+    queries, heads, single, repeated = m.shape("a"), m.shape("heads"), m.shape("x"), m.shape("expanded")
+    rank = len(heads)
+    require(m.root not in build.once(feeding_quantizers), "its result is quantized")
+    require(len(queries) == rank >= 3 and queries[:-2] == heads[:-2], "its operands differ in their heads")
+    require(len(single) == rank + 1 and single == (*repeated[:-3], 1, *repeated[-2:]), "it repeats more than heads")
+    require(heads == (*repeated[:-4], size_of(repeated[-4:-2]), *repeated[-2:]), "the copies do not become heads")
+    require(isinstance(repeated[-3], int) and exact_div(heads[-3], repeated[-3]), "the groups have no fixed size")
+    shared = build.reshape(_unviewed(m["x"]), (*single[:-3], *single[-2:]))
+    if m.get("turned") is not None:
+        swap = (*range(rank - 2), rank - 1, rank - 2)
+        require(m.node("turned").attributes.get("perm") == swap, "the heads are moved")
+        shared = build.Transpose(shared, perm=swap)
+    scale = m.number("late") * m.bound.get("early", 1.0)
+    rows = m["a"] if scale == 1 else build.Mul(m["a"], scale)
+    grouped = build.reshape(rows, (*single[:-3], repeated[-3] * queries[-2], queries[-1]))
+    return build.reshape(build.MatMul(grouped, shared), m.shape())
+
+
+def _unviewed(value: Value) -> Value:
+    """The value before the Reshape that only made room for the repeats."""
+    node = value.producer
+    is_view = (
+        node is not None and node.op in RESHAPES and size_of(node.operand().shape or ()) == size_of(value.shape or ())
+    )
+    return node.operand() if node is not None and is_view else value
