@@ -3,9 +3,9 @@
 import numpy as np
 import onnx
 import pytest
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, get_all_opkernel_def
 
-from untranspose.quirks import QUIRKS
+from untranspose.quirks import LAST_OPSET, QUIRKS
 
 from layout_oracle import CrashError, in_child
 from support import parse, random_feed, run
@@ -41,6 +41,15 @@ def test_einsum_empty():
 def test_float16_chain():
     text = "g (float[1] x) => (float16[] y) { c = Cast<to=10>(x) \n twice = Add(c, c) \n y = Cos(twice) }"
     assert result(text, x=np.float32([1000.25])) == pytest.approx(np.cos(2000.5), abs=1e-3)  # float16 holds 1000
+
+
+def test_no_newer_kernel():
+    text = "g (float[2] x) => (float[2] y) { y = Bernoulli(x) }"
+    assert result(text, 21).shape == (2,)
+    with pytest.raises(Exception, match="NOT_IMPLEMENTED"):
+        result(text, 22)
+    kernels = [kernel for kernel in get_all_opkernel_def() if not kernel.domain and kernel.op_name in LAST_OPSET]
+    assert all(kernel.version_range[0] <= LAST_OPSET[kernel.op_name] for kernel in kernels)
 
 
 def test_keepdims_not_one():

@@ -65,6 +65,7 @@ class RewriteOptions:
     target: File = option(
         "portable", str, "NAME|FILE.toml", "What to optimize for: portable (the default), ort-cpu, npu, or a file."
     )
+    opset: int | None = option(None, int, "N", "Raise the opset to N first, so that newer operators can be used.")
     max_rank: int | None = option(None, int, "N", "Split Transposes above this rank into smaller ones.")
     input_layout: Texts | None = repeatable(
         "[NAME:]LAYOUT",

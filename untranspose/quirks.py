@@ -20,6 +20,7 @@ QUIRKS = {
     "keepdims-not-one": "A reduction keeps its axes only if `keepdims` is 1. The optimizer takes any but 0 for that.",
     "loop-counter-rank": "A Loop hands its body the counter and the first condition in the rank declared there.",
     "loop-no-trips": "After no iteration, a Loop makes up the other sizes of a stacked output.",
+    "no-newer-kernel": "Some operators have no kernel from some opset on, though they do before it.",
     "pool-large-kernel": "A pool takes a kernel that is larger than its input, and then rounds its size toward zero.",
     "range-accumulates": "Range adds its step again and again, and so gathers rounding errors.",
     "resize-layouts": "Resize interpolates in few layouts.",
@@ -45,6 +46,12 @@ QUIRKS = {
 
 POOLS = frozenset({"AveragePool", "LpPool", "MaxPool"})
 LARGEST_INTEGERS = (2**31 - 1, 2**63 - 1)  # as the end of a Slice, both mean "to the end" in either direction
+# no-newer-kernel: the last opset in which each of these runs
+LAST_OPSET = {
+    **dict.fromkeys(["RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"], 21),
+    **dict.fromkeys(["Bernoulli", "GlobalLpPool", "MaxRoiPool", "Multinomial", "RoiAlign"], 21),
+    **dict.fromkeys(["DequantizeLinear", "QuantizeLinear", "Optional", "OptionalGetElement", "OptionalHasElement"], 27),
+}
 
 _REACH = 64  # nodes; how far a search for the readers of a value goes
 _SCALES = frozenset({"Cast", "CastLike", "Div", "Dropout", "Identity", "Mul"})  # removed, or fused into a MatMul

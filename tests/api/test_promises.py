@@ -12,7 +12,7 @@ import untranspose
 from untranspose.cli.app import app
 
 REWRITE = "target max-rank input-layout output-layout input-shape dim freeze-initializers passes skip plugin"
-REWRITE += " why-not"
+REWRITE += " why-not opset"
 COMPARE = "test-input-shape test-data rtol atol seed custom-ops verify-budget"
 FLAGS = {
     "optimize": f"{REWRITE} {COMPARE} verify verify-each dump-dir print-after json html",

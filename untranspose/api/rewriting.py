@@ -34,6 +34,7 @@ class Recipe:
 
     pipeline: passes.Pipeline
     target: Target
+    opset: int | None
     input_layouts: Sequence[str]
     output_layouts: Sequence[str]
     input_shapes: ShapeMap
@@ -46,11 +47,13 @@ class Recipe:
     @classmethod
     def of(cls, given: RewriteOptions, verifying: VerifyOptions | None = None) -> Recipe:
         plugins = several(given.plugin)
+        interface.require_opset(given.opset)
         return cls(
             pipeline=passes.build_pipeline(
                 None if given.passes is None else several(given.passes), several(given.skip), plugins
             ),
             target=read_target(given.target, given.max_rank),
+            opset=given.opset,
             input_layouts=several(given.input_layout),
             output_layouts=several(given.output_layout),
             input_shapes=read_shapes(given.input_shape, "--input-shape"),
@@ -90,7 +93,10 @@ class Run:
         assume(self.model, self._candidates.certain.union(self.assumed))
 
     def change_edges(self) -> None:
+        """Change the opset, and the layouts of inputs and outputs."""
         recipe = self.recipe
+        if recipe.opset is not None:
+            interface.change_opset(self.model, self.context, recipe.opset)
         self.edges = interface.change_edges(self.model, self.context, recipe.input_layouts, recipe.output_layouts)
 
     def run_passes(self, observers: Sequence[passes.Observer] = ()) -> None:

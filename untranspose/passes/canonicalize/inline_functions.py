@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from onnx import AttributeProto, FunctionProto, NodeProto, defs
@@ -33,6 +33,11 @@ class InlineFunctions(Pass):
     def run(self, model: Model, context: Context) -> None:
         if model.proto.functions:
             _Inliner(model).run()
+
+
+def inline_calls(model: Model, functions: Collection[FunctionKey]) -> None:
+    """Inline these functions wherever that can be done, with the functions that call them."""
+    _Inliner(model).inline_all(set(functions))
 
 
 class _Inliner:
@@ -77,6 +82,16 @@ class _Inliner:
                         pending += filter(None, (value.producer or value.graph.owner, *value.readers))
         if self.model.revision != revision:
             self._drop_unused()
+
+    def inline_all(self, wanted: set[FunctionKey]) -> None:
+        for key in expanded_sizes(self.functions):
+            if not wanted.isdisjoint(self.callees[key]):
+                wanted.add(key)
+        pending = list(self.model.graph.walk())
+        for node in pending:
+            if self.keys.get(node.op) in wanted and self._fits(node):
+                pending += self._inline(node)[0]
+        self._drop_unused()
 
     def _transposes(self, node: Node) -> bool:
         return node.op == "Transpose" or self.keys.get(node.op) in self.transposing

@@ -1,0 +1,161 @@
+"""`--opset`: each operator that changed, against onnxruntime on the unconverted model."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import defs, helper
+
+import untranspose
+from untranspose import BadInputError, ir
+from untranspose.interface import change_opset
+from untranspose.interface.upgrades import UPGRADES
+from untranspose.passes import Context
+
+from support import assert_same, ops, parse, run
+
+
+def graph(body, result="float[?,?,?,?]", x="float[N,4,5,6]"):
+    return f"g ({x} x) => ({result} y) {{ {body} }}"
+
+
+def floats(name, *numbers):
+    return f"{name} = Constant<value = float[{len(numbers)}] {{{','.join(map(str, numbers))}}}>()"
+
+
+def raised(model, opset):
+    edited = ir.load(model)
+    change_opset(edited, Context(), opset)
+    proto = ir.to_proto(edited)
+    onnx.checker.check_model(proto, full_check=True)
+    assert proto.opset_import[0].version == opset
+    return proto
+
+
+STATISTICS = " ".join(floats(name, 1.0, 2.0, 3.0, 0.5) for name in "sbmv")
+NEAREST_TF = 'coordinate_transformation_mode = "tf_half_pixel_for_nn"'
+EMPTY = "e = Constant<value = float[0] {}>()"
+CONVERTED = [
+    *((11, graph(f"y = {op}{axis}(x)")) for op in ("Softmax", "LogSoftmax", "Hardmax") for axis in ("", "<axis=-2>")),
+    (11, graph("y = Softmax<axis=3>(x)")),
+    (11, graph("y = Softmax(x)", x="float[N,4,1,1]")),
+    (7, graph("y = Upsample<scales=[1.0,1.0,1.7,3.0]>(x)")),
+    (9, graph(floats("s", 1.0, 1.0, 2.5, 2.0) + ' y = Upsample<mode="linear">(x, s)')),
+    *(
+        (10, graph(f'{floats("s", 1.0, 1.0, *scales)} {by} = Identity(s) y = Resize<mode="{mode}">(x, {used})'))
+        for scales in ((1.7, 3.0), (0.7, 0.4), (0.7, 1.7))
+        for mode, by, used in (("nearest", "t", "s"), ("nearest", "t", "t"), ("linear", "t", "s"))
+    ),
+    (11, graph(f'{EMPTY} {floats("s", 1.0, 1.0, 0.7, 1.7)} y = Resize<{NEAREST_TF}, nearest_mode="floor">(x, e, s)')),
+    (11, graph(f"{EMPTY} s = Constant<value = int64[4] {{2,4,7,3}}>() y = Resize(x, e, e, s)", x="float[2,4,5,6]")),
+    (9, graph("a = Slice<starts=[1], ends=[-1], axes=[2]>(x) y, i = TopK<k=2>(a)")),
+    (9, graph("a = Clip<max=0.5>(x) y = Pad<pads=[0,0,1,2,0,1,0,0], value=1.5>(a)")),
+    (9, graph("y = Clip<min=-0.5, max=3e38>(x)", "float16[N,3]", "float16[N,3]")),
+    (7, graph(f"{STATISTICS} a = BatchNormalization<spatial=1>(x, s, b, m, v) y, mask = Dropout<ratio=0.3>(a)")),
+    (9, graph("i = ArgMax<axis=1>(x) u = ReduceMin<axes=[1]>(x) y = Scatter<axis=1>(x, i, u)")),
+    (11, graph("a = ReduceSum<axes=[1]>(x) b = Squeeze<axes=[1]>(a) y = Unsqueeze<axes=[-1]>(b)")),
+    (11, graph("a, b = Split<axis=1>(x) c, d = Split<axis=2, split=[2,3]>(b) y = ReduceL2(d)")),
+    (
+        11,
+        graph(
+            "y = AveragePool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1], ceil_mode=1, count_include_pad=1>(x)"
+        ),
+    ),
+    (17, graph("y = DFT(x)", x="float[N,4,5,2]")),
+    (16, graph('y = GridSample<mode="bicubic">(x, x)', x="float[N,4,5,2]")),
+    (18, graph(f"{floats('s', 1.0, 2.0)} {floats('b', 3.0, -1.0)} y = GroupNormalization<num_groups=2>(x, s, b)")),
+    (
+        10,
+        graph(
+            "r = Constant<value = float[1,4] {0.5,1.0,4.0,3.5}>() i = Constant<value = int64[1] {1}>()"
+            "y = RoiAlign<output_height=2, output_width=3>(x, r, i)"
+        ),
+    ),
+    (
+        11,
+        "g (float[N,3,4] x, bool c) => (float[N,3,4] y) { y = If(c) <"
+        "then_branch = a () => (float[N,3,4] p) { p = Softmax(x) },"
+        "else_branch = b () => (float[N,3,4] q) { m = ReduceMean<axes=[1]>(x) q = Sub(x, m) }> }",
+    ),
+]
+
+
+@pytest.mark.parametrize(("old", "text"), CONVERTED)
+def test_the_meaning_stays(old, text):
+    model = parse(text, old)
+    for opset in (9, 10, 11, 13, 21, 23):
+        if opset > old and not (opset > 21 and "RoiAlign" in text):
+            assert_same(model, raised(model, opset))
+
+
+def test_a_softmax_over_one_real_axis_stays_one_node():
+    assert ops(raised(parse(graph("y = Softmax(x)", x="float[N,4,1,1]"), 11), 13)) == ["Softmax"]
+
+
+def test_it_stops_at_the_last_opset_that_onnxruntime_runs():
+    result = untranspose.optimize(parse(graph("a = RandomNormalLike(x) y = Add(x, a)"), 11), opset=23)
+    assert result.model.opset_import[0].version == 21
+    assert "opset 21, not 23: onnxruntime cannot run RandomNormalLike" in result.report.notes[0]
+
+
+def test_broadcasting_before_opset_7():
+    model = raised(parse(graph(f"{floats('b', 1.0, 2.0, 3.0, 4.0)} y = Add<broadcast=1, axis=1>(x, b)"), 6), 13)
+    [y] = run(model, {"x": np.zeros((2, 4, 5, 6), np.float32)})
+    assert y[1, :, 2, 3].tolist() == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("old", "body", "message"),
+    [
+        (7, f"{STATISTICS} y = BatchNormalization<spatial=0>(x, s, b, m, v)", "BatchNormalization 'y' cannot be"),
+        (9, f"{STATISTICS} y, p, q, r, t = BatchNormalization(x, s, b, m, v)", "training mode"),
+        (10, "a, m = Dropout(x) y = Where(m, a, x)", "its mask is read"),
+        (11, f"{EMPTY} {STATISTICS} y = Resize<{NEAREST_TF}>(x, e, s)", "tf_half_pixel_for_nn"),
+        (8, "y = ImageScaler(x)", "ImageScaler 'y' cannot be converted from opset 8"),
+        (9, "i = Cast<to=6>(x) e = Erf(i) y = Cast<to=1>(e)", "it takes no int32"),
+        (22, "y = Relu(x)", "the model has opset 22"),
+    ],
+)
+def test_what_cannot_be_converted_is_named(old, body, message):
+    with pytest.raises(BadInputError, match=message):
+        untranspose.optimize(parse(graph(body), old), opset=21, verify=False)
+
+
+def test_an_opset_that_does_not_exist_is_refused_first():
+    with pytest.raises(BadInputError, match="no such opset"):
+        untranspose.optimize("missing.onnx", opset=230)
+
+
+def test_metadata_stays_and_old_weights_stay_constant():
+    model = parse("g (float[N,2] x, float[2] w) => (float[N,2] y) <float[2] w = {1,2}> { y = Mul(x, w) }", 8, 3)
+    model.doc_string, model.graph.node[0].doc_string = "about", "scales"
+    helper.set_model_props(model, {"labels": "cat dog"})
+    result = untranspose.optimize(model, opset=23)
+    assert (result.model.ir_version, [value.name for value in result.model.graph.input]) == (11, ["x"])
+    assert (result.model.doc_string, result.model.metadata_props) == ("about", model.metadata_props)
+    assert result.model.graph.node[0].doc_string == "scales"
+    assert result.report.verification.max_error == 0
+
+
+def test_functions_stay_unless_they_need_their_callers():
+    header = '<domain: "local", opset_import: ["" : 11, "local" : 1]>'
+    model = parse(f"""<ir_version: 8, opset_import: ["" : 11, "local" : 1]>
+        {graph("a = local.Own(x) b = local.Outer(a) y = local.Leaky<alpha=0.3>(b)")}
+        {header} Own (x) => (y) {{ a = Neg(x) y = Softmax<axis=2>(a) }}
+        {header} Outer (x) => (y) {{ y = local.Given<axes=[1]>(x) }}
+        {header} Given <axes> (x) => (y) {{ y = ReduceMean<axes: ints = @axes>(x) }}
+        {header} Leaky <alpha> (x) => (y) {{ y = LeakyRelu<alpha: float = @alpha>(x) }}""")
+    after = raised(model, 21)
+    assert [function.name for function in after.functions] == ["Own", "Leaky"]
+    assert_same(model, after)
+
+
+def test_every_change_of_a_signature_has_an_upgrade():
+    """A new onnx that withdraws an attribute, changes a default or adds a required input fails here."""
+    for new in defs.get_all_schemas_with_history():
+        if new.domain or new.since_version <= 7 or not defs.has(new.name, new.since_version - 1):
+            continue
+        old = defs.get_schema(new.name, new.since_version - 1)
+        defaults = [{name: each.default_value for name, each in one.attributes.items()} for one in (old, new)]
+        is_kept = all(defaults[1].get(name) == default for name, default in defaults[0].items())
+        if not is_kept or new.min_input > old.min_input or new.deprecated:
+            assert new.since_version in UPGRADES[new.name], (new.name, new.since_version)

@@ -1,0 +1,133 @@
+"""Raises a model's opset, as `--opset` asks. It edits the graph in place, and so keeps all else and reads no weight."""
+
+from __future__ import annotations
+
+import onnx
+from onnx import FunctionProto, TensorProto, defs, helper
+
+from untranspose import ir, quirks
+from untranspose.errors import BadInputError
+from untranspose.interface.upgrades import UnconvertibleError, needs_upgrade, upgrade
+from untranspose.ir import Model, Node
+from untranspose.ir.protos import DEFAULT_DOMAINS, function_key, nested_nodes, op_name
+from untranspose.passes import Context
+from untranspose.passes.canonicalize.inline_functions import inline_calls
+from untranspose.rewrite.schemas import schema_of
+from untranspose.shapes import infer_shapes
+
+# onnxruntime has these in the default domain at every opset, and its tools write them.
+_RUNTIME_EXTRAS = ("LayerNormalization", "SimplifiedLayerNormalization")
+
+
+def require_opset(opset: int | None) -> None:
+    if opset is not None and not 1 <= opset <= defs.onnx_opset_version():
+        raise BadInputError(f"--opset {opset}: there is no such opset; the highest is {defs.onnx_opset_version()}")
+
+
+def change_opset(model: Model, context: Context, opset: int) -> None:
+    """Make `model` compute the same under another version of the default domain."""
+    if opset < model.opset:
+        raise BadInputError(f"--opset {opset}: the model has opset {model.opset}, which cannot be lowered")
+    opset = _highest_that_runs(model, context, opset)
+    if opset == model.opset:
+        return
+    try:
+        if model.proto.training_info:
+            raise UnconvertibleError("its training graphs cannot be converted")
+        _raise_functions(model, opset)
+        _raise_graph(model, opset)
+    except UnconvertibleError as error:
+        raise BadInputError(f"--opset {opset}: {error}; choose a lower opset, or leave the flag out") from None
+    _raise_ir_version(model, helper.find_min_ir_version_for([helper.make_opsetid("", opset)]))
+
+
+def _highest_that_runs(model: Model, context: Context, opset: int) -> int:
+    ops = {node.op for node in model.graph.walk()}
+    ops |= {op_name(node, ()) for function in model.proto.functions for node in nested_nodes(function.node)}
+    limits = [(last, op) for op, last in quirks.LAST_OPSET.items() if op in ops and model.opset <= last < opset]
+    if not limits:
+        return opset
+    last, op = min(limits)
+    context.note(f"the result has opset {last}, not {opset}: onnxruntime cannot run {op} in a higher one")
+    return last
+
+
+def _raise_graph(model: Model, opset: int) -> None:
+    infer_shapes(model)
+    old, model.opsets[""] = model.opset, opset
+    _set_import(model.proto, opset)
+    model.note_edit()
+    for node in [node for node in model.graph.walk() if "::" not in node.op]:
+        name = f"{node.op} {node.label!r}"
+        try:
+            if node.op not in _RUNTIME_EXTRAS:
+                if not defs.has(node.op, old):
+                    raise UnconvertibleError("it is no standard operator there")
+                upgrade(node, old, opset)
+                _require_valid(node, old, opset)
+        except UnconvertibleError as error:
+            raise UnconvertibleError(f"{name} cannot be converted from opset {old}: {error}") from None
+        node.touch()
+
+
+def _require_valid(node: Node, old: int, opset: int) -> None:
+    """Catches what the standard has withdrawn and no upgrade replaces."""
+    if (schema := schema_of(node.op, opset)) is None:
+        if defs.has(node.op, opset) and defs.get_schema(node.op, opset).since_version <= old:
+            return  # deprecated already, and no more so now
+        raise UnconvertibleError(f"opset {opset} does not have it")
+    if withdrawn := [name for name in node.attributes if name not in schema.defaults and name[:2] != "__"]:
+        raise UnconvertibleError(f"opset {opset} does not have its attribute {withdrawn[0]!r}")
+    for value, allowed in zip(node.inputs, schema.types, strict=False):
+        kind = TensorProto.DataType.Name(value.dtype).lower() if value and value.dtype else ""
+        if kind and not any(f"tensor({kind})" in each for each in allowed):
+            raise UnconvertibleError(f"it takes no {kind} in opset {opset}")
+
+
+def _raise_functions(model: Model, opset: int) -> None:
+    """A body that cannot be converted apart from its callers is inlined, and converted with the graph."""
+    raised, refusals = {}, {}
+    for function in model.proto.functions:
+        try:
+            raised[function_key(function)] = _raised_function(function, opset)
+        except (UnconvertibleError, BadInputError) as error:
+            refusals[function_key(function)] = f"in the function {function.name!r}, {error}"
+    if refusals:
+        inline_calls(model, refusals)
+    for function in model.proto.functions:
+        if (key := function_key(function)) in refusals:
+            raise UnconvertibleError(refusals[key])
+        function.CopyFrom(raised[key])
+
+
+def _raised_function(function: FunctionProto, opset: int) -> FunctionProto:
+    old = next((entry.version for entry in function.opset_import if entry.domain in DEFAULT_DOMAINS), opset)
+    raised = FunctionProto()
+    raised.CopyFrom(function)
+    if old >= opset:
+        return raised
+    _set_import(raised, opset)
+    nodes = list(nested_nodes(function.node))
+    if changed := [node for node in nodes if needs_upgrade(op_name(node, ()), old, opset)]:
+        if any(attribute.ref_attr_name for node in nodes for attribute in node.attribute):
+            raise UnconvertibleError(f"{changed[0].op_type} cannot be converted without the caller's attributes")
+        ends = ([onnx.ValueInfoProto(name=name) for name in names] for names in (function.input, function.output))
+        graph = helper.make_graph(function.node, "body", *ends)  # type: ignore[arg-type]
+        # In IR version 3 new constants are nodes, as a function needs them.
+        body = ir.load(helper.make_model(graph, ir_version=3, opset_imports=function.opset_import))
+        _raise_graph(body, opset)
+        del raised.node[:]
+        raised.node.extend(ir.to_proto(body).graph.node)
+    return raised
+
+
+def _set_import(holder: onnx.ModelProto | FunctionProto, opset: int) -> None:
+    for entry in holder.opset_import:
+        if entry.domain in DEFAULT_DOMAINS:
+            entry.version = opset
+
+
+def _raise_ir_version(model: Model, least: int) -> None:
+    if model.ir_version < 4 <= least:  # from there on, a weight that is listed as an input could be overridden
+        model.graph.inputs = [value for value in model.graph.inputs if value not in model.graph.initializers]
+    model.ir_version = max(model.ir_version, least)
