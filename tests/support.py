@@ -1,18 +1,32 @@
 """Small tools that all tests share. They judge with onnx and onnxruntime alone."""
 
+import re
+
 import numpy as np
 import onnx
 import onnxruntime as ort
+
+from versions import has, skip_if_too_new
+
+_NAMED_NODE = re.compile(r'(?<=[\s{])\["?([^]"\n]+)"?\] +(?=(\w+)[\w, ]* = )')
 
 
 def parse(text, opset=18, ir_version=9):
     """A model from ONNX text; the header may be left out."""
     if not text.lstrip().startswith("<"):
         text = f'<ir_version: {ir_version}, opset_import: ["" : {opset}]>\n{text}'
-    return onnx.parser.parse_model(text)
+    if has(onnx="1.18"):
+        return onnx.parser.parse_model(text)
+    names = {output: name for name, output in _NAMED_NODE.findall(text)}  # the older parser takes no names of nodes
+    model = onnx.parser.parse_model(_NAMED_NODE.sub("", text))
+    for node in (node for body in (model.graph, *model.functions) for node in nodes(body)):
+        if node.output and node.output[0] in names:
+            node.name = names[node.output[0]]
+    return model
 
 
 def run(model, feed, optimized=False):
+    skip_if_too_new(model)
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = 1

@@ -19,6 +19,7 @@ from untranspose.rewrite.traits import ELEMENTWISE, MEASURES, VIEWS
 from rule_examples import EXAMPLES
 from rule_models import REFUSALS, SIZES, Instance, applies, letters_of, splittable
 from support import assert_same, ops, parse, run
+from versions import IS_NEWEST, needs_newest, runs_opset
 from wrapping import moves_in
 
 FIRST_OPSET = 9
@@ -34,9 +35,13 @@ def opsets_of(op):
     if "::" in op:
         return [18]
     versions = sorted({max(schema.since_version, FIRST_OPSET) for schema in SCHEMAS if schema.name == op})
-    return [opset for opset in versions if opset <= NEWEST_OPSET and not onnx.defs.get_schema(op, opset).deprecated]
+    known = [opset for opset in versions if opset <= NEWEST_OPSET and (IS_NEWEST or runs_opset(opset))]
+    if not known and not IS_NEWEST:
+        pytest.skip(f"needs an onnx and an onnxruntime that have {op}")
+    return [opset for opset in known if not onnx.defs.get_schema(op, opset).deprecated]
 
 
+@needs_newest
 def test_every_standard_operator_has_a_rule_or_is_pinned():
     assert onnx.__version__.startswith("1.24.")
     standard = {schema.name for schema in SCHEMAS if schema.since_version <= NEWEST_OPSET}
@@ -45,6 +50,7 @@ def test_every_standard_operator_has_a_rule_or_is_pinned():
     assert handled <= standard
 
 
+@needs_newest
 def test_the_newest_opset_is_the_newest_that_onnxruntime_runs():
     text, feed = "g (float[1] x) => (float[1] y) { y = Neg(x) }", {"x": np.ones(1, np.float32)}
     assert run(parse(text, NEWEST_OPSET), feed)[0] == -1
@@ -67,6 +73,7 @@ def between_transposes(line, opset):
         ("Gelu(t)", 19, 2),  # it does not exist yet
     ],
 )
+@needs_newest
 def test_a_schema_newer_than_its_rule_is_pinned(line, opset, transposes):
     assert moves_in(untranspose.optimize(between_transposes(line, opset), verify=False).model) == transposes
 
@@ -127,6 +134,7 @@ def test_moves_pass_through(op):
 
 
 @pytest.mark.parametrize(("op", "opset"), sorted(NO_KERNEL))
+@needs_newest
 def test_what_is_left_unchecked_has_no_kernel(op, opset):
     example, rng = EXAMPLES[op][0], np.random.default_rng(0)
     with pytest.raises(REFUSALS, match="NOT_IMPLEMENTED"):
@@ -176,6 +184,7 @@ def test_a_damaged_node_crashes_no_rule(op):
         assert [value.name for value in result.graph.output] == [value.name for value in model.graph.output]
 
 
+@needs_newest
 def test_every_example_is_used():
     for op, examples in EXAMPLES.items():
         assert all(any(applies(op, example, opset) for opset in opsets_of(op)) for example in examples), op

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import onnx
+
 from untranspose import interface, ir, layout, passes
 from untranspose.api.arguments import Source, path_of, read_dims, read_shapes, read_target, several, shapes_of_test_data
 from untranspose.api.result import size_when_saved
@@ -81,6 +83,11 @@ class Run:
         tested = _by_input(model, recipe.test_data_shapes, "--test-data")
         self.sizes = nominal_sizes(model, {**tested, **_by_input(model, recipe.test_shapes, "--test-input-shape")})
         self.context = passes.Context(recipe.target, self.sizes)
+        if model.opset > (known := onnx.defs.onnx_opset_version()):
+            self.context.note(
+                f"the model's opset {model.opset} is too new for onnx {onnx.__version__}, which ends at {known}, "
+                "so most of it is left as it is; upgrade onnx"
+            )
 
     @property
     def unproved(self) -> frozenset[Assumption]:

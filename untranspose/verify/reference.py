@@ -146,10 +146,12 @@ class Reference:
         try:
             return Runner(self._original, self.options)
         except RunError as error:
+            remedy = "If it has custom operators, give their library with --custom-ops LIBRARY; otherwise"
+            if error.is_too_new:
+                remedy = "The model is too new for the installed onnxruntime: upgrade onnxruntime, or"
             raise CannotVerifyError(
                 f"nothing was proved: onnxruntime cannot load the original\nonnxruntime: {error}\n"
-                "If it has custom operators, give their library with --custom-ops LIBRARY; "
-                "otherwise do without the proof with --no-verify."
+                f"{remedy} do without the proof with --no-verify."
             ) from None
 
     def _dims_by_name(self) -> dict[str, list[Dim]]:

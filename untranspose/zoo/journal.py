@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
-from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 from untranspose.zoo.download import cache_folder
@@ -26,7 +26,9 @@ class Journal:
     def __init__(self, zoo: Path, jobs: Sequence[Job]) -> None:
         self._folder = cache_folder() / "unfinished" / _digest(str(zoo.resolve()))
         sources = [file for kind in ("*.py", "*.toml") for file in Path(__file__).parents[1].rglob(kind)]
-        code = _digest([version("onnx"), version("onnxruntime"), _stamps(sources)])
+        # By their files, since onnxruntime is distributed under several names.
+        libraries = [Path(spec.origin) for spec in map(find_spec, ("onnx", "onnxruntime")) if spec and spec.origin]
+        code = _digest(_stamps([*libraries, *sources]))
         self._files: dict[str, Path] = {}
         for job in jobs:
             read = [*files_named(job.flags), *[Path(job.source.path)] * job.source.is_local]

@@ -84,7 +84,7 @@ def check_reports(inputs: Sequence[File | None], **reports: File | None) -> None
 def _parse_size(given: int | str) -> int:
     try:
         size = int(TypeAdapter(ByteSize).validate_python(given))
-    except ValueError:
+    except (ValueError, OverflowError):
         size = 0
     # A bare number could as well mean megabytes. pydantic ignores the rest of a text: "1.GB" is one byte to it.
     if size <= 0 or (isinstance(given, str) and not re.fullmatch(r"\s*[0-9]*\.?[0-9]+\s*[A-Za-z]+\s*", given)):
