@@ -6,6 +6,7 @@ import contextlib
 import re
 from pathlib import Path
 
+import numpy as np
 import onnx
 from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError, EncodeError
@@ -13,7 +14,8 @@ from onnx.serialization import registry
 
 from untranspose.errors import BadInputError
 from untranspose.ir.limits import MAX_NESTING, MAX_PROTO_BYTES
-from untranspose.ir.protos import nested_tensors, printable
+from untranspose.ir.protos import nested_nodes, nested_tensors, printable
+from untranspose.ir.tensor import Array
 
 LFS_POINTER = b"version https://git-lfs"
 
@@ -102,9 +104,21 @@ def _parse(data: bytes, form: str) -> onnx.ModelProto:
 def _require_whole(text: bytes, proto: onnx.ModelProto, path: Path) -> None:
     """Refuse text that does not round-trip: ONNX's printer omits some tensors, and its parser rejects others."""
     with contextlib.suppress(*_PARSE_ERRORS):
-        if len(list(nested_tensors(_parse(text, "onnxtxt")))) == len(list(nested_tensors(proto))):
-            return
+        parsed = _parse(text, "onnxtxt")
+        if len(list(nested_tensors(parsed))) == len(list(nested_tensors(proto))):
+            if np.array_equal(_floats(parsed), _floats(proto), equal_nan=True):
+                return
+            raise BadInputError(f"{path}: onnx {onnx.__version__} rounds numbers in text; upgrade onnx, or write .onnx")
     raise BadInputError(f"{path}: ONNX's text syntax cannot express this model; write a .onnx file")
+
+
+def _floats(proto: onnx.ModelProto) -> Array:
+    """All that the model holds in tensors and attributes."""
+    kinds = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
+    tensors = [each for each in nested_tensors(proto) if each.data_type in kinds and not each.external_data]
+    nodes = [node for body in (proto.graph, *proto.functions) for node in nested_nodes(body.node)]
+    settings = [number for node in nodes for each in node.attribute for number in (each.f, *each.floats)]
+    return np.concatenate([settings, *(onnx.numpy_helper.to_array(each).ravel() for each in tensors)])
 
 
 def _refuse_foreign(data: bytes) -> None:
@@ -122,7 +136,8 @@ def _explain(error: Exception, data: bytes, form: str) -> str:
     if isinstance(error, UnicodeDecodeError):
         return "its extension names a text format, but it is not UTF-8; save it as UTF-8, or name a binary model .onnx"
     if form != "protobuf":
-        return f"cannot read it as {form} ({printable(detail[:300])}); correct the text or the file's extension"
+        remedy = "correct the text or the file's extension, or upgrade onnx if a newer one wrote it"
+        return f"cannot read it as {form} ({printable(detail[:300])}); {remedy}"
     if b"ir_version" in data[:200] or b"irVersion" in data[:200]:
         return "it holds a model as text; give it that format's extension: .onnxtxt, .textproto or .json"
     return "the file is cut off, damaged or no ONNX model; download or export the model again"

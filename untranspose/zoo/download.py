@@ -8,14 +8,14 @@ import re
 from pathlib import Path
 from urllib.parse import quote, urljoin
 
-import platformdirs
+import pooch
 
 from untranspose.errors import BadInputError
 from untranspose.zoo.job import Source
 
 
 def cache_folder() -> Path:
-    return platformdirs.user_cache_path("untranspose")
+    return Path(pooch.os_cache("untranspose"))
 
 
 def fetch(source: Source) -> Path:
@@ -41,9 +41,7 @@ def _from_hub(source: Source, path: str) -> Path:
 
 
 def _from_url(source: Source) -> Path:
-    import pooch
-
-    # Its notices repeat the URL, which may hold a token; the progress bar is enough.
+    # Its notices repeat the URL, which may hold a token; the progress bar is enough. huggingface_hub brings its tqdm.
     pooch.get_logger().setLevel("WARNING")
     contents = " ".join([source.sha256, *source.external_data.values()])
     folder = cache_folder() / "downloads" / hashlib.sha256(contents.encode()).hexdigest()
@@ -65,8 +63,6 @@ def _cannot_download(what: str, error: Exception) -> BadInputError:
 
 def _check(path: Path, checksum: str) -> Path:
     if checksum:
-        import pooch
-
         try:
             found = pooch.file_hash(str(path))
         except OSError as error:
