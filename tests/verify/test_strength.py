@@ -36,7 +36,7 @@ MODELS = {
         mu = ReduceMean(x, last)  d = Sub(x, mu)  sq = Mul(d, d)  var = ReduceMean(sq, last)  ve = Add(var, eps)
         sd = Sqrt(ve)  u = Div(d, sd)  ug = Mul(u, gain)  n = Add(ug, bias)
         q0 = MatMul(n, wq)  q1 = Reshape(q0, heads)  q = Transpose<perm=[0,2,1,3]>(q1)
-        k0 = MatMul(x, wk)  k1_ = Reshape(k0, heads)  k = Transpose<perm=[0,2,1,3]>(k1_)
+        k0 = MatMul(n, wk)  k1_ = Reshape(k0, heads)  k = Transpose<perm=[0,2,1,3]>(k1_)
         present = Concat<axis=2>(past, k)  kt = Transpose<perm=[0,1,3,2]>(present)
         m4 = Unsqueeze(mask, mask_axes)  off = Where(m4, zero, hidden)
         s0 = MatMul(q, kt)  s1 = Mul(s0, scale)  s = Add(s1, off)  p = Softmax(s)  o = MatMul(p, present)
@@ -167,9 +167,8 @@ REWRITES = {
             full = Expand(off, to)  o = Attention(q, present, present, full)""",
         ),
         "the scale on the queries": span("s0", "s1", "t = Mul(q, scale)  s1 = MatMul(t, kt)"),
-        "the gain in the weights": span(
-            "ug",
-            "q0",
+        "the gain in the weights": edit(
+            "q0 = MatMul(n, wq)",
             """g2 = Unsqueeze(gain, i1)  w = Mul(wq, g2)  t = MatMul(u, w)
             bq = MatMul(bias, wq)  q0 = Add(t, bq)""",
         ),
