@@ -116,7 +116,7 @@ def _floats(proto: onnx.ModelProto) -> Array:
     """All that the model holds in tensors and attributes."""
     kinds = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
     tensors = [each for each in nested_tensors(proto) if each.data_type in kinds and not each.external_data]
-    nodes = [node for body in (proto.graph, *proto.functions) for node in nested_nodes(body.node)]
+    nodes = nested_nodes([*proto.graph.node, *(node for function in proto.functions for node in function.node)])
     settings = [number for node in nodes for each in node.attribute for number in (each.f, *each.floats)]
     return np.concatenate([settings, *(onnx.numpy_helper.to_array(each).ravel() for each in tensors)])
 
