@@ -9,7 +9,7 @@ from typing import NamedTuple
 from untranspose.verify.inputs.space import Shapes
 from untranspose.verify.interface import Port
 
-_FEW = 4  # of more inputs than this that are declared alike, such as a decoder's caches, the first stand for all
+_FEW = 4  # of more inputs than this that are declared alike, such as a decoder's caches, the first stands for all
 _MOST_VARIANTS = 8
 
 
@@ -46,7 +46,7 @@ class Edges:
     def parts(self, group: Sequence[Dim]) -> list[tuple[Dim, ...]]:
         """The dims of a group that may have a size of their own: those of alike inputs together, and single ones."""
         places = self._by_place(group)
-        singles = ((dim,) for alike in places for dim in alike[:_FEW])
+        singles = ((dim,) for alike in places for dim in (alike[:1] if len(alike) > _FEW else alike))
         return [part for part in dict.fromkeys([*map(tuple, places), *singles]) if len(part) < len(group)]
 
     def resized(self, dims: Sequence[Dim], size: int, held: Collection[Dim] = ()) -> Iterator[Shapes]:
