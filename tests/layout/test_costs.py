@@ -137,7 +137,7 @@ def test_a_spelled_out_layer_norm_keeps_its_last_axis():
         n = Div(c, r)
         y = Transpose <perm = [0,2,1]> (n)
     }"""
-    assert optimized(text, opset=17) == ops(parse(text))
+    assert optimized(text, opset=17) == ["Transpose", "LayerNormalization", "Transpose"]
     assert "Transpose" not in optimized(text, "npu", opset=17)
     assert "Transpose" not in optimized(text, opset=13)  # where onnxruntime would not fuse it either
 

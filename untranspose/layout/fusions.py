@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from onnx import TensorProto
 
 from untranspose.ir import Model, Node, Value
-from untranspose.rewrite.idioms import ATTENTION, NORMALIZATION, occurrences
+from untranspose.rewrite.idioms.attention import ATTENTION
+from untranspose.rewrite.idioms.normalizations import fusable_normalizations
+from untranspose.rewrite.patterns import occurrences
 from untranspose.rewrite.traits import ELEMENTWISE, MEASURES, VIEWS
 
 _ACTIVATIONS = (ELEMENTWISE | {"Clip", "BatchNormalization"}) - {"Cast"}
@@ -79,8 +81,7 @@ def attention_operands(model: Model) -> set[Value]:
 def fused_patterns(model: Model) -> dict[Node, str]:
     """The nodes of attention and of spelled-out normalizations over the last axis, with the name of their pattern."""
     found = {node: "attention" for match in occurrences(model, ATTENTION) for node in match.nodes}
-    longest = {match["centred"]: match for match in occurrences(model, NORMALIZATION)}
-    for match in longest.values():
+    for match in fusable_normalizations(model):
         # Before the operator existed, onnxruntime cancels Transposes around the pattern and then no longer finds it.
         around = [match["x"].producer, *match.root.output.readers]
         if model.opset >= 17 or any(node is None or node.op != "Transpose" for node in around):

@@ -18,6 +18,7 @@ from untranspose.passes.canonicalize.merge_duplicates import MergeDuplicates
 from untranspose.passes.canonicalize.remove_dead import RemoveDead
 from untranspose.passes.canonicalize.remove_no_ops import RemoveNoOps
 from untranspose.passes.fuse.fold_upsampling import FoldUpsampling
+from untranspose.passes.fuse.fuse_operators import FuseOperators
 from untranspose.passes.layout.fold_flattenable import FoldFlattenable
 from untranspose.passes.layout.normalize_permutations import NormalizePermutations
 from untranspose.passes.layout.remove_unit_dims import RemoveUnitDims
@@ -37,6 +38,7 @@ BUILT_IN: tuple[type[Pass], ...] = (
     MergeDuplicates,
     FoldConstants,
     InferConcatShapes,
+    FuseOperators,
     FoldUpsampling,
     ComputeWhatIsRead,
     NormalizePermutations,

@@ -18,7 +18,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from onnx import TensorProto
 
-from untranspose.ir import Node, Value
+from untranspose.ir import Model, Node, Value
 from untranspose.rewrite.match import DeclinedError, Match, parameter
 from untranspose.rewrite.traits import COMMUTATIVE, ELEMENTWISE
 
@@ -95,6 +95,12 @@ def find(pattern: Pattern, node: Node, trace: Trace | None = None) -> Matches:
             yield match
         elif trace:
             trace.fail(match, f"{escape.name!r} is read outside the pattern too")
+
+
+def occurrences(model: Model, pattern: Pattern) -> Matches:
+    """The first match at each node. One may lie within another that ends further on."""
+    roots = pattern.roots
+    return filter(None, (next(find(pattern, node), None) for node in model.graph.walk() if node.op in roots))
 
 
 class _Anything(Pattern):

@@ -42,6 +42,7 @@ class Target:
     may_add_bytes: bool
     description: str
     lacks: frozenset[str]
+    slow_operators: frozenset[str]
     counts_saved_time: bool
     searches_all_operators: bool
     keeps_attention: bool

@@ -1,0 +1,15 @@
+"""The pass `fuse-operators`."""
+
+from __future__ import annotations
+
+from untranspose.passes.base import RulePass
+from untranspose.passes.fuse import activations, normalizations
+from untranspose.rewrite import rules_in
+
+
+class FuseOperators(RulePass):
+    """Replace spelled-out activations, normalizations and attention by the standard operators that the opset has."""
+
+    name = "fuse-operators"
+    phase = "fuse"
+    rules = rules_in(activations, normalizations)
