@@ -109,11 +109,22 @@ class OptimizeOptions(CompareOptions, RewriteOptions):
     """For `optimize` and the zoo."""
 
     verify: bool = option(True, bool, None, "Compare results in onnxruntime, which is the default.")
+    threads: int = option(1, int, "N", "Time on this many threads. The default is 1, and 0 is one on each core.")
+    provider: str = option("CPU", str, "NAME", "Time with this execution provider of onnxruntime. The default is CPU.")
     verify_each: bool = option(False, bool, None, "Check the graph and its results after every pass.")
     dump_dir: File | None = option(
         None, str, "DIR", "Write the model, its text and a diff after each pass that changes it."
     )
     print_after: Texts | None = repeatable("PASS", "Print the model after this pass.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TimeOptions:
+    """For `optimize`. The zoo has a `--time` of its own, which is off unless given."""
+
+    time: bool | None = option(
+        None, bool, None, "Measure inference time before and after. The default is a brief look after verification."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

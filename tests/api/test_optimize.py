@@ -108,7 +108,7 @@ def test_progress_is_told_each_stage(workdir):
     stages = []
     untranspose.optimize("in.onnx", "out.onnx", progress=stages.append)
     firsts = list(dict.fromkeys(stage.split()[0] for stage in stages))
-    assert firsts == ["reading", "verifying:", "optimizing:", "writing"]
+    assert firsts == ["reading", "verifying:", "optimizing:", "timing", "writing"]
 
 
 def test_what_is_no_model_is_refused(wrapped):

@@ -15,7 +15,7 @@ REWRITE = "target max-rank input-layout output-layout input-shape dim freeze-ini
 REWRITE += " why-not opset"
 COMPARE = "test-input-shape test-data rtol atol seed custom-ops verify-budget"
 FLAGS = {
-    "optimize": f"{REWRITE} {COMPARE} verify verify-each dump-dir print-after json html",
+    "optimize": f"{REWRITE} {COMPARE} verify verify-each dump-dir print-after time threads provider json html",
     "explain": f"{REWRITE} test-input-shape json html",
     "verify": f"{COMPARE} json",
     "passes": "plugin",
@@ -23,7 +23,7 @@ FLAGS = {
 FIGURES = ["transposes", "bytes_moved", "unsized_moves", "nodes", "file_size"]
 REPORT = ["format_version", "source", "target", "sizes", "before", "after", "verification", "edges", "notes", "steps"]
 VERIFICATION = ["max_error", "relative_error", "outputs", "input_shapes", "warnings", "untried"]
-REPORT += ["assumptions"]
+REPORT += ["assumptions", "inference"]
 
 
 def flags_of(command):
@@ -68,7 +68,7 @@ def test_json_of_optimize(wrapped):
 def test_json_of_explain(wrapped):
     document = untranspose.explain(wrapped).to_dict()
     assert json.loads(json.dumps(document)) == document
-    assert list(document) == [*REPORT, "transposes", "concats", "regions", "remedies"]
+    assert list(document) == [*REPORT, "transposes", "concats", "regions", "remedies", "estimated_time"]
     assert list(document["transposes"][0]) == [
         *("node", "output", "shape", "perm", "form", "normal_shape", "normal_perm"),
         *("bytes", "size_known", "reason", "anchors", "region"),

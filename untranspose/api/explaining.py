@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, replace
 
 from untranspose import ir
 from untranspose.api.arguments import Source, path_of
@@ -12,8 +13,9 @@ from untranspose.api.remedies import find_remedies
 from untranspose.api.result import size_when_saved
 from untranspose.api.rewriting import Recipe, Run, load, telling
 from untranspose.options import PageOptions, RewriteOptions
-from untranspose.report import Explanation
+from untranspose.report import Explanation, OperatorTime
 from untranspose.report.history import History
+from untranspose.rewrite.work import Work, running, work
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ def explain(call: ExplainCall) -> Explanation:
     reasons = run.reasons()
     remedies = find_remedies(original, run, reasons.transposes, progress)
     report = run.report(path_of(source), before, None, size_when_saved(run.model))
-    explanation = Explanation.of(report, reasons, remedies)
+    explanation = replace(Explanation.of(report, reasons, remedies), operators=_time_by_operator(run))
 
     if html is not None and history is not None:
         from untranspose.report.page import render
@@ -51,3 +53,15 @@ def explain(call: ExplainCall) -> Explanation:
     if json is not None:
         write_json(json, explanation.to_dict())
     return explanation
+
+
+def _time_by_operator(run: Run) -> tuple[OperatorTime, ...]:
+    works: dict[str, Work] = defaultdict(Work)
+    for node in running(run.model.graph.walk()):
+        works[node.op] += work(node, run.sizes)
+    total = sum(each.time for each in works.values())
+    return tuple(
+        OperatorTime(op, each.nodes, each.time / total, each.multiply_adds, each.bytes)
+        for op, each in sorted(works.items(), key=lambda item: -item[1].time)
+        if each.time
+    )

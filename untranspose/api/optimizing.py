@@ -12,14 +12,15 @@ from untranspose.api.destinations import check_destinations, write_json, write_t
 from untranspose.api.proving import Proof
 from untranspose.api.result import Result, size_when_saved
 from untranspose.api.rewriting import Recipe, Run, load, telling
-from untranspose.options import File, OptimizeOptions, PageOptions
+from untranspose.api.timing import measure, read_settings
+from untranspose.options import File, OptimizeOptions, PageOptions, TimeOptions
 from untranspose.passes import Dumper, Observer, Printer
 from untranspose.report import Explanation
 from untranspose.report.history import History
 
 
 @dataclass(frozen=True)
-class OptimizeCall(PageOptions, OptimizeOptions):
+class OptimizeCall(PageOptions, TimeOptions, OptimizeOptions):
     model_or_path: Source
     output: File | None = None
 
@@ -32,7 +33,9 @@ def optimize(call: OptimizeCall) -> Result:
     same name, and `progress` is called with a phrase for each stage.
     """
     source, output, json, html, progress = call.model_or_path, call.output, call.json, call.html, call.progress
-    options = read_verify_options(call) if call.verify or call.test_data or call.custom_ops else None
+    is_timed = call.verify if call.time is None else call.time
+    options = read_verify_options(call) if call.verify or is_timed or call.test_data or call.custom_ops else None
+    settings = read_settings(call) if is_timed else None
     recipe = Recipe.of(call, options)
     observers: list[Observer] = [telling(progress)]
     if call.print_after:
@@ -48,6 +51,9 @@ def optimize(call: OptimizeCall) -> Result:
     proof = Proof(source, options, call.verify, call.verify_each, several(call.plugin), call.dump_dir, progress)
     verification = proof.run(run, [*observers, *filter(None, [history])])
     run.note_misses()
+    if options and settings:
+        progress("timing both models")
+        measure(run, proof.source, file_size, options, settings, is_asked=bool(call.time))
     report_at_size = partial(run.report, path_of(source), before, verification)
 
     if json is not None or html is not None:  # ahead of the model, which must stay as it was if one of these fails

@@ -23,6 +23,7 @@ from untranspose.shapes import assume, find_candidates, infer_shapes, nominal_si
 from untranspose.targets import Target
 
 if TYPE_CHECKING:
+    from untranspose.runtime.timing import Timing
     from untranspose.verify import Verification, VerifyOptions
 
 ShapeMap = Mapping[str, Sequence[int]]
@@ -75,6 +76,7 @@ class Run:
         self.recipe = recipe
         self.edges: list[interface.EdgeChange] = []
         self.steps: list[passes.Step] = []
+        self.inference: Timing | None = None
         if recipe.freezes_initializers:
             interface.freeze_initializers(model)
         interface.pin_sizes(model, _by_input(model, recipe.input_shapes, "--input-shape"), recipe.dims)
@@ -143,6 +145,7 @@ class Run:
             notes=tuple(self.context.notes),
             steps=tuple(self.steps),
             assumptions=tuple(self.assumed) if any(step.changed for step in self.steps[1:]) or self.edges else (),
+            inference=self.inference,
         )
 
 

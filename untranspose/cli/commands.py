@@ -11,13 +11,13 @@ import untranspose
 from untranspose.cli.flags import Keywords, takes
 from untranspose.cli.progress import progress
 from untranspose.errors import UntransposeError
-from untranspose.options import CompareOptions, JsonOptions, OptimizeOptions, PageOptions, RewriteOptions
+from untranspose.options import CompareOptions, JsonOptions, OptimizeOptions, PageOptions, RewriteOptions, TimeOptions
 
 if TYPE_CHECKING:
     from untranspose.report.terminal import Terminal
 
 
-@takes(OptimizeOptions, PageOptions)
+@takes(OptimizeOptions, TimeOptions, PageOptions)
 def optimize(
     source: Annotated[str, Argument(metavar="IN", help="The ONNX model.")],
     output: Annotated[str, Argument(metavar="OUT", help="Where to write the result. It may be IN.")],

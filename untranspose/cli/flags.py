@@ -21,7 +21,7 @@ def takes(*groups: type, only: Collection[str] = ()) -> Callable[[Command], Comm
         untranspose.optimize(path, **keywords)
     """
     flags = [
-        _parameter(name, flag, is_on=getattr(group, name) is True)
+        _parameter(name, flag, is_on=flag.kind is bool and getattr(group, name) is not False)
         for group in groups
         for name, flag in flags_of(group).items()
         if name in only or not only
@@ -43,7 +43,7 @@ def takes(*groups: type, only: Collection[str] = ()) -> Callable[[Command], Comm
 
 
 def _parameter(name: str, flag: Flag, is_on: bool) -> inspect.Parameter:
-    """A switch that is on by default also gets a `--no-` spelling."""
+    """A switch that may be on by default also gets a `--no-` spelling."""
     word = name.replace("_", "-")
     option = Option(f"--{word}" + f"/--no-{word}" * is_on, metavar=flag.metavar, help=flag.help, show_default=False)
     kind: Any = list[str] if flag.repeats else flag.kind

@@ -11,9 +11,12 @@ if TYPE_CHECKING:
     from untranspose.ir.assumptions import Assumption
     from untranspose.layout.explain import KeptTranspose, LayoutExplanation, MixedConcat, RegionSummary
     from untranspose.passes import Step
+    from untranspose.runtime.timing import Timing
     from untranspose.verify import Verification
 
 FORMAT_VERSION = 1  # grows when a field goes or changes its meaning, not when one is added
+
+_TIMING = "before after input_shapes threads provider noise speedup verdict"
 
 Document = dict[str, Any]
 
@@ -43,6 +46,7 @@ class Report:
     notes: tuple[str, ...]
     steps: tuple[Step, ...]
     assumptions: tuple[Assumption, ...] = ()  # of the inputs; the result may refuse an input that breaks one
+    inference: Timing | None = None
 
     def to_dict(self) -> Document:
         return {
@@ -59,6 +63,7 @@ class Report:
                 self.steps, "index name seconds changed transposes bytes_moved unsized_moves nodes rules"
             ),
             "assumptions": _pick_each(self.assumptions, "kind name dims"),
+            "inference": self.inference and _pick(self.inference, _TIMING),
         }
 
 
@@ -74,6 +79,17 @@ class Remedy:
 
 
 @dataclass(frozen=True)
+class OperatorTime:
+    """The nodes of one operator, and their share of the time that `rewrite.work` estimates for the model."""
+
+    op: str
+    nodes: int
+    share: float
+    multiply_adds: int
+    bytes: int  # read and written
+
+
+@dataclass(frozen=True)
 class Explanation:
     """Why the Transposes of an optimized model stay, largest first, and which flags would remove them."""
 
@@ -82,6 +98,7 @@ class Explanation:
     concats: tuple[MixedConcat, ...]
     regions: tuple[RegionSummary, ...]
     remedies: tuple[Remedy, ...]
+    operators: tuple[OperatorTime, ...] = ()  # where the time goes, the most first
 
     @staticmethod
     def of(report: Report, reasons: LayoutExplanation, remedies: tuple[Remedy, ...] = ()) -> Explanation:
@@ -100,6 +117,7 @@ class Explanation:
             ],
             "regions": _pick_each(self.regions, "index operators exact"),
             "remedies": _pick_each(self.remedies, "flags bytes_saved is_lower_bound transposes_left removes"),
+            "estimated_time": _pick_each(self.operators, "op nodes share multiply_adds bytes"),
         }
 
 

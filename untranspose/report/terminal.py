@@ -19,6 +19,8 @@ from untranspose.report.records import Explanation, Report
 if TYPE_CHECKING:
     from untranspose.verify import Verification
 
+_OPERATORS_SHOWN = 8
+
 
 class Terminal:
     def __init__(self) -> None:
@@ -32,6 +34,9 @@ class Terminal:
     def report(self, report: Report) -> None:
         self._figures(report)
         self.verification(report.verification)
+        if timing := report.inference:
+            self.line((wording.inference(timing), "yellow" if timing.verdict == "slower" else ""))
+            self.line((wording.how_timed(timing), "dim"))
         self._remarks(report)
 
     def verification(self, verification: Verification | None) -> None:
@@ -53,6 +58,10 @@ class Terminal:
     def explanation(self, explanation: Explanation) -> None:
         self._figures(explanation.report)
         self._remarks(explanation.report)
+        if explanation.operators:
+            self._heading("Where the time goes, estimated from arithmetic and bytes")
+        for each in explanation.operators[:_OPERATORS_SHOWN]:
+            self.line((f"{each.share:>8.1%}  ", "bold"), each.op, (f"  {wording.counted(each.nodes, 'node')}", "dim"))
         self.line()
         self.line(("Transposes that stay, largest first" if explanation.transposes else "No Transpose stays.", "bold"))
         regions, indent = wording.regions_by_index(explanation.regions), " " * 10

@@ -10,6 +10,7 @@ from untranspose.report.records import Remedy, Report
 if TYPE_CHECKING:
     from untranspose.interface import EdgeChange
     from untranspose.layout.explain import KeptTranspose, MixedConcat, RegionSummary
+    from untranspose.runtime.timing import Timing
     from untranspose.verify import Verification
 
 _LISTED = 6
@@ -98,6 +99,34 @@ def verdict(verification: Verification | None) -> str:
         where = "" if verification.is_complete else " wherever they were compared"
         return f"Verified in onnxruntime on {runs}: the results are identical{where}."
     return f"Verified in onnxruntime on {runs}: {error(verification.max_error, verification.relative_error)}."
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:,.2f} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms"
+
+
+def speed(timing: Timing) -> str:
+    """The change, in the words of a table."""
+    return "no measurable change" if timing.verdict == "same" else f"{timing.speedup:.2f}x"
+
+
+def timed_on(timing: Timing) -> str:
+    threads = counted(timing.threads, "thread") if timing.threads else "all cores"
+    return f"{timing.provider.removesuffix('ExecutionProvider')} with {threads}"
+
+
+def inference(timing: Timing) -> str:
+    change = {
+        "same": speed(timing),
+        "faster": f"{speed(timing)} as fast",
+        "slower": f"slower, at {speed(timing)} the speed. --tune measures its choices and keeps the fastest model",
+    }[timing.verdict]
+    return f"Inference: {duration(timing.before)} before, {duration(timing.after)} after: {change}."
+
+
+def how_timed(timing: Timing) -> str:
+    shapes = listed([f"{name} {bracketed(shape)}" for name, shape in timing.input_shapes.items()])
+    return f"Timed in onnxruntime on {timed_on(timing)}" + f", at {shapes}" * bool(shapes) + "."
 
 
 def error(absolute: float, relative: float) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from untranspose.ir import Model, Node, Value
@@ -53,14 +53,18 @@ def work(node: Node, sizes: Mapping[str, int]) -> Work:
 
 def work_of(nodes: Iterable[Node], sizes: Mapping[str, int]) -> Work:
     """The sum over nodes in running order, less what follows from constants alone: runtimes compute that at load."""
-    total, folded = Work(), set[Value]()
+    return sum((work(node, sizes) for node in running(nodes)), Work())
+
+
+def running(nodes: Iterable[Node]) -> Iterator[Node]:
+    """Those of `nodes` that do not follow from constants alone."""
+    folded = set[Value]()
     for node in nodes:
         is_pure = node.inputs and node.op not in RANDOM and not node.subgraphs
         if is_pure and all(value is None or value.tensor is not None or value in folded for value in node.inputs):
             folded.update(node.outputs)
         else:
-            total += work(node, sizes)
-    return total
+            yield node
 
 
 def total_work(model: Model, sizes: Mapping[str, int]) -> Work:

@@ -62,6 +62,11 @@ class Server:
             self.session = ort.InferenceSession(source, options, providers, enable_fallback=False)
         finally:
             os.chdir(path.anchor)  # Windows cannot delete a process's working folder
+        if settings["provider"] not in self.session.get_providers():  # onnxruntime only warns, and takes the CPU
+            raise RuntimeError(f"{settings['provider']} did not start")
+
+    def providers(self) -> list[str]:
+        return list(ort.get_available_providers())
 
     def unload(self) -> None:
         self.session = None

@@ -81,3 +81,12 @@ class Session:
         if not self._process.is_usable:
             self.load()
         return self._process.call(method, *arguments, limit=limit)
+
+
+def available_providers() -> list[str]:
+    """The execution providers that the installed onnxruntime was built with."""
+    process = Process.take()
+    try:
+        return list(process.call("providers"))
+    finally:
+        process.give_back()

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import time
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from untranspose.runtime import Feed, Session, Settings
+from untranspose.runtime import Feed, Seconds, Session, Settings
 from untranspose.verify.options import VerifyOptions
 from untranspose.verify.staging import FOREIGN_TYPES, StagedModel
 
@@ -17,19 +18,22 @@ _LOAD_PATIENCE = 10  # times that for a run: onnxruntime's optimizer takes minut
 class Runner:
     """One model in memory, until the `with` block ends."""
 
-    def __init__(self, model: StagedModel, options: VerifyOptions, optimized: bool = False) -> None:
+    def __init__(
+        self, model: StagedModel, options: VerifyOptions, optimized: bool = False, settings: Settings | None = None
+    ) -> None:
+        """`settings` give the threads and the provider of a user, and then stand in for `optimized`."""
         self.model = model
         self.seconds = 0.0  # that the last run took
         self.branches: set[int] = set()  # that it took, as positions in `model.branches`
         self._patience = options.patience
         self._has_run = False
-        settings = Settings(
-            optimized,
+        self.settings = replace(
+            settings or Settings(optimized),
             custom_ops=options.custom_ops,
             data_folder=model.data_folder,
             load_limit=_LOAD_PATIENCE * options.patience,
         )
-        self._session = Session(model.path, settings)
+        self._session = Session(model.path, self.settings)
 
     def __enter__(self) -> Runner:
         return self
@@ -50,3 +54,6 @@ class Runner:
             np.asarray(data).astype(port.numpy_dtype) if port.dtype in FOREIGN_TYPES and not port.containers else data
             for port, data in zip(self.model.interface.outputs, outputs, strict=True)
         ]
+
+    def time(self, feed: Feed) -> Seconds:
+        return self._session.time(self.model.adapt(feed), limit=self._patience)[0]

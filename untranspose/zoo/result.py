@@ -8,17 +8,9 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from untranspose.report import Figures
+from untranspose.runtime.timing import Timing
 
 Status = Literal["ok", "improved", "new", "worse", "gone", "differs", "failed"]
-
-
-@dataclass(frozen=True)
-class Timing:
-    """Median seconds of one inference."""
-
-    before: float
-    after: float
-    input_shapes: dict[str, list[int]]
 
 
 @dataclass(frozen=True)

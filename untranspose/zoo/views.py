@@ -122,7 +122,7 @@ def _inference(row: Row) -> str:
 
 
 def _speed(row: Row) -> str:
-    return f"{row.inference.before / row.inference.after:.2f}x" if row.inference else ""
+    return wording.speed(row.inference) if row.inference else ""
 
 
 def _remarks(row: Row) -> list[str]:
@@ -134,6 +134,7 @@ def _totals(report: ZooReport) -> list[str]:
     if sides := [(row.before, row.after) for row in report.rows if row.before and row.after]:
         before, after = (_moved(*side) for side in zip(*sides, strict=True))
         lines.append(f"Bytes moved by {wording.counted(len(sides), 'model')}: {before} -> {after}.")
-    if speeds := [row.inference.before / row.inference.after for row in report.rows if row.inference]:
-        lines.append(f"Speed on one CPU thread: {statistics.geometric_mean(speeds):.2f}x (geometric mean).")
+    if timings := [row.inference for row in report.rows if row.inference]:
+        mean, places = statistics.geometric_mean(each.speedup for each in timings), map(wording.timed_on, timings)
+        lines.append(f"Speed on {' or '.join(dict.fromkeys(places))}: {mean:.2f}x (geometric mean).")
     return lines

@@ -19,34 +19,26 @@ from untranspose.api import optimize
 from untranspose.errors import BadInputError, ResultsDifferError, UntransposeError
 from untranspose.ir.save import data_files
 from untranspose.passes import PassError
-from untranspose.verify import VerifyOptions, parse_test_shapes, read_test_data
+from untranspose.verify import parse_test_shapes, read_test_data
 from untranspose.verify.fault import reproducer
 from untranspose.zoo.job import Job
 from untranspose.zoo.result import Row
-from untranspose.zoo.timing import time_models
 
 
-def measure(job: Job, path: Path, scratch: Path) -> Row:
+def measure(job: Job, path: Path) -> Row:
     shapes = {**job.shapes, **parse_test_shapes(job.flags.get("test_input_shape"))}
     data = {name: _fill(name, value, shapes.get(name)) for name, value in job.values.items()}
     data |= read_test_data(job.flags.get("test_data"))
-    result = optimize(path, **{**job.flags, "test_input_shape": shapes, "test_data": data})
+    result = optimize(path, **{**job.flags, "test_input_shape": shapes, "test_data": data, "time": job.time})
     report, verification = result.report, result.report.verification
-    notes, inference = [*(verification.warnings if verification else ()), *report.notes], None
-    if job.time:
-        result.save(scratch / "optimized.onnx")
-        options = VerifyOptions(shapes, data, custom_ops=job.flags.get("custom_ops", ()))
-        try:
-            inference = time_models(path, scratch / "optimized.onnx", options, report.edges)
-        except UntransposeError as error:
-            notes.append(f"not timed: {error}")
+    notes = [*(verification.warnings if verification else ()), *report.notes]
     return Row(
         job.name,
         "ok",
         before=report.before,
         after=report.after,
         relative_error=verification.relative_error if verification else None,
-        inference=inference,
+        inference=report.inference,
         notes=tuple(notes),
     )
 
@@ -73,7 +65,7 @@ def main() -> None:
     threading.Thread(target=_end_with_parent, args=[folder], daemon=True).start()
     job, path = pickle.loads((folder / "job").read_bytes())
     try:
-        outcome = measure(job, path, folder), data_files(path)
+        outcome = measure(job, path), data_files(path)
     except UntransposeError as error:
         message = "\n".join([str(error), *getattr(error, "__notes__", ())])
         # The search for the pass at fault reports a pass that raised as a difference too.

@@ -146,6 +146,10 @@ class InputSpace:
             return None
         return copy.copy(self)._number(list(map(_without_inner_names, self.ports)))
 
+    def resized(self, ports: list[Port]) -> InputSpace:
+        """This space with other dims for its `ports`."""
+        return copy.copy(self)._number(ports)
+
     def freed(self, name: str, rank: int, feed: Feed) -> InputSpace:
         """The space of the input `name` at `rank`, with all others as in `feed`."""
         space = copy.copy(self)

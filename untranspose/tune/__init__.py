@@ -1,0 +1,1 @@
+"""Measures inference time, and settles by measurement what the target's costs can only guess."""

@@ -1,0 +1,83 @@
+"""Inference time as a user meets it: with all of onnxruntime's optimizations on, at sizes that they use."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from untranspose.errors import CannotVerifyError
+from untranspose.runtime import Feed, RunError, Settings
+from untranspose.runtime.timing import Effort, Timing, summarize, take_turns
+from untranspose.verify import VerifyOptions
+from untranspose.verify.inputs.edges import Dim
+from untranspose.verify.inputs.guesses import MOST_ELEMENTS
+from untranspose.verify.inputs.search import GLANCE, Search, find_first
+from untranspose.verify.inputs.space import Guess, InputSpace
+from untranspose.verify.interface import Edge, Port, feed_after
+from untranspose.verify.runner import Runner
+from untranspose.verify.staging import Source, StagedModel, as_graph
+
+BRIEF, LONG = Effort(seconds=1, rounds=11), Effort(seconds=2, rounds=1000)
+
+_COLD_SECONDS = 0.02  # a shorter run is slowed by the caches that the other model left
+_TICK = 1e-7  # for a clock that stood still
+
+
+def time_models(
+    original: Source,
+    result: Source,
+    options: VerifyOptions,
+    settings: Settings,
+    sizes: Mapping[str, int],
+    edges: Sequence[Edge] = (),
+    effort: Effort = BRIEF,
+) -> Timing:
+    """Time the two in turns. `edges` are those whose layout the result changed. Raises CannotVerifyError."""
+    old = StagedModel(original, options.seed)
+    new = StagedModel(result, like=old)
+    inputs = old.interface.narrowed_to(new.interface.before(edges)).inputs
+    try:
+        with Runner(old, options, settings=settings) as first:
+            feed = usual_feed(InputSpace(as_graph(original), inputs, options), first, sizes)
+            with Runner(new, options, settings=settings) as second:
+                second.time(new_feed := feed_after(edges, feed))  # the first run plans memory
+                runs = partial(seconds_of, first, feed), partial(seconds_of, second, new_feed)
+                before, after = take_turns(runs, effort)
+    except RunError as error:
+        raise CannotVerifyError(f"onnxruntime: {error}") from None
+    return summarize(before, after, shapes_of(feed), settings.threads, settings.provider)
+
+
+def usual_feed(space: InputSpace, runner: Runner, sizes: Mapping[str, int]) -> Feed:
+    """Inputs of the user's shapes, and else of the nominal `sizes`. If the model refuses those, any that it takes."""
+    nominal = space.resized([_at_sizes(port, sizes) for port in space.ports])
+    if nominal.elements(Guess((1,) * len(nominal.free), ())) <= MOST_ELEMENTS and (
+        found := Search(nominal, runner, nominal.settings()[0], 0).find(GLANCE)
+    ):
+        return found.feed
+    return find_first(space, runner).feed
+
+
+def seconds_of(runner: Runner, feed: Feed) -> float:
+    """Of one run. On one CPU thread that is its CPU time, which other jobs on the machine hardly change."""
+    seconds = runner.time(feed)
+    if seconds.cpu < _COLD_SECONDS:
+        seconds = runner.time(feed)
+    is_one_thread = runner.settings.threads == 1 and runner.settings.provider == Settings.provider
+    return max(seconds.cpu if is_one_thread and os.name != "nt" else seconds.wall, _TICK)  # Windows counts in 16 ms
+
+
+def shapes_of(feed: Feed) -> dict[str, list[int]]:
+    return {name: list(data.shape) for name, data in feed.items() if isinstance(data, np.ndarray)}
+
+
+def _at_sizes(port: Port, sizes: Mapping[str, int]) -> Port:
+    dims = [
+        dim if isinstance(dim, int) else sizes.get(dim or str(Dim(port.name, axis)), dim)
+        for axis, dim in enumerate(port.dims or ())
+    ]
+    return replace(port, dims=tuple(dims))
