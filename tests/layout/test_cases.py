@@ -26,4 +26,5 @@ def test_reaches_the_best_form(name):
     for seed in (0, 1):
         assert_same(given, result, random_feed(given, seed, **MANIFEST[name]["dims"]))
     assert figures(result) <= figures(best)
+    assert len(ops(result)) <= len(ops(best)) or not MANIFEST[name].get("count_nodes")
     assert list(nodes(untranspose.optimize(result, verify=False).model.graph)) == list(nodes(result.graph))

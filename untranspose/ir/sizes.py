@@ -88,9 +88,9 @@ def symbol(name: str, least: int = 1, place: str = "", broadcasts_to: Expr | Non
     return size
 
 
-def unknown(key: str, label: str, *, signed: bool = False) -> Expr:
+def unknown(key: str, label: str, *, signed: bool = False, most: float = math.inf) -> Expr:
     """An integer that only the data tells. Those with the same `key` are the same."""
-    return leaf("unknown", f"{key}{'±' * signed}", f"?{label}", -math.inf if signed else 0)
+    return leaf("unknown", f"{key}{'±' * signed}{most}", f"?{label}", -math.inf if signed else 0, most)
 
 
 def apply(kind: str, args: tuple[Size, ...], low: float = -math.inf, high: float = math.inf) -> Expr:

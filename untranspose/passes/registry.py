@@ -9,6 +9,7 @@ from dataclasses import replace
 from untranspose.errors import BadInputError
 from untranspose.names import canonical, choose
 from untranspose.passes.base import PHASES, Pass, RulePass
+from untranspose.passes.canonicalize.algebra import SimplifyAlgebra
 from untranspose.passes.canonicalize.avoid_quirks import AvoidQuirks
 from untranspose.passes.canonicalize.fold_constants import FoldConstants
 from untranspose.passes.canonicalize.fold_shapes import FoldShapes
@@ -25,6 +26,7 @@ from untranspose.passes.layout.remove_unit_dims import RemoveUnitDims
 from untranspose.passes.lower.limit_rank import LimitRank
 from untranspose.passes.manager import Pipeline
 from untranspose.passes.plugins import Plugin, load_plugins
+from untranspose.passes.restructure.combine import CombineOperators
 from untranspose.passes.restructure.less_data import ComputeWhatIsRead
 from untranspose.passes.spec import Entry, configure, read_spec
 
@@ -37,10 +39,12 @@ BUILT_IN: tuple[type[Pass], ...] = (
     RemoveNoOps,
     MergeDuplicates,
     FoldConstants,
+    SimplifyAlgebra,
     InferConcatShapes,
     FuseOperators,
     FoldUpsampling,
     ComputeWhatIsRead,
+    CombineOperators,
     NormalizePermutations,
     RemoveUnitDims,
     FoldFlattenable,

@@ -28,7 +28,9 @@ MOVERS = names("DepthToSpace SpaceToDepth Transpose")  # they do nothing but reo
 MEASURES = names("Shape Size")  # they read the shape of their input, not its elements
 COPIES = VIEWS | names("Concat Expand Gather Slice Split Tile")  # each element of the result is one of an input
 
-_ARITHMETIC = names("Add Div Equal Greater Less MatMul Max Min Mul Neg ReduceMax ReduceSum Sub Where")
+_ARITHMETIC = names(
+    "Add Div Equal Greater GreaterOrEqual Less LessOrEqual MatMul Max Min Mul Neg ReduceMax ReduceSum Sub Where"
+)
 _ANY_TYPE = COPIES | MEASURES | names("And Cast Not Or")
 
 

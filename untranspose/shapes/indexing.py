@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,12 +11,23 @@ from onnx import TensorProto
 from untranspose.ir.assumptions import Assumption
 from untranspose.ir.graph import Node, Value
 from untranspose.ir.polynomial import from_terms, terms_of
-from untranspose.ir.sizes import Expr, Size, at_least, ceil_div, floor_div, highest, lowest, maximum, minimum
+from untranspose.ir.sizes import Expr, Shape, Size, at_least, ceil_div, floor_div, highest, lowest, maximum, minimum
 from untranspose.shapes.contents import elements_of, flat, grid, integer_option, integers_of, small_shape
 from untranspose.shapes.inputs import name_of_total
-from untranspose.shapes.rules import Dims, Inferred, MisfitError, axis_of, changed, is_filled, rule, shape_text
+from untranspose.shapes.rules import (
+    Dims,
+    Inferred,
+    MisfitError,
+    axis_of,
+    changed,
+    is_filled,
+    rule,
+    shape_text,
+    unknown_of,
+)
 
 _TO_THE_END = 2**31 - 1  # exporters write this or more, and onnxruntime reads it so
+_MOST_ELEMENTS = 2**44
 
 
 @rule("Concat")
@@ -129,6 +141,8 @@ def _slice(node: Node) -> Inferred:
     dims: list[Size | None] = list(value.shape)
     known = grid(value)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        if isinstance(end, int) and step > 0 and _is_beyond_memory(end, value.shape, axis):
+            end = _TO_THE_END
         first, count = _window(value.shape[axis], start, end, step) or (None, None)
         dims[axis] = count
         if known is not None and isinstance(first, int) and isinstance(count, int):
@@ -136,6 +150,12 @@ def _slice(node: Node) -> Inferred:
         else:
             known = None
     return Inferred(value.dtype, dims, None if known is None else flat(known))
+
+
+def _is_beyond_memory(end: int, shape: Shape, axis: int) -> bool:
+    """Whether no tensor can reach this far along `axis`. jax2tf writes 10**9 for "to the end"."""
+    others = (max(lowest(size), 0) for at, size in enumerate(shape) if at != axis % len(shape))
+    return isinstance(shape[axis], Expr) and end * math.prod(others) >= _MOST_ELEMENTS
 
 
 def _window(dim: Size, start: Size, end: Size, step: int) -> tuple[Size, Size] | None:
@@ -203,6 +223,13 @@ def _gather_nd(node: Node) -> Inferred:
 def _non_zero(node: Node) -> Inferred:
     shape = node.operand().shape
     return Inferred(TensorProto.INT64, (len(shape) if shape else None, None))  # runtimes disagree on scalars
+
+
+@rule("NonMaxSuppression")
+def _non_max_suppression(node: Node) -> Inferred:
+    scores, limit = node.operand(1).shape, integers_of(node.input(2))
+    most = highest(scores[0] * scores[1]) * limit[0] if scores and limit and limit[0] > 0 else math.inf
+    return Inferred(TensorProto.INT64, (unknown_of(node.output, 0, most=most), 3))
 
 
 @rule("TopK")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -87,11 +88,11 @@ def shape_text(shape: Sequence[Size]) -> str:
     return f"[{', '.join(map(str, shape))}]"
 
 
-def unknown_of(value: Value, position: int, *, is_element: bool = False) -> Size:
+def unknown_of(value: Value, position: int, *, is_element: bool = False, most: float = math.inf) -> Size:
     """The atom for a dim or an element of `value` that nothing else tells."""
     scope, graph = [], value.graph
     while (owner := graph.owner) is not None:  # two subgraphs may use the same name for different values
         scope.append((next((out.name for out in owner.outputs if out.name), ""), owner.subgraphs.index(graph)))
         graph = owner.graph
     label = f"{value.name}[{position}]" if is_element else f"{value.name}.{position}"
-    return unknown(f"{scope}{label}", label, signed=is_element)
+    return unknown(f"{scope}{label}", label, signed=is_element, most=most)

@@ -25,6 +25,7 @@ from untranspose.passes.growth import node_bytes, size_limit, stored_bytes
 from untranspose.shapes import infer_node, infer_shapes
 
 SMALL_BYTES = 4096  # a result of this size is worth storing even if the file grows
+AMPLE_BYTES = 4 << 20  # one up to this size is, if it is small beside the model
 SCRATCH_BYTES = 32 << 20  # what the values inside a group may take at one time
 LAZY_BYTES = 65536  # a larger view of a weight is computed when it is read
 _MAX_LAZY_DEPTH = 8
@@ -91,14 +92,18 @@ class _Folder:
 
     def fold_groups(self) -> bool:
         """Return whether another round may find more."""
-        plans = [(group, *self._cuts(group)) for group in self._groups()]
+        groups = self._groups()
+        plans = list(map(self._cuts, groups))
         # All or nothing: room that was used up bit by bit would be there again for a second run.
-        growth = sum(wanted.growth for _, _, wanted in plans if wanted.growth > 0)
-        has_room = growth == 0 or stored_bytes(self.model) + growth <= self.limit
-        chosen = [group[: (wanted if has_room else free).length] for group, free, wanted in plans]
+        cuts = next(cuts for cuts in zip(*plans, strict=True) if self._has_room(cuts)) if plans else ()
+        chosen = [group[: cut.length] for group, cut in zip(groups, cuts, strict=True)]
         for nodes in chosen:
             self._fold(nodes)
         return any(chosen)
+
+    def _has_room(self, cuts: Iterable[_Cut]) -> bool:
+        growth = sum(cut.growth for cut in cuts if cut.growth > 0)
+        return growth == 0 or stored_bytes(self.model) + growth <= self.limit
 
     def _is_foldable(self, node: Node) -> bool:
         if node in self.refused or not any(value.uses for value in node.outputs) or not can_evaluate(node):
@@ -141,9 +146,9 @@ class _Folder:
             groups.setdefault(leader(node), []).append(node)
         return list(groups.values())
 
-    def _cuts(self, group: Sequence[Node]) -> tuple[_Cut, _Cut]:
-        """The longest cut that costs no room, and the one to take if there is some."""
-        free = small = _Cut()
+    def _cuts(self, group: Sequence[Node]) -> tuple[_Cut, _Cut, _Cut]:
+        """The cuts to take if there is plenty of room, if there is some, and if there is none."""
+        free = small = ample = _Cut()
         past_moves: _Cut | None = None  # the cheapest that leaves no Transpose behind it
         for length, (growth, held) in enumerate(self._growth(group), 1):
             if growth > SCRATCH_BYTES:
@@ -151,11 +156,12 @@ class _Folder:
             cut = _Cut(length, growth)
             free = cut if growth <= 0 else free
             small = cut if growth <= 0 or held <= SMALL_BYTES else small
+            ample = cut if growth <= min(self.limit // 50, AMPLE_BYTES) else ample
             if group[length - 1].op == "Transpose" or (past_moves and growth <= past_moves.growth):
                 past_moves = cut
         if past_moves and past_moves.length > small.length and past_moves.growth <= self.limit // 25:
-            return free, past_moves
-        return free, small
+            small = past_moves
+        return max(ample, small, key=lambda cut: cut.length), small, free
 
     def _growth(self, nodes: Sequence[Node]) -> Iterator[tuple[int, int]]:
         """After each node: how much larger the file is, and how many bytes of results are still needed."""
@@ -215,7 +221,7 @@ class _Folder:
             rounded = array.astype(np.float16)
         if np.array_equal(rounded, array, equal_nan=True):
             return Tensor.of(rounded)
-        if _is_magnified(value) or not np.array_equal(np.isinf(rounded), np.isinf(array)):
+        if is_magnified(value) or not np.array_equal(np.isinf(rounded), np.isinf(array)):
             return None
         tensor = Tensor.of(rounded)
         if tensor.nbytes <= LAZY_BYTES:
@@ -265,7 +271,7 @@ def _truncates(node: Node) -> bool:
     return node.op in _CASTS and node.output.dtype not in _FLOATS
 
 
-def _is_magnified(value: Value) -> bool:
+def is_magnified(value: Value) -> bool:
     """Whether an operator soon after `value` would make much of its last digit, as Cos does of a large angle."""
     readers = quirks.reached(value, lambda node: node.output.dtype in _FLOATS and node.op not in ("Conv", "Gemm"))
     return any(node.op in _MAGNIFYING or _truncates(node) for _, node in readers)

@@ -10,7 +10,8 @@ from typing import TypeAlias
 import numpy as np
 from onnx import TensorProto
 
-from untranspose.ir import Model, Node, Value, remove_unused, substitute
+from untranspose.ir import Graph, Model, Node, Value, remove_unused, substitute
+from untranspose.ir.sizes import Size
 from untranspose.passes.base import Context, Pass
 from untranspose.rewrite.traits import MEASURES
 from untranspose.shapes import SizeWriter, UnwritableError, infer_node, infer_shapes, integers_of
@@ -19,6 +20,8 @@ from untranspose.shapes.reshaping import measured_axes
 
 # For the output of a run of Transposes: the value that went in, and the order of its axes.
 Origins: TypeAlias = dict[Value, tuple[Value, Sequence[int]]]
+# The first Shape of each graph that gives these sizes.
+Measures: TypeAlias = dict[tuple[Graph, tuple[Size, ...]], Node]
 
 _MAX_ROUNDS = 16
 
@@ -33,6 +36,7 @@ class FoldShapes(Pass):
 
     def run(self, model: Model, context: Context) -> None:
         origins: Origins = {}
+        measures: Measures = {}
 
         def simplify(node: Node, writer: SizeWriter) -> None:
             if node.op == "Reshape":
@@ -41,6 +45,7 @@ class FoldShapes(Pass):
                 _trace(node, origins)
             elif node.op == "Shape":
                 _measure_elsewhere(node, writer, origins)
+                _measure_once(node, measures)
             elif len(node.outputs) == 1 and node.output.contents and _leaves_arithmetic(node.output):
                 shorten_vector(node.output, writer)
 
@@ -51,6 +56,7 @@ class FoldShapes(Pass):
                     if value.contents is not None and node in node.graph:
                         fold_to_constant(value)
             origins.clear()
+            measures.clear()
             sweep(model, simplify)
             if model.revision == revision:
                 return
@@ -114,7 +120,12 @@ def shorten_vector(value: Value, writer: SizeWriter) -> None:
 
 def _rewrite_target(node: Node, writer: SizeWriter) -> None:
     old, shape = node.input(1), node.output.shape
-    if old is None or old.tensor is not None or shape is None:
+    if old is None or shape is None:
+        return
+    if old.tensor is not None:  # some runtimes fail on a 0 or a -1, which a fixed shape has no need of
+        sizes = [size for size in shape if isinstance(size, int) and size > 0]
+        if len(sizes) == len(shape) and old.ints() != sizes and node.operand().tensor is None:
+            node.set_input(1, writer.vector(node.graph, sizes))
         return
     try:
         target = writer.plan_reshape(node.graph, node.operand(), shape)
@@ -131,6 +142,16 @@ def _trace(node: Node, origins: Origins) -> None:
     if value.shape is not None and node.output.shape is not None:
         origin, axes = origins.get(value) or (value, range(len(value.shape)))
         origins[node.output] = origin, [axes[axis] for axis in perm] if perm else axes[::-1]
+
+
+def _measure_once(node: Node, measures: Measures) -> None:
+    """Layers that work on one shape share its Shape, and so all that is computed from it."""
+    if node in node.graph and (sizes := node.output.contents) and not node.output.is_output:
+        first = measures.get((node.graph, sizes))
+        if first is not None and first in node.graph:
+            substitute(node.output, first.output)
+        else:
+            measures[node.graph, sizes] = node
 
 
 def _measure_elsewhere(node: Node, writer: SizeWriter, origins: Origins) -> None:

@@ -7,10 +7,13 @@ from dataclasses import dataclass
 from untranspose.ir import Graph, Model, Node
 from untranspose.passes.base import Context, Pass
 
+# Their later outputs may be left out without changing the others. MaxPool is then much faster.
+_OPTIONAL_OUTPUTS = frozenset({"Dropout", "GRU", "LayerNormalization", "LSTM", "MaxPool", "RNN", "Unique"})
+
 
 @dataclass
 class RemoveDead(Pass):
-    """Remove the nodes, weights and outputs of an If that no output depends on."""
+    """Remove the nodes, weights, optional outputs and outputs of an If that no output depends on."""
 
     name = "remove-dead"
     phase = "canonicalize"
@@ -27,6 +30,8 @@ def _sweep(graph: Graph) -> None:
             continue
         if node.op == "If":
             _drop_unread_outputs(node)
+        elif node.op in _OPTIONAL_OUTPUTS:
+            _drop_last_outputs(node)
         for inner in node.subgraphs:
             _sweep(inner)
     inputs = set(graph.inputs)
@@ -34,6 +39,12 @@ def _sweep(graph: Graph) -> None:
         for value in [value for value in weights if not value.uses and value not in inputs]:
             del weights[value]
             graph.model.revision += 1
+
+
+def _drop_last_outputs(node: Node) -> None:
+    while len(node.outputs) > 1 and not node.outputs[-1].uses:
+        node.outputs = node.outputs[:-1]
+        node.touch()
 
 
 def _drop_unread_outputs(node: Node) -> None:

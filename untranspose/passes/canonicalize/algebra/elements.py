@@ -1,0 +1,103 @@
+"""Laws of elementwise operators: neutral elements, repeats that change nothing, and signs."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from onnx import TensorProto as Type
+
+from untranspose.ir import Tensor, Value
+from untranspose.passes.canonicalize.remove_no_ops import WIDER
+from untranspose.rewrite import ANY, Builder, Match, Replacement, op, require, rule, var
+from untranspose.rewrite.traits import RESHAPES
+
+_NEUTRAL = {"Add": 0, "Sub": 0, "Sum": 0, "Mul": 1, "Div": 1, "Pow": 1, "Max": -math.inf, "Min": math.inf}
+_NEUTRAL |= {"And": True, "Or": False, "Xor": False}
+_REPEATS = RESHAPES | {"Expand", "Tile", "Transpose"}
+_ROUNDINGS = ("Ceil", "Floor", "Round", "Sign")
+_MOST_ELEMENTS = 1 << 20  # a larger constant is not read
+_MOST_STEPS = 8
+_ZERO = Tensor.of(np.zeros(1, np.float32))
+_FLOATS = (Type.FLOAT, Type.DOUBLE)
+
+
+def uniform(value: Value) -> float | None:
+    """The number that all elements of `value` are, if that is known."""
+    for _ in range(_MOST_STEPS):
+        node, tensor = value.producer, value.tensor
+        if node is not None and node.op == "ConstantOfShape":
+            tensor = node.attributes.get("value", _ZERO)
+        if tensor is not None:
+            if not 0 < tensor.size <= _MOST_ELEMENTS or (array := tensor.numpy()).dtype.kind not in "biuf":
+                return None
+            first: float = array.flat[0].item()
+            return first if (array == first).all() else None
+        if node is None or node.op not in _REPEATS:
+            break
+        value = node.operand()
+    return None
+
+
+def in_place_of_root(m: Match, value: Value) -> Value:
+    """`value`, unless the root broadcasts it to another shape."""
+    others = (other for other in m.root.inputs if other is not None and other is not value)
+    is_kept = all(other.shape == () for other in others) or m.shape() == value.shape
+    require(is_kept, "another operand may enlarge the result")
+    return value
+
+
+@rule(
+    op(_NEUTRAL)("x", "neutral"),
+    "float[N,3] x: a = Mul([1.0, 1.0, 1.0], x)  y = Neg(a)",
+    "float[N,3] x: s = Shape(x)  z = ConstantOfShape(s)  a = Add(x, z)  y = Neg(a)",
+)
+def drop_neutral(m: Match, build: Builder) -> Replacement:
+    """Adding 0, multiplying by 1 and the like change nothing."""
+    require(uniform(m["neutral"]) == _NEUTRAL[m.root.op], "no operand is neutral")
+    return in_place_of_root(m, m["x"])
+
+
+@rule(op("And", "Or", "Max", "Min")("x", "x"), "float[N] x: a = Max(x, x)  y = Neg(a)")
+def drop_same_operands(m: Match, build: Builder) -> Replacement:
+    """An And, Or, Max or Min of a value with itself is that value."""
+    return m["x"]
+
+
+@rule(
+    op(_ROUNDINGS)(op(_ROUNDINGS)(ANY).shared().named("x")) | op.Abs(op("Abs", "Relu")(ANY).shared().named("x")),
+    "float[N] x: a = Floor(x)  b = Round(a)  y = Neg(b)",
+)
+def drop_repeated(m: Match, build: Builder) -> Replacement:
+    """A whole number is not rounded again, nor does one without a sign need an Abs."""
+    return m["x"] if m.root.op != "Sign" or m.node("x").op == "Sign" else None
+
+
+@rule(op.Neg(op.Neg("x").shared()) | op.Not(op.Not("x").shared()), "float[N] x: a = Neg(x)  b = Neg(a)  y = Exp(b)")
+def cancel_negations(m: Match, build: Builder) -> Replacement:
+    """Two Negs, or two Nots, cancel."""
+    return m["x"]
+
+
+@rule(op("Add", "Sub")("a", -var("b")), "float[N] a, float[2,N] b: n = Neg(b)  y = Add(n, a)")
+def negation_into_sum(m: Match, build: Builder) -> Replacement:
+    """Adding a negated value is subtracting it, and the reverse."""
+    return build.op("Sub" if m.root.op == "Add" else "Add", m["a"], m["b"])
+
+
+@rule(op.Cast(op.Cast("x").named("wide")), "uint8[N] x: a = Cast<to=6>(x)  y = Cast<to=1>(a)")
+def merge_casts(m: Match, build: Builder) -> Replacement:
+    """A Cast that loses nothing is left out ahead of another."""
+    first, wide, last = m["x"].dtype, m["wide"].dtype, m.root.output.dtype
+    require(wide in WIDER.get(first, ()), "the first Cast may lose something")
+    require(Type.FLOAT16 not in (first, wide), "onnxruntime would round elsewhere")  # quirk float16-chain
+    require(last in (*WIDER, Type.DOUBLE, Type.INT64), "the last type has rules of its own")
+    may_overflow = wide in _FLOATS and first not in _FLOATS and last not in (*_FLOATS, Type.BOOL, *WIDER[first])
+    require(not may_overflow, "an integer wraps around where a float does not")
+    return build.like(m.root, m["x"])
+
+
+@rule(op.CastLike("x", "like"), "int32[N] x, float[N] z: a = Neg(z)  y = CastLike(x, a)")
+def cast_to_known_type(m: Match, build: Builder) -> Replacement:
+    """A CastLike whose type is known is a Cast, which keeps no other value alive."""
+    return build.Cast(m["x"], to=m["like"].dtype, **m.root.attributes) if m["like"].dtype else None

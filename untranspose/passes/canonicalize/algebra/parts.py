@@ -1,0 +1,298 @@
+"""Slices, Gathers and Splits, which all take a part of a value, and Concats, which join parts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from untranspose.ir import Node, Value
+from untranspose.ir.sizes import Size, lowest, product
+from untranspose.rewrite import ANY, Builder, DeclinedError, Match, Replacement, const, op, parameter, require, rule
+from untranspose.rewrite.traits import RESHAPES
+
+TO_THE_END = 2**63 - 1
+MOST_INDICES = 4096  # more are not listed, nor read
+_ENDLESS = 2**31 - 1  # exporters write this or more for the end of an axis
+
+
+class Window(NamedTuple):
+    """What a Slice takes along one axis, as it spells that."""
+
+    start: int
+    end: int
+    step: int
+
+    def positions(self, length: int) -> range:
+        require(self.step > 0 or (self.end < _ENDLESS and self.start >= -length), "runtimes clamp it in two ways")
+        return range(length)[self.start : self.end : self.step]
+
+
+class Part(NamedTuple):
+    """These positions along one axis of `source`. A Gather at a scalar index drops the axis."""
+
+    source: Value
+    axis: int
+    positions: Sequence[int]
+    drops_axis: bool = False
+
+    @property
+    def length(self) -> Size:
+        return (self.source.shape or ())[self.axis]
+
+    @property
+    def block(self) -> Size:
+        """How many elements lie together behind each position."""
+        return product((self.source.shape or ())[self.axis + 1 :])
+
+    @property
+    def is_run(self) -> bool:
+        return isinstance(self.positions, range) and self.positions.step == 1 and not self.drops_axis
+
+    @property
+    def is_whole(self) -> bool:
+        return self.is_run and len(self.positions) == self.length
+
+    def written(self, build: Builder) -> Value:
+        if self.drops_axis:
+            return build.Gather(self.source, np.array(self.positions[0], np.int64), axis=self.axis)
+        if self.is_whole:
+            return self.source
+        if isinstance(self.positions, range):
+            return sliced(self.source, {self.axis: _window_of(self.positions)}, build)
+        return build.Gather(self.source, np.array(self.positions, np.int64), axis=self.axis)
+
+
+def sliced(value: Value, windows: dict[int, Window], build: Builder) -> Value:
+    starts, ends, steps = zip(*windows.values(), strict=True)
+    return build.Slice(value, starts=starts, ends=ends, axes=list(windows), steps=steps if {*steps} != {1} else None)
+
+
+def part_of(value: Value) -> Part | None:
+    """What `value` takes along an axis of fixed length. Sizes are left out: `fold-shapes` chooses their spelling."""
+    node = value.producer
+    if node is None or node.op not in ("Slice", "Gather", "Split") or value.contents or value.shape is None:
+        return None
+    try:
+        return _part(node, value) if node.operand().shape else None
+    except DeclinedError:
+        return None
+
+
+def _part(node: Node, value: Value) -> Part:
+    source, shape = node.operand(), node.operand().shape or ()
+    if node.op == "Slice":
+        windows = _windows(node)
+        require(len(windows) == 1, "it cuts several axes")
+        ((axis, window),) = windows.items()
+        return Part(source, axis, _as_run(window.positions(_fixed(shape[axis]))))
+    axis = parameter(node, "axis") % len(shape)
+    length = _fixed(shape[axis])
+    if node.op == "Split":
+        require(len(node.outputs) <= 64, "it has too many outputs to count them for each")
+        sizes = [_fixed((each.shape or shape)[axis]) for each in node.outputs[: node.outputs.index(value) + 1]]
+        return Part(source, axis, range(sum(sizes[:-1]), sum(sizes)))
+    indices = node.operand(1).tensor
+    if indices is None or len(indices.shape) > 1 or not 0 < indices.size <= MOST_INDICES:
+        raise DeclinedError("its indices are no short list")
+    listed = indices.numpy().ravel().tolist()
+    require(-length <= min(listed) and max(listed) < length, "an index is out of range")
+    return Part(source, axis, _as_run([index % length for index in listed]), drops_axis=not indices.shape)
+
+
+def _fixed(size: Size) -> int:
+    if not isinstance(size, int):
+        raise DeclinedError("the length of the axis is not fixed")
+    return size
+
+
+def _as_run(positions: Sequence[int]) -> Sequence[int]:
+    """A range with a step of 1, if the positions are one."""
+    run = range(positions[0], positions[0] + len(positions)) if positions else range(0)
+    return run if positions == (run if isinstance(positions, range) else list(run)) else positions
+
+
+def _window_of(positions: range) -> Window:
+    return Window(positions.start, positions.stop if positions.stop >= 0 else -TO_THE_END, positions.step)
+
+
+def _windows(node: Node) -> dict[int, Window]:
+    """By axis, without those that are taken whole."""
+    before, after = node.operand().shape, node.output.shape
+    if not before or not after:
+        raise DeclinedError("its rank is unknown")
+    starts, ends = parameter(node, "starts"), parameter(node, "ends")
+    axes, steps = parameter(node, "axes") or range(len(starts)), parameter(node, "steps") or (1,) * len(starts)
+    windows = {axis % len(before): Window(*rest) for axis, *rest in zip(axes, starts, ends, steps, strict=False)}
+    require(len(windows) == len(starts) and all(steps), "it cannot run")
+    return {axis: each for axis, each in windows.items() if before[axis] != after[axis] or each.step != 1}
+
+
+def _composed(first: Window, second: Window, length: Size) -> Window:
+    if isinstance(length, int):
+        inner = first.positions(length)
+        second.positions(len(inner))
+        return _window_of(inner[second.start : second.end : second.step] or range(0))
+    require(first.step == 1 and second.step > 0 and min(first.start, second.start) >= 0, "it counts from the end")
+    if second.end >= _ENDLESS:
+        end = first.end
+    elif second.end >= 0:
+        require(first.end >= 0, "either end may come first")
+        end = min(first.end, first.start + second.end)
+    else:
+        require(first.end < 0 or first.end >= _ENDLESS, "either end may come first")
+        end = max(min(first.end, 0) + second.end, -TO_THE_END)
+    return Window(min(first.start + second.start, TO_THE_END), end, second.step)
+
+
+@rule(
+    op.Slice(op.Slice("x", ...).named("inner"), ...),
+    "float[N,6] x: a = Slice(x, [1], [-1], [0])  y = Slice(a, [4], [0], [-1], [-2])",
+    "float[N,6] x: a = Slice(x, [1], [6], [1])  y = Slice(a, [-1], [-9], [1], [-2])",
+    "float[3,N] x: a = Slice(x, [1], [9], [1])  y = Slice(a, [0], [2], [1])",
+)
+def merge_slices(m: Match, build: Builder) -> Replacement:
+    """Two Slices in a row are one."""
+    windows = _windows(m.node("inner"))
+    for axis, window in _windows(m.root).items():
+        windows[axis] = _composed(windows[axis], window, m.shape("x")[axis]) if axis in windows else window
+    return sliced(m["x"], dict(sorted(windows.items())), build) if windows else m["x"]
+
+
+@rule(
+    op("Slice", "Gather")("inner", ...),
+    "float[N,6] x: a = Slice(x, [1], [5], [1])  y = Gather<axis=1>(a, -1)",
+    "float[N,6] x: a = Gather<axis=1>(x, [5, 0, 3])  y = Slice(a, [1], [3], [1])",
+)
+def merge_parts(m: Match, build: Builder) -> Replacement:
+    """A part of a part, along one axis, is taken from the whole."""
+    inner, outer = part_of(m["inner"]), part_of(m.root.output)
+    if inner is None or outer is None or inner.drops_axis or inner.axis != outer.axis:
+        return None
+    require(len(m["inner"].uses) == 1 and len(outer.positions) <= MOST_INDICES, "the first part is needed anyway")
+    positions = _as_run([inner.positions[position] for position in outer.positions])
+    is_listed = not isinstance(inner.positions, range) or not isinstance(outer.positions, range)
+    require(is_listed or isinstance(positions, range), "a Gather would be slower")
+    return Part(inner.source, inner.axis, positions, outer.drops_axis).written(build)
+
+
+@rule(
+    op.Gather("x", const("indices")),
+    "float[N,6] x: y = Gather<axis=1>(x, [2, 3, -2])",
+    "float[N,1,3] x: y = Gather<axis=1>(x, 0)",
+)
+def gather_as_slice(m: Match, build: Builder) -> Replacement:
+    """A Gather of neighbours is a Slice, which copies them together, and one of the only position copies nothing."""
+    if (part := part_of(m.root.output)) is None:
+        return None
+    if part.drops_axis:
+        return build.Squeeze(m["x"], axes=[part.axis]) if part.length == 1 else None
+    return part.written(build) if part.is_whole or (part.is_run and len(part.positions) > 1) else None
+
+
+@rule(
+    op(RESHAPES)(op("Slice", "Gather")(ANY, ...).named("part"), ...),
+    "float[N,6] x: a = Gather<axis=1>(x, 2)  y = Unsqueeze(a, [1])",
+    "float[N,6,16] x: a = Slice(x, [2], [3], [1])  y = Squeeze(a, [1])",
+)
+def view_into_part(m: Match, build: Builder) -> Replacement:
+    """One position is taken with its axis or without, whichever the next view asks for."""
+    part = part_of(m["part"])
+    if part is None or len(part.positions) != 1 or part.length == 1:
+        return None
+    shape = part.source.shape or ()
+    wanted = (*shape[: part.axis], *(1,) * part.drops_axis, *shape[part.axis + 1 :])
+    require(m.shape() == wanted, "the view does something else")
+    is_cheap = part.axis == 0 or lowest(part.block) >= build.target.costs.copy_run
+    require(part.drops_axis or is_cheap or m.node("part").op == "Gather", "a Gather would be slower")
+    return part._replace(drops_axis=not part.drops_axis).written(build)
+
+
+def joined_axis(concat: Node) -> int:
+    """Declines unless all inputs have the result's other sizes: onnxruntime skips an empty one whatever those are."""
+    shape = concat.output.shape
+    if not shape or concat.output.contents:
+        raise DeclinedError("its rank is unknown, or it joins sizes")
+    axis: int = parameter(concat, "axis", 1) % len(shape)
+    shapes = [value and value.shape for value in concat.inputs]
+    others = {each and (each[:axis], each[axis + 1 :]) for each in shapes}
+    require(others == {(shape[:axis], shape[axis + 1 :])}, "its inputs may differ in other sizes")
+    return axis
+
+
+@rule(
+    op("Slice", "Gather")(op.Concat(...).shared().named("joined"), ...),
+    "float[4,2] a, float[4,3] b: c = Concat<axis=1>(a, b)  y = Gather<axis=1>(c, 3)",
+    "float[4,2] a, float[4,3] b: c = Concat<axis=1>(a, b, a)  y = Slice(c, [2], [6], [1])",
+)
+def part_of_concat(m: Match, build: Builder) -> Replacement:
+    """A part of a Concat is taken from the inputs that it lies in."""
+    part, concat = part_of(m.root.output), m.node("joined")
+    if part is None or not part.positions or not (part.is_run or part.drops_axis) or part.axis != joined_axis(concat):
+        return None
+    pieces, start, stop = [], part.positions[0], part.positions[-1] + 1
+    for value in filter(None, concat.inputs):
+        length = _fixed((value.shape or ())[part.axis])
+        if positions := range(max(start, 0), min(stop, length)):
+            pieces.append(Part(value, part.axis, positions, part.drops_axis))
+        start, stop = start - length, stop - length
+    if len(pieces) == 1:
+        return pieces[0].written(build)
+    require(len(m["joined"].uses) == 1 and sum(not each.is_whole for each in pieces) <= 1, "it would take more nodes")
+    return build.Concat(*(each.written(build) for each in pieces), axis=part.axis)
+
+
+@rule(
+    op.Split(op.Concat(...).shared().named("joined"), ...),
+    "float[4,2] a, float[4,3] b: c = Concat<axis=1>(a, b)  p, q = Split<axis=1>(c, [2, 3])  y = Concat<axis=1>(q, p)",
+)
+def cancel_split_of_concat(m: Match, build: Builder) -> Replacement:
+    """A Split where a Concat has joined gives that Concat's inputs."""
+    inputs = list(filter(None, m.node("joined").inputs))
+    require(joined_axis(m.node("joined")) == parameter(m.root, "axis") % len(m.shape()), "the axes differ")
+    return inputs if [each.shape for each in inputs] == [each.shape for each in m.root.outputs] else None
+
+
+@rule(
+    op.Concat(...),
+    "float[N,3] x: a, b = Split<axis=0, num_outputs=2>(x)  n = Neg(x)  y = Concat<axis=0>(n, a, b)",
+)
+def cancel_concat_of_split(m: Match, build: Builder) -> Replacement:
+    """All outputs of a Split, joined in order, are its input."""
+    inputs = m.root.inputs
+    for at, value in enumerate(inputs):
+        split = value and value.producer
+        if not split or split.op != "Split" or value is not split.output:
+            continue
+        end = at + len(split.outputs)
+        if inputs[at:end] == split.outputs and parameter(split, "axis") % len(m.shape()) == joined_axis(m.root):
+            return _joined([*inputs[:at], split.operand(), *inputs[end:]], m, build)
+    return None
+
+
+@rule(
+    op.Concat(...),
+    "float[N,6] x: a = Slice(x, [0], [2], [1])  b = Slice(x, [2], [5], [1])  y = Concat<axis=1>(a, b, x)",
+)
+def join_neighbours(m: Match, build: Builder) -> Replacement:
+    """Parts that a Concat joins as they lay in their source are one part."""
+    runs: list[tuple[Part | None, list[Value]]] = []
+    for value in filter(None, m.root.inputs):
+        part, last = part_of(value), runs[-1][0] if runs else None
+        if part and not (part.is_run and part.positions and part.axis == parameter(m.root, "axis", 1) % len(m.shape())):
+            part = None
+        if part and last and part.source is last.source and part.positions[0] == last.positions[-1] + 1:
+            runs[-1][1].append(value)
+            runs[-1] = last._replace(positions=range(last.positions[0], part.positions[-1] + 1)), runs[-1][1]
+        else:
+            runs.append((part, [value]))
+    inputs: list[Value] = []
+    for part, values in runs:
+        is_freed = all(len(value.uses) == 1 and value.producer and value.producer.op != "Split" for value in values)
+        inputs += [part.written(build)] if part and len(values) > 1 and (part.is_whole or is_freed) else values
+    return _joined(inputs, m, build) if len(inputs) < len(m.root.inputs) else None
+
+
+def _joined(inputs: Sequence[Value | None], m: Match, build: Builder) -> Value | None:
+    return inputs[0] if len(inputs) == 1 else build.like(m.root, *inputs)

@@ -1,0 +1,17 @@
+"""The pass `combine-operators`."""
+
+from untranspose.passes.base import RulePass
+from untranspose.passes.restructure.combine import arithmetic, copies
+from untranspose.rewrite import rules_in
+
+
+class CombineOperators(RulePass):
+    """Merge chains of constant scales and shifts, and write Slices that belong together as one Split or Gather.
+
+    It waits until the other passes have settled, since it would take apart the spellings that they recognize.
+    """
+
+    name = "combine-operators"
+    phase = "restructure"
+    costly = True
+    rules = rules_in(arithmetic, copies)
