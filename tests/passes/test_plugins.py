@@ -23,7 +23,7 @@ def test_the_example_pass_joins_the_default_loop_of_its_own_run_alone():
     after = optimized(RELUS, plugins=[PASS])
     assert ops(after) == ["Sigmoid"]
     assert_same(RELUS, after)
-    assert ops(optimized(RELUS)) == ["Sigmoid", "Relu", "Relu"]
+    assert ops(optimized(RELUS)) == ["Sigmoid", "Relu"]
 
 
 def test_the_example_pass_takes_its_option():
