@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import untranspose
+from untranspose.rewrite.examples import example_model
 
 from support import assert_same, ops, parse
 
@@ -207,3 +208,10 @@ def test_a_sum_over_neighbouring_axes_that_turn_becomes_a_matmul(mean):
         y = Transpose <perm = [0,2,3,1]> (b)
     }}"""
     assert set(optimized(text)) - {"Reshape"} == {"MatMul", "Sub"}
+
+
+def test_no_work_is_moved_onto_an_image_one_pixel_wide():
+    before = example_model("""float[1,512,64] x, weight[64,64] w, weight[8,64,5,1] k: m = MatMul(x, w)  s = Mul(m, 0.5)
+        t = Tanh(s)  u = Unsqueeze(t, [3])  c = Transpose<perm=[0,2,1,3]>(u)  y = Conv(c, k)""")
+    graph = untranspose.optimize(before, verify=False, input_layout="order=0,2,1")._graph.graph
+    assert all(node.output.shape[-1] > 1 for node in graph if node.op in ("Mul", "Tanh"))

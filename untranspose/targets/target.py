@@ -28,6 +28,7 @@ class Costs:
     overlooked: float
     unpacked_weights: float
     einsum_move: float
+    narrow_image: float
     weight: float
 
 

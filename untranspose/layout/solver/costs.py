@@ -167,4 +167,13 @@ class Pricing:
         elif axes.loop == "columns":
             loop = costs.broadcast_run * count / (1 if is_along else inner)
         strided = self.target.strided.get(op, axes.strided) * is_strided
-        return counts[-1] * axes.surcharge + count * strided + max(loop - costs.overlooked * count, 0)
+        by_output = axes.surcharge + self._unit_tail(frame, counts)
+        return counts[-1] * by_output + count * strided + max(loop - costs.overlooked * count, 0)
+
+    def _unit_tail(self, frame: Frame, counts: list[int]) -> float:
+        """What a last axis of size 1 adds for each element of the result. Not every kernel looks past it."""
+        if frame.layouts[-1].dims[-1:] != (1,) or counts[-1] < _SMALL:
+            return 0
+        if frame.fitter.axes.loop == "broadcast":
+            return self.target.costs.broadcast_run * (1 in counts)  # onnxruntime then applies a scalar one by one
+        return self.target.costs.narrow_image * (len(frame.slots.get("s", ())) > 1)

@@ -1,7 +1,7 @@
 """The pass `compute-what-is-read`."""
 
 from untranspose.passes.base import RulePass
-from untranspose.passes.restructure import broadcasts, picks
+from untranspose.passes.restructure import broadcasts, orientation, picks
 from untranspose.rewrite import rules_in
 
 
@@ -10,4 +10,4 @@ class ComputeWhatIsRead(RulePass):
 
     name = "compute-what-is-read"
     phase = "restructure"
-    rules = rules_in(picks, broadcasts)
+    rules = rules_in(picks, broadcasts, orientation)
