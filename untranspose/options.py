@@ -67,6 +67,8 @@ class RewriteOptions:
     )
     opset: int | None = option(None, int, "N", "Raise the opset to N first, so that newer operators can be used.")
     max_rank: int | None = option(None, int, "N", "Split Transposes above this rank into smaller ones.")
+    inputs: Texts | None = repeatable("NAME", "Cut the model: these values become its inputs.")
+    outputs: Texts | None = repeatable("NAME", "Cut the model: these values become its outputs.")
     input_layout: Texts | None = repeatable(
         "[NAME:]LAYOUT",
         "Change the layout that the model takes: NHWC-to-NCHW, NCHW-to-NCHW8c, order=0,2,3,1, strides=60,1,15,3 or "

@@ -12,7 +12,7 @@ import untranspose
 from untranspose.cli.app import app
 
 REWRITE = "target max-rank input-layout output-layout input-shape dim freeze-initializers passes skip plugin"
-REWRITE += " why-not opset"
+REWRITE += " why-not opset inputs outputs"
 COMPARE = "test-input-shape test-data rtol atol seed custom-ops verify-budget"
 FLAGS = {
     "optimize": f"{REWRITE} {COMPARE} verify verify-each dump-dir print-after time threads provider json html",
@@ -58,7 +58,7 @@ def test_json_of_optimize(wrapped):
     document = untranspose.optimize(wrapped, input_layout="NHWC-to-NCHW").report.to_dict()
     assert json.loads(json.dumps(document)) == document
     assert (list(document), document["format_version"]) == (REPORT, 1)
-    assert list(document["before"]) == list(document["after"]) == FIGURES
+    assert list(document["before"]) == list(document["after"]) == [*FIGURES, "nodes_without_constants", "operators"]
     assert list(document["verification"]) == VERIFICATION
     assert list(document["verification"]["outputs"][0]) == ["name", "max_error", "relative_error"]
     assert list(document["edges"][0]) == ["name", "side", "shape", "dim_order", "strides", "numpy_line"]

@@ -39,6 +39,8 @@ def test_optimize_prints_the_table_that_the_json_holds(workdir, cli, wrapped):
     assert "batch=1" in ended.out and "Verified in onnxruntime on " in ended.out
     size = (workdir / "out.onnx").stat().st_size
     after = json.loads((workdir / "report.json").read_text())["after"]
+    assert ["Transpose", "4", "2", "-2"] in rows
+    assert (after.pop("operators"), after.pop("nodes_without_constants")) == ({"Conv": 2, "Relu": 1, "Transpose": 2}, 5)
     assert after == {"transposes": 2, "bytes_moved": 600, "unsized_moves": 0, "nodes": 5, "file_size": size}
     assert sorted(path.name for path in workdir.iterdir()) == ["in.onnx", "out.onnx", "report.json"]
     assert_same(wrapped, onnx.load("out.onnx"))

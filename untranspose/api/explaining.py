@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from untranspose import ir
 from untranspose.api.arguments import Source, path_of
 from untranspose.api.calls import called_with
+from untranspose.api.cutting import Cut
 from untranspose.api.destinations import check_destinations, write_json, write_text
 from untranspose.api.remedies import find_remedies
 from untranspose.api.result import size_when_saved
@@ -34,8 +35,9 @@ def explain(call: ExplainCall) -> Explanation:
     check_destinations([source], json=json, html=html)
 
     original, file_size = load(source, progress)
-    run = Run(ir.clone(original), recipe)
-    before = run.figures(file_size)
+    cut = Cut(original, recipe, call) if call.inputs or call.outputs else None
+    run = Run(ir.clone(original), cut.recipe if cut else recipe, file_size)
+    before = (cut or run).figures(file_size)
     history = None if html is None else History(run.model)
     run.change_edges()
     run.run_passes([telling(progress), *filter(None, [history])])

@@ -8,6 +8,7 @@ from functools import partial
 
 from untranspose.api.arguments import Source, path_of, read_verify_options, several
 from untranspose.api.calls import called_with
+from untranspose.api.cutting import Cut
 from untranspose.api.destinations import check_destinations, write_json, write_text
 from untranspose.api.proving import Proof
 from untranspose.api.result import Result, size_when_saved
@@ -45,10 +46,15 @@ def optimize(call: OptimizeCall) -> Result:
     check_destinations([source], output, json=json, html=html)
 
     model, file_size = load(source, progress)
-    run = Run(model, recipe)
-    before = run.figures(file_size)
+    cut = Cut(model, recipe, call) if call.inputs or call.outputs else None
+    run = Run(model, cut.recipe if cut else recipe, file_size)
+    before = (cut or run).figures(file_size)
+    if cut and options and call.verify:
+        progress("running the original up to the cut")
+        options = cut.verify_options(options, run)
     history = None if html is None else History(model)
-    proof = Proof(source, options, call.verify, call.verify_each, several(call.plugin), call.dump_dir, progress)
+    original = cut.part if cut else source
+    proof = Proof(original, options, call.verify, call.verify_each, several(call.plugin), call.dump_dir, progress)
     verification = proof.run(run, [*observers, *filter(None, [history])])
     run.note_misses()
     if options and settings:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Proof:
-    source: Source
+    source: Source | ir.Model
     options: VerifyOptions | None
     compares_results: bool
     checks_each_pass: bool
@@ -61,7 +61,8 @@ class Proof:
     def _traced(self, error: ResultsDifferError | PassError, failed: Run) -> UntransposeError:
         from untranspose.verify import find_fault
 
-        start = Run(ir.load(self.source), failed.recipe)  # read again, so that a run which succeeds keeps no copy
+        # A file is read again, so that a run which succeeds keeps no copy.
+        start = Run(ir.clone(self.source) if isinstance(self.source, ir.Model) else ir.load(self.source), failed.recipe)
         start.assume(failed.assumed)
         start.change_edges()
         return find_fault(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -71,8 +72,10 @@ class Recipe:
 class Run:
     """Takes `model` over. Its sizes are pinned at once; `change_edges` and `run_passes` then do the rest."""
 
-    def __init__(self, model: ir.Model, recipe: Recipe) -> None:
+    def __init__(self, model: ir.Model, recipe: Recipe, file_size: int | None = None) -> None:
+        """The result gets `value_info` if the size of the original's file is given, which bounds that."""
         self.model = model
+        self._file_size = file_size
         self.recipe = recipe
         self.edges: list[interface.EdgeChange] = []
         self.steps: list[passes.Step] = []
@@ -110,6 +113,8 @@ class Run:
 
     def run_passes(self, observers: Sequence[passes.Observer] = ()) -> None:
         self.steps = self.recipe.pipeline.run(self.model, self.context, observers)
+        if self._file_size is not None:
+            interface.declare_values(self.model, self.context, self._file_size)
 
     def note_misses(self) -> None:
         """Answer `--why-not` for the model as it is now."""
@@ -124,11 +129,7 @@ class Run:
                 self.context.note(f"{rule.name} does not fire at {node.op} {node.label!r}: {reason}")
 
     def figures(self, file_size: int) -> Figures:
-        """Of the model as it is now. A call of a local function counts as its body."""
-        model = _inlined(self.model)
-        ops = [node.op for node in model.graph.walk()]
-        moved, unsized = layout.bytes_moved(model, self.context.sizes), layout.unsized_moves(model, self.context.sizes)
-        return Figures(ops.count("Transpose"), moved, len(ops), file_size, unsized)
+        return figures_of(self.model, self.context.sizes, file_size)
 
     def reasons(self) -> layout.LayoutExplanation:
         return layout.explain_layouts(self.model, self.context.target, self.context.sizes)
@@ -147,6 +148,14 @@ class Run:
             assumptions=tuple(self.assumed) if any(step.changed for step in self.steps[1:]) or self.edges else (),
             inference=self.inference,
         )
+
+
+def figures_of(model: ir.Model, sizes: Mapping[str, int], file_size: int) -> Figures:
+    """Of the model as it is now. A call of a local function counts as its body."""
+    model = _inlined(model)
+    ops = Counter(node.op for node in model.graph.walk())
+    moved, unsized = layout.bytes_moved(model, sizes), layout.unsized_moves(model, sizes)
+    return Figures(ops["Transpose"], moved, ops.total(), file_size, unsized, dict(sorted(ops.items())))
 
 
 def _find_rule(name: str, plugins: Sequence[passes.Plugin]) -> Rule:

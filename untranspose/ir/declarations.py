@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from onnx import TensorShapeProto, ValueInfoProto
@@ -13,8 +14,11 @@ if TYPE_CHECKING:
     from untranspose.ir.sizes import Size
 
 
-def declare(value: Value, out: ValueInfoProto) -> None:
-    """Give `out` the inferred type and shape, with symbolic sizes unnamed."""
+_LONGEST_NAME = 80
+
+
+def declare(value: Value, out: ValueInfoProto, name_of: Callable[[Size], str | None] = lambda size: None) -> None:
+    """Give `out` the inferred type and shape. `name_of` names the symbolic sizes."""
     if not value.dtype and not out.type.HasField("tensor_type"):
         return
     tensor = out.type.tensor_type
@@ -23,7 +27,36 @@ def declare(value: Value, out: ValueInfoProto) -> None:
     if value.shape is not None:
         tensor.shape.SetInParent()
         for size in value.shape:
-            tensor.shape.dim.add(dim_value=size if isinstance(size, int) else None)
+            if isinstance(size, int):
+                tensor.shape.dim.add(dim_value=size)
+            else:
+                tensor.shape.dim.add(dim_param=name_of(size))
+
+
+class SizeNames:
+    """Names for the sizes that follow from the inputs, such as `batch` or `2*height`.
+
+    onnxruntime lets values share a buffer if their dims have the same names. So a name stands for one size, and one
+    that the model's own declarations give to different sizes is not used.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self._sizes: dict[str, Size] = {}
+        self._names: dict[Size, str | None] = {}
+        self._ambiguous: set[str] = set()
+        inputs = [value for graph in model.graphs() for value in graph.inputs]
+        for value in (*inputs, *(value for value in model.graph.outputs if len(value.uses) > 1)):
+            dims = value.declared.type.tensor_type.shape.dim if value.declared else ()
+            for dim, size in zip(dims, value.shape or (), strict=False):
+                if dim.dim_param and self._sizes.setdefault(dim.dim_param, size) != size:
+                    self._ambiguous.add(dim.dim_param)
+
+    def of(self, size: Size) -> str | None:
+        if size not in self._names:
+            name = str(size)  # with a ? for each part that only the data tells
+            is_clear = "?" not in name and len(name) <= _LONGEST_NAME and self._ambiguous.isdisjoint(symbols(size))
+            self._names[size] = name if is_clear and self._sizes.setdefault(name, size) == size else None
+        return self._names[size]
 
 
 class DeclarationJudge:

@@ -12,10 +12,11 @@ from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, ValueInfoPr
 from untranspose.ir.declarations import DeclarationJudge, declare
 from untranspose.ir.graph import Attribute, Graph, Model, Node, Value
 from untranspose.ir.protos import as_text, bulk_allocation, function_key, op_name
-from untranspose.ir.stored import write_inline
+from untranspose.ir.stored import write_header, write_inline
 from untranspose.ir.tensor import Tensor
 
 WriteWeight = Callable[[Tensor, TensorProto], None]
+_SKELETON_ELEMENTS = 1024
 _REAL = (float, np.floating)
 
 
@@ -29,6 +30,21 @@ def to_proto(model: Model, write_weight: WriteWeight = write_inline) -> onnx.Mod
     with bulk_allocation():
         _Writer(model, write_weight).write_graph(model.graph, out.graph, [])
     return out
+
+
+def skeleton(model: Model) -> tuple[onnx.ModelProto, int]:
+    """The model without the data of its large weights, which onnx's inference does not need, and their bytes."""
+    left_out = 0
+
+    def write_small(tensor: Tensor, out: TensorProto) -> None:
+        nonlocal left_out
+        if tensor.size <= _SKELETON_ELEMENTS:
+            write_inline(tensor, out)
+        else:
+            write_header(tensor, out)
+            left_out += tensor.nbytes
+
+    return to_proto(model, write_small), left_out
 
 
 def defined_values(graph: Graph) -> Iterator[Value]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1  # grows when a field goes or changes its meaning, not when one is added
 
 _TIMING = "before after input_shapes threads provider noise speedup verdict"
+_FIGURES = "transposes bytes_moved unsized_moves nodes file_size nodes_without_constants operators"
 
 Document = dict[str, Any]
 
@@ -30,6 +31,11 @@ class Figures:
     nodes: int
     file_size: int
     unsized_moves: int = 0  # moves of unknown size; with any, `bytes_moved` is a lower bound
+    operators: Mapping[str, int] = field(default_factory=dict, hash=False)  # how many of the nodes each one has
+
+    @property
+    def nodes_without_constants(self) -> int:
+        return self.nodes - self.operators.get("Constant", 0)
 
 
 @dataclass(frozen=True)
@@ -54,8 +60,8 @@ class Report:
             "source": self.source,
             "target": self.target,
             "sizes": dict(self.sizes),
-            "before": _pick(self.before, "transposes bytes_moved unsized_moves nodes file_size"),
-            "after": _pick(self.after, "transposes bytes_moved unsized_moves nodes file_size"),
+            "before": _pick(self.before, _FIGURES),
+            "after": _pick(self.after, _FIGURES),
             "verification": self.verification and _verification(self.verification),
             "edges": _pick_each(self.edges, "name side shape dim_order strides numpy_line"),
             "notes": list(self.notes),
@@ -136,7 +142,7 @@ def _verification(verification: Verification) -> Document:
 
 
 def _pick(record: object, fields: str) -> Document:
-    return {field: _plain(getattr(record, field)) for field in fields.split()}
+    return {name: _plain(getattr(record, name)) for name in fields.split()}
 
 
 def _pick_each(records: Iterable[object], fields: str) -> list[Document]:

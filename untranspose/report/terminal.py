@@ -111,6 +111,10 @@ class Terminal:
             table.add_column(title, justify="right", style=style, no_wrap=True)
         for row in wording.rows(report):
             table.add_row(*row)
+        if operators := wording.operator_rows(report):
+            table.add_row()
+            for op, *counts in operators:
+                table.add_row(Text(printable(op)), *counts)
         self.console.print(table)
         if footnote := wording.how_counted(report):
             self.line((footnote, "dim"))

@@ -63,9 +63,16 @@ def rows(report: Report) -> list[Row]:
     return [
         row("Transposes", "transposes", "{:,}".format),
         Row("Bytes moved", bytes_before, bytes_after, change),
-        row("Nodes", "nodes", "{:,}".format),
+        row("Nodes", "nodes_without_constants", "{:,}".format),
         row("File size", "file_size", size),
     ]
+
+
+def operator_rows(report: Report) -> list[Row]:
+    """The operators whose count changed, by name. Constants are weights, and are left out."""
+    old, new = report.before.operators, report.after.operators
+    counts = ((op, old.get(op, 0), new.get(op, 0)) for op in sorted({*old, *new} - {"Constant"}))
+    return [Row(op, f"{was:,}", f"{now:,}", f"{now - was:+,}") for op, was, now in counts if was != now]
 
 
 def _change(before: int, after: int) -> str:

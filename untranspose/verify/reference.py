@@ -128,6 +128,14 @@ class Reference:
             space = InputSpace(as_graph(self._source), self._original.interface.inputs, self.options)
             return find_first(space, runner).feed
 
+    def first_results(self) -> dict[str, Any]:
+        """The original's outputs by name, on inputs that it accepts."""
+        feed = self.first_feed()
+        with self._load_original() as runner:
+            return {
+                port.name: data for port, data in zip(self._original.interface.outputs, runner.run(feed), strict=True)
+            }
+
     @contextmanager
     def _planning(self, interface: Interface) -> Iterator[tuple[Plan, Runner]]:
         """The plan with its required runs made, on the inputs that `interface` takes too, and the loaded original."""

@@ -1,0 +1,86 @@
+"""Declares the inferred type and shape of each value, for converters and viewers to read."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import onnx
+from onnx import GraphProto, TensorProto, ValueInfoProto
+
+from untranspose.ir import Model, Value
+from untranspose.ir.declarations import SizeNames, declare
+from untranspose.ir.protos import subgraphs_of
+from untranspose.ir.write import skeleton
+from untranspose.passes import Context
+from untranspose.shapes import infer_shapes
+from untranspose.shapes.disputes import after_disputes
+
+_FIELD_BYTES = 2  # what a message takes at least beside its content
+_SLACK = 60_000  # a little under 64 KiB, as the size of the file is an estimate
+
+
+def declare_values(model: Model, context: Context, original_size: int) -> None:
+    """Replace the `value_info` of every value whose shape is known. The file stays within a tenth over the original."""
+    infer_shapes(model)
+    names, disputed = SizeNames(model), after_disputes(model)
+    values = [
+        value
+        for node in model.graph.walk()
+        for value in node.outputs
+        if value.name and value.dtype and value.shape is not None and not value.is_output and node not in disputed
+    ]
+    if not values:
+        return
+    old = {value: value.declared for value in values}
+    for value in values:
+        value.declared = _declaration(value, names)
+    model.note_edit()
+
+    proto, weight_bytes = skeleton(model)
+    excess = proto.ByteSize() + weight_bytes - (original_size * 11 // 10 + _SLACK)
+    if not _agrees_with_onnx(proto):
+        context.note("no value_info was added, as onnx's own inference would then reject the model")
+        for value in values:
+            value.declared = old[value]
+        return
+    if excess > 0:
+        context.note("value_info was left out for the last values, as the file would grow by over a tenth")
+    for value in reversed(values):
+        if excess > 0 and (info := value.declared) and not (info.doc_string or info.metadata_props):
+            excess -= info.ByteSize() + _FIELD_BYTES
+            value.declared = None
+
+
+def _declaration(value: Value, names: SizeNames) -> ValueInfoProto:
+    info = ValueInfoProto()
+    if value.declared is not None:  # for its doc string and metadata
+        info.CopyFrom(value.declared)
+    info.name = value.name
+    declare(value, info, names.of)
+    return info
+
+
+def _agrees_with_onnx(proto: onnx.ModelProto) -> bool:
+    """Runtimes check a model by onnx's inference. Told more, that may fail even in a branch which is never taken."""
+    for output in proto.graph.output:  # these stay as they came, right or wrong
+        if output.type.HasField("tensor_type"):
+            output.type.tensor_type.ClearField("shape")
+    _share_constants(proto.graph, {})
+    try:
+        onnx.shape_inference.infer_shapes(proto, strict_mode=True)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+        return False
+    return True
+
+
+def _share_constants(graph: GraphProto, outer: Mapping[str, TensorProto]) -> None:
+    """Copy integers into the subgraphs that read them: onnxruntime's inference sees outer constants, and onnx's not."""
+    for name in dict.fromkeys(name for node in graph.node for name in node.input if name in outer) if outer else ():
+        graph.initializer.append(outer[name])
+        graph.initializer[-1].name = name
+    if subgraphs := [inner for node in graph.node for inner in subgraphs_of(node)]:
+        own = {tensor.name: tensor for tensor in graph.initializer}
+        own |= {node.output[0]: each.t for node in graph.node if node.op_type == "Constant" for each in node.attribute}
+        visible = {**outer, **{name: tensor for name, tensor in own.items() if tensor.data_type == TensorProto.INT64}}
+        for inner in subgraphs:
+            _share_constants(inner, visible)
