@@ -1,5 +1,6 @@
 """Fixtures for the tests of the library, the command line and the docs."""
 
+import logging
 import tempfile
 from types import SimpleNamespace
 
@@ -23,6 +24,16 @@ wrapped (float[batch,6,5,3] image) => (float[batch,6,5,2] mask)
     [head] f = Conv<pads=[1,0,0,0]>(e, w2)
     [from_head] mask = Transpose<perm=[0,2,3,1]>(f)
 }"""
+
+
+@pytest.fixture(autouse=True)
+def surprises(caplog):
+    """An unforeseen error in a shape rule or the evaluator, which users only see as "unknown", fails any test."""
+    caplog.set_level(logging.DEBUG, "untranspose")
+    yield
+    for record in caplog.get_records("call"):
+        if record.name == "untranspose":
+            pytest.fail(logging.Formatter().format(record), pytrace=False)
 
 
 @pytest.fixture

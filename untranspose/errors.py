@@ -1,5 +1,12 @@
 """The failures that users are told about. A message names the cause and what to do."""
 
+import logging
+
+
+def log_surprise(what: str) -> None:
+    """Record the exception being handled, which no check foresaw. A user's run goes on, and a test fails."""
+    logging.getLogger("untranspose").debug("unforeseen error in %s", what, exc_info=True)
+
 
 class UntransposeError(Exception):
     """Base of every expected failure; the command line exits with `exit_code`."""

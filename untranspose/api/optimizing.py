@@ -49,7 +49,7 @@ def optimize(call: OptimizeCall) -> Result:
     cut = Cut(model, recipe, call) if call.inputs or call.outputs else None
     run = Run(model, cut.recipe if cut else recipe, file_size)
     before = (cut or run).figures(file_size)
-    if cut and options and call.verify:
+    if cut and options and (call.verify or is_timed):
         progress("running the original up to the cut")
         options = cut.verify_options(options, run)
     history = None if html is None else History(model)

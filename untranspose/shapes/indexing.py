@@ -20,6 +20,7 @@ from untranspose.shapes.rules import (
     MisfitError,
     axis_of,
     changed,
+    expect,
     is_filled,
     rule,
     shape_text,
@@ -109,7 +110,7 @@ def _split(node: Node) -> list[Inferred]:
     value, count, axis = node.operand(), len(node.outputs), node.attributes.get("axis", 0)
     if value.shape is None:
         return [Inferred(value.dtype)] * count
-    whole = value.shape[axis]
+    whole = value.shape[axis_of(axis, len(value.shape))]
     lengths: Dims | None = node.attributes.get("split")
     if node.input(1) is not None:
         lengths = elements_of(node.input(1))
@@ -140,6 +141,7 @@ def _slice(node: Node) -> Inferred:
     steps = integer_option(node, "steps", 4, [1] * len(axes)) or [0] * len(axes)
     dims: list[Size | None] = list(value.shape)
     known = grid(value)
+    expect(len(axes) == len(starts) == len(ends) == len(steps) and all(-len(dims) <= axis < len(dims) for axis in axes))
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         if isinstance(end, int) and step > 0 and _is_beyond_memory(end, value.shape, axis):
             end = _TO_THE_END
@@ -188,8 +190,9 @@ def _pad(node: Node) -> Inferred:
     if pads is None or axes is None:
         return Inferred(value.dtype, [None] * len(value.shape))
     dims = list(value.shape)
+    expect(len(pads) == 2 * len(axes))
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
-        dims[axis] += before + after
+        dims[axis_of(axis, len(dims))] += before + after
     return Inferred(value.dtype, dims)
 
 
@@ -203,6 +206,7 @@ def _gather(node: Node) -> Inferred:
     known = grid(value)
     if known is None or small_shape(shape) is None or (positions := integers_of(indices)) is None:
         return Inferred(value.dtype, shape)
+    expect(all(-known.shape[axis] <= position < known.shape[axis] for position in positions))
     return Inferred(value.dtype, shape, flat(known.take(positions, axis)))
 
 

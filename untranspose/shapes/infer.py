@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from onnx import TensorProto
 
-from untranspose.errors import BadInputError
+from untranspose.errors import BadInputError, log_surprise
 from untranspose.ir.graph import Graph, Model, Node, Value
 from untranspose.ir.polynomial import leaf
 from untranspose.ir.sizes import Expr, Size, at_least, bounded, lowest
@@ -16,7 +16,7 @@ from untranspose.shapes import elementwise, indexing, neural, reshaping  # noqa:
 from untranspose.shapes.contents import FLOATS, INTEGERS, NUMPY_TYPES, contents_of, integers_of, small_shape
 from untranspose.shapes.fallback import infer_with_onnx
 from untranspose.shapes.inputs import declared_shape, input_shapes
-from untranspose.shapes.rules import RULES, Dims, Inferred, MisfitError, axis_of, rule, unknown_of
+from untranspose.shapes.rules import RULES, Dims, Inferred, MalformedError, MisfitError, axis_of, rule, unknown_of
 
 _UNKNOWN = Inferred()
 _MAX_DIM = 2**63 - 1
@@ -45,7 +45,9 @@ def infer_node(node: Node) -> None:
         if node.graph.owner is None:  # a subgraph may never run, and exporters do leave such code in them
             raise BadInputError(f"{node.op} {node.label!r} cannot run: {error}; export the model again") from None
         results = []
-    except (ValueError, LookupError, ArithmeticError, TypeError):  # operands or attributes with which it cannot run
+    except (ValueError, LookupError, ArithmeticError, TypeError) as error:
+        if not isinstance(error, MalformedError):  # a malformed node that no rule checks for, or a bug of ours
+            log_surprise(f"the shape rule for {node.op}")
         results = []
         for graph in node.subgraphs:
             _run_body(graph, [])

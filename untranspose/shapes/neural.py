@@ -34,7 +34,7 @@ from untranspose.shapes.contents import (
     number,
 )
 from untranspose.shapes.disputes import undisputed
-from untranspose.shapes.rules import Dims, Inferred, axis_of, broadcast_shapes, changed, rule
+from untranspose.shapes.rules import Dims, Inferred, axis_of, broadcast_shapes, changed, expect, rule
 
 
 def _windows(node: Node, kernel: Sequence[Size]) -> list[tuple[Size, int, int, int]]:
@@ -42,6 +42,9 @@ def _windows(node: Node, kernel: Sequence[Size]) -> list[tuple[Size, int, int, i
     count, attributes = len(kernel), node.attributes
     pads = (attributes.get("auto_pad", "NOTSET") in ("NOTSET", "") and attributes.get("pads")) or (0,) * 2 * count
     dilations, strides = attributes.get("dilations") or (1,) * count, attributes.get("strides") or (1,) * count
+    expect(len(dilations) == len(strides) == count and len(pads) == 2 * count and min(strides, default=1) > 0)
+    shape = node.operand().shape
+    expect(shape is None or len(shape) == 2 + count)
     spans = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
     return list(zip(spans, strides, pads[:count], pads[count:], strict=True))
 
@@ -285,8 +288,10 @@ def _resize(node: Node) -> Inferred:
         if attributes.get("keep_aspect_ratio_policy", "stretch") == "stretch":
             new = sizes
     elif scales and attributes.get("coordinate_transformation_mode") != "tf_crop_and_resize":
+        expect(len(scales) == len(axes))
         new = [_scaled(value.shape[axis], scale) for axis, scale in zip(axes, scales, strict=True)]
     dims: list[Size | None] = list(value.shape)
+    expect(len(new) == len(axes))
     for axis, size in zip(axes, new, strict=True):
         dims[axis] = size
     return Inferred(value.dtype, dims)

@@ -22,7 +22,17 @@ from untranspose.shapes.contents import (
     small_shape,
 )
 from untranspose.shapes.divisions import never_copies
-from untranspose.shapes.rules import Dims, Inferred, MisfitError, axis_of, broadcast_shapes, is_filled, rule, shape_text
+from untranspose.shapes.rules import (
+    Dims,
+    Inferred,
+    MisfitError,
+    axis_of,
+    broadcast_shapes,
+    expect,
+    is_filled,
+    rule,
+    shape_text,
+)
 
 
 @rule("Constant")
@@ -83,6 +93,7 @@ def _reshaped(source: Shape | None, target: Sequence[Size], allowzero: bool) -> 
     if source is None:
         return [entry if lowest(entry) >= (0 if allowzero else 1) else None for entry in target]
     count = product(source)
+    expect(allowzero or 0 not in target[len(source) :])
     wanted = [source[axis] if entry == 0 and not allowzero else entry for axis, entry in enumerate(target)]
     if is_filled(source) and (product(wanted) == count or never_copies(source, wanted)):
         return [at_least(entry, 1) for entry in wanted]
@@ -160,6 +171,7 @@ def _tile(node: Node) -> Inferred:
     if value.shape is None or repeats is None:
         rank = repeats or value.shape
         return Inferred(value.dtype, rank and [None] * len(rank))
+    expect(len(repeats) == len(value.shape))
     shape = [dim * at_least(count, 0) for dim, count in zip(value.shape, repeats, strict=True)]
     known, counts = grid(value), small_shape(repeats)
     if known is None or counts is None or small_shape(shape) is None:
@@ -198,6 +210,7 @@ def _blocks(node: Node) -> Inferred:
     value, block = node.operand(), node.attributes["blocksize"]
     if value.shape is None:
         return Inferred(value.dtype, [None] * 4)
+    expect(len(value.shape) >= 2 and block > 0)
     batch, channels, *sides = value.shape
     if node.op == "DepthToSpace":
         shape = (batch, floor_div(channels, block * block), *(side * block for side in sides))

@@ -20,14 +20,18 @@ class Inferred(NamedTuple):
     contents: Dims | None = None
 
 
-# It returns what it knows of the first output, or a list for the leading outputs. It may raise ValueError or
-# LookupError for a node that cannot run, which leaves the outputs unknown.
+# It returns what it knows of the first output, or a list for the leading outputs. For a node that cannot run it raises
+# MalformedError, or in a plugin any ValueError or LookupError, which leaves the outputs unknown.
 ShapeRule: TypeAlias = Callable[[Node], Inferred | list[Inferred]]
 
 RULES: dict[str, ShapeRule] = {}
 
 
-class MisfitError(ValueError):
+class MalformedError(ValueError):
+    """A node cannot run with these operands or attributes, so nothing is known of its outputs."""
+
+
+class MisfitError(MalformedError):
     """A node cannot run, and the user is to be told if nothing keeps it from being run."""
 
 
@@ -68,14 +72,21 @@ def broadcast_shapes(shapes: Sequence[Sequence[Size] | None]) -> Sequence[Size] 
     return result
 
 
+def expect(condition: object) -> None:
+    """What holds of every node that can run."""
+    if not condition:
+        raise MalformedError
+
+
 def axis_of(axis: int, rank: int) -> int:
     """An axis counted from the front."""
-    return range(rank)[axis]
+    expect(-rank <= axis < rank)
+    return axis % rank
 
 
 def changed(shape: Dims, axis: int, size: Size | None) -> Dims:
     dims = list(shape)
-    dims[axis] = size
+    dims[axis_of(axis, len(dims))] = size
     return dims
 
 

@@ -15,6 +15,7 @@ from onnx import TensorProto as Type
 from onnx import helper
 
 from untranspose import quirks
+from untranspose.errors import log_surprise
 from untranspose.ir import Node, Tensor, Value
 from untranspose.ir.elements import element_bits, numpy_dtype
 from untranspose.ir.tensor import Array
@@ -36,6 +37,10 @@ _BY_ONNX = {
     **dict.fromkeys(("Clip", "CumSum", "DepthToSpace", "GatherElements", "GatherND", "Pad", "ScatterElements"), 11),
     "Softmax": 13,
 }
+
+
+class _UncertainError(Exception):
+    """onnxruntime may compute something else, or refuse."""
 
 
 def can_evaluate(node: Node) -> bool:
@@ -61,7 +66,10 @@ def evaluate(node: Node, inputs: Sequence[Array | None]) -> list[Array] | None:
             result = _BY_NUMPY[node.op](node, *inputs) if node.op in _BY_NUMPY else _by_onnx(node, inputs)
             results = zip(node.outputs, result if isinstance(result, list) else [result], strict=True)
             return [np.array(array, _result_type(value)) for value, array in results]
-    except Exception:  # onnx's evaluator raises all kinds; the runtime will have its own say about such a node
+    except _UncertainError:
+        return None
+    except Exception:  # a malformed node that no check foresaw, or a bug of ours; the runtime will have its own say
+        log_surprise(f"the evaluation of {node.op}")
         return None
 
 
@@ -81,7 +89,7 @@ def _widens_weights(node: Node) -> bool:
 
 def _require(condition: object) -> None:
     if not condition:
-        raise ValueError("onnxruntime may do otherwise")
+        raise _UncertainError
 
 
 def _by_onnx(node: Node, inputs: Sequence[Array | None]) -> list[Array]:
@@ -95,7 +103,10 @@ def _by_onnx(node: Node, inputs: Sequence[Array | None]) -> list[Array]:
     proto = helper.make_node(node.op, names, ["y"], **node.attributes)
     declared = [helper.make_empty_tensor_value_info(name) for name in (*feed, "y")]
     graph = helper.make_graph([proto], "node", declared[:-1], declared[-1:])
-    return [np.asarray(y) for y in ReferenceEvaluator(graph, opsets={"": node.graph.model.opset}).run(None, feed)]
+    try:
+        return list(map(np.asarray, ReferenceEvaluator(graph, opsets={"": node.graph.model.opset}).run(None, feed)))
+    except Exception as error:  # onnx's evaluator refuses with all kinds
+        raise _UncertainError from error
 
 
 def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -163,6 +174,12 @@ def _slice(node: Node, x: Array, *given: Array | None) -> Array:
     return x[tuple(index)]
 
 
+def _gather(node: Node, x: Array, indices: Array) -> Any:
+    axis = node.attributes.get("axis", 0)
+    _require(-x.ndim <= axis < x.ndim and ((-x.shape[axis] <= indices) & (indices < x.shape[axis])).all())
+    return np.take(x, indices, axis)
+
+
 def _split(node: Node, x: Array, given: Array | None = None) -> list[Array]:
     axis, count = node.attributes.get("axis", 0), len(node.outputs)
     sizes = node.attributes.get("split") if given is None else given.tolist()
@@ -214,7 +231,7 @@ _BY_NUMPY: dict[str, Any] = {
     "Exp": _plain(np.exp),
     "Expand": lambda node, x, shape: np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape.reshape(-1)))),
     "Floor": _plain(np.floor),
-    "Gather": lambda node, x, indices: np.take(x, indices, node.attributes.get("axis", 0)),
+    "Gather": _gather,
     "Greater": _plain(np.greater),
     "GreaterOrEqual": _plain(np.greater_equal),
     "IsNaN": _plain(np.isnan),
