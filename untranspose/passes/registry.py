@@ -20,6 +20,7 @@ from untranspose.passes.canonicalize.remove_dead import RemoveDead
 from untranspose.passes.canonicalize.remove_no_ops import RemoveNoOps
 from untranspose.passes.fuse.fold_upsampling import FoldUpsampling
 from untranspose.passes.fuse.fuse_operators import FuseOperators
+from untranspose.passes.fuse.weights import FoldIntoWeights, SpellScales
 from untranspose.passes.layout.fold_flattenable import FoldFlattenable
 from untranspose.passes.layout.normalize_permutations import NormalizePermutations
 from untranspose.passes.layout.remove_unit_dims import RemoveUnitDims
@@ -43,11 +44,13 @@ BUILT_IN: tuple[type[Pass], ...] = (
     InferConcatShapes,
     FuseOperators,
     FoldUpsampling,
+    FoldIntoWeights,
     ComputeWhatIsRead,
     CombineOperators,
     NormalizePermutations,
     RemoveUnitDims,
     FoldFlattenable,
+    SpellScales,
     LimitRank,
 )
 

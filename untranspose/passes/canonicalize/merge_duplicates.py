@@ -29,11 +29,11 @@ class MergeDuplicates(Pass):
     def run(self, model: Model, context: Context) -> None:
         # Each graph by itself: a value that a subgraph captures is one that runtimes cannot fuse away.
         for graph in model.graphs():
-            _merge_constants(graph)
+            merge_constants(graph)
             _merge_nodes(graph)
 
 
-def _merge_constants(graph: Graph) -> None:
+def merge_constants(graph: Graph) -> None:
     first: dict[Hashable, Value] = {}
     inputs = set(graph.inputs)
     for value in [*graph.initializers, *(node.output for node in graph if node.op == "Constant")]:

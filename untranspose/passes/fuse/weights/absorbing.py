@@ -1,0 +1,145 @@
+"""Carries a scale and a shift up or down the graph, to constants that can take them in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+
+from untranspose.ir import Node, Value
+from untranspose.passes.fuse.weights.affine import STEPS, Affine, across, as_arithmetic
+from untranspose.passes.fuse.weights.arithmetic import Rescaled, Rounded, exact
+from untranspose.passes.fuse.weights.kept import is_part_of_normalization, movable_step, require_editable
+from untranspose.passes.fuse.weights.layers import LAYERS, Layer, replaceable
+from untranspose.rewrite import Builder, DeclinedError, parameter, require
+from untranspose.rewrite.traits import names
+
+_NORMALIZATIONS = names(
+    "BatchNormalization GroupNormalization InstanceNormalization LayerNormalization RMSNormalization"
+)
+_REACH = 8  # nodes between a scale and the layer that takes it
+_SMALLEST_DIVISOR = 1e-6
+
+
+def absorbed_above(value: Value, affine: Affine, build: Builder, reach: int = _REACH) -> Value:
+    """`affine` of `value`, computed by the nodes that compute `value`, with other constants."""
+    if not affine.scales and not affine.shifts:
+        return value
+    if value.tensor is not None:
+        return _changed_constant(value, affine, build)
+    node = value.producer
+    if node is None or node.graph is not build.graph or not reach:
+        raise DeclinedError("no layer comes before it")
+    require(len(value.uses) == 1 and len(node.outputs) == 1, f"{value.name!r} is read elsewhere too")
+    require(affine.fits(value), "the constant broadcasts its operand")
+    require_editable(node, build)
+
+    def changed(position: int, by: Affine) -> Value:
+        return absorbed_above(node.operand(position), by, build, reach - 1)
+
+    if node.op in LAYERS:
+        becomes_gemm = reach < _REACH and len(value.shape or ()) == 2
+        require(node.op != "MatMul" or affine.scales or becomes_gemm, "a MatMul has no bias")
+        return Layer.of(node).followed_by(affine, build)
+    if node.op in _NORMALIZATIONS:
+        return _changed_normalization(node, affine, build)
+    if node.op == "Concat":
+        return build.like(node, *(changed(at, part) for at, part in enumerate(_parts(node, affine))))
+    if node.op not in STEPS:
+        return build.like(node, changed(0, across(node, affine, upwards=True)), *node.inputs[1:])
+    with suppress(DeclinedError):
+        return _changed_operands(node, affine, changed, build)
+    x, step = movable_step(node, build)
+    return _changed_step(x, step.then(affine), build, reach - 1)
+
+
+def _changed_operands(node: Node, affine: Affine, changed: Callable[[int, Affine], Value], build: Builder) -> Value:
+    """One factor of a Mul takes a scale. Both terms of an Add do, and one of them takes the shift."""
+    require(node.op == "Add" or (node.op == "Mul" and not affine.shifts), "its operands cannot take it")
+    require(affine.axis in (None, -1) or not is_part_of_normalization(node), "runtimes fuse it into a normalization")
+    taker = int(node.operand().tensor is None)  # a constant if there is one
+    try:
+        taken = changed(taker, affine)
+    except DeclinedError:
+        taken = changed(taker := 1 - taker, affine)
+    other = changed(1 - taker, affine.without_shift() if node.op == "Add" else Affine())
+    return build.like(node, *((other, taken) if taker else (taken, other)))
+
+
+def _changed_step(x: Value, affine: Affine, build: Builder, reach: int) -> Value:
+    """`affine` of `x` in one node. If it both scales and shifts, what computes `x` takes one of the two."""
+    if not (affine.scales and affine.shifts):
+        return as_arithmetic(x, affine, build)
+    with suppress(DeclinedError):
+        return as_arithmetic(absorbed_above(x, affine.without_shift(), build, reach), affine.without_scale(), build)
+    require(abs(affine.scale).min() > _SMALLEST_DIVISOR, "the scale is too small to divide the shift by")
+    shifted = absorbed_above(x, Affine(shift=affine.shift / affine.scale, axis=affine.axis), build, reach)
+    return as_arithmetic(shifted, affine.without_shift(), build)
+
+
+def absorbed_below(old: Value, new: Value, affine: Affine, build: Builder, reach: int = _REACH) -> dict[Value, Value]:
+    """For `old`, which is `affine` of `new`: the results of the layers that read it, computed from `new` instead."""
+    require(reach and affine.fits(new), "no layer comes after it")
+    changes: dict[Value, Value] = {}
+    for node, position in list(old.uses):
+        require(node.graph is build.graph and not old.is_output, f"{old.name!r} is read outside the graph")
+        require_editable(node, build)
+        if node.op in LAYERS:
+            layer = Layer.of(node)
+            require(position == 1 - layer.position, f"{old.name!r} is no input of the layer")
+            if node.op == "MatMul" and affine.shifts:
+                require(_has_bias(node), "a MatMul has no bias")
+            found = {node.output: layer.reading(new, affine, build)}
+        else:
+            if node.op == "Mul":
+                require(not affine.shifts, "no shift crosses a Mul")
+            else:
+                require(position == 0, f"no scale crosses {node.op} {node.label!r}")
+            moved = affine if node.op == "Mul" else across(node, affine, upwards=False)
+            inputs = [new if at == position else each for at, each in enumerate(node.inputs)]
+            found = absorbed_below(node.output, build.like(node, *inputs), moved, build, reach - 1)
+        require(changes.keys().isdisjoint(found), "it reaches one layer in two ways")
+        changes |= found
+    return changes
+
+
+def _has_bias(matmul: Node) -> bool:
+    readers = matmul.output.readers
+    return len(readers) == 1 and readers[0].op == "Add" and any(each and each.tensor for each in readers[0].inputs)
+
+
+def _changed_constant(value: Value, affine: Affine, build: Builder) -> Value:
+    assert value.tensor is not None
+    old, scale, shift = value.tensor, affine.placed(affine.scale), affine.placed(affine.shift)
+    shape = np.broadcast_shapes(old.shape, scale.shape, shift.shape)
+    if sum(size != 1 for size in shape) <= 1:
+        return build.constant(Rounded(exact(value) * scale + shift, old.dtype), value.name)
+    require(shape == old.shape and not affine.shifts, f"{value.name!r} is no vector")
+    return build.constant(Rescaled(replaceable(value, build), shape, scale), value.name)
+
+
+def _changed_normalization(node: Node, affine: Affine, build: Builder) -> Value:
+    x, gain, bias = node.operand(), node.operand(1), node.input(2)
+    require(gain.tensor is not None and len(gain.tensor.shape) == 1, "its scale is no constant vector")
+    require(parameter(node, "spatial", 1) and x.shape, "it has no scale for each channel")
+    require(node.op != "RMSNormalization" or not affine.shifts, "RMSNormalization has no bias")
+    axis = -1 if node.op in ("LayerNormalization", "RMSNormalization") else 1 - len(x.shape or ())
+    scale, shift = affine.along(axis, exact(gain).size)
+    inputs = [x, build.constant(Rounded(exact(gain) * scale, gain.dtype), gain.name)]
+    if bias is not None or affine.shifts:
+        inputs.append(build.constant(Rounded(exact(bias) * scale + shift, gain.dtype), bias.name if bias else ""))
+    return build.like(node, *inputs, *node.inputs[3:])
+
+
+def _parts(concat: Node, affine: Affine) -> list[Affine]:
+    """What `affine` of a Concat does to each of its inputs."""
+    axis, count = affine.axis, len(concat.inputs)
+    if axis is None or (parameter(concat, "axis") - axis) % len(concat.output.shape or ()):
+        return [affine] * count
+    sizes = [
+        size for each in concat.inputs if each and each.shape and isinstance(size := each.shape[axis], int) and size
+    ]
+    require(len(sizes) == count, "the size of a part is unknown")
+    scales, shifts = (np.split(each, np.cumsum(sizes)[:-1]) for each in affine.along(axis, affine.length))
+    return [Affine(scale, shift, axis) for scale, shift in zip(scales, shifts, strict=True)]

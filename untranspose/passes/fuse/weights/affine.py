@@ -1,0 +1,214 @@
+"""A scale and a shift for each channel: which nodes compute one, and which operators it can cross."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from onnx import TensorProto
+
+from untranspose.ir import Node, Value
+from untranspose.ir.sizes import Shape, may_be_zero
+from untranspose.ir.tensor import Array
+from untranspose.passes.fuse.weights.arithmetic import FLOATS, Rounded, exact
+from untranspose.passes.fuse.weights.padding import fill_of, is_padded, pads_of
+from untranspose.rewrite import Builder, DeclinedError, parameter, require
+from untranspose.rewrite.traits import RESHAPES, names
+
+STEPS = names("Add BatchNormalization Div Mul Neg Sub")
+
+_LARGEST = 2.0**20  # beyond it a constant is a mask, or rounds on purpose, and is no real number to compute with
+_RECTIFIERS = names("LeakyRelu PRelu Relu")
+_MAXIMA = names("GlobalMaxPool MaxPool ReduceMax")
+_MEANS = names("AveragePool GlobalAveragePool ReduceMean Resize")
+_COPIES = names("DepthToSpace Expand Gather Slice SpaceToDepth Tile")
+CROSSABLE = _RECTIFIERS | _MAXIMA | _MEANS | _COPIES | RESHAPES | {"Pad", "Transpose"}
+
+
+@dataclass(frozen=True)
+class Affine:
+    """`x * scale + shift`. Each is a float64 number, or a vector along `axis`, which counts from the end."""
+
+    scale: Array = field(default_factory=lambda: np.array(1.0))
+    shift: Array = field(default_factory=lambda: np.array(0.0))
+    axis: int | None = None
+
+    @property
+    def scales(self) -> bool:
+        return bool((self.scale != 1).any())
+
+    @property
+    def shifts(self) -> bool:
+        return bool(self.shift.any())
+
+    @property
+    def length(self) -> int:
+        return max(self.scale.size, self.shift.size)
+
+    def without_shift(self) -> Affine:
+        return Affine(self.scale, axis=self.axis if self.scale.ndim else None)
+
+    def without_scale(self) -> Affine:
+        return Affine(shift=self.shift, axis=self.axis if self.shift.ndim else None)
+
+    def then(self, other: Affine) -> Affine:
+        require(self.axis is None or other.axis in (None, self.axis), "the constants lie along different axes")
+        return Affine(self.scale * other.scale, self.shift * other.scale + other.shift, self.axis or other.axis)
+
+    def along(self, axis: int, length: int) -> tuple[Array, Array]:
+        """The scale and the shift as vectors for the channels of a layer."""
+        require(self.axis is None or (self.axis, self.length) == (axis, length), "the constant lies along another axis")
+        return np.broadcast_to(self.scale, length), np.broadcast_to(self.shift, length)
+
+    def placed(self, numbers: Array) -> Array:
+        """The scale or the shift, in the shape that broadcasts along its axis."""
+        return numbers.reshape(-1, *[1] * (-self.axis - 1)) if self.axis and numbers.ndim else numbers
+
+    def fits(self, value: Value) -> bool:
+        """Whether it leaves the shape of `value` as it is."""
+        shape = value.shape or ()
+        return self.axis is None or (len(shape) >= -self.axis and shape[self.axis] == self.length)
+
+
+def step_of(node: Node) -> tuple[Value, Affine]:
+    """The input of a node that only scales and shifts it, and by how much. Any other node declines."""
+    require(
+        node.op in STEPS and node.output.dtype in FLOATS and node.graph.model.opset >= 7, "it is no real arithmetic"
+    )
+    with np.errstate(all="ignore"):
+        x, affine = _batch_norm(node) if node.op == "BatchNormalization" else _arithmetic(node)
+    is_moderate = 1 / _LARGEST**2 < abs(affine.scale).max() < _LARGEST and abs(affine.shift).max() < _LARGEST
+    require(is_moderate, "the constant is extreme")
+    require(x.dtype != TensorProto.FLOAT16 or not affine.scales, "in float16 a moved scale may overflow or drift")
+    require(affine.fits(x), "the constant broadcasts its operand")
+    return x, affine
+
+
+def _arithmetic(node: Node) -> tuple[Value, Affine]:
+    if node.op == "Neg":
+        return node.operand(), Affine(np.array(-1.0))
+    is_reversed = node.operand().tensor is not None
+    x, constant = node.operand(is_reversed), node.operand(not is_reversed)
+    if x.tensor is not None or constant.tensor is None or (is_reversed and node.op == "Div"):
+        raise DeclinedError("it has no constant factor or term")
+    shape = constant.tensor.shape
+    axes = [axis - len(shape) for axis, size in enumerate(shape) if size != 1]
+    require(len(axes) <= 1 and constant.tensor.size, "the constant varies along several axes")
+    require(len(shape) <= len(x.shape or ()), "the constant may raise the rank")
+    numbers, axis = exact(constant).squeeze(), axes[0] if axes else None
+    if node.op in ("Mul", "Div"):
+        return x, Affine(numbers if node.op == "Mul" else 1 / numbers, axis=axis)
+    if node.op == "Sub" and is_reversed:
+        return x, Affine(np.array(-1.0), numbers, axis)
+    return x, Affine(shift=numbers if node.op == "Add" else -numbers, axis=axis)
+
+
+def _batch_norm(node: Node) -> tuple[Value, Affine]:
+    require(len(node.outputs) == 1 and not parameter(node, "training_mode", 0), "it is in training mode")
+    x, (gain, bias, mean, variance) = node.operand(), map(exact, node.inputs[1:])
+    rank = len(x.shape or ())
+    require(rank >= 2 and parameter(node, "spatial", 1) and gain.size, "it has no statistics for each channel")
+    scale = gain / np.sqrt(variance + parameter(node, "epsilon"))
+    return x, Affine(scale, bias - mean * scale, 1 - rank)
+
+
+def as_arithmetic(x: Value, affine: Affine, build: Builder) -> Value:
+    """`affine` of `x` as a Mul and an Add, less those that would do nothing."""
+    if affine.scales:
+        x = build.Mul(x, Rounded(affine.placed(affine.scale), x.dtype))
+    return build.Add(x, Rounded(affine.placed(affine.shift), x.dtype)) if affine.shifts else x
+
+
+def as_batch_norm(x: Value, affine: Affine, build: Builder) -> Value:
+    """`affine` of `x` in one node."""
+    shape = x.shape or ()
+    if len(shape) < 2 or not isinstance(channels := shape[1], int):
+        raise DeclinedError("the number of channels is unknown")
+    # A variance and an epsilon whose sum is exactly 1. Some runtimes refuse an epsilon of 0.
+    epsilon = 2.0**-10
+    vectors = (*affine.along(1 - len(shape), channels), np.zeros(channels), np.full(channels, 1 - epsilon))
+    return build.BatchNormalization(x, *(Rounded(each, x.dtype) for each in vectors), epsilon=epsilon)
+
+
+def across(node: Node, affine: Affine, *, upwards: bool) -> Affine:
+    """What does the same on the other side of a node: on its first input if `upwards`, or else on its result."""
+    require(node.op in CROSSABLE and len(node.outputs) == 1, f"no scale crosses {node.op} {node.label!r}")
+    require(node.op not in _RECTIFIERS | _MAXIMA or (affine.scale > 0).all(), "the scale is not positive")
+    require(not affine.shifts or _hands_on_shifts(node), f"no shift crosses {node.op} {node.label!r}")
+    require(not _fills_in(node), "what it fills in would not be scaled")
+    if affine.axis is None:
+        return affine
+    before, after = node.operand().shape, node.output.shape
+    if before is None or after is None:
+        raise DeclinedError("a rank is unknown")
+    if node.op in RESHAPES:
+        return _reshaped(affine, affine.axis, *((after, before) if upwards else (before, after)))
+    pairs = ((old - len(before), new - len(after)) for old, new in _untouched_axes(node, len(before), len(after)))
+    axis = next((pair[not upwards] for pair in pairs if pair[upwards] == affine.axis), None)
+    moved = replace(affine, axis=axis)
+    require(axis and moved.fits(node.operand() if upwards else node.output), f"{node.op} works along the channels")
+    return moved
+
+
+def _hands_on_shifts(node: Node) -> bool:
+    if node.op == "Pad":
+        return bool(parameter(node, "mode") != "constant")
+    if node.op == "AveragePool" and parameter(node, "count_include_pad", 0):
+        return not is_padded(node) and not parameter(node, "ceil_mode", 0)
+    if node.op == "ReduceMean":  # the mean of nothing is not shifted
+        return not any(map(may_be_zero, node.operand().shape or (0,)))
+    return node.op not in _RECTIFIERS
+
+
+def _fills_in(node: Node) -> bool:
+    """Whether some elements of its result may be a number other than 0 that does not come from its input."""
+    if node.op == "Pad":
+        return bool(parameter(node, "mode") == "constant" and fill_of(node) != 0)
+    if node.op == "Resize":
+        return bool(parameter(node, "coordinate_transformation_mode") == "tf_crop_and_resize")
+    return node.op == "MaxPool" and is_padded(node) and max(parameter(node, "dilations", (1,))) > 1
+
+
+def _untouched_axes(node: Node, before: int, after: int) -> list[tuple[int, int]]:
+    """The axes of its input along which it neither mixes nor moves elements, each with its place in the result."""
+    kept: Sequence[int] = ()
+    if node.op == "Transpose":
+        kept = parameter(node, "perm") or range(before)[::-1]
+        return [(old, new) for new, old in enumerate(kept)]
+    if node.op.startswith("Reduce"):
+        reduced = {axis % before for axis in parameter(node, "axes") or range(before)}
+        kept = [axis for axis in range(before) if axis not in reduced]
+        return [(old, old if before == after else new) for new, old in enumerate(kept)]
+    if node.op in _RECTIFIERS:
+        kept = range(before)
+    elif node.op.endswith("Pool"):
+        kept = (0, 1)
+    elif node.op == "Slice":
+        cut = {axis % before for axis in parameter(node, "axes") or range(len(parameter(node, "starts")))}
+        kept = [axis for axis in range(before) if axis not in cut]
+    elif node.op == "Pad":
+        kept = [axis for axis, pads in enumerate(pads_of(node, before)) if pads == (0, 0)]
+    elif node.op == "Resize" and not parameter(node, "axes") and node.graph.model.opset >= 11:
+        has_sizes = (sizes := node.input(3)) is not None and sizes.shape != (0,)
+        scales = [1] * before if has_sizes else parameter(node, "scales")
+        kept = [axis for axis, scale in enumerate(scales) if scale == 1]
+        require(parameter(node, "keep_aspect_ratio_policy", "stretch") == "stretch", "Resize chooses its own scales")
+    return [(axis, axis) for axis in kept]
+
+
+def _reshaped(affine: Affine, axis: int, old: Shape, new: Shape) -> Affine:
+    """The same elements get the same numbers, if one axis of `new` covers all of the channels."""
+    block = math.prod(old[axis:][1:])  # how many elements in a row belong to one channel
+    for place in range(-1, -len(new) - 1, -1):
+        size, inner = new[place], math.prod(new[place:][1:])
+        repeats = int(block == inner)
+        if isinstance(block, int) and isinstance(inner, int) and inner and block % inner == 0:
+            repeats = block // inner
+        if isinstance(size, int) and size and repeats and size % (affine.length * repeats) == 0:
+            scale, shift = (
+                np.resize(each.repeat(repeats), size) if each.ndim else each for each in (affine.scale, affine.shift)
+            )
+            return Affine(scale, shift, place)
+    raise DeclinedError("a Reshape spreads the channels over several axes")
