@@ -57,7 +57,7 @@ def absorbed_above(value: Value, affine: Affine, build: Builder, reach: int = _R
 def _changed_operands(node: Node, affine: Affine, changed: Callable[[int, Affine], Value], build: Builder) -> Value:
     """One factor of a Mul takes a scale. Both terms of an Add do, and one of them takes the shift."""
     require(node.op == "Add" or (node.op == "Mul" and not affine.shifts), "its operands cannot take it")
-    require(affine.axis in (None, -1) or not is_part_of_normalization(node), "runtimes fuse it into a normalization")
+    require(affine.axis in (None, -1) or not is_part_of_normalization(node, build), "runtimes fuse the normalization")
     taker = int(node.operand().tensor is None)  # a constant if there is one
     try:
         taken = changed(taker, affine)

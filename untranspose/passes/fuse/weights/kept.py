@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from untranspose.ir import Model, Node, Value
 from untranspose.layout.fusions import feeding_quantizers
 from untranspose.passes.fuse.weights.affine import STEPS, Affine, step_of
-from untranspose.rewrite import ANY, Builder, find, op, product, require
-from untranspose.rewrite.idioms import ATTENTION, NORMALIZATION, occurrences
+from untranspose.rewrite import Builder, require
+from untranspose.rewrite.idioms.activations import GELU
+from untranspose.rewrite.idioms.attention import ATTENTION
+from untranspose.rewrite.idioms.normalizations import fusable_normalizations
+from untranspose.rewrite.patterns import occurrences
 from untranspose.rewrite.traits import VIEWS
 
-_GELU = product(ANY, op("Erf", "Tanh")(ANY) + 1.0, coefficient=0.5)
 _REACH = 8  # nodes between a projection and attention's product
 
 
@@ -19,7 +21,7 @@ def movable_step(node: Node, build: Builder) -> tuple[Value, Affine]:
     """`step_of` for a node that may go."""
     step = step_of(node)
     require_editable(node, build)
-    require(not is_part_of_normalization(node), "runtimes fuse it into a normalization")
+    require(not is_part_of_normalization(node, build), "runtimes fuse it into a normalization")
     return step
 
 
@@ -29,12 +31,19 @@ def require_editable(node: Node, build: Builder) -> None:
     require(not build.target.keeps_attention or node not in build.once(_attention), "tools know attention by it")
 
 
-def is_part_of_normalization(node: Node) -> bool:
-    return any(find(NORMALIZATION, node))
+def is_part_of_normalization(node: Node, build: Builder) -> bool:
+    """Whether it is the scale or the bias of a spelled-out normalization, even if a rule has just rebuilt it."""
+    scales = [value.producer for value in node.inputs if value] if node.op == "Add" else [node]
+    return any(each and each.op == "Mul" and not build.once(_normalized).isdisjoint(each.inputs) for each in scales)
+
+
+def _normalized(model: Model) -> set[Value]:
+    return {match["unit"] for match in fusable_normalizations(model)}
 
 
 def _gelus(model: Model) -> set[Node]:
-    return {node for match in occurrences(model, _GELU) for node in match.nodes}
+    whole = (each for each in occurrences(model, GELU) if each.number("gain") == (1 if each.get("halved") else 0.5))
+    return {node for match in whole for node in match.nodes}
 
 
 def _attention(model: Model) -> set[Node]:
