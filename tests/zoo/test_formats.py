@@ -7,7 +7,8 @@ import pytest
 from untranspose import BadInputError, zoo
 from untranspose.options import OptimizeOptions, flags_of
 from untranspose.report import Figures
-from untranspose.zoo.baseline import Record, judge, read_baseline, updated, write_baseline
+from untranspose.zoo.baseline import Record, read_baseline, updated, write_baseline
+from untranspose.zoo.checks import Checks, judge
 from untranspose.zoo.manifest import Flags, read_zoo
 from untranspose.zoo.plan import make_limits, make_plan
 
@@ -100,7 +101,7 @@ def test_the_baseline_is_one_sorted_line_a_model(folder):
     write_baseline(folder / "base", records)
     assert (folder / "base").read_text().splitlines() == [
         "{",
-        '  "format_version": 1,',
+        '  "format_version": 2,',
         '  "models": {',
         '    "a": {"bytes_moved": 0, "transposes": 0},',
         '    "b\\"\\u00e9": {"bytes_moved": 8, "transposes": 1}',
@@ -115,7 +116,7 @@ def test_the_baseline_is_one_sorted_line_a_model(folder):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"format_version": 2, "rows": []}', "format version 2"),
+        ('{"format_version": 3, "rows": []}', "format version 3"),
         ('{"models": {}}', "lacks the field `format_version`"),
         ('{"format_version": 1, "models": {"a": {"bytes_moved": 1}, "a": {"bytes_moved": 2}}}', "gives 'a' twice"),
         ('{"format_version": 1, "models": {"a": {"bytes_moved": null}}}', "at models.a.bytes_moved"),
@@ -148,7 +149,7 @@ def passed(name, bytes_moved):
     ],
 )
 def test_verdicts(row, status, passes, passes_an_update):
-    row = judge(row, {"a": Record(bytes_moved=100)})
+    row = judge(row, {"a": Record(bytes_moved=100)}, Checks())
     assert (row.status, zoo.ZooReport((row,)).passed) == (status, passes)
     assert zoo.ZooReport((row,), updated=True).passed == passes_an_update
 
@@ -170,6 +171,9 @@ def test_an_update_keeps_what_it_did_not_measure():
         ({"html": "a.onnx"}, "would overwrite"),
         ({"junit": "absent/junit.xml"}, "does not exist"),
         ({"only": "b"}, "matches no model"),
+        ({"markdown": "a.onnx"}, "would overwrite"),
+        ({"min_speedup": 0.95}, "needs --time"),
+        ({"min_speedup": float("nan"), "time": True}, "a ratio above 0"),
         ({"jobs": 0}, "--jobs"),
         ({"timeout": float("nan")}, "--timeout"),
         ({"max_memory": "512"}, "no size with a unit"),

@@ -50,13 +50,14 @@ def test_record_then_regress(folder, add, tmp_path, capsys, monkeypatch):
     assert "192 B -> 0 B" in capsys.readouterr().out
     assert list((tmp_path / "dumps" / "a").glob("*.onnx"))
     recorded = (tmp_path / "base.json").read_text()
-    assert json.loads(recorded)["models"] == {"a": {"bytes_moved": 0, "transposes": 0}}
+    record = json.loads(recorded)["models"]["a"]
+    assert (record["bytes_moved"], record["nodes"], record["operators"]) == (0, 2, {"Mul": 1, "Relu": 1})
 
     reports = ["--json", "r.json", "--junit", "r.xml", "--html", "r.html"]
     lazy = ["--passes", "remove-dead", "--print-after", "remove-dead"]
     assert run(["zoo", "zoo", "--baseline", "base.json", *lazy, *reports]) == 1
     printed = capsys.readouterr().out
-    assert "a: moves 192 bytes; the baseline has 0" in printed
+    assert "a: bytes moved rose from 0 to 192; nodes rose from 2 to 4 (Transpose +2)" in printed
     assert "Relu" in printed
     assert (tmp_path / "base.json").read_text() == recorded
     [row] = json.loads((tmp_path / "r.json").read_text())["models"]

@@ -36,9 +36,14 @@ def zoo(
     ] = None,
     resume: Annotated[bool, Option(help="Keep the results of an interrupted run.")] = True,
     time: Annotated[bool, Option("--time", help="Measure inference time before and after.")] = False,
+    min_speedup: Annotated[
+        float | None,
+        Option(metavar="RATIO", help="With --time, the least speed against the original, such as 0.95."),
+    ] = None,
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
     junit: Annotated[str | None, Option(metavar="FILE", help="Write JUnit XML, one test case a model.")] = None,
     html: Annotated[str | None, Option(metavar="FILE", help="Write the table as a page.")] = None,
+    markdown: Annotated[str | None, Option(metavar="FILE", help="Write a summary for a pull request.")] = None,
 ) -> None:
     """Optimize and verify many models, and exit with 1 on a regression."""
     from untranspose.ir.protos import printable
@@ -63,9 +68,11 @@ def zoo(
         max_memory=max_memory,
         resume=resume,
         time=time,
+        min_speedup=min_speedup,
         scheduler=scheduler,
         junit=junit,
         html=html,
+        markdown=markdown,
         progress=tell,
         **keywords,
     )

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from untranspose.errors import BadInputError
 
-VERSION = 1
 _MAX_BYTES = 64 << 20
 
 Schema = TypeVar("Schema", bound=BaseModel)
+Item = TypeVar("Item")
+Repeatable = Annotated[list[Item], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
 
 
 class Fields(BaseModel):
@@ -29,23 +30,31 @@ class Fields(BaseModel):
             raise ValueError(f"must be a table of {', '.join(cls.model_fields)}")
         fields: dict[str, Any] = {}
         for typed, value in table.items():
-            name = _field_name(typed)
-            if name not in cls.model_fields:
-                close = difflib.get_close_matches(name, cls.model_fields, 1)
-                advice = f"did you mean {close[0]!r}?" if close else f"the fields are {', '.join(cls.model_fields)}"
-                raise ValueError(f"{typed!r} is no field; {advice}")
+            name = known(typed, cls.model_fields, "field")
             if name in fields:
                 raise ValueError(f"{name!r} is given twice; keep one")
             fields[name] = value
         return fields
 
 
+def known(typed: str, names: Collection[str], kind: str, otherwise: str = "") -> str:
+    """The one of `names` that the user means."""
+    spelled = {_field_name(name): name for name in names}
+    if (name := spelled.get(_field_name(typed))) is not None:
+        return name
+    close = difflib.get_close_matches(_field_name(typed), spelled, 1)
+    advice = f"; did you mean {spelled[close[0]]!r}?" if close else otherwise or f"; the {kind}s are {', '.join(names)}"
+    raise ValueError(f"{typed!r} is no {kind}{advice}")
+
+
 def _field_name(typed: str) -> str:
-    return typed.strip().lstrip("-").lower().replace("-", "_").replace("license", "licence")
+    return typed.strip().lstrip("-").lower().replace("-", "_").replace(" ", "_").replace("license", "licence")
 
 
-def read_file(path: Path, kind: str, parse: Callable[[Path], Any], schema: type[Schema], advice: str) -> Schema:
-    """Read a versioned file. `advice` is for one that is no `kind` at all."""
+def read_file(
+    path: Path, kind: str, newest: int, parse: Callable[[Path], Any], schema: type[Schema], advice: str
+) -> Schema:
+    """Read a file of any version up to `newest`. `advice` is for one that is no `kind` at all."""
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise ValueError(f"it is larger than {_MAX_BYTES >> 20} MiB")
@@ -53,14 +62,14 @@ def read_file(path: Path, kind: str, parse: Callable[[Path], Any], schema: type[
         keys = table if isinstance(table, dict) else ()
         version = next((table[key] for key in keys if _field_name(key) == "format_version"), None)
         if version is None:
-            raise ValueError(f"it lacks the field `format_version`, which is {VERSION}")
+            raise ValueError(f"it lacks the field `format_version`, which is {newest}")
     except OSError as error:
         raise BadInputError(f"cannot read the {kind} {path} ({error.strerror}); {advice}") from None
     except (ValueError, RecursionError) as error:
         raise BadInputError(f"{path} is no {kind}: {error}; {advice}") from None
-    if str(version).strip() not in (f"{VERSION}", f"{VERSION}.0"):
+    if str(version).strip().removesuffix(".0") not in map(str, range(1, newest + 1)):
         raise BadInputError(
-            f"the {kind} {path} has format version {version!r}, not {VERSION}; upgrade untranspose to read it"
+            f"the {kind} {path} has format version {version!r}, not {newest}; upgrade untranspose to read it"
         )
     try:
         return schema.model_validate(table)

@@ -6,15 +6,18 @@ import os
 import re
 from collections import Counter
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any, NamedTuple, NoReturn
 from urllib.parse import urlsplit
 
 import tomli
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, create_model, model_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, create_model, model_validator
 
 from untranspose.errors import BadInputError
-from untranspose.zoo.formats import Fields, read_file
+from untranspose.zoo.checks import Checks
+from untranspose.zoo.formats import Fields, Repeatable, read_file
 from untranspose.zoo.job import FLAGS, Job, Source, anchor_flags
+
+VERSION = 1
 
 
 def _checksum(text: str) -> str:
@@ -36,11 +39,10 @@ def _beside(text: str) -> str:
 
 
 Checksum = Annotated[str, AfterValidator(_checksum)]
-Repeatable = Annotated[list[str], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
 
 
 _FLAG_FIELDS: dict[str, Any] = {
-    name: ((Repeatable if flag.repeats else flag.kind) | None, None) for name, flag in FLAGS.items()
+    name: ((Repeatable[str] if flag.repeats else flag.kind) | None, None) for name, flag in FLAGS.items()
 }
 Flags = create_model("Flags", __base__=Fields, **_FLAG_FIELDS)  # the keywords of `optimize`, as text can give them
 
@@ -56,6 +58,7 @@ class Entry(Fields):
     shapes: dict[str, list[NonNegativeInt]] = Field({})
     values: dict[str, bool | int | float | str | list[Any]] = Field({})
     flags: Flags = Flags()  # type: ignore[valid-type]
+    checks: Checks = Checks()
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Entry:
@@ -77,20 +80,34 @@ class Entry(Fields):
 
 class Manifest(Fields):
     format_version: int
+    checks: Checks = Checks()
     models: dict[str, Entry] = Field({})
 
 
+class Zoo(NamedTuple):
+    jobs: list[Job]
+    checks: dict[str, Checks]  # of each job, by its name
+
+
 def read_zoo(path: Path) -> list[Job]:
+    return read_zoo_with_checks(path).jobs
+
+
+def read_zoo_with_checks(path: Path) -> Zoo:
     """The models of a folder, of a manifest or of one .onnx file, sorted by name."""
+    checks: dict[str, Checks] = {}
     if path.is_dir():
         jobs = _name_files(path, _find_models(path))
     elif _is_model(path.name) and path.is_file():
         jobs = _name_files(path.parent, [path])
     else:
         advice = "give a folder of .onnx files, or a manifest in TOML"
-        manifest = read_file(path, "manifest", lambda file: tomli.loads(file.read_text("utf-8-sig")), Manifest, advice)
+        manifest = read_file(
+            path, "manifest", VERSION, lambda file: tomli.loads(file.read_text("utf-8-sig")), Manifest, advice
+        )
         jobs = [entry.to_job(name, path.parent.absolute()) for name, entry in manifest.models.items()]
-    return sorted(jobs, key=lambda job: job.name)
+        checks = {name: entry.checks.over(manifest.checks) for name, entry in manifest.models.items()}
+    return Zoo(sorted(jobs, key=lambda job: job.name), {job.name: checks.get(job.name, Checks()) for job in jobs})
 
 
 def _is_model(name: str) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -20,8 +21,9 @@ from untranspose.errors import BadInputError
 from untranspose.names import choose
 from untranspose.options import File, OptimizeOptions
 from untranspose.zoo.baseline import Record, read_baseline
+from untranspose.zoo.checks import Checks, judge
 from untranspose.zoo.job import FLAGS, Job, Limits, anchor_flags, files_named, merge_flags
-from untranspose.zoo.manifest import read_zoo
+from untranspose.zoo.manifest import read_zoo_with_checks
 from untranspose.zoo.result import Row
 
 _MOST_DEFAULT_JOBS = 4  # each job runs onnxruntime on several threads, and needs its share of memory
@@ -33,6 +35,10 @@ class Plan:
     jobs: list[Job]
     gone: list[Row]
     records: dict[str, Record] | None
+    checks: dict[str, Checks]
+
+    def judge(self, row: Row) -> Row:
+        return judge(row, self.records, self.checks[row.name])
 
 
 def make_plan(
@@ -42,26 +48,29 @@ def make_plan(
     local_only: bool,
     flags: Mapping[str, Any],
     update: bool = False,
+    time: bool = False,
+    min_speedup: float | None = None,
 ) -> Plan:
-    everything = {job.name: job for job in read_zoo(zoo)}
+    listed = read_zoo_with_checks(zoo)
+    everything = {job.name: job for job in listed.jobs}
     records = _read_records(baseline, update)
     chosen = _choose([*everything, *(records or ())], several(only))
     common = anchor_flags(flags, Path.cwd())
     _check_flags(common, has_plugins=any("plugin" in job.flags for job in everything.values()))
     jobs = [
-        replace(job, flags=_own_dump_dir(merge_flags(job.flags, common), name))
+        replace(job, flags=_own_dump_dir(merge_flags(job.flags, common), name), time=time)
         for name, job in everything.items()
         if name in chosen and (job.source.is_local or not local_only)
     ]
     gone = [
-        Row(name, "gone", _GONE, baseline_bytes_moved=record.bytes_moved)
+        Row(name, "gone", _GONE, baseline_bytes_moved=record.bytes_moved, baseline=record.figures)
         for name, record in (records or {}).items()
         if name in chosen and name not in everything
     ]
     # A mistaken folder must neither pass nor empty the baseline.
     if not jobs and (not gone or (update and not everything)):
         raise BadInputError(f"{zoo} has no model to run; give a folder of .onnx files, or a manifest that lists some")
-    return Plan(jobs, gone, records)
+    return Plan(jobs, gone, records, _with_speed_limit(listed.checks, time, min_speedup))
 
 
 def make_limits(timeout: float, max_memory: int | str | None, jobs: int | None) -> Limits:
@@ -79,6 +88,15 @@ def check_reports(inputs: Sequence[File | None], **reports: File | None) -> None
     for flag, file in reports.items():
         if file is not None and os.path.realpath(file) in taken:
             raise BadInputError(f"--{flag} {file} would overwrite a model, the manifest or the baseline; rename it")
+
+
+def _with_speed_limit(checks: dict[str, Checks], time: bool, least: float | None) -> dict[str, Checks]:
+    """The flag's limit replaces the manifest's, and without timing there is none."""
+    if least is not None and not (time and 0 < least < math.inf):
+        raise BadInputError("--min-speedup takes a ratio above 0, such as 0.95, and needs --time")
+    if time and least is None:
+        return checks
+    return {name: each.model_copy(update={"min_speedup": least}) for name, each in checks.items()}
 
 
 def _parse_size(given: int | str) -> int:

@@ -10,7 +10,18 @@ from typing import Any, Literal
 from untranspose.report import Figures
 from untranspose.runtime.timing import Timing
 
-Status = Literal["ok", "improved", "new", "worse", "gone", "differs", "failed"]
+Status = Literal["ok", "improved", "new", "worse", "gone", "forbidden", "slower", "differs", "failed"]
+
+
+@dataclass(frozen=True)
+class Census:
+    """What an optimized model holds. Subgraphs count once."""
+
+    work: int  # the estimated time of one run, in multiply-adds
+    operators: dict[str, int]
+    rank: int  # the highest of any value
+    rank_at: str  # a value that has it
+    unknown_ranks: int  # how many values have none that is known
 
 
 @dataclass(frozen=True)
@@ -30,10 +41,14 @@ class Row:
     output: str = ""  # what its process printed
     seconds: float = 0.0
     resumed: bool = False
+    census: Census | None = None
+    baseline: dict[str, Any] | None = None  # the figures that the baseline holds
+    worse_figures: tuple[str, ...] = ()  # those that rose beyond their tolerance
+    unrecorded: tuple[str, ...] = ()  # those that were to be compared, and that the baseline lacks
 
     @property
     def broke(self) -> bool:
-        return self.status in ("differs", "failed")
+        return self.status in ("forbidden", "slower", "differs", "failed")
 
     @property
     def is_regression(self) -> bool:
@@ -41,9 +56,10 @@ class Row:
 
     @staticmethod
     def from_dict(fields: Mapping[str, Any]) -> Row:
-        kinds = {"before": Figures, "after": Figures, "inference": Timing}
-        nested: dict[str, Any] = {name: kind(**fields[name]) for name, kind in kinds.items() if fields[name]}
-        return Row(**{**fields, **nested, "notes": tuple(fields["notes"])})
+        kinds = {"before": Figures, "after": Figures, "inference": Timing, "census": Census}
+        nested: dict[str, Any] = {name: kind(**fields[name]) for name, kind in kinds.items() if fields.get(name)}
+        lists: dict[str, Any] = {name: tuple(each) for name, each in fields.items() if isinstance(each, list)}
+        return Row(**{**fields, **nested, **lists})
 
 
 @dataclass(frozen=True)
@@ -70,5 +86,8 @@ class ZooReport:
         return f"{verdict}: {parts}." + " The baseline is updated." * self.updated
 
     def to_dict(self) -> dict[str, Any]:
-        rows = [{**asdict(row), "notes": list(row.notes)} for row in self.rows]
+        rows = [
+            {name: list(each) if isinstance(each, tuple) else each for name, each in asdict(row).items()}
+            for row in self.rows
+        ]
         return {"format_version": 1, "passed": self.passed, "updated": self.updated, "models": rows}

@@ -34,10 +34,12 @@ def run(
     max_memory: int | str | None = None,
     resume: bool = True,
     time: bool = False,
+    min_speedup: float | None = None,
     scheduler: str | None = None,
     json: PathLike | None = None,
     junit: PathLike | None = None,
     html: PathLike | None = None,
+    markdown: PathLike | None = None,
     progress: Callable[[Row, int, int], None] | None = None,
     **flags: Any,
 ) -> ZooReport:
@@ -47,19 +49,20 @@ def run(
     A model that fails is a row of the report; only a bad zoo, baseline or option raises, with BadInputError.
     """
     from untranspose.zoo import views
-    from untranspose.zoo.baseline import judge, updated, write_baseline
+    from untranspose.zoo.baseline import updated, write_baseline
     from untranspose.zoo.journal import Journal
     from untranspose.zoo.plan import check_reports, make_limits, make_plan
 
     limits = make_limits(timeout, max_memory, jobs)
-    plan = make_plan(Path(zoo), baseline, only, local_only, flags, update)
-    check_reports([zoo, baseline, *(job.source.path for job in plan.jobs)], json=json, junit=junit, html=html)
-    work = [replace(job, time=time) for job in plan.jobs]
+    plan = make_plan(Path(zoo), baseline, only, local_only, flags, update, time, min_speedup)
+    work = plan.jobs
+    inputs = [zoo, baseline, *(job.source.path for job in work)]
+    check_reports(inputs, json=json, junit=junit, html=html, markdown=markdown)
     journal = Journal(Path(zoo), work)
     rows: dict[str, Row] = {}
 
     def finish(row: Row) -> None:
-        rows[row.name] = judge(row, plan.records)
+        rows[row.name] = plan.judge(row)
         if progress:
             progress(rows[row.name], len(rows), len(work))
 
@@ -76,7 +79,7 @@ def run(
     report = ZooReport(tuple(ordered), update)
     if json is not None:
         write_json(json, report.to_dict())
-    for file, view in ((junit, views.junit), (html, views.page)):
+    for file, view in ((junit, views.junit), (html, views.page), (markdown, views.markdown)):
         if file is not None:
             write_text(file, view(report))
     journal.clear()
@@ -96,7 +99,6 @@ def make_test(
     """A pytest test with one case for each model. Assign it to a name that starts with `test_`."""
     import pytest
 
-    from untranspose.zoo.baseline import judge
     from untranspose.zoo.isolate import run_job
     from untranspose.zoo.plan import make_limits, make_plan
     from untranspose.zoo.views import escaped
@@ -105,7 +107,7 @@ def make_test(
     plan = make_plan(Path(zoo), baseline, only, local_only, flags)
 
     def test(model: Job | Row) -> None:
-        row = judge(run_job(model, limits).row, plan.records) if isinstance(model, Job) else model
+        row = plan.judge(run_job(model, limits).row) if isinstance(model, Job) else model
         print(escaped(row.output), end="")
         if row.is_regression:
             pytest.fail(escaped(f"{row.name} {row.status}: {row.message}"), pytrace=False)

@@ -1,9 +1,11 @@
-"""A zoo's report as a table in the terminal, as JUnit XML and as a page. Names and messages stay text in each."""
+"""A zoo's report in the terminal, and as JUnit XML, Markdown and a page. Names and messages stay text in each."""
 
 from __future__ import annotations
 
+import re
 import statistics
 from collections.abc import Callable
+from itertools import accumulate
 from typing import NamedTuple
 from xml.etree import ElementTree
 
@@ -12,6 +14,9 @@ from untranspose.report import Figures, wording
 from untranspose.zoo.result import Row, ZooReport
 
 _COLOURS = {"improved": "green", "new": "cyan", "ok": ""}
+# GitHub refuses a comment of over 65,536 characters.
+_MARKDOWN_SECTION = 30_000
+_MARKDOWN_MESSAGE = 1_000
 
 
 class Column(NamedTuple):
@@ -76,6 +81,37 @@ def junit(report: ZooReport) -> str:
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'
 
 
+def markdown(report: ZooReport) -> str:
+    """For a pull request: the verdict, what moved and why, and the table folded away."""
+    columns, rows = _columns(report), sorted(report.rows, key=lambda row: not row.is_regression)
+    changes = [
+        f"- **{row.status}** {_code(row.name)}: {_code(row.message[:_MARKDOWN_MESSAGE])}" for row in rows if row.message
+    ]
+    table = [["Model", "Result", *(column.title for column in columns)], ["---", "---", *["--:"] * len(columns)]]
+    table += [[_code(row.name).replace("|", r"\|"), row.status, *(each.write(row) for each in columns)] for row in rows]
+    blocks = [
+        f"### untranspose zoo\n\n**{report.summary}**",
+        _as_many_as_fit(changes),
+        *_totals(report),
+        f"<details><summary>{wording.counted(len(rows), 'model')}</summary>",
+        _as_many_as_fit([f"| {' | '.join(cells)} |" for cells in table]),
+        "</details>",
+    ]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _code(text: str) -> str:
+    """One line of code, as only there a name is neither markup nor a link, nor an @mention."""
+    line = printable(" ".join(text.splitlines()))
+    fence = "`" * (1 + max(map(len, re.findall("`+", line)), default=0))
+    return f"{fence} {line} {fence}" if "`" in line or not line else f"`{line}`"
+
+
+def _as_many_as_fit(lines: list[str]) -> str:
+    count = sum(length <= _MARKDOWN_SECTION for length in accumulate(len(line) + 1 for line in lines))
+    return "\n".join(lines[:count]) + (f"\n\nAnd {len(lines) - count:,} more." if count < len(lines) else "")
+
+
 def page(report: ZooReport) -> str:
     import jinja2
 
@@ -96,6 +132,7 @@ def _columns(report: ZooReport) -> list[Column]:
     columns = [
         Column("Transposes", lambda row: _change(row, lambda side: f"{side.transposes:,}")),
         Column("Bytes moved", lambda row: _change(row, _moved)),
+        Column("Nodes", lambda row: _change(row, lambda side: f"{side.nodes:,}")),
         Column("Error", _error),
     ]
     if any(row.inference for row in report.rows):
@@ -137,4 +174,7 @@ def _totals(report: ZooReport) -> list[str]:
     if timings := [row.inference for row in report.rows if row.inference]:
         mean, places = statistics.geometric_mean(each.speedup for each in timings), map(wording.timed_on, timings)
         lines.append(f"Speed on {' or '.join(dict.fromkeys(places))}: {mean:.2f}x (geometric mean).")
+    if partial := [row.unrecorded for row in report.rows if row.unrecorded and not report.updated]:
+        lacking = ", ".join(dict.fromkeys(figure for figures in partial for figure in figures))
+        lines.append(f"Not compared for {wording.counted(len(partial), 'model')}: {lacking}. --update records them.")
     return lines

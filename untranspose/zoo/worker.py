@@ -21,15 +21,18 @@ from untranspose.ir.save import data_files
 from untranspose.passes import PassError
 from untranspose.verify import parse_test_shapes, read_test_data
 from untranspose.verify.fault import reproducer
+from untranspose.zoo.census import take_census
 from untranspose.zoo.job import Job
 from untranspose.zoo.result import Row
 
 
-def measure(job: Job, path: Path) -> Row:
+def measure(job: Job, path: Path, scratch: Path) -> Row:
     shapes = {**job.shapes, **parse_test_shapes(job.flags.get("test_input_shape"))}
     data = {name: _fill(name, value, shapes.get(name)) for name, value in job.values.items()}
     data |= read_test_data(job.flags.get("test_data"))
     result = optimize(path, **{**job.flags, "test_input_shape": shapes, "test_data": data, "time": job.time})
+    optimized = scratch / "model.onnx"
+    result.save(optimized)
     report, verification = result.report, result.report.verification
     notes = [*(verification.warnings if verification else ()), *report.notes]
     return Row(
@@ -40,6 +43,7 @@ def measure(job: Job, path: Path) -> Row:
         relative_error=verification.relative_error if verification else None,
         inference=report.inference,
         notes=tuple(notes),
+        census=take_census(optimized, report),
     )
 
 
@@ -65,7 +69,7 @@ def main() -> None:
     threading.Thread(target=_end_with_parent, args=[folder], daemon=True).start()
     job, path = pickle.loads((folder / "job").read_bytes())
     try:
-        outcome = measure(job, path), data_files(path)
+        outcome = measure(job, path, folder), data_files(path)
     except UntransposeError as error:
         message = "\n".join([str(error), *getattr(error, "__notes__", ())])
         # The search for the pass at fault reports a pass that raised as a difference too.

@@ -1,0 +1,32 @@
+"""What the zoo counts in an optimized model beyond the figures of `optimize`. It is read from the saved file."""
+
+from __future__ import annotations
+
+from collections import Counter
+from pathlib import Path
+
+from untranspose import ir
+from untranspose.passes import Context, build_pipeline
+from untranspose.report import Report
+from untranspose.rewrite.work import total_work
+from untranspose.shapes import assume, find_candidates, infer_shapes, nominal_sizes
+from untranspose.zoo.result import Census
+
+
+def take_census(path: Path, report: Report) -> Census:
+    """As in `report`, subgraphs count once, and a call of a local function counts as its body."""
+    model = ir.load(path)
+    if model.proto.functions:
+        build_pipeline(["inline-functions"]).run(model, Context())
+    assume(model, find_candidates(model).certain.union(report.assumptions))
+    infer_shapes(model)
+    nodes = list(model.graph.walk())
+    values = [value for node in nodes for value in (*node.inputs, *node.outputs) if value and value.name]
+    highest = max(values, key=lambda value: len(value.shape or ()), default=None)
+    return Census(
+        work=total_work(model, {**nominal_sizes(model), **report.sizes}).time,
+        operators=dict(sorted(Counter(node.op for node in nodes).items())),
+        rank=len(highest.shape or ()) if highest else 0,
+        rank_at=highest.name if highest else "",
+        unknown_ranks=len({value for value in values if value.shape is None}),
+    )
