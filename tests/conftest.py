@@ -10,6 +10,7 @@ import pytest
 from untranspose.cli.app import run
 
 from support import parse
+from versions import skip_what_older_libraries_fail
 
 # Two Convs, each wrapped in Transposes as a converter from a channels-last framework writes them.
 WRAPPED = """
@@ -34,6 +35,10 @@ def surprises(caplog):
     for record in caplog.get_records("call"):
         if record.name == "untranspose":
             pytest.fail(logging.Formatter().format(record), pytrace=False)
+
+
+def pytest_runtest_setup(item):
+    skip_what_older_libraries_fail(item)
 
 
 @pytest.fixture

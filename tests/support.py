@@ -5,9 +5,11 @@ import re
 import numpy as np
 import onnx
 import onnxruntime as ort
+import pytest
 
-from versions import has, skip_if_too_new
+from versions import IS_NEWEST, skip_if_too_new
 
+_EMPTY_INPUT = re.compile(r'(?<=, )""(?=[^][{}()]*\))')
 _NAMED_NODE = re.compile(r'(?<=[\s{])\["?([^]"\n]+)"?\] +(?=(\w+)[\w, ]* = )')
 
 
@@ -15,10 +17,17 @@ def parse(text, opset=18, ir_version=9):
     """A model from ONNX text; the header may be left out."""
     if not text.lstrip().startswith("<"):
         text = f'<ir_version: {ir_version}, opset_import: ["" : {opset}]>\n{text}'
-    if has(onnx="1.18"):
-        return onnx.parser.parse_model(text)
-    names = {output: name for name, output in _NAMED_NODE.findall(text)}  # the older parser takes no names of nodes
-    model = onnx.parser.parse_model(_NAMED_NODE.sub("", text))
+    return onnx.parser.parse_model(text) if IS_NEWEST else _parse_with_older_onnx(text)
+
+
+def _parse_with_older_onnx(text):
+    """Its parser takes no names of nodes, and no name in quotes."""
+    names = {output: name for name, output in _NAMED_NODE.findall(text)}
+    plain = _EMPTY_INPUT.sub("", _NAMED_NODE.sub("", text))
+    try:
+        model = onnx.parser.parse_model(plain)
+    except onnx.parser.ParseError:
+        pytest.skip("needs the text syntax of a newer onnx")
     for node in (node for body in (model.graph, *model.functions) for node in nodes(body)):
         if node.output and node.output[0] in names:
             node.name = names[node.output[0]]

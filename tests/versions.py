@@ -16,21 +16,23 @@ INSTALLED = {"onnx": Version(onnx.__version__), "onnxruntime": Version(onnxrunti
 _PROJECT = (Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8")
 NEWEST = {name: Version(re.search(f'"{name}==([0-9.]+)', _PROJECT.partition("\ndev = ")[2])[1]) for name in INSTALLED}
 IS_NEWEST = all(INSTALLED[name] >= NEWEST[name] for name in INSTALLED)
+needs_newest = pytest.mark.skipif(not IS_NEWEST, reason="needs the newest onnx and onnxruntime")
 
-
-def has(**least):
-    """Whether these versions or later ones are installed, as in `has(onnx="1.19")`."""
-    assert all(Version(version) <= NEWEST[name] for name, version in least.items()), "CI would never run this"
-    return all(INSTALLED[name] >= Version(version) for name, version in least.items())
-
-
-def needs(**least):
-    """A mark that skips a test on older versions."""
-    wanted = " and ".join(f"{name} {version}" for name, version in least.items())
-    return pytest.mark.skipif(not has(**least), reason=f"needs {wanted}")
-
-
-needs_newest = needs(**{name: str(version) for name, version in NEWEST.items()})
+# Tests that the oldest libraries themselves fail, by patterns of their ids.
+FAULTS_OF_OLDER_LIBRARIES = {
+    "onnxruntime fails on the original": [
+        r"test_moves_pass_through\[(GroupNormalization|LayerNormalization|ReduceL2)\]",
+        r"test_a_damaged_node_crashes_no_rule\[Resize",
+        "test_an_einsum_that_may_get_nothing",
+        r"test_operators_fold_to_what_onnxruntime_computes\[ReduceSum<noop",
+        r"test_shape_passes.py::test_random_chains",
+    ],
+    "onnxruntime keeps a last window of a pool that starts in the padding": [
+        r"test_no_rewrite_relies_on_a_disputed_size\[MaxPool-False",
+        r"test_folding_a_shape_shows_inference_nothing_that_it_gets_wrong\[MaxPool<ceil",
+    ],
+    "onnxruntime confuses the overloads of a function": ["test_inline_functions.py::test_overloads"],
+}
 
 
 @cache
@@ -48,3 +50,9 @@ def skip_if_too_new(model):
     for entry in model.opset_import:
         if not IS_NEWEST and entry.domain == "" and entry.version > 21 and not runs_opset(entry.version):
             pytest.skip(f"needs an onnx and an onnxruntime that have opset {entry.version}")
+
+
+def skip_what_older_libraries_fail(item):
+    for reason, patterns in () if IS_NEWEST else FAULTS_OF_OLDER_LIBRARIES.items():
+        if any(re.search(pattern, item.nodeid) for pattern in patterns):
+            pytest.skip(f"an older {reason}")

@@ -37,7 +37,8 @@ def changed(before, inputs=(), outputs=(), passes=""):
         new = old | {change.name: change.to_new(old[change.name]) for change in changes}
         results = run(after, {value.name: new[value.name] for value in after.graph.input})
         for value, result in zip(after.graph.output, results, strict=True):
-            np.testing.assert_allclose(result, new[value.name], atol=1e-5, strict=True)
+            assert (result.shape, result.dtype) == (new[value.name].shape, new[value.name].dtype)
+            np.testing.assert_allclose(result, new[value.name], atol=1e-5)
         for change in changes:
             np.testing.assert_array_equal(change.to_old(new[change.name]), old[change.name])
             np.testing.assert_array_equal(eval(change.numpy_line, {"np": np, "x": old[change.name]}), new[change.name])

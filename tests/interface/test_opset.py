@@ -12,6 +12,7 @@ from untranspose.interface.upgrades import UPGRADES
 from untranspose.passes import Context
 
 from support import assert_same, ops, parse, run
+from versions import IS_NEWEST, needs_newest
 
 
 def graph(body, result="float[?,?,?,?]", x="float[N,4,5,6]"):
@@ -82,7 +83,7 @@ CONVERTED = [
 @pytest.mark.parametrize(("old", "text"), CONVERTED)
 def test_the_meaning_stays(old, text):
     model = parse(text, old)
-    for opset in (9, 10, 11, 13, 21, 23):
+    for opset in (9, 10, 11, 13, 21, 23) if IS_NEWEST else (9, 10, 11, 13, 21):
         if opset > old and not (opset > 21 and "RoiAlign" in text):
             assert_same(model, raised(model, opset))
 
@@ -91,6 +92,7 @@ def test_a_softmax_over_one_real_axis_stays_one_node():
     assert ops(raised(parse(graph("y = Softmax(x)", x="float[N,4,1,1]"), 11), 13)) == ["Softmax"]
 
 
+@needs_newest
 def test_it_stops_at_the_last_opset_that_onnxruntime_runs():
     result = untranspose.optimize(parse(graph("a = RandomNormalLike(x) y = Add(x, a)"), 11), opset=23)
     assert result.model.opset_import[0].version == 21
@@ -125,6 +127,7 @@ def test_an_opset_that_does_not_exist_is_refused_first():
         untranspose.optimize("missing.onnx", opset=230)
 
 
+@needs_newest
 def test_metadata_stays_and_old_weights_stay_constant():
     model = parse("g (float[N,2] x, float[2] w) => (float[N,2] y) <float[2] w = {1,2}> { y = Mul(x, w) }", 8, 3)
     model.doc_string, model.graph.node[0].doc_string = "about", "scales"

@@ -7,9 +7,11 @@ from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
 from untranspose.ir import Tensor, check, clone, load, remove_unused, replace, save, to_proto, to_text
 from untranspose.ir.check import InvariantError
+from untranspose.ir.elements import numpy_dtype
 from untranspose.ir.sizes import symbol
 
 from support import assert_same, parse
+from versions import IS_NEWEST
 
 BRANCHES = """
 g (bool c, float[N,3] x) => (float[N,3] y) {
@@ -54,10 +56,13 @@ def everything():
     )
     graph = model.graph
     for dtype in sorted(helper.get_all_tensor_dtypes()):
+        if dtype >= TensorProto.BFLOAT16 and not IS_NEWEST:  # older helpers get these wrong; see test_elements.py
+            continue
         array = np.array(["a", "é", ""] if dtype == TensorProto.STRING else [1, 0.5, 1])
-        array = array.astype(helper.tensor_dtype_to_np_dtype(dtype))
+        array = array.astype(numpy_dtype(dtype))
         graph.initializer.append(numpy_helper.from_array(array, f"raw{dtype}"))
-        graph.initializer.append(helper.make_tensor(f"typed{dtype}", dtype, [3], array))
+        entries = [text.encode() for text in array] if dtype == TensorProto.STRING else array
+        graph.initializer.append(helper.make_tensor(f"typed{dtype}", dtype, [3], entries))
     values, indices = helper.make_tensor("sparse", 1, [1], [5]), helper.make_tensor("", 7, [1], [2])
     sparse = helper.make_sparse_tensor(values, indices, [4])
     graph.sparse_initializer.append(sparse)

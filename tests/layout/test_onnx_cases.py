@@ -79,7 +79,7 @@ class Case:
 def chosen_cases():
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
-        cases = [Case(case) for case in collect_testcases()]
+        cases = [Case(case) for case in collect_testcases(None)]
     cases = [case for case in cases if case.is_usable and case.rank and case.opset <= NEWEST_OPSET]
     cases.sort(key=lambda case: (case.operator, case.name))
     for operator, group in groupby(cases, lambda case: case.operator):

@@ -10,11 +10,11 @@ from markdown_it import MarkdownIt
 
 from untranspose import BadInputError, zoo
 from untranspose.report import Figures
+from untranspose.runtime.timing import Timing
 from untranspose.zoo import views
 from untranspose.zoo.baseline import Record, updated, write_baseline
 from untranspose.zoo.plan import make_plan
 from untranspose.zoo.result import Census
-from untranspose.runtime import Timing
 
 from support import parse
 

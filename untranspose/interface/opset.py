@@ -21,7 +21,10 @@ _RUNTIME_EXTRAS = ("LayerNormalization", "SimplifiedLayerNormalization")
 
 def require_opset(opset: int | None) -> None:
     if opset is not None and not 1 <= opset <= defs.onnx_opset_version():
-        raise BadInputError(f"--opset {opset}: there is no such opset; the highest is {defs.onnx_opset_version()}")
+        raise BadInputError(
+            f"--opset {opset}: onnx {onnx.__version__} has no such opset; the highest is {defs.onnx_opset_version()}, "
+            "so choose that, or upgrade onnx"
+        )
 
 
 def change_opset(model: Model, context: Context, opset: int) -> None:

@@ -23,26 +23,26 @@ _LABELS = {"unsized_moves": "moves of unknown size", "transposes": "Transposes"}
 class Tolerance(NamedTuple):
     """How far a figure may be from the baseline's and still count as equal."""
 
-    count: int = 0
+    units: int = 0
     share: Fraction = Fraction()
 
     @staticmethod
     def parse(given: object) -> Tolerance:
         text = str(given).replace(" ", "")
         if re.fullmatch("[0-9]+", text):
-            return Tolerance(count=int(text))
+            return Tolerance(units=int(text))
         if re.fullmatch(r"[0-9]*\.?[0-9]+%", text):
             return Tolerance(share=Fraction(text[:-1]) / 100)
         raise ValueError('a tolerance is a percentage such as "1.5%", or a whole number in the figure\'s own unit')
 
     def admits(self, expected: int, found: int) -> bool:
-        return abs(found - expected) <= self.count + self.share * expected
+        return abs(found - expected) <= self.units + self.share * expected
 
 
 def _for_each_figure(given: Any) -> Any:
     if isinstance(given, dict):
         return given
-    if Tolerance.parse(given).count:
+    if Tolerance.parse(given).units:
         raise ValueError('one tolerance for all figures is a percentage, such as "2%"; a count needs a figure\'s name')
     return dict.fromkeys(Record.model_fields, given)
 
@@ -55,9 +55,9 @@ def _operator(typed: str) -> str:
     """As the census names it. A misspelled operator would never be found, and so is refused where we can tell."""
     if "::" in typed:
         return typed
-    standard = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
+    standard = sorted(schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain)
     return known(
-        typed, standard, "standard operator", "; write any other as DOMAIN::NAME, and upgrade onnx for a newer one"
+        typed, standard, "standard operator", " (write any other as DOMAIN::NAME, and upgrade onnx for a newer one)"
     )
 
 

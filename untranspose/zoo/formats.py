@@ -37,14 +37,14 @@ class Fields(BaseModel):
         return fields
 
 
-def known(typed: str, names: Collection[str], kind: str, otherwise: str = "") -> str:
+def known(typed: str, names: Collection[str], kind: str, aside: str = "") -> str:
     """The one of `names` that the user means."""
     spelled = {_field_name(name): name for name in names}
     if (name := spelled.get(_field_name(typed))) is not None:
         return name
     close = difflib.get_close_matches(_field_name(typed), spelled, 1)
-    advice = f"; did you mean {spelled[close[0]]!r}?" if close else otherwise or f"; the {kind}s are {', '.join(names)}"
-    raise ValueError(f"{typed!r} is no {kind}{advice}")
+    advice = f"did you mean {spelled[close[0]]!r}?" if close else f"the {kind}s are {', '.join(names):.500}"
+    raise ValueError(f"{typed!r} is no {kind}{aside}; {advice}")
 
 
 def _field_name(typed: str) -> str:

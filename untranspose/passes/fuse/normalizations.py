@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from onnx import helper
 
 from untranspose.ir import Value
+from untranspose.ir.elements import numpy_dtype
 from untranspose.ir.sizes import Shape
 from untranspose.ir.tensor import Array
 from untranspose.passes.fuse.standard import require_operator
@@ -30,7 +30,7 @@ class _Affine:
         sizes = m.shape()
         self.shape = tuple(size for axis in axes if isinstance(size := sizes[axis], int) and size)
         require(len(self.shape) == len(axes), "the size of its scale is not known")
-        self._build, self._rank, self._dtype = build, len(sizes), helper.tensor_dtype_to_np_dtype(m.root.output.dtype)
+        self._build, self._rank, self._dtype = build, len(sizes), numpy_dtype(m.root.output.dtype)
         self._full = tuple(size if axis in axes else 1 for axis, size in enumerate(sizes))
         self.result = m.root.output  # the value that the operator replaces
         scale, bias = m.get("scale"), m.get("bias")

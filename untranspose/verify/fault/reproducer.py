@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -33,14 +34,14 @@ def new_folder(parent: str | os.PathLike[str] | None) -> Path:
 def save_case(case: Case, folder: Path) -> None:
     """Write the model and the tensors that it is fed. Verification makes up other kinds of input again."""
     ir.save(case.model, folder / MODEL)
-    graph, arrays = case.model.graph, {}
+    graph, arrays = case.model.graph, dict[str, Any]()
     required = [value.name for value in graph.inputs if value not in graph.initializers]
     for position, name in enumerate(required):
         if isinstance(data := (case.feed or {}).get(name), np.ndarray):
             # A key becomes the name of a file in the archive, so any but a plain word goes by its position.
             key = name if name.isascii() and name.isidentifier() and name not in _SAVEZ_KEYWORDS else f"arr_{position}"
             arrays[key] = data.astype(str) if data.dtype == object else data
-    np.savez(folder / INPUTS, allow_pickle=False, **arrays)
+    np.savez(folder / INPUTS, **arrays)
 
 
 def replay_command(

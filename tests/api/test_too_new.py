@@ -1,0 +1,34 @@
+"""A model that is newer than a library gets a message that names the library."""
+
+import onnx
+import pytest
+
+import untranspose
+
+from support import parse
+
+TEXT = "g (float[2,3] x) => (float[3,2] y) { y = Transpose(x) }"
+
+
+@pytest.mark.parametrize(
+    ("versions", "cause"),
+    [({"opset": 90}, "opset 90 of ai.onnx is past"), ({"ir_version": 90}, "IR version 90 is past")],
+)
+def test_too_new_for_onnxruntime(versions, cause):
+    with pytest.raises(untranspose.CannotVerifyError, match=f"(?s){cause}.*upgrade onnxruntime"):
+        untranspose.optimize(parse(TEXT, **versions))
+
+
+def test_too_new_for_onnx():
+    opset = onnx.defs.onnx_opset_version()
+    assert not untranspose.optimize(parse(TEXT, opset), verify=False).report.notes
+    [note] = untranspose.optimize(parse(TEXT, opset + 1), verify=False).report.notes
+    assert f"opset {opset + 1} is too new for onnx {onnx.__version__}" in note
+    assert note.endswith("upgrade onnx")
+
+
+def test_a_type_too_new_for_onnx():
+    model = parse(TEXT)
+    model.graph.initializer.add(name="w", data_type=90, dims=[1], raw_data=b"\0")
+    with pytest.raises(untranspose.BadInputError, match="upgrade the onnx package"):
+        untranspose.optimize(model)
