@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from untranspose import quirks
@@ -31,13 +31,13 @@ class Run(NamedTuple):
         return [node for node in self.nodes if node.op == "Transpose"]
 
 
-def runs(model: Model, pricing: Pricing, *, merging: bool) -> Iterator[Run]:
+def runs(model: Model, pricing: Pricing, *, merging: bool, kept: Collection[Node] = ()) -> Iterator[Run]:
     """The longest runs, in the order of computation. Without `merging`, each holds one Transpose at most."""
     taken: set[Node] = set()
     for node in model.graph.walk():
-        if node not in taken and (move := move_of(node, pricing.codes)) is not None:
+        if node not in taken and node not in kept and (move := move_of(node, pricing.codes)) is not None:
             run = Run((node,), move, pricing.codes.dims(node.operand()) or (), pricing.codes.dims(node.output) or ())
-            while (longer := _extended(run, pricing, merging)) is not None:
+            while (longer := _extended(run, pricing, merging)) is not None and longer.nodes[-1] not in kept:
                 run = longer
             taken.update(run.nodes)
             yield run

@@ -13,6 +13,7 @@ from untranspose.ir import Graph, Model, Node, Tensor, Value, remove_unused
 from untranspose.ir.elements import numpy_dtype
 from untranspose.ir.sizes import Size
 from untranspose.ir.tensor import Array
+from untranspose.rewrite.idioms.kept import kept_nodes
 from untranspose.rewrite.match import DeclinedError, Match, require
 from untranspose.rewrite.schemas import Schema, schema_of
 from untranspose.rewrite.traits import has_kernel
@@ -57,6 +58,11 @@ class Builder:
     def has(self, op: str) -> bool:
         """Whether the opset has a standard operator and the target takes it."""
         return schema_of(op, self.opset) is not None and op not in self.target.lacks
+
+    @cached_property
+    def kept(self) -> set[Node]:
+        """The nodes whose spelling a tool further on relies on. The driver lets no rule replace one."""
+        return kept_nodes(self.model, self.target)
 
     def once(self, analysis: Callable[[Model], Any]) -> Any:
         """The result of an analysis of the whole model, made at its first use in this pass. It knows no later node."""

@@ -8,13 +8,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from untranspose.errors import UntransposeError
 from untranspose.ir import Model, Node, Value, clone, substitute
 from untranspose.rewrite.builder import Builder
-from untranspose.rewrite.match import DeclinedError, Match
+from untranspose.rewrite.match import DeclinedError, Match, require
 from untranspose.rewrite.patterns import Trace, find
 from untranspose.rewrite.rule import Replacement, Rule
 from untranspose.targets import PORTABLE, Target
 
 _EDITS_PER_NODE = 32  # rules that take more undo one another
 _FEW_READERS = 8  # waking every reader of a much-read value at each edit would take quadratic time
+_KEPT = "other tools fuse it as it is spelled, and the target has keeps_spellings"
 
 
 class RuleError(Exception):
@@ -67,7 +68,9 @@ def _attempt(rule: Rule, node: Node, build: Builder, trace: Trace | None = None)
     for match in find(rule.pattern, node, trace):
         build.start(match)
         try:
+            require(build.kept.isdisjoint(set(match.nodes) - {*match.shared} | {node}), _KEPT)
             changes = _changes(match, rule.function(match, build))
+            require(build.kept.isdisjoint(value.producer for value in changes), _KEPT)
         except DeclinedError as reason:
             build.finish(is_taken=False)
             if trace:

@@ -29,6 +29,7 @@ Matches: TypeAlias = Iterator[Match]
 _TOLERANCE: dict[int, float] = {TensorProto.FLOAT16: 1e-3, TensorProto.BFLOAT16: 8e-3, TensorProto.DOUBLE: 1e-12}
 _FLOAT_TOLERANCE = 4e-6
 _LONGEST_PRODUCT = 6  # nodes
+_LONGEST_TAIL = 5  # nodes
 
 
 class Trace:
@@ -97,10 +98,20 @@ def find(pattern: Pattern, node: Node, trace: Trace | None = None) -> Matches:
             trace.fail(match, f"{escape.name!r} is read outside the pattern too")
 
 
-def occurrences(model: Model, pattern: Pattern) -> Matches:
-    """The first match at each node. One may lie within another that ends further on."""
+def occurrences(model: Model, pattern: Pattern, after: Collection[str] = ()) -> Matches:
+    """The first match at each node. One may lie within another that ends further on.
+
+    To save time, `after` names operators of which each match has one, a few nodes ahead of its root.
+    """
     roots = pattern.roots
-    return filter(None, (next(find(pattern, node), None) for node in model.graph.walk() if node.op in roots))
+    reach: dict[Node | None, int] = {}  # how much further on a root may lie
+    for node in model.graph.walk():
+        if node.op in after or not after:
+            reach[node] = _LONGEST_TAIL
+        elif node.op in ELEMENTWISE:
+            reach[node] = max(reach.get(value.producer, 0) for value in node.inputs if value) - 1
+        if node.op in roots and reach.get(node, 0) > 0 and (match := next(find(pattern, node), None)):
+            yield match
 
 
 class _Anything(Pattern):

@@ -49,6 +49,7 @@ class Target:
     keeps_attention: bool
     keeps_head_splits: bool
     keeps_normalizations: bool
+    keeps_spellings: bool
     keeps_int8_pairs: bool
     slow_depth_to_space: bool
     prices: Mapping[str, float] = field(hash=False)
@@ -58,7 +59,8 @@ class Target:
         names = [each.name for each in fields(self)]
         keys = _as_fields(files.built_in(files.DEFAULT)) | dict(zip(names, values, strict=False)) | keys
         if keeps_fusions is not None:
-            keys |= dict.fromkeys(("keeps_attention", "keeps_head_splits", "keeps_normalizations"), keeps_fusions)
+            kept = ("attention", "head_splits", "normalizations", "spellings")
+            keys |= {f"keeps_{what}": keeps_fusions for what in kept}
         if wrong := keys.keys() ^ names:
             raise TypeError(f"Target() got unknown or missing arguments: {', '.join(sorted(wrong))}")
         vars(self).update(keys)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from untranspose.ir import Model, Node, Value
@@ -49,12 +49,12 @@ class ViewGroup:
 class Views:
     """The groups of a model. A group ends at a Transpose that cannot be composed with those before it."""
 
-    def __init__(self, model: Model, codes: SizeCodes) -> None:
+    def __init__(self, model: Model, codes: SizeCodes, kept: Collection[Node] = ()) -> None:
         self._codes = codes
         self._groups: dict[Value, ViewGroup] = {}
         self.moving: dict[ViewGroup, None] = {}  # those with a Transpose
         for node in model.graph.walk():
-            if (move := move_of(node, codes)) is None:
+            if node in kept or (move := move_of(node, codes)) is None:
                 continue
             source = node.operand()
             group = self.group(source)

@@ -18,6 +18,7 @@ from untranspose.layout.memory.views import ViewGroup, Views
 from untranspose.layout.rules import port_groups
 from untranspose.layout.rules.control_flow import same_order
 from untranspose.layout.solver.costs import FORBIDDEN, Pricing
+from untranspose.rewrite.idioms.kept import kept_blocks
 from untranspose.rewrite.traits import MEASURES, MOVERS
 from untranspose.shapes.disputes import after_disputes
 
@@ -121,7 +122,8 @@ class Sites:
 
     def __init__(self, model: Model, pricing: Pricing, free_edges: Collection[Port] = ()) -> None:
         self.pricing = pricing
-        self.views = Views(model, pricing.codes)
+        self._kept = kept_blocks(model, pricing.target)
+        self.views = Views(model, pricing.codes, self._kept)
         self.nets: dict[ViewGroup, Net] = {}
         self.all: list[Site] = []
         self.pinned: dict[Node, str] = {}  # with the reason
@@ -184,6 +186,7 @@ class Sites:
         target, pattern = self.pricing.target, self._fused.get(node)
         if pattern and (target.keeps_attention if pattern == "attention" else target.keeps_normalizations):
             raise PinnedError(f"is part of {pattern}, which runtimes fuse in this layout")
+        require(node not in self._kept, "is part of a block that the transformers optimizer fuses as it is spelled")
         require(node not in self._disputed, "depends on a size on which onnxruntime and onnx's inference disagree")
         return port_groups(Op(node, self.pricing.codes, target, node in self._feeding_quantizers))
 

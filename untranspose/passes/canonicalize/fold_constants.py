@@ -22,6 +22,7 @@ from untranspose.passes.base import Context, Pass
 from untranspose.passes.canonicalize.constants import BranchInliner, release, store
 from untranspose.passes.canonicalize.evaluate import INEXACT, VIEWS, can_evaluate, evaluate
 from untranspose.passes.growth import node_bytes, size_limit, stored_bytes
+from untranspose.rewrite.idioms.kept import kept_blocks
 from untranspose.shapes import infer_node, infer_shapes
 
 SMALL_BYTES = 4096  # a result of this size is worth storing even if the file grows
@@ -49,6 +50,7 @@ class FoldConstants(Pass):
 
     def run(self, model: Model, context: Context) -> None:
         folder = _Folder(model, context.size_limit or size_limit(model))
+        folder.refused |= kept_blocks(model, context.target)
         for _ in range(_MAX_ROUNDS):
             folder.fold_singly(model.graph.walk())
             infer_shapes(model)

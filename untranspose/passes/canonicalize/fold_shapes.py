@@ -13,6 +13,7 @@ from onnx import TensorProto
 from untranspose.ir import Graph, Model, Node, Value, remove_unused, substitute
 from untranspose.ir.sizes import Size
 from untranspose.passes.base import Context, Pass
+from untranspose.rewrite.idioms.kept import kept_blocks
 from untranspose.rewrite.traits import MEASURES
 from untranspose.shapes import SizeWriter, UnwritableError, infer_node, infer_shapes, integers_of
 from untranspose.shapes.contents import NUMPY_TYPES
@@ -37,12 +38,15 @@ class FoldShapes(Pass):
     def run(self, model: Model, context: Context) -> None:
         origins: Origins = {}
         measures: Measures = {}
+        kept = kept_blocks(model, context.target)
 
         def simplify(node: Node, writer: SizeWriter) -> None:
             if node.op == "Reshape":
                 _rewrite_target(node, writer)
             elif node.op == "Transpose" and not node.output.contents:
                 _trace(node, origins)
+            elif node in kept:
+                return
             elif node.op == "Shape":
                 _measure_elsewhere(node, writer, origins)
                 _measure_once(node, measures)
@@ -53,7 +57,7 @@ class FoldShapes(Pass):
             revision = model.revision
             for node in reversed(list(model.graph.walk())):  # from the end, so that only what is read gets a constant
                 for value in node.outputs:
-                    if value.contents is not None and node in node.graph:
+                    if value.contents is not None and node in node.graph and node not in kept:
                         fold_to_constant(value)
             origins.clear()
             measures.clear()

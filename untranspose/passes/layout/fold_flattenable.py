@@ -9,6 +9,7 @@ from untranspose.layout import tidy
 from untranspose.layout.fusions import attention_operands
 from untranspose.layout.solver.costs import Pricing
 from untranspose.passes.base import Context, Pass
+from untranspose.rewrite.idioms.kept import kept_blocks
 
 
 @dataclass
@@ -31,7 +32,8 @@ class FoldFlattenable(Pass):
             return
         pricing = Pricing(model, context.target, context.sizes)
         fused = attention_operands(model) if context.target.keeps_head_splits and not self.always else set()
-        for run in tidy.runs(model, pricing, merging=True):
+        kept = () if self.always else kept_blocks(model, context.target)
+        for run in tidy.runs(model, pricing, merging=True, kept=kept):
             if run.nodes[-1].output in fused and len(run.transposes) == 1 and len(run.nodes) <= 2:
                 continue  # runtimes recognize attention by how its heads are split off
             tidy.improve(run, tidy.shortest(run, pricing), pricing, rank_first=self.always)

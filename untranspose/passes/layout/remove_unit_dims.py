@@ -8,6 +8,7 @@ from untranspose.ir import Model, substitute
 from untranspose.layout import tidy
 from untranspose.layout.solver.costs import Pricing
 from untranspose.passes.base import Context, Pass
+from untranspose.rewrite.idioms.kept import kept_blocks
 
 
 @dataclass
@@ -35,6 +36,7 @@ class RemoveUnitDims(Pass):
             if 0 in shape and source.shape is not None and pricing.writer.is_literal(source.shape, shape):
                 result = pricing.writer.reshape(node.graph, source, shape)
                 substitute(node.output, result, is_new=result is not source)
-        for run in tidy.runs(model, pricing, merging=False):
+        kept = () if self.always else kept_blocks(model, context.target)
+        for run in tidy.runs(model, pricing, merging=False, kept=kept):
             if run.transposes:
                 tidy.improve(run, tidy.without_units(run, pricing), pricing, rank_first=self.always)

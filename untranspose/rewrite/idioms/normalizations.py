@@ -90,7 +90,7 @@ LOG_SOFTMAX = _SHIFTED - _restored(op.Log(_TOTAL))
 def fusable_normalizations(model: Model) -> list[Match]:
     """The layer and RMS normalizations that onnxruntime fuses as it loads a model, with their scales and biases."""
     longest: dict[Value, Match] = {}
-    for match in occurrences(model, _NORMALIZATION):
+    for match in occurrences(model, _NORMALIZATION, after=["Sqrt"]):
         with suppress(DeclinedError):
             if any(node.op == "Pow" for node in match.nodes) and last_axes(match):
                 longest[match["unit"]] = match
