@@ -63,4 +63,4 @@ class RulePass(Pass):
     def run(self, model: Model, context: Context) -> None:
         only, skipped = self.only.split(), self.skip.split()
         rules = [each for each in self.rules if each.name not in skipped and (each.name in only or not only)]
-        context.fired += apply_rules(model, rules, context.target, context.sizes)
+        context.fired += apply_rules(model, rules, context.target, context.sizes, context.size_limit)

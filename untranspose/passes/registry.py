@@ -29,6 +29,7 @@ from untranspose.passes.manager import Pipeline
 from untranspose.passes.plugins import Plugin, load_plugins
 from untranspose.passes.restructure.combine import CombineOperators
 from untranspose.passes.restructure.less_data import ComputeWhatIsRead
+from untranspose.passes.restructure.linear import RestructureLinear
 from untranspose.passes.spec import Entry, configure, read_spec
 
 # Within each phase they run in this order, and plugins' passes follow.
@@ -46,6 +47,7 @@ BUILT_IN: tuple[type[Pass], ...] = (
     FoldUpsampling,
     FoldIntoWeights,
     ComputeWhatIsRead,
+    RestructureLinear,
     CombineOperators,
     NormalizePermutations,
     RemoveUnitDims,

@@ -32,10 +32,11 @@ class Builder:
     A keyword sets an attribute, or the input of that name in opsets that have one: `build.Squeeze(x, axes=[0])`.
     """
 
-    def __init__(self, model: Model, target: Target, sizes: Mapping[str, int]) -> None:
+    def __init__(self, model: Model, target: Target, sizes: Mapping[str, int], size_limit: int | None = None) -> None:
         self.model = model
         self.target = target
         self.sizes = sizes  # the nominal size of each input symbol, for costs alone
+        self.size_limit = size_limit  # the bytes that the file may grow to
         self._match = Match(model.graph.sink)
         self.made: list[Value] = []
         self._copies: dict[Node, Node] = {}

@@ -27,7 +27,11 @@ class RuleError(Exception):
 
 
 def apply_rules(
-    model: Model, rules: Sequence[Rule], target: Target = PORTABLE, sizes: Mapping[str, int] | None = None
+    model: Model,
+    rules: Sequence[Rule],
+    target: Target = PORTABLE,
+    sizes: Mapping[str, int] | None = None,
+    size_limit: int | None = None,
 ) -> Counter[str]:
     """Rewrite an inferred model in place, and count how often each rule fired. At a node, earlier rules go first."""
     by_root: dict[str, list[Rule]] = {}
@@ -36,7 +40,7 @@ def apply_rules(
             by_root.setdefault(root, []).append(each)
     nodes = list(model.graph.walk())
     queue = deque(node for node in nodes if node.op in by_root)
-    waiting, fired, build = set(queue), Counter[str](), Builder(model, target, sizes or {})
+    waiting, fired, build = set(queue), Counter[str](), Builder(model, target, sizes or {}, size_limit)
     while queue:
         waiting.remove(node := queue.popleft())
         for each in by_root[node.op] if node in node.graph else ():

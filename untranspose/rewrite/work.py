@@ -44,8 +44,9 @@ def work(node: Node, sizes: Mapping[str, int]) -> Work:
     """What one run of `node` takes, without its subgraphs. A value of unknown rank counts as one element."""
     if node.op in _FREE:
         return Work(nodes=int(node.op != "Constant"))
-    written = sum(_bytes(value, sizes) for value in node.outputs if value.name)
-    read = written if node.op in _PICKS else sum(_bytes(value, sizes) for value in set(node.inputs) if value)
+    written = sum(bytes_of(value, sizes) for value in node.outputs if value.name)
+    read = sum(bytes_of(value, sizes) for value in set(node.inputs) if value)
+    read = min(read, written) if node.op in _PICKS else read
     multiply_adds = _multiply_adds(node, sizes)
     scattered = multiply_adds // max(_dims(node.operand(1), sizes)[0], 1) if node.op == "ConvTranspose" else 0
     return Work(multiply_adds, read + written + _SCATTER_BYTES * scattered, 1)
@@ -94,7 +95,7 @@ def _dims(value: Value, sizes: Mapping[str, int]) -> list[int]:
     return [nominal(size, sizes) for size in value.shape or ()] or [1]
 
 
-def _bytes(value: Value, sizes: Mapping[str, int]) -> int:
+def bytes_of(value: Value, sizes: Mapping[str, int]) -> int:
     return math.prod(_dims(value, sizes)) * element_bits(value.dtype) // 8
 
 

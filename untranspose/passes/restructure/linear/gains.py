@@ -1,0 +1,45 @@
+"""What a restructuring must show before it is taken."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection
+
+from onnx import TensorProto
+
+from untranspose.ir import Model, Node, Value
+from untranspose.layout.fusions import feeding_quantizers
+from untranspose.passes.growth import stored_bytes
+from untranspose.rewrite import Builder, require
+from untranspose.rewrite.work import built_for, require_less_work
+
+
+class _File:
+    def __init__(self, model: Model) -> None:
+        self.bytes = stored_bytes(model)
+
+
+def require_free_order(node: Node, build: Builder) -> None:
+    """Integers round at each step, float16 overflows, and a quantizer makes a whole step of the last bit."""
+    require(node.output.dtype == TensorProto.FLOAT, "only float32 arithmetic may be regrouped")
+    require(node not in build.once(feeding_quantizers), "its result reaches a quantizer")
+
+
+def has_room(build: Builder, growth: int) -> bool:
+    return growth <= 0 or build.size_limit is None or build.once(_File).bytes + growth <= build.size_limit
+
+
+def take(build: Builder, replaced: Collection[Node], *results: Value) -> Value:
+    """Decline unless `results` are less work than the nodes that go, and the file has room. Returns the first."""
+    require_less_work(build, replaced, *results)
+    kept = {value for node in built_for(build, *results) for value in node.inputs if value}
+    reads = Counter(value for node in set(replaced) for value in node.inputs if value)
+    freed = (value for value, count in reads.items() if count == len(value.uses) and value not in kept)
+    growth = _stored(kept.intersection(build.made)) - _stored(list(freed))
+    require(has_room(build, growth), "the file would grow too much")
+    build.once(_File).bytes += growth
+    return results[0]
+
+
+def _stored(values: Collection[Value]) -> int:
+    return sum(value.tensor.nbytes for value in values if value.tensor)

@@ -1,0 +1,102 @@
+"""Sums and products, regrouped so that they take less work."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from untranspose.passes.restructure.linear.gains import require_free_order, take
+from untranspose.passes.restructure.linear.maps import (
+    LINEAR,
+    Applied,
+    Linear,
+    Window,
+    added,
+    applied_in,
+    computed,
+    private_producer,
+)
+from untranspose.rewrite import Builder, Match, Replacement, op, require, rule, var
+from untranspose.rewrite.work import bytes_of
+
+
+@rule(
+    op.Add(op(LINEAR, "Add")(...).named("a"), "b"),
+    "float[N,4,6,7] x, weight[5,4,3,3] u, weight[5,4,1,1] w, weight[5] b: p = Conv<pads=[1,1,1,1]>(x, u)"
+    "  q = Conv(x, w, b)  y = Add(p, q)",
+    "float[N,4,6,7] x, weight[4,1,3,3] w: c = Conv<pads=[1,1,1,1], group=4>(x, w)  y = Add(x, c)",
+    "float[N,3,4] x, weight[4,5] u, weight[4,5] w: p = MatMul(x, u)  q = MatMul(x, w)  y = Add(p, q)",
+)
+def merge_parallel_maps(m: Match, build: Builder) -> Replacement:
+    """The sum of two maps of one input, or of a map and its input, is one map."""
+    first = applied_in(m["a"])
+    if first is None or m["a"] is m["b"]:
+        return None
+    if m["b"] is first.source:
+        second: Applied | None = Applied(_identity(first.map), first.source, ())
+    else:
+        second = applied_in(m["b"]) if private_producer(m["b"], m.root) else None
+    if second is None or second.source is not first.source:
+        return None
+    require_free_order(m.root, build)
+    f, g = first.map, second.map
+    require(f.axis == g.axis and m.shape("a") == m.shape("b"), "they map other axes, or are broadcast")
+    if f.window or g.window:
+        both = _overlaid(f.as_conv(len(m.shape())), g.as_conv(len(m.shape())))
+    else:
+        both = replace(f, weights=computed(f.weights.shape, np.add, f.weights, g.weights), bias=added(f.bias, g.bias))
+    return take(build, (m.root, *first.nodes, *second.nodes), both.apply(first.source, build))
+
+
+def _identity(like: Linear) -> Linear:
+    """With the groups of `like`."""
+    require(like.inputs == like.outputs, "the input is broadcast")
+    ones, width = (1,) * len(like.kernel), like.weights.shape[1]
+    weights = computed((like.outputs, width, *ones), lambda: np.tile(np.eye(width), (like.group, 1)))
+    return Linear(weights, None, like.axis, like.window and Window(ones, ones, (0, 0) * len(ones), like.group))
+
+
+def _overlaid(f: Linear, g: Linear) -> Linear:
+    """The sum of two Convs, if the taps of `g` are among those of `f`."""
+    if f.group != g.group:
+        f, g = f.ungrouped(), g.ungrouped()
+    assert f.window and g.window
+    require(f.window.strides == g.window.strides, "their strides differ")
+    places = []
+    for at, (outer, inner) in enumerate(zip(f.kernel, g.kernel, strict=True)):
+        spacing = f.window.dilations[at]
+        start, misfit = divmod(f.window.pads[at] - g.window.pads[at], spacing)
+        is_spaced_alike = inner == 1 or g.window.dilations[at] == spacing
+        require(is_spaced_alike and not misfit and 0 <= start <= outer - inner, "their taps do not coincide")
+        places.append((start, outer - inner - start))
+    weights = computed(f.weights.shape, lambda a, b: a + np.pad(b, [(0, 0), (0, 0), *places]), f.weights, g.weights)
+    return replace(f, weights=weights, bias=added(f.bias, g.bias))
+
+
+@rule(
+    op.MatMul(op.MatMul("a", "b").named("left"), "c") | op.MatMul("a", op.MatMul("b", "c")),
+    "float[N,40,3] a, float[N,3,50] b, float[50,2] c: p = MatMul(a, b)  y = MatMul(p, c)",
+    "float[N,2,40] a, float[N,40,3] b, float[3,50] c: p = MatMul(b, c)  y = MatMul(a, p)",
+)
+def reorder_products(m: Match, build: Builder) -> Replacement:
+    """A product of three matrices is taken in the cheaper order."""
+    require_free_order(m.root, build)
+    require(all(len(m.shape(name)) >= 2 for name in "abc"), "a factor is a vector")
+    a, b, c = m["a"], m["b"], m["c"]
+    require(not (b.tensor and (c if m.get("left") else a).tensor), "constants merge only if the file has room")
+    result = build.MatMul(a, build.MatMul(b, c)) if m.get("left") else build.MatMul(build.MatMul(a, b), c)
+    return take(build, m.nodes, result)
+
+
+@rule(
+    op("Add", "Sub")(var("x") * "a", var("x") * "b") | op("Add", "Sub")("x", var("x") * "b"),
+    "float[N,8,40,50] x, float[N,8,1,1] s: p = Mul(x, s)  y = Add(x, p)",
+    "float[N,8,40,50] x, float[8,1,1] a, float[N,8,1,1] b: p = Mul(x, a)  q = Mul(b, x)  y = Sub(p, q)",
+)
+def factor_out(m: Match, build: Builder) -> Replacement:
+    """`x * a + x * b` is `x * (a + b)`, and `x + x * b` is `x * (1 + b)`, where that sum is the smaller tensor."""
+    require_free_order(m.root, build)
+    factor = build.like(m.root, m.get("a") or np.ones((), np.float32), m["b"])
+    require(2 * bytes_of(factor, build.sizes) <= bytes_of(m["x"], build.sizes), "the factors are as large")
+    return take(build, m.nodes, build.Mul(m["x"], factor))

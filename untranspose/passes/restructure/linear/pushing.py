@@ -1,0 +1,200 @@
+"""A linear map moves toward the inputs, through whatever it commutes with, distributes over or merges with.
+
+One step alone often gains nothing: a Conv is worth splitting over a Concat for what then becomes of its parts. So each
+law builds on the cheapest way to apply the map further up, and the work decides on the whole.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from untranspose.ir import Node, Tensor, Value
+from untranspose.ir.sizes import product
+from untranspose.ir.tensor import Array
+from untranspose.passes.restructure.linear import resizes
+from untranspose.passes.restructure.linear.gains import has_room, require_free_order, take
+from untranspose.passes.restructure.linear.maps import (
+    LINEAR,
+    Linear,
+    applied_in,
+    computed,
+    linear_map,
+    private_producer,
+    rounded,
+)
+from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, const, op, parameter, require, rule
+from untranspose.rewrite.traits import RESHAPES
+from untranspose.rewrite.work import Work, built_for, bytes_of, work, work_of
+
+_FURTHEST = 8  # steps in one rewrite
+_SPARE_WEIGHTS = 256  # by which two maps may grow as they merge
+
+
+class _Form(NamedTuple):
+    """One way to compute a map's result, and the nodes ahead of the map that it does without."""
+
+    result: Value
+    spared: tuple[Node, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Step:
+    """At `node`, whose result the map is to be applied to."""
+
+    node: Node
+    build: Builder
+    depth: int = 0
+
+    def pushed(self, f: Linear, x: Value) -> _Form | None:
+        """`f` of an input of this node, by the law for the operator that computes it."""
+        producer = private_producer(x, self.node)
+        if producer is None or producer.op not in _LAWS or self.depth == _FURTHEST or x.shape is None:
+            return None
+        try:
+            form = _LAWS[producer.op](f, _Step(producer, self.build, self.depth + 1))
+        except DeclinedError:
+            return None
+        return form and _Form(form.result, (producer, *form.spared))
+
+    def cheapest(self, f: Linear, x: Value) -> _Form:
+        pushed = self.pushed(f, x)  # first, while nothing new reads x
+        return min(filter(None, (_Form(f.apply(x, self.build)), pushed)), key=self.time)
+
+    def time(self, form: _Form) -> int:
+        sizes = self.build.sizes
+        spared = sum(work(node, sizes).time for node in form.spared)
+        return work_of(built_for(self.build, form.result), sizes).time - spared
+
+
+def _merge(f: Linear, at: _Step) -> _Form | None:
+    """Two maps in a row are one."""
+    first = applied_in(at.node.output)
+    both = first and f.after(first.map)
+    if not first or not both or both.weights.size > f.weights.size + first.map.weights.size + _SPARE_WEIGHTS:
+        return None
+    form = replace(at, node=first.nodes[0]).cheapest(both, first.source)
+    return _Form(form.result, (*first.nodes[:-1], *form.spared))
+
+
+def _through_view(f: Linear, at: _Step) -> _Form | None:
+    """A map of each position commutes with a Transpose, and with a Reshape that keeps the channels whole."""
+    x, after = at.node.operand(), at.node.output.shape or ()
+    if f.window or x.shape is None:
+        return None
+    if at.node.op == "Transpose":
+        require(f.outputs <= f.inputs, "the Transpose would move more")
+        perm = at.node.attributes.get("perm") or range(len(after))[::-1]
+        form = at.pushed(replace(f, axis=perm[f.axis]), x)
+        return form and form._replace(result=at.build.like(at.node, form.result))
+    inner = product(after[f.axis + 1 :])
+    axes = (axis for axis, size in enumerate(x.shape) if size == f.inputs and product(x.shape[axis + 1 :]) == inner)
+    axis = next(axes, None)
+    form = None if axis is None else at.pushed(replace(f, axis=axis), x)
+    return form and form._replace(
+        result=at.build.reshape(form.result, (*after[: f.axis], f.outputs, *after[f.axis + 1 :]))
+    )
+
+
+def _through_resize(f: Linear, at: _Step) -> _Form | None:
+    """A map of each position commutes with a Resize, bias and all, since the weights of an interpolation sum to 1."""
+    if f.window:
+        return _Form(_at_low_resolution(f, at.node, at.build))
+    require(resizes.leaves_alone(at.node, f.axis), "it resizes the channels")
+    form = at.cheapest(f, at.node.operand())
+    return form._replace(result=resizes.resized(at.node, form.result, f.axis, at.build))
+
+
+def _at_low_resolution(f: Linear, resize: Node, build: Builder) -> Value:
+    """A Conv of repeated pixels is a ConvTranspose, in whose kernel the taps that meet one pixel are summed."""
+    repeats, window, count = resizes.repeats_of(resize), f.window, len(f.kernel)
+    if repeats is None or window is None or repeats[:2] != (1, 1) or count > 2:
+        raise DeclinedError("the Resize does more than repeat an image's pixels")
+    require({*window.strides, *window.dilations, window.group} == {1}, "the Conv has strides, dilations or groups")
+    pads = [size - 1 - pad for size, pad in zip(f.kernel * 2, window.pads, strict=True)]
+    require(all(pads[at] >= window.pads[at + count] for at in range(count)), "the Conv enlarges the image")
+    sides = tuple(range(2, 2 + count))
+    taps = computed((f.inputs, f.outputs, *f.kernel), lambda w: np.flip(w, sides).swapaxes(0, 1), f.weights)
+    weights = _summed_taps(taps, repeats[2:], build)
+    kernel, bias = (weights.shape or ())[2:], [rounded(f.bias)] if f.bias else []
+    return build.ConvTranspose(resize.operand(), weights, *bias, kernel_shape=kernel, strides=repeats[2:], pads=pads)
+
+
+def _summed_taps(taps: Tensor, box: tuple[int, ...], build: Builder) -> Value:
+    """The sums over every box that overlaps the kernel. If the file has no room, runtimes compute them at load."""
+
+    def summed(kernels: Array) -> Array:
+        padded = np.pad(kernels, [(0, 0), (0, 0), *((size - 1, size - 1) for size in box)])
+        boxes = np.lib.stride_tricks.sliding_window_view(padded, (1, 1, *box))
+        return np.asarray(boxes.sum(tuple(range(kernels.ndim, boxes.ndim))))
+
+    shape = (*taps.shape[:2], *(size + more - 1 for size, more in zip(taps.shape[2:], box, strict=True)))
+    sums = rounded(computed(shape, summed, taps))
+    if has_room(build, sums.nbytes + sum(value.tensor.nbytes for value in build.made if value.tensor)):
+        return build.constant(sums)
+    scaled = rounded(computed(taps.shape, lambda w: w * math.prod(box), taps))
+    return build.AveragePool(scaled, kernel_shape=box, pads=[size - 1 for size in box * 2], count_include_pad=1)
+
+
+def _over_concat(f: Linear, at: _Step) -> _Form | None:
+    """A map of joined channels is the sum of maps of the parts. The parts that gain nothing by that stay joined."""
+    parts, build = list(filter(None, at.node.inputs)), at.build
+    rank = len(at.node.output.shape or ())
+    widths = [width for part in parts if part.shape and isinstance(width := part.shape[f.axis], int) and width]
+    require(parameter(at.node, "axis") % rank == f.axis and f.group == 1, "it joins no channels of one group")
+    require(len(widths) == len(parts), "a part is empty or of unknown width")
+    terms: list[_Form] = []
+    rest: list[tuple[Value, range]] = []
+    for part, (start, stop) in zip(parts, pairwise([0, *accumulate(widths)]), strict=True):
+        share = f.of_channels(range(start, stop))
+        if form := at.pushed(share, part):
+            addition = Work(bytes=3 * bytes_of(form.result, build.sizes) - 2 * bytes_of(part, build.sizes), nodes=1)
+            if at.time(form) + addition.time < at.time(_Form(share.apply(part, build))):
+                terms.append(form)
+                continue
+        rest.append((part, range(start, stop)))
+    if not terms:
+        return None
+    if rest:
+        joined = build.like(at.node, *(part for part, _ in rest)) if len(rest) > 1 else rest[0][0]
+        terms.append(_Form(f.of_channels([channel for _, span in rest for channel in span]).apply(joined, build)))
+    return _Form(reduce(build.Add, (term.result for term in terms)), sum((term.spared for term in terms), ()))
+
+
+_LAWS: dict[str, Callable[[Linear, _Step], _Form | None]] = {
+    **dict.fromkeys((*LINEAR, "Add"), _merge),
+    **dict.fromkeys((*RESHAPES, "Transpose"), _through_view),
+    **dict.fromkeys(resizes.RESIZES, _through_resize),
+    "Concat": _over_concat,
+}
+
+_DOUBLED = "Resize(x, , [1.0, 1.0, 2.0, 2.0])"
+
+
+@rule(
+    op(LINEAR)(op(_LAWS)(...).named("x"), const("w"), ...),
+    "float[N,9,4] x, weight[4,16] u, weight[16] b, weight[16,5] w: p = MatMul(x, u)  a = Add(p, b)  y = MatMul(a, w)",
+    "float[N,2,6,7] x, weight[8,2,3,3] u, weight[8] b, weight[4,8,1,1] w: c = Conv<pads=[1,0,1,2]>(x, u, b)"
+    "  y = Conv(c, w)",
+    'float[N,8,5,6] x, weight[4,8,1,1] w, weight[4] b: r = Resize<mode="linear">(x, , [1.0, 1.0, 2.0, 2.5])'
+    "  y = Conv(r, w, b)",
+    f"float[N,32,5,6] x, weight[4,32,3,3] w, weight[4] b: r = {_DOUBLED}  y = Conv<pads=[1,1,1,1]>(r, w, b)",
+    f"float[N,48,20,24] x, float[N,3,40,48] z, weight[8,51,1,1] w, weight[8] b: r = {_DOUBLED}"
+    "  c = Concat<axis=1>(r, z)  y = Conv(c, w, b)",
+    "float[N,30,4] x, weight[4,16] u, weight[3,16,1,1] w: p = MatMul(x, u)  t = Transpose<perm=[0,2,1]>(p)"
+    "  r = Reshape(t, [0, 16, 5, 6])  y = Conv(r, w)",
+)
+def push_linear_map(m: Match, build: Builder) -> Replacement:
+    """A Conv or MatMul merges with the one before it, runs ahead of a Resize, and splits over a Concat to do so."""
+    f = linear_map(m.root)
+    if f is None:
+        return None
+    require_free_order(m.root, build)
+    form = _Step(m.root, build).pushed(f, m["x"])
+    return form and take(build, (m.root, *form.spared), form.result)

@@ -1,0 +1,116 @@
+"""Averaging and striding come first, so that the work ahead of them is done on what they leave."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from untranspose.ir import Node, Value
+from untranspose.ir.sizes import lowest
+from untranspose.passes.restructure.linear.gains import require_free_order, take
+from untranspose.passes.restructure.linear.maps import (
+    LINEAR,
+    applied_in,
+    private_producer,
+    window_of,
+)
+from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, op, parameter, require, rule
+from untranspose.rewrite.traits import ELEMENTWISE
+
+_MEANS = op("AveragePool", "GlobalAveragePool", "ReduceMean")
+_FURTHEST = 8  # nodes that a stride passes in one rewrite
+
+
+@rule(
+    _MEANS(op(LINEAR, "Add")(...).named("x"), ...),
+    "float[N,16,8,9] x, weight[12,16,1,1] w, weight[12] b: c = Conv(x, w, b)"
+    "  y = AveragePool<kernel_shape=[2,2], strides=[2,2]>(c)",
+    "float[N,9,4] x, weight[4,6] w, weight[6] b: p = MatMul(x, w)  a = Add(p, b)  y = ReduceMean<keepdims=0>(a, [1])",
+)
+def average_before_map(m: Match, build: Builder) -> Replacement:
+    """An average over positions goes ahead of a map of each position."""
+    found = applied_in(m["x"])
+    if found is None or found.map.window:
+        return None
+    require_free_order(m.root, build)
+    f, axes = found.map, _averaged_axes(m, is_shifted=found.map.bias is not None)
+    require(f.axis not in axes, "it averages the channels")
+    if not parameter(m.root, "keepdims", 1):
+        f = replace(f, axis=f.axis - sum(axis < f.axis for axis in axes))
+    return take(build, (m.root, *found.nodes), f.apply(build.like(m.root, found.source, *m.root.inputs[1:]), build))
+
+
+def _averaged_axes(m: Match, is_shifted: bool) -> Collection[int]:
+    """Declines unless each result is a true mean of inputs, or one with zeros that nothing has to shift."""
+    node, shape = m.root, m.shape("x")
+    axes: Collection[int] = range(2, len(shape))
+    if node.op == "ReduceMean":
+        axes = {axis % len(shape) for axis in parameter(node, "axes", ())}
+        require(axes and parameter(node, "keepdims") in (0, 1), "it averages everything or nothing")
+    if is_shifted and node.op == "AveragePool":
+        is_padded = any(parameter(node, "pads", ())) or parameter(node, "auto_pad").startswith("SAME")
+        has_zeros = parameter(node, "count_include_pad", 0) and (is_padded or parameter(node, "ceil_mode", 0))
+        may_miss = is_padded and set(parameter(node, "dilations", ())) - {1}
+        require(not has_zeros and not may_miss, "it averages padding, which has no bias")
+    require(not is_shifted or all(lowest(shape[axis]) >= 1 for axis in axes), "it may average nothing")
+    return axes
+
+
+@rule(
+    op("Conv", "MaxPool", "AveragePool")(op(ELEMENTWISE, "Clip", "Conv")(...).shared().named("x"), ...),
+    "float[N,8,19,20] x, weight[8,8,3,3] u, weight[4,8,1,1] w: c = Conv<pads=[1,1,1,1]>(x, u)  a = Add(c, x)"
+    "  r = Relu(a)  p = Conv<strides=[2,2]>(r, w)  q = MaxPool<kernel_shape=[1,1], strides=[2,2]>(r)"
+    "  y = Concat<axis=1>(p, q)",
+)
+def stride_early(m: Match, build: Builder) -> Replacement:
+    """If all readers skip the same pixels, as strided 1x1 Convs do, the Conv that computes those takes the stride."""
+    x, strides = m["x"], _skipping(m.root)
+    if strides is None:
+        return None
+    readers = x.readers
+    require(readers[0] is m.root, "the first reader speaks for all")
+    is_alike = all(at == 0 and node.graph is x.graph and _skipping(node) == strides for node, at in x.uses)
+    require(is_alike, "another reader needs other pixels")
+    for reader in readers:
+        require_free_order(reader, build)
+    replaced = list(readers)
+    small = _strided(m.node("x"), strides, replaced, build)
+    require(any(node.op == "Conv" for node in replaced[len(readers) :]), "no Conv takes the stride")
+    results = [
+        build.like(node, small, *node.inputs[1:], strides=None) if node.op == "Conv" else small for node in readers
+    ]
+    take(build, replaced, *results)
+    return {node.output: result for node, result in zip(readers, results, strict=True)}
+
+
+def _skipping(node: Node) -> tuple[int, ...] | None:
+    """The strides of a Conv or pool that looks at one pixel at a time and skips others."""
+    if node.op not in ("Conv", "MaxPool", "AveragePool") or len(node.outputs) > 1 or node.attributes.get("ceil_mode"):
+        return None
+    kernel = (node.operand(1).shape or ())[2:] if node.op == "Conv" else node.attributes["kernel_shape"]
+    window = window_of(node, (1,) * len(kernel)) if set(kernel) == {1} else None
+    return window.strides if window and not any(window.pads) and max(window.strides) > 1 else None
+
+
+def _strided(node: Node, strides: tuple[int, ...], replaced: list[Node], build: Builder) -> Value:
+    """The result of `node` at every so many pixels. Adds the nodes that this does without to `replaced`."""
+    replaced.append(node)
+    if node.op == "Conv":
+        weights = node.operand(1).tensor
+        if not weights or not (window := window_of(node, weights.shape[2:])):
+            raise DeclinedError("a Conv has computed weights, or pads by the size of its input")
+        longer = [own * more for own, more in zip(window.strides, strides, strict=True)]
+        return build.like(node, *node.inputs, strides=longer, pads=window.pads, auto_pad=None)
+
+    def operand(value: Value | None) -> Value | None:
+        if value is None or (value.shape is not None and set(value.shape[-len(strides) :]) <= {1}):
+            return value
+        require(value.shape == node.output.shape, "an operand is broadcast along some pixels")
+        producer = private_producer(value, node)
+        if producer and producer.op in ELEMENTWISE | {"Clip", "Conv"} and len(replaced) < _FURTHEST:
+            return _strided(producer, strides, replaced, build)
+        # A MaxPool would drop NaN and turn -inf into the lowest finite number.
+        return build.AveragePool(value, kernel_shape=(1,) * len(strides), strides=strides)
+
+    require("broadcast" not in node.attributes and node.output.shape, "it broadcasts in an unknown way")
+    return build.like(node, *map(operand, node.inputs))
