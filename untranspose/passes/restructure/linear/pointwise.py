@@ -30,7 +30,7 @@ def comparison_as_gather(m: Match, build: Builder) -> Replacement:
     )
     require(shape[-1:] == (1,) and len(classes.shape) <= len(shape), "the indices are no column")
     table = _with_zero_row(m, build)
-    rows = build.Clip(build.Squeeze(m["index"], axes=[len(shape) - 1]), -1, count)  # both ends are the last row
+    rows = build.Min(build.Max(build.Squeeze(m["index"], axes=[len(shape) - 1]), -1), count)  # -1 is the last row too
     return take(build, m.nodes, build.Gather(table, rows))
 
 
@@ -44,7 +44,7 @@ def one_hot_as_gather(m: Match, build: Builder) -> Replacement:
     require(m.tensor("values").numpy().tolist() == [0, 1], "it is not made of 0 and 1")
     table, count = _with_zero_row(m, build), m.tensor("w").shape[0]
     # Negative indices count back from the last of the weights, and one that goes too far comes round to the zeros.
-    clipped = build.Clip(m["index"], -count - 1, count)
+    clipped = build.Min(build.Max(m["index"], -count - 1), count)
     rows = build.Where(build.Less(clipped, 0), build.Add(clipped, count), clipped)
     return take(build, m.nodes, build.Gather(table, rows))
 
@@ -53,9 +53,7 @@ def _with_zero_row(m: Match, build: Builder) -> Tensor:
     """The weights, and after them what an index out of range gives."""
     weights = m.tensor("w")
     require(len(weights.shape) == 2 and weights.dtype == TensorProto.FLOAT, "the weights are no float32 matrix")
-    require(
-        m["index"].dtype in (TensorProto.INT32, TensorProto.INT64) and build.opset >= 12, "Clip takes no such indices"
-    )
+    require(m["index"].dtype in (TensorProto.INT32, TensorProto.INT64), "the indices are no integers")
     require(np.isfinite(weights.numpy()).all(), "a weight that is not finite spoils the other rows")
     return weights.derive((weights.shape[0] + 1, weights.shape[1]), lambda w: np.pad(w, [(0, 1), (0, 0)]))
 
