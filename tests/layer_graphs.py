@@ -123,6 +123,8 @@ class LayerGraph:
         else:
             inputs = [self.constant(np.array(pads)), self.constant(np.array(fill, np.float32))]
             self.add("Pad", [self.value, *inputs], shape, mode=mode)
+        if self.chance(0.3):
+            self.view()
         self.pick(self.conv, self.pool, self.step)()
 
     def view(self):
@@ -152,7 +154,9 @@ class LayerGraph:
             self.add(op, [self.value, self.constant(np.zeros(0, np.float32)), self.constant(scales)], shape)
 
     def activation(self):
-        self.add(self.pick("Relu", "Relu", "LeakyRelu", "Neg", "Tanh"), [self.value])
+        op = self.pick("Relu", "Relu", "LeakyRelu", "Neg", "Tanh", "HardSigmoid", "Clip")
+        count = self.pick(1, 2, 2) if op == "Clip" and self.opset >= 11 else 0
+        self.add(op, [self.value, *(self.constant(np.array(bound, np.float32)) for bound in (-0.5, 2)[:count])])
 
     def join(self):
         """The value and an earlier one, or two layers on the value."""

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
+from onnx import TensorProto
 
 from untranspose.ir import Node, Value
-from untranspose.passes.fuse.weights.affine import STEPS, Affine, across, as_arithmetic
+from untranspose.passes.fuse.weights.affine import LARGEST, STEPS, Affine, across, as_arithmetic
 from untranspose.passes.fuse.weights.arithmetic import Rescaled, Rounded, exact
 from untranspose.passes.fuse.weights.kept import is_part_of_normalization, movable_step, require_editable
 from untranspose.passes.fuse.weights.layers import LAYERS, Layer, replaceable
@@ -46,6 +47,9 @@ def absorbed_above(value: Value, affine: Affine, build: Builder, reach: int = _R
         return _changed_normalization(node, affine, build)
     if node.op == "Concat":
         return build.like(node, *(changed(at, part) for at, part in enumerate(_parts(node, affine))))
+    if node.op in ("Clip", "HardSigmoid"):
+        line, low, high = _clipped_line(node, affine)
+        return build.Clip(changed(0, line), min=low, max=high)
     if node.op not in STEPS:
         return build.like(node, changed(0, across(node, affine, upwards=True)), *node.inputs[1:])
     with suppress(DeclinedError):
@@ -130,6 +134,20 @@ def _changed_normalization(node: Node, affine: Affine, build: Builder) -> Value:
     if bias is not None or affine.shifts:
         inputs.append(build.constant(Rounded(exact(bias) * scale + shift, gain.dtype), bias.name if bias else ""))
     return build.like(node, *inputs, *node.inputs[3:])
+
+
+def _clipped_line(node: Node, affine: Affine) -> tuple[Affine, float, float]:
+    """`affine` of a Clip or a HardSigmoid, as a scale and shift of its input and the bounds of a Clip."""
+    require(affine.axis is None and affine.scale > 0, "the bounds of a Clip are two numbers in order")
+    require(node.output.dtype == TensorProto.FLOAT, "the bounds would be rounded")
+    line, bounds = Affine(), [0.0, 1.0]
+    if node.op == "Clip":
+        bounds = [np.sum(parameter(node, name, np.inf)) for name in ("min", "max")]
+    else:
+        line = Affine(np.array(parameter(node, "alpha")), np.array(parameter(node, "beta")))
+    require(np.abs(bounds).max() < LARGEST, "the Clip is open at one end")
+    low, high = (float(bound * affine.scale + affine.shift) for bound in bounds)
+    return line.then(affine), low, high
 
 
 def _parts(concat: Node, affine: Affine) -> list[Affine]:

@@ -19,7 +19,7 @@ from untranspose.rewrite.traits import RESHAPES, names
 
 STEPS = names("Add BatchNormalization Div Mul Neg Sub")
 
-_LARGEST = 2.0**20  # beyond it a constant is a mask, or rounds on purpose, and is no real number to compute with
+LARGEST = 2.0**20  # beyond it a constant is a mask, or rounds on purpose, and is no real number to compute with
 _RECTIFIERS = names("LeakyRelu PRelu Relu")
 _MAXIMA = names("GlobalMaxPool MaxPool ReduceMax")
 _MEANS = names("AveragePool GlobalAveragePool ReduceMean Resize")
@@ -79,7 +79,7 @@ def step_of(node: Node) -> tuple[Value, Affine]:
     )
     with np.errstate(all="ignore"):
         x, affine = _batch_norm(node) if node.op == "BatchNormalization" else _arithmetic(node)
-    is_moderate = 1 / _LARGEST**2 < abs(affine.scale).max() < _LARGEST and abs(affine.shift).max() < _LARGEST
+    is_moderate = 1 / LARGEST**2 < abs(affine.scale).max() < LARGEST and abs(affine.shift).max() < LARGEST
     require(is_moderate, "the constant is extreme")
     require(x.dtype != TensorProto.FLOAT16 or not affine.scales, "in float16 a moved scale may overflow or drift")
     require(affine.fits(x), "the constant broadcasts its operand")

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-
 from untranspose.passes.fuse.weights.absorbing import absorbed_above, absorbed_below
-from untranspose.passes.fuse.weights.affine import STEPS, as_arithmetic, as_batch_norm
+from untranspose.passes.fuse.weights.affine import STEPS, as_batch_norm
 from untranspose.passes.fuse.weights.kept import movable_step
-from untranspose.rewrite import ANY, Builder, DeclinedError, Match, Replacement, const, op, require, rule
+from untranspose.rewrite import ANY, Builder, Match, Replacement, const, op, require, rule
 
 STEP = op(STEPS)(ANY, ...)
 _NORM = "weight[6] g, weight[6] b, weight[6] m, positive[6] v"
@@ -21,6 +19,7 @@ _NORM = "weight[6] g, weight[6] b, weight[6] m, positive[6] v"
     "float[N,4] x, weight[6,4] w, weight[6] b: c = Gemm<transB=1, alpha=0.5, beta=2.0>(x, w, b)  y = Sub(3.0, c)",
     "float[N,T,4] x, weight[4,6] w, weight[6] b, positive[6,1] s: p = MatMul(x, w)  a = Add(b, p)  r = Relu(a)"
     "  t = Transpose<perm=[0,2,1]>(r)  y = Mul(s, t)",
+    "float[N,3,H] x, weight[2,3,1] w: c = Conv(x, w)  h = HardSigmoid(c)  y = Add(h, 1.0)",
     f"float[N,6] x, {_NORM}: n = LayerNormalization(x, g)  y = BatchNormalization(n, g, b, m, v)",
 )
 def scale_into_layer_before(m: Match, build: Builder) -> Replacement:
@@ -46,21 +45,13 @@ def scale_into_layers_after(m: Match, build: Builder) -> Replacement:
 
 
 @rule(
-    STEP,
-    "float[N,3] x, weight[3] s: a = Sub(x, s)  b = Div(a, 2.0)  y = Add(b, 1.0)",
+    op.BatchNormalization(STEP.named("step"), ...),
     f"float[N,6,H] x, {_NORM}: a = Mul(x, 2.0)  y = BatchNormalization(a, g, b, m, v)",
 )
-def shorten_scales(m: Match, build: Builder) -> Replacement:
-    """A chain of scales and shifts is one Mul and one Add, or one BatchNormalization if it holds one."""
-    (x, affine), ops = movable_step(m.root, build), [m.root.op]
-    with suppress(DeclinedError):
-        while len(ops) < 3 and x.producer is not None and x.graph is build.graph and len(x.uses) == 1:
-            source, earlier = movable_step(x.producer, build)
-            affine, ops, x = earlier.then(affine), [*ops, x.producer.op], source
-    if len(ops) > 1 and "BatchNormalization" in ops:
-        return as_batch_norm(x, affine, build)
-    require(len(ops) > max(1, affine.scales + affine.shifts), "it is as short as it can be")
-    return as_arithmetic(x, affine, build)
+def scale_into_batch_norm(m: Match, build: Builder) -> Replacement:
+    """A BatchNormalization takes in a scale or a shift of its input."""
+    (x, first), (_, second) = movable_step(m.node("step"), build), movable_step(m.root, build)
+    return as_batch_norm(x, first.then(second), build)
 
 
 @rule(

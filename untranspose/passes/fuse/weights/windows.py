@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Collection
 
 import numpy as np
 
 from untranspose import quirks
 from untranspose.ir import Node, Value
-from untranspose.ir.sizes import may_be_zero
+from untranspose.ir.sizes import Shape, may_be_zero
 from untranspose.passes.fuse.weights.padding import fill_of, is_padded, kernel_of, pads_of
 from untranspose.rewrite import (
     Builder,
@@ -17,26 +17,31 @@ from untranspose.rewrite import (
     Match,
     Pattern,
     Replacement,
-    either,
     op,
     parameter,
     require,
     rule,
 )
+from untranspose.rewrite.traits import VIEWS
 
+_NO_PADS = (0, 0)
 _PAD = op.Pad("x", ...).shared().named("pad")
 _SWAP = (1, 0, 2, 3)  # of the batch and the channels
 
 
-def _transposed(inner: Pattern, most: int) -> Pattern:
-    """`inner` behind one Transpose or more."""
-    return op.Transpose(inner if most == 1 else either(inner, _transposed(inner, most - 1)))
+def _behind(views: Collection[str], inner: Pattern, most: int) -> Pattern:
+    """`inner` behind up to `most` of these operators."""
+    return inner | op(views)(_behind(views, inner, most - 1), ...) if most else inner
+
+
+_CONV_OF_BLOCKS = op.Conv(_behind(["Transpose"], op.SpaceToDepth("x").named("split"), 3), ...).named("conv")
 
 
 @rule(
-    op("Conv", "AveragePool", "MaxPool")(_PAD | _transposed(_PAD, 2), ...),
+    op("Conv", "AveragePool", "MaxPool")(_behind(VIEWS, _PAD, 3), ...),
     "float[N,3,H,W] x, weight[2,3,3,3] w: p = Pad(x, [0,0,0,1,0,0,2,1])  y = Conv<pads=[1,0,0,1], strides=[2,1]>(p, w)",
     "float[N,H,3] x, weight[2,3,3] w: p = Pad(x, [0,2,0,0,0,0])  t = Transpose<perm=[0,2,1]>(p)  y = Conv(t, w)",
+    "float[N,9] x, weight[2,1,1,3] w: p = Pad(x, [0,1,0,1])  r = Reshape(p, [0,1,1,11])  y = Conv(r, w)",
     "float[N,3,H] x: p = Pad(x, [0,0,1,0,0,1])  y = AveragePool<kernel_shape=[3]>(p)",
     "float[N,3,H] x: r = Relu(x)  p = Pad(r, [0,0,1,0,0,1])  y = MaxPool<kernel_shape=[3]>(p)",
 )
@@ -46,30 +51,29 @@ def pad_into_window(m: Match, build: Builder) -> Replacement:
     require(parameter(pad, "mode") == "constant", "it pads with the input's own elements")
     require(not quirks.pads_itself(window) and len(window.outputs) == 1, "the window pads by itself or gives indices")
     require(x.producer is None or "Dequantize" not in x.producer.op, "it would join a quantized unit")
-    perm = _perm_between(pad.output, window.operand())
-    given, kernel = pads_of(pad, len(perm)), kernel_of(window)
-    added = [given[axis][end] for end in (0, 1) for axis in perm[2:]]
-    require(given[perm[0]] == given[perm[1]] == (0, 0) and min(added) >= 0, "it crops, or pads no side of an image")
+    image, given = _without_padding(window.operand(), pad, build)
+    added, kernel = [pair[end] for end in (0, 1) for pair in given[2:]], kernel_of(window)
+    require(given[:2] == [_NO_PADS] * 2 and min(added) >= 0, "it crops, or pads no side of an image")
     pads = [old + new for old, new in zip(parameter(window, "pads", [0] * len(added)), added, strict=True)]
-    for place, axis in enumerate(perm[2:]):
-        fits_in_padding = pads[place] + pads[place + len(kernel)] >= kernel[place]
-        require(not fits_in_padding or not may_be_zero(m.shape("x")[axis]), "runtimes refuse an empty image")
-    changes: dict[str, Any] = {"pads": pads, "auto_pad": None}
+    dilations = parameter(window, "dilations", [1] * len(kernel))
+    for axis, side in enumerate(_shape(image)[2:]):
+        fits_in_padding = pads[axis] + pads[axis + len(kernel)] > (kernel[axis] - 1) * dilations[axis]
+        require(not fits_in_padding or not may_be_zero(side), "runtimes may refuse an empty image")
     if window.op != "Conv":
-        require(all(size < kernel[at % len(kernel)] for at, size in enumerate(pads)), "a window would be all padding")
+        require(all(size < taps for size, taps in zip(pads, kernel * 2, strict=True)), "a window would be all padding")
+        require(max(dilations) == 1, "a window might meet padding alone")
         require(not parameter(window, "ceil_mode", 0), "its last window depends on where the padding starts")
-        require(max(parameter(window, "dilations", (1,))) == 1, "a window might meet padding alone")
-    if window.op == "AveragePool":
+    if is_average := window.op == "AveragePool":
+        require(build.opset >= 7, "padding counts only from opset 7")
         require(parameter(window, "count_include_pad", 0) or not is_padded(window), "its own padding does not count")
-        changes["count_include_pad"] = 1
     is_neutral = fill_of(pad) <= _lower_bound(x) if window.op == "MaxPool" else fill_of(pad) == 0
     require(is_neutral, "the padding would change the result")
-    image = x if perm == tuple(sorted(perm)) else build.Transpose(x, perm=perm)
-    return build.like(window, image, *window.inputs[1:], **changes)
+    counts = 1 if is_average else None
+    return build.like(window, image, *window.inputs[1:], pads=pads, auto_pad=None, count_include_pad=counts)
 
 
 @rule(
-    op.DepthToSpace(_transposed(op.Conv(_transposed(op.SpaceToDepth("x").named("split"), 3), ...).named("conv"), 3)),
+    op.DepthToSpace(_behind(["Transpose"], _CONV_OF_BLOCKS, 3)),
     "float[2,N,6,8] x, weight[3,2,3,2] w: s = SpaceToDepth<blocksize=2>(x)  t = Transpose<perm=[1,0,2,3]>(s)"
     "  c = Conv<pads=[1,0,1,1]>(t, w)  u = Transpose<perm=[1,0,2,3]>(c)  y = DepthToSpace<blocksize=2>(u)",
 )
@@ -90,11 +94,32 @@ def space_to_batch_as_dilation(m: Match, build: Builder) -> Replacement:
     return build.Transpose(result, perm=_SWAP)
 
 
+def _without_padding(value: Value, pad: Node, build: Builder) -> tuple[Value, list[tuple[int, int]]]:
+    """For a view of a Pad's result: that view of its input, and what each axis lacks."""
+    view = value.producer
+    if view is pad or view is None:
+        return pad.operand(), pads_of(pad, len(_shape(pad.operand())))
+    source, pads = _without_padding(view.operand(), pad, build)
+    if view.op == "Transpose":
+        return build.like(view, source), [pads[axis] for axis in parameter(view, "perm") or range(len(pads))[::-1]]
+    before, after = _shape(view.operand()), _shape(value)
+    old, new = ([axis for axis, size in enumerate(shape) if size != 1] for shape in (before, after))
+    require([before[axis] for axis in old] == [after[axis] for axis in new], "a Reshape merges or splits axes")
+    require(all(pads[axis] == _NO_PADS for axis, size in enumerate(before) if size == 1), "it pads an axis to size 1")
+    origins = [dict(zip(new, old, strict=True)).get(axis) for axis in range(len(after))]
+    shape = [1 if axis is None else _shape(source)[axis] for axis in origins]
+    return build.reshape(source, shape), [_NO_PADS if axis is None else pads[axis] for axis in origins]
+
+
+def _shape(value: Value) -> Shape:
+    if value.shape is None:
+        raise DeclinedError(f"the rank of {value.name!r} is unknown")
+    return value.shape
+
+
 def _perm_between(source: Value, result: Value) -> tuple[int, ...]:
-    """What the Transposes that lead from `source` to `result` come to."""
-    if source.shape is None:
-        raise DeclinedError(f"the rank of {source.name!r} is unknown")
-    perm = axes = tuple(range(len(source.shape)))
+    """What the Transposes that lead from one image to another come to."""
+    perm = axes = tuple(range(len(_SWAP)))
     while result is not source and result.producer is not None:
         step = parameter(result.producer, "perm") or axes[::-1]
         perm, result = tuple(step[axis] for axis in perm), result.producer.operand()
