@@ -29,6 +29,11 @@ def test_both_encodings(dtype, raw, entries, values, reversed_raw):
         assert (written.data_type, written.raw_data.hex()) == (dtype, reversed_raw)
 
 
+def test_complex_numbers_are_pairs_of_entries():
+    tensor = StoredTensor(TensorProto(data_type=TensorProto.COMPLEX64, dims=[2], float_data=[1, 2, 3, 4]))
+    assert tensor.numpy().tolist() == [1 + 2j, 3 + 4j]
+
+
 @pytest.mark.parametrize("dtype", [TensorProto.BFLOAT16, TensorProto.FLOAT8E4M3FN])
 def test_a_transposed_weight_is_folded_and_verified(dtype):
     model = parse("g (float[3,2] x) => (float[3,2] y) { t = Transpose(w) c = Cast<to=1>(t) y = Mul(x, c) }", 21, 10)

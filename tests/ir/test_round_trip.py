@@ -56,7 +56,7 @@ def everything():
     )
     graph = model.graph
     for dtype in sorted(helper.get_all_tensor_dtypes()):
-        if dtype >= TensorProto.BFLOAT16 and not IS_NEWEST:  # older helpers get these wrong; see test_elements.py
+        if dtype >= TensorProto.COMPLEX64 and not IS_NEWEST:  # older helpers get these wrong; see test_elements.py
             continue
         array = np.array(["a", "é", ""] if dtype == TensorProto.STRING else [1, 0.5, 1])
         array = array.astype(numpy_dtype(dtype))

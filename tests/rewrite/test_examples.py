@@ -13,6 +13,7 @@ from untranspose.shapes import infer_shapes
 from untranspose.targets import TARGETS
 
 from support import assert_same, random_feed, run
+from versions import skip_if_too_new
 
 RULES = [rule for kind in available_passes().values() for rule in kind.rules]
 CASES = [pytest.param(rule, text, id=f"{rule.name}-{at}") for rule in RULES for at, text in enumerate(rule.examples)]
@@ -52,6 +53,7 @@ def test_every_rule_has_an_example_a_summary_and_a_name_of_its_own():
 @pytest.mark.parametrize(("rule", "text"), CASES)
 def test_it_fires_and_is_right_at_several_sizes(rule, text):
     before = example_model(text)
+    skip_if_too_new(before)
     after, fired = applied(rule, before)
     assert fired
     assert_same(before, after)

@@ -5,8 +5,11 @@ from untranspose.rewrite.examples import example_model
 from untranspose.rewrite.work import Work, total_work
 from untranspose.shapes import infer_shapes
 
+from versions import skip_if_too_new
+
 
 def work_in(text):
+    skip_if_too_new(example_model(text))
     model = load(example_model(text))
     infer_shapes(model)
     return total_work(model, {"N": 2})

@@ -75,8 +75,13 @@ def to_raw(array: NDArray[Any]) -> bytes:
     return np.packbits(stream, bitorder="little").tobytes()
 
 
-def from_entries(entries: Sequence[int], dtype: int, shape: Sequence[int]) -> NDArray[Any]:
-    """Read the `int32_data` of a narrow type. An entry holds an element's bits, or a byte of 2- or 4-bit elements."""
+def from_entries(entries: Sequence[float], dtype: int, shape: Sequence[int]) -> NDArray[Any]:
+    """Read a field such as `int32_data` where it does not hold plain values.
+
+    An entry is half of a complex number, the bits of a narrow element, or a byte of 2- or 4-bit elements.
+    """
     held, bits = _TYPES[dtype]
+    if held.kind == "c":
+        return np.array(entries, f"f{held.itemsize // 2}").view(held).reshape(shape)
     codes = np.array(entries, np.int32).astype(f"u{held.itemsize}")
     return from_raw(codes.tobytes(), dtype, shape) if bits in (2, 4) else codes.view(held).reshape(shape)

@@ -123,8 +123,8 @@ def _to_array(proto: TensorProto, region: Region | None) -> Array:
             return from_raw(region.file.read(region.offset, region.length), dtype, shape)
         if proto.HasField("raw_data") and dtype != TensorProto.STRING:
             return from_raw(proto.raw_data, dtype, shape)
-        if dtype >= TensorProto.BFLOAT16:
-            return from_entries(proto.int32_data, dtype, shape)
+        if dtype >= TensorProto.COMPLEX64:
+            return from_entries(getattr(proto, _FIELDS[dtype]), dtype, shape)
         return numpy_helper.to_array(proto)
     except ValueError as error:
         raise BadInputError(f"cannot read tensor {proto.name!r} ({error}); export the model again") from None
