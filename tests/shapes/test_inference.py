@@ -10,6 +10,7 @@ from untranspose.shapes.rules import RULES
 
 from shape_oracle import check_at, graph, inferred, random_chain
 from support import parse
+from versions import skip_if_too_new
 
 SIZES = [{"N": n, "H": h, "W": w} for n, h, w in [(1, 1, 1), (2, 2, 2), (3, 5, 1), (1, 8, 3), (2, 12, 12), (4, 7, 10)]]
 IMAGE = "float[N,4,H,W] x"
@@ -107,6 +108,7 @@ SHAPES = [
 
 @pytest.mark.parametrize(("proto", "expected"), SHAPES)
 def test_shapes(proto, expected):
+    skip_if_too_new(proto)
     assert text(inferred(proto).graph.outputs[0].shape) == expected
     assert check_at(proto, SIZES)
 

@@ -117,10 +117,11 @@ def _operator(typed: str, key: str) -> str:
     """A standard operator in ONNX's spelling, or one of another domain as `domain::Name`."""
     from onnx import defs
 
+    from untranspose.ir.validate import standard_operators
+
     if defs.has(typed) or re.fullmatch(r"[\w.]+::\w+", typed, re.ASCII):
         return typed
-    names = sorted({schema.name for schema in defs.get_all_schemas() if not schema.domain})
-    return choose(typed, names, f"operator for `{key}`")
+    return choose(typed, standard_operators(), f"operator for `{key}`")
 
 
 def write(table: Table, extends: str) -> str:

@@ -177,6 +177,10 @@ class Reference:
         try:
             runner = Runner(staged, self.options, optimized)
         except RunError as error:
+            if error.is_too_new:
+                raise CannotVerifyError(
+                    f"nothing was proved: the new model is too new for onnxruntime, where {error}; upgrade onnxruntime"
+                ) from None
             raise self._refusal(trials[0], "load", error, optimized) from None
         with runner:
             for trial in trials:

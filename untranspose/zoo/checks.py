@@ -8,9 +8,9 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Annotated, Any, NamedTuple
 
-import onnx
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PlainValidator
 
+from untranspose.ir.validate import standard_operators
 from untranspose.report.wording import counted, listed
 from untranspose.zoo.baseline import Record
 from untranspose.zoo.formats import Fields, Repeatable, known
@@ -55,10 +55,7 @@ def _operator(typed: str) -> str:
     """As the census names it. A misspelled operator would never be found, and so is refused where we can tell."""
     if "::" in typed:
         return typed
-    standard = sorted(schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain)
-    return known(
-        typed, standard, "standard operator", " (write any other as DOMAIN::NAME, and upgrade onnx for a newer one)"
-    )
+    return known(typed, standard_operators(), "standard operator", " (write any other as DOMAIN::NAME)")
 
 
 Figure = Annotated[str, AfterValidator(_figure)]
