@@ -6,7 +6,7 @@ from untranspose.ir import Tensor, load
 from untranspose.passes import Context, build_pipeline
 from untranspose.passes.canonicalize.evaluate import _BY_NUMPY, _BY_ONNX, VIEWS
 
-from support import ops, parse, run
+from support import assert_same, ops, parse, run
 
 CONSTANTS = """
     float[2,3] f = {-2.5, -0.5, 0.5, 1.5, 2.5, 7}, float[3] p = {0.25, 2, 3}, float[3,2] m = {1, 2, 3, 4, 5, 6},
@@ -14,6 +14,8 @@ CONSTANTS = """
     int64[4] i = {-7, 7, -7, 6}, int64[4] j = {2, -2, -2, 3}, int64[2] s = {2, 3}, int64[2] parts = {1, 2},
     int64[4] pads = {0, 1, 2, 0}, int64[1,3] picks = {1, 0, -1}, int64[1,1] place = {1},
     int64[1] zero = {0}, int64[1] one = {1}, int64[1] last = {-1}, int64[1] far = {-99}, int64 axis = {1},
+    float[1,1,3,4] image = {3, -1, 4, 1, -5, 9, 2, 6, -5, 3, 5, 8}, int64[4] sizes = {1, 1, 7, 1},
+    float[4] scales = {1, 1, 1.7, 0.6},
     bool[3] b = {1, 0, 1}, bool[3] c = {1, 1, 0}, float lo = {0.1}, float hi = {2.2}, float big = {3e30}
 """
 EXPRESSIONS = [
@@ -35,6 +37,7 @@ EXPRESSIONS = [
     *("Pad(f, pads, lo)", "Range(lo, hi, lo)", "Reshape(f, last)", "Squeeze(deep)", "Unsqueeze(f, one)"),
     *("ScatterND(f, place, row)", "ScatterElements(f, picks, row)", "Where(b, f, p)", "Split<axis=1>(f, parts)"),
     *("Slice(f, last, far, one, last)", "Slice(f, zero, last)", "Split<axis=1, num_outputs=2>(f)"),
+    'Resize<mode="linear">(wide, , , sizes)',
 ]
 
 
@@ -177,3 +180,13 @@ def test_an_if_with_a_known_condition_is_inlined_and_names_stay_unique(rewrite, 
             else_branch = e () => (float[2] out) {{ [sum] v = Mul(y, y)  out = Abs(v) }}> }}"""
     after = ops(rewrite(text, "fold-constants,remove-no-ops"))
     assert sorted(op for op in after if op != "Constant") == sorted(left)
+
+
+@pytest.mark.parametrize("target", ["scales", ", sizes"])
+@pytest.mark.parametrize("placing", ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"])
+@pytest.mark.parametrize("mode", ["linear", "cubic"])
+def test_a_resized_constant_is_folded(rewrite, mode, placing, target):
+    before = computing(f'y = Resize<mode="{mode}", coordinate_transformation_mode="{placing}">(image, , {target})')
+    after = rewrite(before, "fold-constants", runs=False)
+    assert ops(after) == ["Constant"]
+    assert_same(before, after)

@@ -50,9 +50,10 @@ def test_calls_that_a_transpose_reaches_are_inlined_and_the_rest_stay():
     assert [each.output[0] for each in result.graph.node if each.op_type == "Mul"] == ["a", "b", "y"]
 
 
-def test_a_model_without_transposes_is_left_as_it_is():
-    original = build("y = lab.Gate(x)", GATE)
+def test_without_transposes_calls_are_inlined_only_if_that_adds_no_nodes():
+    original = build("a = lab.Gate(x)  b = lab.Gate(a)  y = lab.Gate(b)", GATE)
     assert inline(original) == original
+    assert ops(inline_and_compare(build("y = lab.Gate(x)", GATE))) == ["Sigmoid", "Mul"]
 
 
 def test_nested_calls_and_the_functions_that_are_dropped():

@@ -15,7 +15,7 @@ from untranspose.passes.canonicalize.fold_constants import FoldConstants
 from untranspose.passes.canonicalize.fold_shapes import FoldShapes
 from untranspose.passes.canonicalize.infer_concat_shapes import InferConcatShapes
 from untranspose.passes.canonicalize.inline_functions import InlineFunctions
-from untranspose.passes.canonicalize.merge_duplicates import MergeDuplicates
+from untranspose.passes.canonicalize.merge_duplicates import MergeDuplicates, MergeWeights
 from untranspose.passes.canonicalize.remove_dead import RemoveDead
 from untranspose.passes.canonicalize.remove_no_ops import RemoveNoOps
 from untranspose.passes.fuse.fold_upsampling import FoldUpsampling
@@ -40,6 +40,7 @@ BUILT_IN: tuple[type[Pass], ...] = (
     RemoveDead,
     RemoveNoOps,
     MergeDuplicates,
+    MergeWeights,
     FoldConstants,
     SimplifyAlgebra,
     InferConcatShapes,

@@ -19,13 +19,14 @@ from untranspose.errors import log_surprise
 from untranspose.ir import Node, Tensor, Value
 from untranspose.ir.elements import element_bits, numpy_dtype
 from untranspose.ir.tensor import Array
+from untranspose.passes.canonicalize.interpolate import resize
 
 # They keep their data and differ in shape or order alone, so they work on every type.
 VIEWS = frozenset({"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"})
 # On floats, their last digit depends on the implementation.
 INEXACT = frozenset(
     {"Cos", "Einsum", "Erf", "Exp", "Gemm", "Log", "MatMul", "Mean", "Sigmoid", "Sin", "Softmax", "Sum", "Tanh"}
-    | {"CumSum", "Reciprocal", "ReduceL2", "ReduceMean", "ReduceProd", "ReduceSum"}
+    | {"CumSum", "Reciprocal", "ReduceL2", "ReduceMean", "ReduceProd", "ReduceSum", "Resize"}
 )
 
 _FLOATS = {Type.FLOAT16, Type.FLOAT, Type.DOUBLE}
@@ -258,6 +259,7 @@ _BY_NUMPY: dict[str, Any] = {
     "ReduceProd": _reduction(np.prod),
     "ReduceSum": _reduction(np.sum),
     "Relu": lambda node, x: np.maximum(_finite(x), 0),
+    "Resize": resize,
     "Round": _plain(np.rint),
     "ScatterND": _scatter_nd,
     "Sigmoid": lambda node, x: 1 / (1 + np.exp(-x)),

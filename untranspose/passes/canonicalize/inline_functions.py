@@ -24,7 +24,7 @@ _MAX_COPIED_BYTES = 1 << 16  # of constants, in all further copies of a body tha
 
 @dataclass
 class InlineFunctions(Pass):
-    """Put a local function's body in place of its call, where it holds a Transpose or stands in the way of one."""
+    """Put a local function's body in place of its call, where that leaves fewer nodes or a Transpose is near."""
 
     name = "inline-functions"
     phase = "canonicalize"
@@ -80,18 +80,27 @@ class _Inliner:
                     if value not in crossed and value.tensor is None:
                         crossed.add(value)
                         pending += filter(None, (value.producer or value.graph.owner, *value.readers))
+        self._inline_each(set(filter(self._adds_no_nodes, self.functions)))
         if self.model.revision != revision:
             self._drop_unused()
+
+    def _adds_no_nodes(self, key: FunctionKey) -> bool:
+        """Whether its body, once for each call, is no more than the calls and the body that the file has now."""
+        size = sum(1 for _ in nested_nodes(self.functions[key].node))
+        return self.calls[key] * size <= self.calls[key] + size
 
     def inline_all(self, wanted: set[FunctionKey]) -> None:
         for key in expanded_sizes(self.functions):
             if not wanted.isdisjoint(self.callees[key]):
                 wanted.add(key)
+        self._inline_each(wanted)
+        self._drop_unused()
+
+    def _inline_each(self, wanted: Collection[FunctionKey]) -> None:
         pending = list(self.model.graph.walk())
         for node in pending:
             if self.keys.get(node.op) in wanted and self._fits(node):
                 pending += self._inline(node)[0]
-        self._drop_unused()
 
     def _transposes(self, node: Node) -> bool:
         return node.op == "Transpose" or self.keys.get(node.op) in self.transposing

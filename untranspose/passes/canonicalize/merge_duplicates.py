@@ -1,18 +1,24 @@
-"""The pass `merge-duplicates`."""
+"""The passes `merge-duplicates` and `merge-weights`."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cache
 
+import numpy as np
 import onnx
 
 from untranspose.ir import Graph, Model, Node, Tensor, Value, replace
+from untranspose.ir.stored import StoredTensor
+from untranspose.ir.tensor import Array
 from untranspose.passes.base import Context, Pass
 from untranspose.rewrite.traits import RANDOM
 
-COMPARED_ELEMENTS = 1024  # larger constants are not read
+COMPARED_ELEMENTS = 1024  # larger constants wait for `merge-weights`
+_HEAD_BYTES = 256
 
 # Runtimes want a DequantizeLinear of its own for each quantized operator, and an Identity only names an output.
 _KEPT_APART = RANDOM | {"DequantizeLinear", "Identity", "Constant"}
@@ -33,13 +39,70 @@ class MergeDuplicates(Pass):
             _merge_nodes(graph)
 
 
+@dataclass
+class MergeWeights(Pass):
+    """Keep one of equal large weights, such as an embedding that was exported twice.
+
+    It runs after the loop, since nothing is folded into a weight that several layers share.
+    """
+
+    name = "merge-weights"
+    phase = "canonicalize"
+
+    @property
+    def after_loop(self) -> bool:
+        return True
+
+    def run(self, model: Model, context: Context) -> None:
+        for graph in model.graphs():
+            groups = [[value for value in _constants(graph) if isinstance(value.tensor, StoredTensor)]]
+            for key in (_type_and_shape, _head):  # cheap tests first, so that few weights are read
+                groups = [alike for group in groups for alike in _alike(group, key)]
+            _merge_equal(graph, [value for group in groups for value in group], _digest)
+
+
 def merge_constants(graph: Graph) -> None:
+    _merge_equal(graph, _constants(graph), _tensor_key)
+
+
+def _constants(graph: Graph) -> list[Value]:
+    return [*graph.initializers, *(node.output for node in graph if node.op == "Constant")]
+
+
+def _alike(values: Iterable[Value], key: Callable[[Tensor], Hashable]) -> list[list[Value]]:
+    """Groups of two or more large constants that agree in `key`."""
+    groups = defaultdict(list)
+    for value in values:
+        if value.tensor and value.tensor.size > COMPARED_ELEMENTS and value.dtype != onnx.TensorProto.STRING:
+            groups[key(value.tensor)].append(value)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def _type_and_shape(tensor: Tensor) -> Hashable:
+    return tensor.dtype, tensor.shape
+
+
+def _head(tensor: Tensor) -> Hashable:
+    if isinstance(tensor, StoredTensor) and (region := tensor.region):
+        return region.file.read(region.offset, min(region.length, _HEAD_BYTES))
+    return _as_bytes(tensor)[:_HEAD_BYTES].tobytes()
+
+
+def _digest(tensor: Tensor) -> Hashable:
+    return _type_and_shape(tensor), hashlib.sha256(_as_bytes(tensor).data).digest()
+
+
+def _as_bytes(tensor: Tensor) -> Array:
+    return tensor.numpy().ravel().view(np.uint8)
+
+
+def _merge_equal(graph: Graph, values: Iterable[Value], key: Callable[[Tensor], Hashable]) -> None:
     first: dict[Hashable, Value] = {}
     inputs = set(graph.inputs)
-    for value in [*graph.initializers, *(node.output for node in graph if node.op == "Constant")]:
+    for value in values:
         if value.tensor is None or not value.uses or value.is_output:
             continue
-        kept = first.setdefault(_tensor_key(value.tensor), value)
+        kept = first.setdefault(key(value.tensor), value)
         if kept is not value and value not in inputs:  # below IR version 4, weights are part of the interface
             replace(value, kept)
             if value.producer is None:

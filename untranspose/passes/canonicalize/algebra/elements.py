@@ -8,6 +8,7 @@ import numpy as np
 from onnx import TensorProto as Type
 
 from untranspose.ir import Tensor, Value
+from untranspose.ir.elements import numpy_dtype
 from untranspose.passes.canonicalize.remove_no_ops import WIDER
 from untranspose.rewrite import ANY, Builder, Match, Replacement, op, require, rule, var
 from untranspose.rewrite.traits import RESHAPES
@@ -95,6 +96,18 @@ def merge_casts(m: Match, build: Builder) -> Replacement:
     may_overflow = wide in _FLOATS and first not in _FLOATS and last not in (*_FLOATS, Type.BOOL, *WIDER[first])
     require(not may_overflow, "an integer wraps around where a float does not")
     return build.like(m.root, m["x"])
+
+
+@rule(
+    op.Cast(op.ConstantOfShape("sizes").named("filled")),
+    "float[N] x: s = Shape(x)  c = ConstantOfShape<value=int32[1]{7}>(s)  y = Cast<to=1>(c)",
+)
+def cast_into_fill(m: Match, build: Builder) -> Replacement:
+    """A ConstantOfShape is filled in the type that it is cast to."""
+    number, dtype = uniform(m["filled"]), m.root.output.dtype
+    require(number is not None and abs(number) < 2**24, "its number is large")
+    require(dtype in (Type.FLOAT, Type.DOUBLE, Type.INT32, Type.INT64, Type.BOOL), "the type has rules of its own")
+    return build.like(m.node("filled"), m["sizes"], value=Tensor.of(np.array([number]).astype(numpy_dtype(dtype))))
 
 
 @rule(op.CastLike("x", "like"), "int32[N] x, float[N] z: a = Neg(z)  y = CastLike(x, a)")

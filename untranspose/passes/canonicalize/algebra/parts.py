@@ -14,6 +14,7 @@ from untranspose.rewrite.traits import RESHAPES
 
 TO_THE_END = 2**63 - 1
 MOST_INDICES = 4096  # more are not listed, nor read
+FEW_READERS = 8  # looking at more for each of them would take quadratic time
 _ENDLESS = 2**31 - 1  # exporters write this or more for the end of an axis
 
 
@@ -147,13 +148,15 @@ def _composed(first: Window, second: Window, length: Size) -> Window:
 
 
 @rule(
-    op.Slice(op.Slice("x", ...).named("inner"), ...),
+    op.Slice(op.Slice("x", ...).shared().named("inner"), ...),
     "float[N,6] x: a = Slice(x, [1], [-1], [0])  y = Slice(a, [4], [0], [-1], [-2])",
     "float[N,6] x: a = Slice(x, [1], [6], [1])  y = Slice(a, [-1], [-9], [1], [-2])",
     "float[3,N] x: a = Slice(x, [1], [9], [1])  y = Slice(a, [0], [2], [1])",
 )
 def merge_slices(m: Match, build: Builder) -> Replacement:
-    """Two Slices in a row are one."""
+    """Two Slices in a row are one, if the first is only there for Slices."""
+    require(len(m["inner"].uses) <= FEW_READERS, "the first has many readers")
+    require(all(reader.op == "Slice" for reader in m["inner"].readers), "the first is needed anyway")
     windows = _windows(m.node("inner"))
     for axis, window in _windows(m.root).items():
         windows[axis] = _composed(windows[axis], window, m.shape("x")[axis]) if axis in windows else window

@@ -6,7 +6,8 @@ import numpy as np
 
 from untranspose.ir import Node
 from untranspose.ir.sizes import exact_div, lowest
-from untranspose.rewrite import ANY, Builder, Match, Replacement, op, parameter, require, rule
+from untranspose.passes.canonicalize.algebra.parts import FEW_READERS
+from untranspose.rewrite import ANY, Builder, Match, Replacement, const, op, parameter, require, rule
 from untranspose.rewrite.traits import REDUCTIONS, RESHAPES
 
 _LARGEST_SCALE = 64
@@ -42,6 +43,28 @@ def drop_reduction_of_one(m: Match, build: Builder) -> Replacement:
     axes = reduced_axes(m.root)
     require(all(m.shape("x")[axis] == 1 for axis in axes), "it reduces several elements")
     return m["x"] if m.shape() == m.shape("x") else build.Squeeze(m["x"], axes=sorted(axes))
+
+
+@rule(
+    op.Reshape(op(RESHAPES)("x", ...).shared().named("view"), const("sizes")),
+    "float[N,6] x: a = Unsqueeze(x, [0])  y = Reshape(a, [-1, 2])",
+)
+def merge_views(m: Match, build: Builder) -> Replacement:
+    """A Reshape that copies no size from its input needs no view ahead of it, whatever is known of the shapes."""
+    readers = m["view"].uses
+    require(len(readers) <= FEW_READERS and all(node.op == "Reshape" for node, _ in readers), "it is needed anyway")
+    return build.like(m.root, m["x"], m["sizes"]) if m.tensor("sizes").numpy().all() else None
+
+
+@rule(
+    op.Squeeze(op.Unsqueeze("x", ...).shared().named("view"), ...)
+    | op.Unsqueeze(op.Squeeze("x", ...).shared().named("view"), ...),
+    "float[] x: a = Unsqueeze(x, [0])  b = Squeeze(a, [0])  y = Neg(b)",
+)
+def cancel_squeezes(m: Match, build: Builder) -> Replacement:
+    """A Squeeze and an Unsqueeze of the same axes cancel at any rank."""
+    axes = parameter(m.root, "axes")
+    return m["x"] if axes and axes == parameter(m.node("view"), "axes") else None
 
 
 @rule(

@@ -20,27 +20,10 @@ from untranspose.rewrite import product as scaled
 _FREE_ELEMENTS = 256  # a constant of this size may be copied
 _MOST_ELEMENTS = 1 << 16
 _FEW_DIVISIONS = 1024  # take less time than starting a node
-_WIDEST_SCALE = 1e12  # beyond it, or its inverse, a step may be there to overflow
-_MOST_CANCELLED = 64  # how much larger one shift may be than the next, or than their sum
+_LARGEST = 1e12  # a larger constant may be there to overflow
+_MOST_CANCELLED = 64  # how much larger one term may be than the next, or than their sum
 
-_HALF_OF_GELU = op.Mul(op.Mul(ANY, op("Erf", "Tanh")(ANY) + 1.0) | op("Erf", "Tanh")(ANY) + 1.0, 0.5)
 _ROOT_MEAN_SQUARE = op.Sqrt(op.ReduceMean(op.Pow("x", 2.0), ...) + const("epsilon"))
-
-
-class _Affine(NamedTuple):
-    """x * scale + shift"""
-
-    scale: Array
-    shift: Array
-
-    def then(self, other: _Affine) -> _Affine:
-        carried = self.shift * other.scale
-        merged = _Affine(self.scale * other.scale, carried + other.shift)
-        if carried.dtype.kind == "f" and carried.any() and other.shift.any():
-            # In `1 - x + 1e-8` the last term must not be lost, and `x + 2**23 - 2**23` is there to round.
-            least = min(abs(other.shift).max(), abs(merged.shift).max())
-            require(abs(carried).max() <= _MOST_CANCELLED * least, "one shift would swallow the other")
-        return merged
 
 
 def _require_tolerant(m: Match, build: Builder) -> None:
@@ -49,61 +32,35 @@ def _require_tolerant(m: Match, build: Builder) -> None:
     require(m.root not in build.once(feeding_quantizers) and not is_magnified(result), "its last digit counts")
 
 
-def _step(inner: Pattern, name: str) -> Pattern:
-    constant = const(f"{name} constant")
-    return (op("Add", "Sub", "Mul", "Div")(inner, constant) | op.Sub(constant, inner) | -inner).named(name)
-
-
-def _affine(node: Node, constant: Value | None) -> _Affine:
-    kind = np.float64 if node.output.dtype in (Type.FLOAT, Type.DOUBLE) else np.int64
-    zero, one = np.zeros((), kind), np.ones((), kind)
-    if constant is None or constant.tensor is None:
-        return _Affine(-one, zero)
-    room = _MOST_ELEMENTS if len(constant.uses) == 1 else _FREE_ELEMENTS
-    require(0 < constant.tensor.size <= room, "the file would grow")
-    array: Array = constant.tensor.numpy().astype(kind)
-    require((abs(array) < _WIDEST_SCALE).all(), "a constant is huge")
-    if node.op == "Add":
-        return _Affine(one, array)
-    if node.op == "Sub":
-        return _Affine(-one, array) if constant is node.inputs[0] else _Affine(one, -array)
-    require((abs(array) > 1 / _WIDEST_SCALE).all(), "a scale is tiny")
-    require(node.op == "Mul" or kind is np.float64, "a division of integers rounds")
-    return _Affine(array if node.op == "Mul" else 1 / array, zero)
-
-
-_TWO_STEPS = _step(_step(var("x"), "first"), "second")
+_FIRST, _SECOND = const("first"), const("second")
 
 
 @rule(
-    _TWO_STEPS | _step(_step(_step(var("x"), "first"), "second"), "third"),
-    "float[N,3] x, weight[3] w: a = Div(x, 3.0)  y = Mul(w, a)",
-    "float[N,3] x, weight[3] w: a = Mul(x, w)  b = Sub(0.5, a)  y = Mul(b, 3.0)",
-    "int64[N] x: a = Add(x, 3)  y = Sub(7, a)",
+    ("x" * _FIRST).named("inner") * _SECOND | op("Add", "Sub")(op("Add", "Sub")("x", _FIRST).named("inner"), _SECOND),
+    "float[N,2,3] x, weight[2,3] v, weight[2,3] w: a = Add(v, x)  y = Sub(a, w)",
+    "int64[N] x: a = Mul(x, 3)  y = Mul(7, a)",
 )
-def merge_constant_steps(m: Match, build: Builder) -> Replacement:
-    """A chain of scales and shifts by constants is one Mul and one Add at most."""
-    names = [name for name in ("first", "second", "third") if name in m.bound]
-    dtype, constants = m["x"].dtype, [m.get(f"{name} constant") for name in names]
+def merge_constant_operands(m: Match, build: Builder) -> Replacement:
+    """Two constants in a row are added or multiplied first. `fold-into-weights` does so for floats along one axis."""
+    inner, dtype = m.node("inner"), m["x"].dtype
     require(not m.root.output.contents and m["x"].tensor is None, "it computes sizes, or constants")
-    # Runtimes fuse a bias or a normalization's scale only in the shape that it has.
-    shapes = {each.tensor.shape for each in constants if each and each.tensor and each.tensor.size > 1}
-    require(len(shapes) <= 1, "the constants lie along different axes")
-    total = _affine(m.node(names[0]), constants[0])
-    for name, constant in zip(names[1:], constants[1:], strict=True):
-        total = total.then(_affine(m.node(name), constant))
-    is_negated, is_shifted = bool((total.scale == -1).all()), bool(total.shift.any())
-    is_scaled = not (total.scale == 1).all() and not (is_negated and is_shifted)
-    require(is_scaled + is_shifted < len(names), "it would take as many nodes")
+    for name in ("first", "second"):
+        room = _MOST_ELEMENTS if len(m[name].uses) == 1 else _FREE_ELEMENTS
+        require(0 < m.tensor(name).size <= room, "the file would grow")
+    first, second = m.tensor("first").numpy(), m.tensor("second").numpy()
     if dtype not in (Type.INT32, Type.INT64):
         _require_tolerant(m, build)
-        require(not any(find(_HALF_OF_GELU, m.node("first"))), "runtimes would no longer find the Gelu")
-    scale, shift = (np.asarray(each, numpy_dtype(dtype)) for each in total)
-    result = build.Mul(m["x"], scale) if is_scaled else m["x"]
-    if is_shifted:
-        result = build.Sub(shift, result) if is_negated else build.Add(result, shift)
-    are_scalars = all(each.shape == () for each in constants if each)
-    return result if are_scalars or result.shape == m.shape() else None
+        # Runtimes fuse a bias or a normalization's scale only in the shape that it has.
+        require(first.shape == second.shape and first.squeeze().ndim > 1, "the constants are no tables of one shape")
+        require(max(abs(first).max(), abs(second).max()) < _LARGEST, "a constant is huge")
+    require(first.size == 1 or second.size == 1 or first.shape == second.shape, "the constants differ in shape")
+    combine = np.multiply if inner.op == "Mul" else np.add if inner.op == m.root.op else np.subtract
+    merged = np.asarray(combine(first, second))
+    if inner.op != "Mul" and merged.dtype.kind == "f":
+        # In `x - 1 + 1e-8` the last term must not be lost, and `x + 2**23 - 2**23` is there to round.
+        least = min(abs(second).max(), abs(merged).max())
+        require(abs(first).max() <= _MOST_CANCELLED * least, "one term would swallow the other")
+    return build.like(inner, m["x"], merged)
 
 
 _INVERSE = op.Reciprocal("divisor") | op.Div(1.0, "divisor")
