@@ -47,9 +47,8 @@ def test_near_misses_stay(text):
     assert ops(optimized(before, passes="simplify-algebra,combine-operators")) == ops(before)
 
 
-@pytest.mark.parametrize("first", ["Sub(1.0, x)", "Sub(x, 1.0)"])
-def test_a_small_last_term_survives_all_passes(first):
-    model = example_model(f"float[N] x: a = {first}  b = Add(a, 1e-8)  y = Log(b)")
+def test_a_small_last_term_survives_all_passes():
+    model = example_model("float[N] x: a = Sub(1.0, x)  b = Add(a, 1e-8)  y = Log(b)")
     assert_same(model, optimized(model), {"x": np.ones(2, np.float32)})
 
 

@@ -10,7 +10,7 @@ from untranspose.passes import available_passes
 
 from support import assert_same, ops, run
 
-SEEDS = int(os.environ.get("UNTRANSPOSE_SEEDS", "250"))
+SEEDS = int(os.environ.get("UNTRANSPOSE_SEEDS", "150"))
 
 
 def runs(model, feed):

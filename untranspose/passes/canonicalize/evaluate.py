@@ -19,7 +19,7 @@ from untranspose.errors import log_surprise
 from untranspose.ir import Node, Tensor, Value
 from untranspose.ir.elements import element_bits, numpy_dtype
 from untranspose.ir.tensor import Array
-from untranspose.passes.canonicalize.interpolate import resize
+from untranspose.passes.canonicalize.interpolate import resized
 
 # They keep their data and differ in shape or order alone, so they work on every type.
 VIEWS = frozenset({"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"})
@@ -188,6 +188,12 @@ def _split(node: Node, x: Array, given: Array | None = None) -> list[Array]:
     return np.split(x, np.cumsum(sizes or [-(-x.shape[axis] // count)] * count)[:-1], axis)
 
 
+def _resize(node: Node, x: Array, roi: Array | None, scales: Array | None = None, sizes: Array | None = None) -> Any:
+    result = resized(node, x, scales)
+    _require(result is not None)
+    return result
+
+
 def _scatter_nd(node: Node, x: Array, indices: Array, updates: Array) -> Array:
     _require(node.attributes.get("reduction", "none") == "none")
     result, index = np.copy(x), tuple(np.moveaxis(indices, -1, 0))
@@ -259,7 +265,7 @@ _BY_NUMPY: dict[str, Any] = {
     "ReduceProd": _reduction(np.prod),
     "ReduceSum": _reduction(np.sum),
     "Relu": lambda node, x: np.maximum(_finite(x), 0),
-    "Resize": resize,
+    "Resize": _resize,
     "Round": _plain(np.rint),
     "ScatterND": _scatter_nd,
     "Sigmoid": lambda node, x: 1 / (1 + np.exp(-x)),

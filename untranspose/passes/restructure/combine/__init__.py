@@ -6,7 +6,7 @@ from untranspose.rewrite import rules_in
 
 
 class CombineOperators(RulePass):
-    """Merge constants, reciprocals and sums into the next step, and write Slices that belong together as one Split or Gather.
+    """Merge constants, reciprocals and sums into the next step, and related Slices into one Split or Gather.
 
     It waits until the other passes have settled, since it would take apart the spellings that they recognize.
     """

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 from onnx import TensorProto as Type
 
-from untranspose.ir import Node, Value
-from untranspose.ir.elements import numpy_dtype
 from untranspose.ir.sizes import nominal, product
-from untranspose.ir.tensor import Array
 from untranspose.layout.fusions import feeding_quantizers
 from untranspose.passes.canonicalize.algebra.shapes import reduced_axes
 from untranspose.passes.canonicalize.fold_constants import is_magnified
-from untranspose.rewrite import ANY, Builder, Match, Pattern, Replacement, const, find, op, require, rule, var
+from untranspose.rewrite import Builder, Match, Replacement, const, find, op, require, rule
 from untranspose.rewrite import product as scaled
 
 _FREE_ELEMENTS = 256  # a constant of this size may be copied
