@@ -34,6 +34,11 @@ def test_new_outputs_are_typed_and_the_rest_goes():
     assert (result.report.before.nodes, result.report.after.nodes) == (6, 4)
 
 
+def test_a_broadcast_of_namesakes_keeps_their_name():
+    model = parse("g (float[N,T] x, float[N,T] mask) => (float[N,T] y) { a = Mul(x, mask) y = Sin(a) }")
+    assert signature(untranspose.optimize(model, inputs="a", verify=False).model.graph.input) == {"a": ["N", "T"]}
+
+
 def test_the_part_gives_the_originals_values():
     shown = parse(MODEL.replace("z)\n", "z, float[] left)\n", 1))
     feed = {"x": np.random.default_rng(0).random((2, 6, 5), "f"), "gain": np.full((2, 1, 1), 3, "f")}

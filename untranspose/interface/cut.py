@@ -12,11 +12,13 @@ from untranspose.errors import BadInputError
 from untranspose.interface.lookup import fed_inputs, find_name
 from untranspose.ir import Model, Value
 from untranspose.ir.declarations import SizeNames, declare
-from untranspose.ir.sizes import Size, symbols
+from untranspose.ir.sizes import Size, evaluate, symbols
 from untranspose.ir.write import defined_values, skeleton
 from untranspose.passes import Context
 from untranspose.passes.canonicalize.remove_dead import RemoveDead
 from untranspose.shapes import infer_shapes
+
+_SAMPLE_SIZES = (1, 2, 7, 1_000_003)
 
 
 def cut(model: Model, inputs: Sequence[str], outputs: Sequence[str]) -> None:
@@ -90,8 +92,12 @@ class _Types:
         return info
 
     def _name_of(self, size: Size) -> str | None:
-        """A size of an input keeps its name, even one that the model gives to others too."""
-        return str(size) if symbols(size) == (str(size),) else self.names.of(size)
+        """As in the model's own interface, a size has an input's name if it equals that wherever the namesakes do."""
+        names = symbols(size)
+        is_plain = len(names) == 1 and "?" not in str(size)
+        if is_plain and all(evaluate(size, {names[0]: n}, n) == n for n in _SAMPLE_SIZES):
+            return names[0]
+        return self.names.of(size)
 
     @cached_property
     def _by_onnx(self) -> dict[str, ValueInfoProto]:
