@@ -10,6 +10,8 @@ import typer
 
 from untranspose.cli.app import app
 
+from versions import IS_NEWEST
+
 ROOT = Path(__file__).parent.parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ZOO_MODEL = "tfraw_resnet"  # tests/zoo runs them all
@@ -52,7 +54,7 @@ def test_examples_run(page, clone, cli):
                 typer.main.get_command(app).commands["zoo"].make_context("zoo", arguments[1:])
             else:
                 ended = cli(*arguments)
-                assert ended.code == 0, (arguments, ended.err)
+                assert ended.code == 0 or ("upgrade onnx" in ended.err and not IS_NEWEST), (arguments, ended.err)
 
 
 def test_the_readme_has_examples_to_run():

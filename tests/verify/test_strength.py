@@ -14,6 +14,7 @@ from untranspose.errors import ResultsDifferError
 from untranspose.verify import VerifyOptions, verify_models
 
 from support import parse
+from versions import IS_NEWEST, skip_if_too_new
 
 CONSTANTS = {"zero": 0.0, "half": 0.5, "one": 1.0, "three": 3.0, "six": 6.0, "sixth": 1 / 6, "eps": 1e-5}
 CONSTANTS |= {"root2": 2**0.5, "scale": 8**-0.5, "hidden": -1e4, "near_one": 1.002, "fifty": 50.0}
@@ -192,7 +193,8 @@ def build(text, seed):
     rng = np.random.default_rng(seed)
     arrays = {name: rng.standard_normal(shape) / np.prod(shape[1:]) ** 0.5 for name, shape in WEIGHTS.items()}
     arrays |= {"variance": 0.5 + rng.random(8)} | {name: np.array(value) for name, value in CONSTANTS.items()}
-    model = parse(text, opset=23, ir_version=10)
+    model = parse(text, opset=23 if IS_NEWEST or "Attention(" in text else 21, ir_version=10)
+    skip_if_too_new(model)
     used = {name for node in model.graph.node for name in node.input}
     for name in sorted(used & set(arrays)):
         array = arrays[name].astype("f") if arrays[name].dtype.kind == "f" else arrays[name]

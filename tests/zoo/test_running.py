@@ -139,7 +139,7 @@ def test_the_pytest_helper_makes_a_case_for_each_model(folder, add):
     test = zoo.make_test(folder, baseline=folder / "base", passes="remove-dead")
     [mark] = test.pytestmark
     assert mark.kwargs["ids"] == ["a", "b"]
-    for model, message in zip(mark.args[1], ["a worse: moves 192 bytes", "b gone"], strict=True):
+    for model, message in zip(mark.args[1], ["a worse: bytes moved rose from 0 to 192", "b gone"], strict=True):
         with pytest.raises(pytest.fail.Exception, match=message):
             test(model)
 
