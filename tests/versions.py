@@ -34,6 +34,7 @@ FAULTS_OF_OLDER_LIBRARIES = {
     ],
     "onnxruntime sizes some pools differently": [
         r"test_inference.py::test_(shapes.*Pool|random_chains)",
+        "test_sides_that_must_be_multiples",
         r"test_no_rewrite_relies_on_a_disputed_size\[MaxPool-False",
         r"test_folding_a_shape_shows_inference_nothing_that_it_gets_wrong\[MaxPool<ceil",
     ],
