@@ -24,6 +24,7 @@ from untranspose.passes.fuse.weights import FoldIntoWeights, SpellScales
 from untranspose.passes.layout.fold_flattenable import FoldFlattenable
 from untranspose.passes.layout.normalize_permutations import NormalizePermutations
 from untranspose.passes.layout.remove_unit_dims import RemoveUnitDims
+from untranspose.passes.lower.depth_to_space import FuseDepthToSpace
 from untranspose.passes.lower.limit_rank import LimitRank
 from untranspose.passes.manager import Pipeline
 from untranspose.passes.plugins import Plugin, load_plugins
@@ -54,6 +55,7 @@ BUILT_IN: tuple[type[Pass], ...] = (
     RemoveUnitDims,
     FoldFlattenable,
     SpellScales,
+    FuseDepthToSpace,
     LimitRank,
 )
 

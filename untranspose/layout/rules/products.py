@@ -150,7 +150,7 @@ def integer_matmul(op: Op) -> Sequence[Form]:
 def attention(op: Op) -> Sequence[Form]:
     """Attention takes its heads as an axis ahead of the tokens, or packed into the last axis."""
     op.pin_if_feeding_quantizer()
-    require(not any(op.node.inputs[4:]) and not any(map(op.has_output, (1, 2, 3))), "keeps a cache or its scores")
+    require(not any(op.node.inputs[6:]) and not op.has_output(3), "has a cache of fixed length, or gives its scores")
     shapes = [op.dims(), op.dims(1), op.dims(2), op.output_dims()]
     require(all(len(dims) == 4 for dims in shapes), "has its heads packed already")
     heads = op.dims()[1], op.dims(1)[1]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from untranspose.passes.base import RulePass
-from untranspose.passes.fuse import activations, normalizations
+from untranspose.passes.fuse import activations, attention, normalizations
 from untranspose.rewrite import rules_in
 
 
@@ -12,4 +12,4 @@ class FuseOperators(RulePass):
 
     name = "fuse-operators"
     phase = "fuse"
-    rules = rules_in(activations, normalizations)
+    rules = rules_in(activations, normalizations, attention)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from untranspose.ir import Value
-from untranspose.rewrite.patterns import ANY, Pattern, either, op
+from untranspose.rewrite.patterns import ANY, Pattern, either, op, product, scalar, var
+from untranspose.rewrite.traits import RESHAPES
 
 _AROUND_SOFTMAX = ("Add", "Cast", "Div", "Mul", "Where")  # scales, masks and conversions
 
@@ -27,3 +28,33 @@ _SCORES = _through(_AROUND_SOFTMAX, op.MatMul("query", "key").shared(), 3)
 _WEIGHTS = op.Softmax(_SCORES).where(_is_along_last_axis, "is not normalized along its last axis")
 _MASKED_WEIGHTS = either(_WEIGHTS, *(op(_AROUND_SOFTMAX)(*[ANY] * at, _WEIGHTS, ...) for at in range(3)))
 ATTENTION = op.MatMul(_MASKED_WEIGHTS, "value") | op.MatMul("value", _MASKED_WEIGHTS)
+
+# The same with nothing left open, for the rule that replaces it. `key` is transposed already.
+_PRODUCT = op.MatMul(product("query", coefficient="query scale"), product("key", coefficient="key scale"))
+_SCALED = product(_PRODUCT, coefficient="scale")
+_BIASED = either(_SCALED, _SCALED + "mask", _SCALED + "bias" + "mask")
+_FILLED = either(_BIASED, op.Where("allowed", _BIASED, scalar("fill")), op.Where("barred", scalar("fill"), _BIASED))
+_SHARES = op.Softmax(_FILLED).where(_is_along_last_axis, "is not normalized along its last axis").named("shares")
+SCALED_ATTENTION = op.MatMul(_SHARES | op.Where(op.IsNaN(_SHARES), 0.0, _SHARES).named("guard"), "value")
+
+# x * cos + [-x₂, x₁] * sin, which is a rotary embedding if `lower` and `upper` are the halves of x.
+ROTATION = var("x") * "cos" + op.Concat(-var("upper"), "lower").named("turned") * "sin"
+
+
+def repeated_heads(name: str) -> Pattern:
+    """A value whose heads, on axis 1, each stand several times in a row."""
+    spread = op(RESHAPES)(name, ...).shared().where(_has_room_after_heads, "has no new axis after its heads")
+    return op.Reshape(op.Expand(spread, ...).shared(), ...).shared().where(_merges_copies, "repeats more than heads")
+
+
+def _has_room_after_heads(value: Value) -> bool:
+    source = value.producer.operand().shape if value.producer else None
+    return source is not None and len(source) == 4 and value.shape == (*source[:2], 1, *source[2:])
+
+
+def _merges_copies(value: Value) -> bool:
+    expand = value.producer and value.producer.operand().producer
+    source, copies = (expand.operand().shape, expand.output.shape) if expand else (None, None)
+    if not source or not copies or copies != (*source[:2], copies[2], *source[3:]):
+        return False
+    return value.shape == (source[0], source[1] * copies[2], *source[3:])
