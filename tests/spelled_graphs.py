@@ -179,7 +179,7 @@ def attention(s):
     else:
         scores = s.product(s("MatMul", query, key), s.number(0.5))
     fill = s.pick(LOWEST, MINUS_INFINITY, "-5.0")
-    shape = s.pick((2, 1, 1, 5), (3, 5), (4, 3, 1)) if past else s.pick(("N", 1, 1, "S"), ("S", "S"), (4, 1, 1))
+    shape = s.pick((2, 1, 1, 5), (3, 5), (4, 3, 1)) if past else s.pick((1, 1, 1, "S"), ("S", "S"), (4, 1, 1))
     is_guarded, kind = s.pick(True, False), s.pick("none", "added", "chosen", "multiplied")
     if kind == "added":
         scores = s("Add", scores, s("Where", s.declare("bool", *shape), 0.0, fill))
@@ -208,7 +208,7 @@ FAMILIES = (hard_swish, leaky_relu, gelu, mish, softmax, normalization, rotary_e
 
 
 def check(seed):
-    """The result is right, and holds the operator unless the graph was a near miss. Returns the operator, if it does."""
+    """The result is right, and holds the operator unless the graph was a near miss. Returns it, or None."""
     s = Speller(seed)
     result, operator = FAMILIES[seed % len(FAMILIES)](s)
     with np.errstate(over="ignore"):

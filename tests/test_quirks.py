@@ -26,6 +26,23 @@ def test_every_quirk_has_a_test():
     assert {f"test_{name.replace('-', '_')}" for name in QUIRKS} <= globals().keys()
 
 
+ATTENTION = "g (float[1,1,s,2] x, float[r,s] m) => (float[] y) { y = Attention(x, x, x, m) }"
+
+
+def test_attention_empty():
+    with pytest.raises(Exception, match="greater than 0"):
+        result(ATTENTION, 23, x=np.ones((1, 1, 0, 2), "f"), m=np.ones((0, 0), "f"))
+
+
+def test_attention_lowest_mask():
+    assert not result(ATTENTION, 23, x=np.ones((1, 1, 3, 2), "f"), m=np.full((3, 3), np.finfo("f").min)).any()
+
+
+def test_attention_mask_rows():
+    with pytest.raises(Exception, match="inconsistent q_sequence_length"):
+        result(ATTENTION, 23, x=np.ones((1, 1, 3, 2), "f"), m=np.zeros((1, 3), "f"))
+
+
 def test_concat_skips_empty():
     text = "g (float[a,b] x, float[c,d] e) => (float[] y) { y = Concat<axis=0>(x, e) }"
     assert result(text, x=np.ones((2, 3), "f"), e=np.ones((0, 7), "f")).shape == (2, 3)

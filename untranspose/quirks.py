@@ -14,6 +14,9 @@ from untranspose.ir.sizes import may_be_zero
 
 QUIRKS = {
     # Kernels
+    "attention-empty": "Attention refuses an empty batch, and queries or new keys of length 0.",
+    "attention-lowest-mask": "Attention takes the lowest float in a mask for -inf, so a row of it gives zeros.",
+    "attention-mask-rows": "Attention broadcasts its mask along the batch and the heads alone.",
     "concat-skips-empty": "Concat skips an empty input, whatever its other sizes are.",
     "einsum-empty": "Einsum divides by zero on an empty operand, in some orders of its axes and not in others.",
     "float16-chain": "A chain of float16 operators, with the Cast that starts it, runs in float32 and is rounded once.",

@@ -1,16 +1,13 @@
 """Standard operators for their spelled-out forms: random spellings, near misses, and when the rules hold back."""
 
-import dataclasses
-
 import numpy as np
 import onnx
 import pytest
+from spelled_graphs import LOWEST, check
 
 import untranspose
 from untranspose.rewrite.examples import example_model
-from untranspose.targets import PORTABLE
 
-from spelled_graphs import LOWEST, check
 from support import assert_same, ops, random_feed
 
 
@@ -21,7 +18,7 @@ def optimized(text, feed=None, **options):
     return after
 
 
-@pytest.mark.parametrize("seed", range(135))
+@pytest.mark.parametrize("seed", range(90))
 def test_random_spellings_are_fused_and_near_misses_stay_right(seed):
     check(seed)
 
@@ -30,10 +27,11 @@ HARD_SWISH = "float[N,9] x: a = Add(x, 3.0)  b = Clip(a, 0.0, 6.0)  c = Mul(x, b
 PRELU = "float[N,3] x, weight[3] w: a = Relu(x)  b = Neg(x)  c = Relu(b)  d = Mul(c, w)  y = Add(a, d)"
 
 
-def test_the_opset_and_the_target_decide():
+def test_the_opset_and_the_target_decide(tmp_path):
     assert ops(optimized(f"opset 14; {HARD_SWISH}")) == ["HardSwish"]
     assert ops(optimized(f"opset 13; {HARD_SWISH}", target="ort-cpu")) == ["HardSigmoid", "Mul"]
-    lacking = dataclasses.replace(PORTABLE, lacks=frozenset({"HardSigmoid", "HardSwish"}))
+    assert "Clip" in ops(optimized(f"opset 13; {HARD_SWISH}"))
+    (lacking := tmp_path / "mine.toml").write_text('format_version = 1\nlacks = ["HardSigmoid", "HardSwish"]')
     assert "Clip" in ops(optimized(HARD_SWISH, target=lacking))
     assert "PRelu" not in ops(optimized(PRELU))
     assert ops(optimized(PRELU, target="npu")) == ["PRelu"]

@@ -164,7 +164,9 @@ def test_only_a_block_that_would_be_fused_is_kept():
 
 def test_the_standard_operator_takes_the_place_of_a_kept_block():
     before = bert(17)
-    after = untranspose.optimize(before, verify=False, opset=23).model
+    after = untranspose.optimize(
+        before, verify=False, opset=23, input_shape=dict.fromkeys(feed_for(before), (2, 5))
+    ).model
     assert_same(before, after, feed_for(before))
     assert ops(after).count("Attention") == 2
 

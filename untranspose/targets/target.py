@@ -51,6 +51,7 @@ class Target:
     keeps_normalizations: bool
     keeps_spellings: bool
     keeps_int8_pairs: bool
+    gates_by_hard_sigmoid: bool
     slow_depth_to_space: bool
     prices: Mapping[str, float] = field(hash=False)
     strided: Mapping[str, float] = field(hash=False)

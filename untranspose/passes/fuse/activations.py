@@ -27,6 +27,9 @@ def _scaled(m: Match, build: Builder, value: Value, gain: float) -> Value:
 def _hard_sigmoid(m: Match, build: Builder) -> tuple[Value, float]:
     """The ramp of a match as a HardSigmoid, and the ramp's height."""
     require_operator(m, build, "HardSigmoid")
+    gates_itself = any(node.op == "Mul" and m["x"] in node.inputs for node in (*m.nodes, *m.root.output.readers))
+    if gates_itself and m.number("slope") == 1:
+        require(build.has("HardSwish") or build.target.gates_by_hard_sigmoid, "some runtimes fuse only its Clip")
     if m.get("clip") is None:
         top = m.number("top")
     else:
@@ -43,7 +46,7 @@ def _hard_sigmoid(m: Match, build: Builder) -> tuple[Value, float]:
     "float[N,3] x: a = Add(x, 3.0)  b = Relu(a)  c = Min(b, 6.0)  d = Mul(x, c)  y = Mul(d, 0.3)",
 )
 def gate_by_hard_sigmoid(m: Match, build: Builder) -> Replacement:
-    """A value times a clipped line of itself is x * HardSigmoid(x), which runtimes fuse into a Conv."""
+    """A value times a clipped line of itself is x * HardSigmoid(x), the step before HardSwish."""
     require(m.get("shift") is not None, "the line has no shift")
     gate, top = _hard_sigmoid(m, build)
     return _scaled(m, build, build.Mul(m["x"], gate), m.number("gain") * top)

@@ -47,7 +47,7 @@ def attention_mask(m: Match, build: Builder, queries: Size, keys: Size) -> Value
     require(mask.shape is not None, "the rank of its mask is unknown")
     if len(m.shape()) == 3 == len(mask.shape or ()):
         mask = build.Unsqueeze(mask, axes=[1])
-    if (mask.shape or ())[-2:] != (queries, keys):  # onnxruntime broadcasts along the other axes only
+    if (mask.shape or ())[-2:] != (queries, keys):  # quirk attention-mask-rows
         mask = build.Expand(mask, _sizes(build, (queries, keys), m))
     return mask
 
