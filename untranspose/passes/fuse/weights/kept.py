@@ -8,7 +8,6 @@ from untranspose.ir import Model, Node, Value
 from untranspose.layout.fusions import feeding_quantizers
 from untranspose.passes.fuse.weights.affine import STEPS, Affine, step_of
 from untranspose.rewrite import Builder, require
-from untranspose.rewrite.idioms.activations import GELU
 from untranspose.rewrite.idioms.attention import ATTENTION
 from untranspose.rewrite.idioms.normalizations import fusable_normalizations
 from untranspose.rewrite.patterns import occurrences
@@ -27,7 +26,7 @@ def movable_step(node: Node, build: Builder) -> tuple[Value, Affine]:
 
 def require_editable(node: Node, build: Builder) -> None:
     require(node not in build.once(feeding_quantizers), "a quantizer would see other roundings")
-    require(node not in build.once(_gelus), "runtimes fuse it into a Gelu")
+    require(node not in build.kept or is_part_of_normalization(node, build), "other tools fuse it as it is spelled")
     require(not build.target.keeps_attention or node not in build.once(_attention), "tools know attention by it")
 
 
@@ -41,13 +40,11 @@ def _normalized(model: Model) -> set[Value]:
     return {match["unit"] for match in fusable_normalizations(model)}
 
 
-def _gelus(model: Model) -> set[Node]:
-    whole = (each for each in occurrences(model, GELU) if each.number("gain") == (1 if each.get("halved") else 0.5))
-    return {node for match in whole for node in match.nodes}
-
-
 def _attention(model: Model) -> set[Node]:
-    """onnxruntime's transformers optimizer wants one scale, on the scores or on the query. Two it does not know."""
+    """onnxruntime's transformers optimizer assumes a scale on the scores or the query, in BART and CLIP too.
+
+    Constant scales on both the query and the key are a spelling that it leaves alone, so those may go.
+    """
     kept: set[Node] = set()
     for match in occurrences(model, ATTENTION):
         kept.update(match.nodes)
