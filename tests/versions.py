@@ -25,7 +25,7 @@ FAULTS_OF_OLDER_LIBRARIES = {
         r"test_a_damaged_node_crashes_no_rule\[Resize",
         "test_an_einsum_that_may_get_nothing",
         r"test_operators_fold_to_what_onnxruntime_computes\[ReduceSum<noop",
-        r"test_no_rewrite_relies_on_a_disputed_size\[Resize-False",
+        r"test_no_rewrite_relies_on_a_disputed_size\[Resize",
         r"test_shapes.*ReduceSum<noop",
         r"test_a_wrong_permutation_is_caught\[int4",
         "test_a_session_goes_on_after_a_crash",
