@@ -53,6 +53,7 @@ class Target:
     keeps_int8_pairs: bool
     gates_by_hard_sigmoid: bool
     slow_depth_to_space: bool
+    tiles_convs: bool
     prices: Mapping[str, float] = field(hash=False)
     strided: Mapping[str, float] = field(hash=False)
 

@@ -17,6 +17,7 @@ from untranspose.rewrite.work import built_for, require_less_work
 class _File:
     def __init__(self, model: Model) -> None:
         self.bytes = stored_bytes(model)
+        self.inputs = {value for graph in model.graphs() for value in graph.inputs}  # weights too, below IR version 4
 
 
 def require_free_order(node: Node, build: Builder) -> None:
@@ -34,8 +35,8 @@ def take(build: Builder, replaced: Collection[Node], *results: Value) -> Value:
     require_less_work(build, replaced, *results)
     kept = {value for node in built_for(build, *results) for value in node.inputs if value}
     reads = Counter(value for node in set(replaced) for value in node.inputs if value)
-    freed = (value for value, count in reads.items() if count == len(value.uses) and value not in kept)
-    growth = _stored(kept.intersection(build.made)) - _stored(list(freed))
+    freed = {value for value, count in reads.items() if count == len(value.uses)} - kept - build.once(_File).inputs
+    growth = _stored(kept.intersection(build.made)) - _stored(freed)
     require(has_room(build, growth), "the file would grow too much")
     build.once(_File).bytes += growth
     return results[0]

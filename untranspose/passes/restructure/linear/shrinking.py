@@ -1,4 +1,4 @@
-"""Averaging and striding come first, so that the work ahead of them is done on what they leave."""
+"""Pooling and striding come first, so that the work ahead of them is done on what they leave."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from untranspose.passes.restructure.linear.maps import (
     window_of,
 )
 from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, op, parameter, require, rule
+from untranspose.rewrite.idioms.activations import GELU, SWISH
 from untranspose.rewrite.traits import ELEMENTWISE
 
 _MEANS = op("AveragePool", "GlobalAveragePool", "ReduceMean")
@@ -40,13 +41,16 @@ def average_before_map(m: Match, build: Builder) -> Replacement:
     return take(build, (m.root, *found.nodes), f.apply(build.like(m.root, found.source, *m.root.inputs[1:]), build))
 
 
+def _reduced_axes(m: Match) -> Collection[int]:
+    rank = len(m.shape("x"))
+    axes = range(2, rank) if m.root.op.endswith("Pool") else {axis % rank for axis in parameter(m.root, "axes", ())}
+    require(axes and parameter(m.root, "keepdims", 1) in (0, 1), "it reduces everything or nothing")
+    return axes
+
+
 def _averaged_axes(m: Match, is_shifted: bool) -> Collection[int]:
     """Declines unless each result is a true mean of inputs, or one with zeros that nothing has to shift."""
-    node, shape = m.root, m.shape("x")
-    axes: Collection[int] = range(2, len(shape))
-    if node.op == "ReduceMean":
-        axes = {axis % len(shape) for axis in parameter(node, "axes", ())}
-        require(axes and parameter(node, "keepdims") in (0, 1), "it averages everything or nothing")
+    node, shape, axes = m.root, m.shape("x"), _reduced_axes(m)
     if is_shifted and node.op == "AveragePool":
         is_padded = any(parameter(node, "pads", ())) or parameter(node, "auto_pad").startswith("SAME")
         has_zeros = parameter(node, "count_include_pad", 0) and (is_padded or parameter(node, "ceil_mode", 0))
@@ -54,6 +58,30 @@ def _averaged_axes(m: Match, is_shifted: bool) -> Collection[int]:
         require(not has_zeros and not may_miss, "it averages padding, which has no bias")
     require(not is_shifted or all(lowest(shape[axis]) >= 1 for axis in axes), "it may average nothing")
     return axes
+
+
+@rule(
+    op("GlobalMaxPool", "ReduceMax")((GELU | SWISH | op("Gelu", "HardSwish", "Mish")("x")).named("active"), ...),
+    "float[N,300,500] x: s = Sigmoid(x)  a = Mul(x, s)  y = GlobalMaxPool(a)",
+    "opset 20; float[N,900,300] x: a = Gelu(x)  y = ReduceMax<keepdims=0>(a, [1])",
+)
+def extremes_before_activation(m: Match, build: Builder) -> Replacement:
+    """Gelu and Swish fall and then rise, so their maximum lies at the least or at the greatest of their arguments."""
+    require_free_order(m.root, build)
+    require(all(m.number(name) > 0 for name in ("gain", "slope") if name in m.bound), "the curve is turned over")
+    axes = sorted(_reduced_axes(m))
+    require(
+        m.shape("x") == m.shape("active") and all(lowest(m.shape("x")[axis]) >= 1 for axis in axes), "it may be empty"
+    )
+    ends = build.Concat(build.ReduceMin(m["x"], axes=axes), build.ReduceMax(m["x"], axes=axes), axis=axes[-1])
+    copies = {m["x"]: ends}
+
+    def copy(value: Value | None) -> Value | None:
+        if value and value not in copies and (node := value.producer) and node in m.nodes:
+            copies[value] = build.like(node, *map(copy, node.inputs))
+        return value and copies.get(value, value)
+
+    return take(build, m.nodes, build.like(m.root, *map(copy, m.root.inputs)))
 
 
 @rule(
