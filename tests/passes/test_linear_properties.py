@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import untranspose
-from untranspose.passes.restructure.linear import RestructureLinear
+from untranspose.passes.restructure.linear import RestructureLinear, tiles
 from untranspose.rewrite import work
 from untranspose.rewrite.examples import example_model
 
@@ -86,13 +86,19 @@ class Maker:
         modes = self.pick(modes, {}, {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"})
         return self.add("Resize", x, *how, mode=mode, **modes)
 
+    def chained(self, x):
+        return self.conv(self.pick(self.dense, self.conv, lambda x: self.conv(x, 12, [1, 1], pads=[0] * 4))(x))
+
     def upsampled(self, x):
-        return self.conv(self.resize(x))
+        x = self.resize(self.conv(x, 12, [1, 1], pads=[0] * 4), self.pick(None, [1.0, 1.0, 2.0, self.pick(2.0, 3.0)]))
+        return self.conv(x, self.pick(2, 3))
 
     def joined(self, x):
-        parts = [self.resize(self.conv(x, kernel=[1, 1], pads=[0] * 4), [1.0, 1.0, 2.0, 2.0]) for _ in range(3)]
+        parts = [
+            self.resize(self.conv(x, self.pick(5, 12), [1, 1], pads=[0] * 4), [1.0, 1.0, 2.0, 2.0]) for _ in range(3)
+        ]
         parts = [self.pick(part, part, self.add("Abs", part)) for part in parts]
-        return self.conv(self.add("Concat", *parts, *self.pick([], [], parts[:1]), axis=self.pick(1, -3)))
+        return self.conv(self.add("Concat", *parts, *self.pick([], [], parts[:1]), axis=self.pick(1, -3, 1, 2)), 3)
 
     def parallel(self, x):
         outputs, stride, spacing = self.shape(x)[1], self.pick(1, 1, 2), self.pick(1, 1, 2)
@@ -115,11 +121,12 @@ class Maker:
         return self.pointwise(self.pick(self.resize(x), self.add("Tile", x, [1, self.pick(1, 2), 2, 1])))
 
     def gated(self, x):
-        gate = self.add("Sigmoid", self.add("GlobalAveragePool", x))
+        squeezed = self.conv(self.add("GlobalAveragePool", x), self.shape(x)[1], [1, 1], pads=[0] * 4)
+        gate = self.add("HardSigmoid", squeezed, **self.pick({}, {"alpha": -0.25, "beta": 0.75}))
         return self.add(self.pick("Add", "Sub"), *self.pick(list, reversed)([x, self.add("Mul", x, gate)]))
 
     def averaged(self, x):
-        x = self.pick(self.conv, self.conv, self.dense)(x)
+        x = self.pick(self.conv(x), self.conv(x, 12, [1, 1], pads=[0] * 4), self.dense(x))
         if self.pick(0, 1):
             axes = self.pick([2, 3], [-1], [1], [1, 2])
             return self.add("ReduceMean", x, axes) if self.opset >= 18 else self.add("ReduceMean", x, axes=axes)
@@ -131,6 +138,24 @@ class Maker:
         x = self.pointwise(self.pick(inner, self.add("Add", inner, x)))
         readers = [self.conv(x, 4, [1, 1], strides=self.pick([2, 2], [2, 2], [2, 2], [2, 3])) for _ in range(2)]
         return self.add("Concat", *readers, axis=3)
+
+    def maximum(self, x):
+        gate = self.add("Sigmoid", self.add("Mul", x, self.pick(1.0, 1.7, -1.0)))
+        x = self.add(
+            "Mul",
+            self.add("Mul", self.add("Sub", x, 0.0) if self.pick(0, 0, 0, 1) else x, gate),
+            self.pick(1.0, 1.0, -2.0),
+        )
+        return self.add("GlobalMaxPool", x)
+
+    def signal(self, x):
+        _, channels, height, width = self.shape(x)
+        turn, taps = self.pick(list, list, lambda sizes: sizes[::-1]), self.pick(2, 3, 4, 5, 6, 7, 8)
+        x = self.add("Tile", self.add("Reshape", x, [0, channels, *turn([1, height * width])]), [1, 48, *turn([1, 9])])
+        pads = [*turn([self.pick(0, 0, 0, 1), self.pick(0, 2, 3)]), *turn([0, self.pick(0, 1)])]
+        return self.conv(
+            x, self.pick(96, 96, 96, 92), turn([1, taps]), pads=pads, dilations=turn([1, self.pick(1, 1, 1, 2)])
+        )
 
     def products(self, x):
         turned = self.add("Transpose", small := self.add("Tanh", x), perm=[0, 1, 3, 2])
@@ -149,7 +174,7 @@ class Maker:
 
 
 STEPS = [
-    "conv",
+    "chained",
     "dense",
     "upsampled",
     "upsampled",
@@ -161,6 +186,8 @@ STEPS = [
     "strided",
     "products",
     "looked_up",
+    "maximum",
+    "signal",
 ]
 
 
@@ -179,6 +206,8 @@ def random_model(seed):
 def test_results_stay_and_a_second_run_changes_nothing(monkeypatch):
     monkeypatch.setattr(work, "_NODE_TIME", 0)  # so that tiny graphs are worth restructuring
     monkeypatch.setattr(work, "_SCATTER_BYTES", 0)
+    for name, least in {"_FEWEST_CHANNELS": 1, "_FEWEST_TILES": 1, "_FEW_NODES": 1000}.items():
+        monkeypatch.setattr(tiles, name, least)
     fired = Counter()
     for seed in range(COUNT):
         if (before := random_model(seed)) is None:

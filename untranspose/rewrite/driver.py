@@ -71,10 +71,11 @@ def _attempt(rule: Rule, node: Node, build: Builder, trace: Trace | None = None)
         return None
     for match in find(rule.pattern, node, trace):
         build.start(match)
+        kept = frozenset() if rule.keeps_spelling else build.kept
         try:
-            require(build.kept.isdisjoint(set(match.nodes) - {*match.shared} | {node}), _KEPT)
+            require(kept.isdisjoint(set(match.nodes) - {*match.shared} | {node}), _KEPT)
             changes = _changes(match, rule.function(match, build))
-            require(build.kept.isdisjoint(value.producer for value in changes), _KEPT)
+            require(kept.isdisjoint(value.producer for value in changes), _KEPT)
         except DeclinedError as reason:
             build.finish(is_taken=False)
             if trace:

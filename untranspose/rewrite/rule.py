@@ -24,6 +24,7 @@ class Rule:
     pattern: Pattern
     function: Function
     examples: tuple[str, ...] = ()
+    keeps_spelling: bool = False  # it only moves blocks whole, so it may touch those that a later tool fuses
 
     @property
     def summary(self) -> str:
@@ -31,14 +32,16 @@ class Rule:
         return " ".join(inspect.cleandoc(self.function.__doc__ or "").partition("\n\n")[0].split())
 
 
-def rule(pattern: Pattern, *examples: str) -> Callable[[Function], Rule]:
+def rule(pattern: Pattern, *examples: str, keeps_spelling: bool = False) -> Callable[[Function], Rule]:
     """Make a rule of a function that builds the replacement for a match. `fold_relus` is then called `fold-relus`.
 
     Each example is a small graph on which it fires, written as `rewrite.examples` describes. Its tests come from those.
     """
     if not pattern.roots:
         raise ValueError("a rule's pattern must end in an operator, as op.Relu(...) does")
-    return lambda function: Rule(function.__name__.strip("_").replace("_", "-"), pattern, function, examples)
+    return lambda function: Rule(
+        function.__name__.strip("_").replace("_", "-"), pattern, function, examples, keeps_spelling
+    )
 
 
 def rules_in(*modules: ModuleType) -> tuple[Rule, ...]:

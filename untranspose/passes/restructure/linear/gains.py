@@ -16,7 +16,7 @@ from untranspose.rewrite.work import built_for, require_less_work
 
 class _File:
     def __init__(self, model: Model) -> None:
-        self.bytes = stored_bytes(model)
+        self.bytes = 0  # counted when first needed
         self.inputs = {value for graph in model.graphs() for value in graph.inputs}  # weights too, below IR version 4
 
 
@@ -27,7 +27,9 @@ def require_free_order(node: Node, build: Builder) -> None:
 
 
 def has_room(build: Builder, growth: int) -> bool:
-    return growth <= 0 or build.size_limit is None or build.once(_File).bytes + growth <= build.size_limit
+    file = build.once(_File)
+    file.bytes = file.bytes or stored_bytes(build.model) - _stored(build.made)
+    return growth <= 0 or build.size_limit is None or file.bytes + growth <= build.size_limit
 
 
 def take(build: Builder, replaced: Collection[Node], *results: Value) -> Value:

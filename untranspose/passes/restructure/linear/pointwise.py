@@ -64,6 +64,7 @@ def _with_zero_row(m: Match, build: Builder) -> Tensor:
     "  s = Sigmoid(a)  y = Mul(a, s)",
     "float[N,3,400] x: t = Tile(x, [1, 4, 1])  y = Exp(t)",
     "int64[N,900] i, weight[50,8] t, weight[1,1,8] b: g = Gather(t, i)  a = Add(g, b)  s = Tanh(a)  y = Mul(a, s)",
+    keeps_spelling=True,
 )
 def pointwise_before_repeat(m: Match, build: Builder) -> Replacement:
     """A function of each element goes ahead of a nearest Resize or a Tile, and into the table of a Gather."""

@@ -64,6 +64,7 @@ def _averaged_axes(m: Match, is_shifted: bool) -> Collection[int]:
     op("GlobalMaxPool", "ReduceMax")((GELU | SWISH | op("Gelu", "HardSwish", "Mish")("x")).named("active"), ...),
     "float[N,300,500] x: s = Sigmoid(x)  a = Mul(x, s)  y = GlobalMaxPool(a)",
     "opset 20; float[N,900,300] x: a = Gelu(x)  y = ReduceMax<keepdims=0>(a, [1])",
+    keeps_spelling=True,
 )
 def extremes_before_activation(m: Match, build: Builder) -> Replacement:
     """Gelu and Swish fall and then rise, so their maximum lies at the least or at the greatest of their arguments."""
