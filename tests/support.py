@@ -44,6 +44,14 @@ def run(model, feed, optimized=False):
     return ort.InferenceSession(model.SerializeToString(), options).run(None, feed)
 
 
+def runs(model, feed):
+    try:
+        run(model, feed)
+    except Exception:  # onnxruntime's errors share no narrower base
+        return False
+    return True
+
+
 def random_feed(model, seed=0, **symbols):
     """Inputs for `model`. A symbol that is not given gets a size of its own."""
     rng, feed = np.random.default_rng(seed), {}

@@ -8,17 +8,9 @@ from algebra_graphs import AlgebraGraph
 import untranspose
 from untranspose.passes import available_passes
 
-from support import assert_same, ops, run
+from support import assert_same, ops, runs
 
 SEEDS = int(os.environ.get("UNTRANSPOSE_SEEDS", "150"))
-
-
-def runs(model, feed):
-    try:
-        run(model, feed)
-    except Exception:  # onnxruntime's errors share no narrower base
-        return False
-    return True
 
 
 def check(seed):

@@ -12,7 +12,7 @@ from untranspose.rewrite.examples import example_model
 from untranspose.shapes import infer_shapes
 from untranspose.targets import TARGETS
 
-from support import assert_same, random_feed, run
+from support import assert_same, random_feed, runs
 from versions import skip_if_too_new
 
 RULES = [rule for kind in available_passes().values() for rule in kind.rules]
@@ -28,14 +28,6 @@ def applied(rule, before):
             break
     check(model)
     return to_proto(model), fired
-
-
-def runs(model, feed):
-    try:
-        run(model, feed)
-    except Exception:  # onnxruntime's errors share no narrower base
-        return False
-    return True
 
 
 def assert_right_or_silent(rule, before):
