@@ -85,6 +85,7 @@ class RewriteOptions:
     )
     skip: Texts | None = repeatable("PASS", "Leave this pass or rule out.")
     plugin: Plugins | None = repeatable("FILE.py", "Load rules and passes of your own.", reads_files=True)
+    choices: Files | None = repeatable("FILE.json", "Replay the choices that --save-choices stored.", reads_files=True)
     why_not: Texts | None = repeatable("RULE", "Say why this rule does not fire where it comes nearest.")
     test_input_shape: Shapes | None = _test_input_shape()
 
@@ -111,6 +112,8 @@ class OptimizeOptions(CompareOptions, RewriteOptions):
     """For `optimize` and the zoo."""
 
     verify: bool = option(True, bool, None, "Compare results in onnxruntime, which is the default.")
+    tune: bool = option(False, bool, None, "Settle choices by timing them on this machine, and keep the fastest model.")
+    tune_budget: float | None = option(None, float, "SECONDS", "Tune for about this long at most. The default is 60.")
     threads: int = option(1, int, "N", "Time on this many threads. The default is 1, and 0 is one on each core.")
     provider: str = option("CPU", str, "NAME", "Time with this execution provider of onnxruntime. The default is CPU.")
     verify_each: bool = option(False, bool, None, "Check the graph and its results after every pass.")
@@ -122,11 +125,12 @@ class OptimizeOptions(CompareOptions, RewriteOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class TimeOptions:
-    """For `optimize`. The zoo has a `--time` of its own, which is off unless given."""
+    """For `optimize` alone. The zoo has a `--time` of its own, which is off unless given."""
 
     time: bool | None = option(
         None, bool, None, "Measure inference time before and after. The default is a brief look after verification."
     )
+    save_choices: File | None = option(None, str, "FILE.json", "Store what --tune chose, for --choices to replay.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,10 +12,11 @@ import untranspose
 from untranspose.cli.app import app
 
 REWRITE = "target max-rank input-layout output-layout input-shape dim freeze-initializers passes skip plugin"
-REWRITE += " why-not opset inputs outputs"
+REWRITE += " why-not choices opset inputs outputs"
 COMPARE = "test-input-shape test-data rtol atol seed custom-ops verify-budget"
+TIME = "time tune tune-budget save-choices threads provider"
 FLAGS = {
-    "optimize": f"{REWRITE} {COMPARE} verify verify-each dump-dir print-after time threads provider json html",
+    "optimize": f"{REWRITE} {COMPARE} verify verify-each dump-dir print-after {TIME} json html",
     "explain": f"{REWRITE} test-input-shape json html",
     "verify": f"{COMPARE} json",
     "passes": "plugin",
@@ -23,7 +24,7 @@ FLAGS = {
 FIGURES = ["transposes", "bytes_moved", "unsized_moves", "nodes", "file_size"]
 REPORT = ["format_version", "source", "target", "sizes", "before", "after", "verification", "edges", "notes", "steps"]
 VERIFICATION = ["max_error", "relative_error", "outputs", "input_shapes", "warnings", "untried"]
-REPORT += ["assumptions", "inference"]
+REPORT += ["assumptions", "inference", "tuning"]
 
 
 def flags_of(command):

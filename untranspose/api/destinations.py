@@ -22,7 +22,7 @@ def check_destinations(sources: Sequence[Source], output: File | None = None, **
         _require_writable(output, in_place=False)
         if not str(output).isprintable() and any(data_files(Path(path)) for path in map(path_of, sources) if path):
             require_storable_name(Path(output))
-    wanted = {flag: file for flag, file in reports.items() if file is not None}
+    wanted = {flag.replace("_", "-"): file for flag, file in reports.items() if file is not None}
     if not wanted:
         return
     taken = {_identity(output): "the output"} if output is not None else {}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -26,6 +26,7 @@ class Proof:
     plugins: Sequence[Plugin]
     reproducer_parent: File | None
     progress: Progress
+    tune: Callable[[Run, Reference | None], None] | None = None
 
     def run(self, run: Run, observers: Sequence[Observer]) -> Verification | None:
         """Settle what may be assumed, change the edges and run the passes. A failure names the pass at fault."""
@@ -34,6 +35,8 @@ class Proof:
         if reference is not None:
             reference.edges = run.edges
         try:
+            if self.tune:
+                self.tune(run, reference)
             run.run_passes([*observers, *self._step_checks(run)])
             return None if reference is None else reference.check(run.model)
         except (ResultsDifferError, PassError) as error:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import onnx
@@ -18,13 +18,16 @@ from untranspose.ir.assumptions import Assumption
 from untranspose.names import choose
 from untranspose.options import Progress, RewriteOptions
 from untranspose.passes.canonicalize.inline_functions import InlineFunctions
+from untranspose.passes.choices import Choices
 from untranspose.report import Figures, Report, wording
 from untranspose.rewrite import Rule, why_not
 from untranspose.shapes import assume, find_candidates, infer_shapes, nominal_sizes
 from untranspose.targets import Target
+from untranspose.tune.stored import Stored, fingerprint, read_choices
 
 if TYPE_CHECKING:
     from untranspose.runtime.timing import Timing
+    from untranspose.tune.record import Tuning
     from untranspose.verify import Verification, VerifyOptions
 
 ShapeMap = Mapping[str, Sequence[int]]
@@ -47,11 +50,14 @@ class Recipe:
     test_shapes: ShapeMap
     test_data_shapes: ShapeMap
     questioned_rules: Sequence[Rule]
+    stored: Sequence[Stored]
+    choices: Choices
 
     @classmethod
     def of(cls, given: RewriteOptions, verifying: VerifyOptions | None = None) -> Recipe:
         plugins = several(given.plugin)
         interface.require_opset(given.opset)
+        stored = [read_choices(file, passes.available_passes(plugins).values()) for file in several(given.choices)]
         return cls(
             pipeline=passes.build_pipeline(
                 None if given.passes is None else several(given.passes), several(given.skip), plugins
@@ -66,6 +72,8 @@ class Recipe:
             test_shapes=read_shapes(given.test_input_shape, "--test-input-shape"),
             test_data_shapes=shapes_of_test_data(verifying) if verifying else {},
             questioned_rules=[_find_rule(name, plugins) for name in several(given.why_not)],
+            stored=stored,
+            choices=_merged(stored),
         )
 
 
@@ -80,6 +88,10 @@ class Run:
         self.edges: list[interface.EdgeChange] = []
         self.steps: list[passes.Step] = []
         self.inference: Timing | None = None
+        self.tuning: Tuning | None = None
+        self.fingerprint = fingerprint(model)
+        for each in recipe.stored:
+            each.require_model(self.fingerprint)
         if recipe.freezes_initializers:
             interface.freeze_initializers(model)
         interface.pin_sizes(model, _by_input(model, recipe.input_shapes, "--input-shape"), recipe.dims)
@@ -87,7 +99,8 @@ class Run:
         self.assume(self._candidates.plausible)
         tested = _by_input(model, recipe.test_data_shapes, "--test-data")
         self.sizes = nominal_sizes(model, {**tested, **_by_input(model, recipe.test_shapes, "--test-input-shape")})
-        self.context = passes.Context(recipe.target, self.sizes)
+        self.sizes |= {name: size for name, size in recipe.choices.sizes.items() if name in self.sizes}
+        self.context = passes.Context(recipe.choices.target(recipe.target), self.sizes, choices=recipe.choices)
         if model.opset > (known := onnx.defs.onnx_opset_version()):
             self.context.note(
                 f"the model's opset {model.opset} is too new for onnx {onnx.__version__}, which ends at {known}, "
@@ -110,6 +123,11 @@ class Run:
         if recipe.opset is not None:
             interface.change_opset(self.model, self.context, recipe.opset)
         self.edges = interface.change_edges(self.model, self.context, recipe.input_layouts, recipe.output_layouts)
+
+    def take(self, tuning: Tuning) -> None:
+        """Have the passes make the choices that tuning kept."""
+        self.tuning, self.recipe = tuning, replace(self.recipe, choices=tuning.choices)
+        self.context.choices, self.context.target = tuning.choices, tuning.choices.target(self.recipe.target)
 
     def run_passes(self, observers: Sequence[passes.Observer] = ()) -> None:
         self.steps = self.recipe.pipeline.run(self.model, self.context, observers)
@@ -147,6 +165,7 @@ class Run:
             steps=tuple(self.steps),
             assumptions=tuple(self.assumed) if any(step.changed for step in self.steps[1:]) or self.edges else (),
             inference=self.inference,
+            tuning=self.tuning,
         )
 
 
@@ -156,6 +175,12 @@ def figures_of(model: ir.Model, sizes: Mapping[str, int], file_size: int) -> Fig
     ops = Counter(node.op for node in model.graph.walk())
     moved, unsized = layout.bytes_moved(model, sizes), layout.unsized_moves(model, sizes)
     return Figures(ops["Transpose"], moved, ops.total(), file_size, unsized, dict(sorted(ops.items())))
+
+
+def _merged(stored: Sequence[Stored]) -> Choices:
+    """Later files have the last word."""
+    sizes = {name: size for each in stored for name, size in each.choices.sizes.items()}
+    return Choices(sizes=sizes).plus(*(choice for each in stored for choice in each.choices.items))
 
 
 def _find_rule(name: str, plugins: Sequence[passes.Plugin]) -> Rule:

@@ -44,5 +44,9 @@ def measure(
         effort = LONG if is_asked else BRIEF
         run.inference = time_models(original, run.model, options, settings, run.sizes, run.edges, effort)
     except CannotVerifyError as error:
-        causes = [line for line in str(error).splitlines() if line.startswith("onnxruntime")]
-        run.context.note(f"not timed: {next(iter(causes), error)}")
+        run.context.note(f"not timed: onnxruntime: {cause_of(error)}")
+
+
+def cause_of(error: Exception) -> str:
+    """What onnxruntime said, without the advice that is meant for verification."""
+    return str(error).rpartition("onnxruntime: ")[2].partition("\n")[0]

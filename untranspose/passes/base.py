@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from untranspose.ir import Model
+from untranspose.passes.choices import Choices
 from untranspose.rewrite import Rule, apply_rules
 from untranspose.targets import PORTABLE, Target
 
@@ -25,6 +26,8 @@ class Context:
     fired: Counter[str] = field(default_factory=Counter)  # how often each rule has fired in the present step
     size_limit: int | None = None  # what `growth.stored_bytes` may reach; the manager sets it when a run starts
     limited_solves: int = 0  # how often the layout solver has changed the model after reaching a limit on its work
+    choices: Choices = field(default_factory=Choices)  # of rules and passes; `target` has taken in those of forms
+    touched: Counter[str] | None = None  # if given, it gets the estimated time of the nodes at which each rule fired
 
     def note(self, text: str) -> None:
         """Tell the user something in the summary, once."""
@@ -63,4 +66,7 @@ class RulePass(Pass):
     def run(self, model: Model, context: Context) -> None:
         only, skipped = self.only.split(), self.skip.split()
         rules = [each for each in self.rules if each.name not in skipped and (each.name in only or not only)]
-        context.fired += apply_rules(model, rules, context.target, context.sizes, context.size_limit)
+        if chosen := list(filter(None, (context.choices.rule(each, each.is_on or bool(only)) for each in rules))):
+            context.fired += apply_rules(
+                model, chosen, context.target, context.sizes, context.size_limit, context.touched
+            )

@@ -13,6 +13,7 @@ from untranspose.errors import BadInputError, UntransposeError
 from untranspose.ir import Model, check
 from untranspose.ir.check import InvariantError
 from untranspose.passes.base import Context, Pass
+from untranspose.passes.choices import LOOP, Choices
 from untranspose.passes.growth import size_limit
 from untranspose.passes.overridable import overridable_note
 from untranspose.passes.spec import write_spec
@@ -78,11 +79,15 @@ class Pipeline:
         for observe in observers:
             observe(steps[0], model)
         domains = _unimported_domains(model)
-        for each in self._schedule(model, context):
+        for each in self._chosen(context.choices)._schedule(model, context):
             steps.append(_run_pass(each, model, context, steps[-1], domains))
             for observe in observers:
                 observe(steps[-1], model)
         return steps
+
+    def _chosen(self, choices: Choices) -> Pipeline:
+        loop = self.loop if choices.is_on(LOOP) else ()
+        return Pipeline(*(tuple(each for each in part if choices.is_on(each.name)) for part in (loop, self.once)))
 
     def _schedule(self, model: Model, context: Context) -> Iterator[Pass]:
         """The next pass to run, given what those before it did to `model`."""

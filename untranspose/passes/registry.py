@@ -31,6 +31,7 @@ from untranspose.passes.plugins import Plugin, load_plugins
 from untranspose.passes.restructure.combine import CombineOperators
 from untranspose.passes.restructure.less_data import ComputeWhatIsRead
 from untranspose.passes.restructure.linear import RestructureLinear
+from untranspose.passes.restructure.tuned_forms import TunedForms
 from untranspose.passes.spec import Entry, configure, read_spec
 
 # Within each phase they run in this order, and plugins' passes follow.
@@ -54,6 +55,7 @@ BUILT_IN: tuple[type[Pass], ...] = (
     NormalizePermutations,
     RemoveUnitDims,
     FoldFlattenable,
+    TunedForms,
     SpellScales,
     FuseDepthToSpace,
     LimitRank,

@@ -6,12 +6,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from untranspose.tune.stored import as_entry
+
 if TYPE_CHECKING:
     from untranspose.interface import EdgeChange
     from untranspose.ir.assumptions import Assumption
     from untranspose.layout.explain import KeptTranspose, LayoutExplanation, MixedConcat, RegionSummary
     from untranspose.passes import Step
     from untranspose.runtime.timing import Timing
+    from untranspose.tune.record import Tuning
     from untranspose.verify import Verification
 
 FORMAT_VERSION = 1  # grows when a field goes or changes its meaning, not when one is added
@@ -53,6 +56,7 @@ class Report:
     steps: tuple[Step, ...]
     assumptions: tuple[Assumption, ...] = ()  # of the inputs; the result may refuse an input that breaks one
     inference: Timing | None = None
+    tuning: Tuning | None = None
 
     def to_dict(self) -> Document:
         return {
@@ -70,6 +74,7 @@ class Report:
             ),
             "assumptions": _pick_each(self.assumptions, "kind name dims"),
             "inference": self.inference and _pick(self.inference, _TIMING),
+            "tuning": self.tuning and _tuning(self.tuning),
         }
 
 
@@ -138,6 +143,15 @@ def _verification(verification: Verification) -> Document:
         "input_shapes": [{name: list(shape) for name, shape in run.items()} for run in verification.input_shapes],
         "warnings": list(verification.warnings),
         "untried": list(verification.untried),
+    }
+
+
+def _tuning(tuning: Tuning) -> Document:
+    return _pick(tuning, "kept speedups untried seconds") | {
+        "choices": list(map(as_entry, tuning.choices.items)),
+        "trials": [
+            {"choices": list(map(as_entry, each.choices))} | _pick(each, "is_whole speedup") for each in tuning.trials
+        ],
     }
 
 

@@ -34,6 +34,8 @@ class Terminal:
     def report(self, report: Report) -> None:
         self._figures(report)
         self.verification(report.verification)
+        if report.tuning:
+            self.line(wording.tuned(report.tuning))
         if timing := report.inference:
             self.line((wording.inference(timing), "yellow" if timing.verdict == "slower" else ""))
             self.line((wording.how_timed(timing), "dim"))

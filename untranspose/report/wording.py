@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
     from untranspose.interface import EdgeChange
     from untranspose.layout.explain import KeptTranspose, MixedConcat, RegionSummary
     from untranspose.runtime.timing import Timing
+    from untranspose.tune.record import Tuning
     from untranspose.verify import Verification
 
 _LISTED = 6
@@ -134,6 +136,22 @@ def inference(timing: Timing) -> str:
 def how_timed(timing: Timing) -> str:
     shapes = listed([f"{name} {bracketed(shape)}" for name, shape in timing.input_shapes.items()])
     return f"Timed in onnxruntime on {timed_on(timing)}" + f", at {shapes}" * bool(shapes) + "."
+
+
+def tuned(tuning: Tuning) -> str:
+    counts = Counter(str(each._replace(region="")) for each in tuning.choices.items)
+    chosen = [f"{text} in {count} kinds of region" if count > 1 else text for text, count in counts.items()]
+    kept = {
+        "tuned": f"kept {listed(chosen)}",
+        "untuned": "no choice was faster",
+        "original": "kept the original, as every result was slower",
+    }[tuning.kept]
+    speeds = [f"{name} {speedup:.2f}x" for name, speedup in tuning.speedups.items() if name != "original"]
+    return (
+        f"Tuned in {tuning.seconds:.0f} s with {counted(len(tuning.trials), 'trial')}: {kept}."
+        + f" Against the original: {', '.join(speeds)}." * bool(speeds)
+        + f" There was no time for {tuning.untried} more; raise --tune-budget." * bool(tuning.untried)
+    )
 
 
 def error(absolute: float, relative: float) -> str:

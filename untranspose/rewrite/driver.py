@@ -11,6 +11,7 @@ from untranspose.rewrite.builder import Builder
 from untranspose.rewrite.match import DeclinedError, Match, require
 from untranspose.rewrite.patterns import Trace, find
 from untranspose.rewrite.rule import Replacement, Rule
+from untranspose.rewrite.work import work
 from untranspose.targets import PORTABLE, Target
 
 _EDITS_PER_NODE = 32  # rules that take more undo one another
@@ -32,8 +33,12 @@ def apply_rules(
     target: Target = PORTABLE,
     sizes: Mapping[str, int] | None = None,
     size_limit: int | None = None,
+    times: Counter[str] | None = None,
 ) -> Counter[str]:
-    """Rewrite an inferred model in place, and count how often each rule fired. At a node, earlier rules go first."""
+    """Rewrite an inferred model in place, and count how often each rule fired. At a node, earlier rules go first.
+
+    `times` gets the estimated time of the roots at which each fired.
+    """
     by_root: dict[str, list[Rule]] = {}
     for each in rules:
         for root in each.pattern.roots:
@@ -43,9 +48,12 @@ def apply_rules(
     waiting, fired, build = set(queue), Counter[str](), Builder(model, target, sizes or {}, size_limit)
     while queue:
         waiting.remove(node := queue.popleft())
+        time = work(node, build.sizes).time if times is not None and node in node.graph else 0
         for each in by_root[node.op] if node in node.graph else ():
             if (touched := _attempt(each, node, build)) is not None:
                 fired[each.name] += 1
+                if times is not None:
+                    times[each.name] += time
                 if fired[each.name] > _EDITS_PER_NODE * len(nodes):
                     raise RuleError(each.name, "an endless loop: it fires again and again")
                 woken = [other for other in dict.fromkeys(touched) if other.op in by_root and other not in waiting]

@@ -25,6 +25,7 @@ class Rule:
     function: Function
     examples: tuple[str, ...] = ()
     keeps_spelling: bool = False  # it only moves blocks whole, so it may touch those that a later tool fuses
+    is_on: bool = True  # false for one that only sometimes wins, which fires where it is chosen
 
     @property
     def summary(self) -> str:
@@ -32,7 +33,9 @@ class Rule:
         return " ".join(inspect.cleandoc(self.function.__doc__ or "").partition("\n\n")[0].split())
 
 
-def rule(pattern: Pattern, *examples: str, keeps_spelling: bool = False) -> Callable[[Function], Rule]:
+def rule(
+    pattern: Pattern, *examples: str, keeps_spelling: bool = False, is_on: bool = True
+) -> Callable[[Function], Rule]:
     """Make a rule of a function that builds the replacement for a match. `fold_relus` is then called `fold-relus`.
 
     Each example is a small graph on which it fires, written as `rewrite.examples` describes. Its tests come from those.
@@ -40,7 +43,7 @@ def rule(pattern: Pattern, *examples: str, keeps_spelling: bool = False) -> Call
     if not pattern.roots:
         raise ValueError("a rule's pattern must end in an operator, as op.Relu(...) does")
     return lambda function: Rule(
-        function.__name__.strip("_").replace("_", "-"), pattern, function, examples, keeps_spelling
+        function.__name__.strip("_").replace("_", "-"), pattern, function, examples, keeps_spelling, is_on
     )
 
 

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 Verdict = Literal["faster", "slower", "same"]
 
 _LEAST_NOISE = 0.03  # where a session's buffers land shifts all of its runs by this much
-_RESOLUTION = 5e-6  # seconds
+RESOLUTION = 5e-6  # seconds
 _LEAST_ROUNDS = 5
 _PATIENCE = 5  # times the seconds asked for, after which slow models do with fewer rounds
 
@@ -41,7 +41,7 @@ class Timing:
 
     @property
     def verdict(self) -> Verdict:
-        if max(self.speedup, 1 / self.speedup) <= 1 + self.noise or abs(self.before - self.after) < _RESOLUTION:
+        if max(self.speedup, 1 / self.speedup) <= 1 + self.noise or abs(self.before - self.after) < RESOLUTION:
             return "same"
         return "faster" if self.speedup > 1 else "slower"
 

@@ -72,13 +72,18 @@ class Target:
         """Whether attention and normalizations both stay whole. For plug-ins; our passes read the separate keys."""
         return self.keeps_attention and self.keeps_normalizations
 
+    @property
+    def all_forms(self) -> tuple[str, ...]:
+        """The allowed ones and the others."""
+        return tuple(files.built_in(files.DEFAULT)["forms"])
+
     def price_of(self, form: str, writes: Iterable[str] = ()) -> float | None:
         """The price of a named form that introduces these operators, or None if the target forbids it."""
         return self.prices.get(form, 0) if form in self.forms and self.lacks.isdisjoint(writes) else None
 
     def to_toml(self) -> str:
         """A commented file with every key, which loads as this target."""
-        forms = {name: name in self.forms for name in files.built_in(files.DEFAULT)["forms"]}
+        forms = {name: name in self.forms for name in self.all_forms}
         table = asdict(self) | {"forms": forms, "max_rank": self.max_rank or False}
         return files.write(table, extends=self.name if self.name in files.BUILT_IN else files.DEFAULT)
 

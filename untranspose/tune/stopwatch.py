@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 
 from untranspose.errors import CannotVerifyError
+from untranspose.ir import Model
 from untranspose.runtime import Feed, RunError, Settings
 from untranspose.runtime.timing import Effort, Timing, summarize, take_turns
 from untranspose.verify import VerifyOptions
@@ -17,7 +18,7 @@ from untranspose.verify.inputs.edges import Dim
 from untranspose.verify.inputs.guesses import MOST_ELEMENTS
 from untranspose.verify.inputs.search import GLANCE, Search, find_first
 from untranspose.verify.inputs.space import Guess, InputSpace
-from untranspose.verify.interface import Edge, Port, feed_after
+from untranspose.verify.interface import Edge, Interface, Port, feed_after
 from untranspose.verify.runner import Runner
 from untranspose.verify.staging import Source, StagedModel, as_graph
 
@@ -42,7 +43,7 @@ def time_models(
     inputs = old.interface.narrowed_to(new.interface.before(edges)).inputs
     try:
         with Runner(old, options, settings=settings) as first:
-            feed = usual_feed(InputSpace(as_graph(original), inputs, options), first, sizes)
+            feed = _usual_feed(InputSpace(as_graph(original), inputs, options), first, sizes)
             with Runner(new, options, settings=settings) as second:
                 second.time(new_feed := feed_after(edges, feed))  # the first run plans memory
                 runs = partial(seconds_of, first, feed), partial(seconds_of, second, new_feed)
@@ -52,7 +53,22 @@ def time_models(
     return summarize(before, after, shapes_of(feed), settings.threads, settings.provider)
 
 
-def usual_feed(space: InputSpace, runner: Runner, sizes: Mapping[str, int]) -> Feed:
+def find_feed(
+    original: Source,
+    changed: Model,
+    options: VerifyOptions,
+    settings: Settings,
+    sizes: Mapping[str, int],
+    edges: Sequence[Edge],
+) -> Feed:
+    """The inputs at which `time_models` times, for a model whose sizes may be pinned and whose `edges` are changed."""
+    old = StagedModel(original, options.seed)
+    inputs = old.interface.narrowed_to(Interface.of_graph(changed).before(edges)).inputs
+    with Runner(old, options, settings=settings) as runner:
+        return feed_after(edges, _usual_feed(InputSpace(as_graph(original), inputs, options), runner, sizes))
+
+
+def _usual_feed(space: InputSpace, runner: Runner, sizes: Mapping[str, int]) -> Feed:
     """Inputs of the user's shapes, and else of the nominal `sizes`. If the model refuses those, any that it takes."""
     nominal = space.resized([_at_sizes(port, sizes) for port in space.ports])
     if nominal.elements(Guess((1,) * len(nominal.free), ())) <= MOST_ELEMENTS and (

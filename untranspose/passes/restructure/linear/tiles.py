@@ -13,26 +13,17 @@ from collections.abc import Mapping
 import numpy as np
 
 from untranspose.ir import Model
-from untranspose.ir.tensor import Array
 from untranspose.passes.restructure.linear.gains import require_free_order, take
 from untranspose.passes.restructure.linear.maps import computed, linear_map, rounded
+from untranspose.passes.restructure.toom_cook import MOST_POINTS, transforms
 from untranspose.rewrite import Builder, Match, Replacement, const, op, require, rule
 from untranspose.rewrite.work import Work, built_for, total_work, work, work_of
 
-_LONGEST_TILE, _MOST_POINTS = 4, 8  # more lose too many digits
+_LONGEST_TILE = 4
 _FEWEST_TILES = 64  # with fewer, the time goes into reading the larger weights
 _FEWEST_CHANNELS = 192
 _FEW_NODES = 64  # a smaller model counts as one of this size
 _LANES = 8  # OpenVINO's ConvTranspose is no faster with fewer output channels, so it does this many blocks at once
-
-
-def transforms(tile: int, taps: int) -> tuple[Array, Array, Array]:
-    """The matrices for the data, the kernel and the results. The last point is infinity."""
-    points = np.array([1, -1, 0, 2, -0.5, -2, 0.5])[: tile + taps - 2]
-    data, kernel, result = (
-        np.vstack([points[:, None] ** np.arange(terms), np.eye(terms)[-1]]) for terms in (len(points) + 1, taps, tile)
-    )
-    return np.linalg.inv(data).T.round(14), kernel, result.T
 
 
 class _Whole:
@@ -63,8 +54,8 @@ def conv_in_tiles(m: Match, build: Builder) -> Replacement:
     along = f.kernel.index(max(f.kernel))
     length, count = sides[along], results[along]
     across = {size for sizes in (f.kernel, sides, results) for axis, size in enumerate(sizes) if axis != along}
-    require(across <= {1} and 2 < taps < _MOST_POINTS, "it is no Conv of 3 to 7 taps along a signal")
-    tile = min(_LONGEST_TILE, _MOST_POINTS + 1 - taps)
+    require(across <= {1} and 2 < taps < MOST_POINTS, "it is no Conv of 3 to 7 taps along a signal")
+    tile = min(_LONGEST_TILE, MOST_POINTS + 1 - taps)
     if not isinstance(count, int) or count < tile * _FEWEST_TILES:
         return None
     require_free_order(m.root, build)

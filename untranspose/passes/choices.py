@@ -1,0 +1,82 @@
+"""Choices: forms, rules and passes that are turned on or off by name, against the target's and their own default."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from untranspose.ir import Node, Value
+from untranspose.ir.sizes import nominal
+from untranspose.rewrite import Builder, Match, Replacement, Rule, require
+from untranspose.targets import PORTABLE, Target
+
+LOOP = "default"  # stands for all passes of the loop; with it off, the model stays as it came
+EVERYWHERE = ""
+
+_FAVOURED_PRICE = -4  # a form that is turned on pays for a Transpose on either side, and for their share of its inputs
+
+
+class Choice(NamedTuple):
+    name: str
+    is_on: bool
+    region: str = EVERYWHERE  # a rule may be chosen for one kind of region, as `region_of` writes it
+
+    def __str__(self) -> str:
+        return f"{self.name} {'on' if self.is_on else 'off'}" + f" for {self.region}" * bool(self.region)
+
+
+@dataclass(frozen=True)
+class Choices:
+    """Of two choices for one name and region, the later counts."""
+
+    items: tuple[Choice, ...] = ()
+    sizes: Mapping[str, int] = field(default_factory=dict, hash=False)  # at which regions were told apart
+
+    def plus(self, *items: Choice) -> Choices:
+        return replace(self, items=tuple({(each.name, each.region): each for each in (*self.items, *items)}.values()))
+
+    def is_on(self, name: str, default: bool = True, region: str = EVERYWHERE) -> bool:
+        made = {each.region: each.is_on for each in self.items if each.name == name}
+        return made.get(region, made.get(EVERYWHERE, default))
+
+    def target(self, base: Target) -> Target:
+        """`base` without the forms that are off, and with those that are on cheap enough for the solver to take."""
+        made = {each.name: each.is_on for each in self.items if each.name in PORTABLE.all_forms}
+        favoured = dict.fromkeys((name for name, is_on in made.items() if is_on), _FAVOURED_PRICE)
+        if favoured:
+            base = replace(base, may_add_bytes=True, counts_saved_time=True, searches_all_operators=True)
+        forms = tuple(name for name in base.all_forms if made.get(name, name in base.forms))
+        return replace(base, forms=forms, prices={**base.prices, **favoured}) if made else base
+
+    def rule(self, rule: Rule, default: bool) -> Rule | None:
+        """`rule`, held to the regions in which it is on. None if there are none."""
+        if not any(each.name == rule.name and each.region for each in self.items):
+            return rule if self.is_on(rule.name, default) else None
+
+        def where_chosen(m: Match, build: Builder) -> Replacement:
+            require(self.is_on(rule.name, default, region_of(m, build.sizes)), "it is not chosen for this region")
+            return rule.function(m, build)
+
+        return replace(rule, function=where_chosen)
+
+
+def region_of(match: Match, sizes: Mapping[str, int]) -> str:
+    """A text that is the same for matches which take the same time: their operators, shapes and integer attributes."""
+
+    def shape(value: Value) -> str:
+        return "x".join(str(nominal(size, sizes)) for size in value.shape or ()) or "scalar"
+
+    def described(node: Node) -> str:
+        numbers = ((name, given) for name, given in sorted(node.attributes.items()) if _is_telling(name, given))
+        attributes = [f"{name}={given}".replace(" ", "") for name, given in numbers]
+        return " ".join([node.op, *map(shape, filter(None, node.inputs)), *attributes])
+
+    return ", ".join(map(described, match.nodes))
+
+
+def _is_telling(name: str, given: object) -> bool:
+    """Leaves out what the weights' shape says too, and the steps of 1 that only some exporters spell out."""
+    items = given if isinstance(given, tuple) else (given,)
+    is_plain = name == "kernel_shape" or (name in ("dilations", "group", "strides") and set(items) == {1})
+    return not is_plain and all(isinstance(item, int) for item in items)

@@ -1,0 +1,56 @@
+"""The choices that hold for a whole model, in the order in which they are worth a trial."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+from untranspose.ir import Model
+from untranspose.layout.forms.form import Op, PinnedError
+from untranspose.layout.fusions import feeding_quantizers
+from untranspose.layout.memory.codes import SizeCodes
+from untranspose.layout.rules import port_groups
+from untranspose.passes import Context, Pipeline
+from untranspose.passes.choices import Choice
+from untranspose.rewrite.work import running, total_work, work
+from untranspose.shapes import SizeWriter
+from untranspose.targets import TARGETS, Target
+
+# What a choice may save, as a share of the time of the nodes that it is about. Rules are seldom a loss.
+_FORM_PROMISE, _RULE_PROMISE = 0.1, 0.03
+_LAYOUT_PROMISE = 0.01  # of the whole model
+_LEAST_PROMISE = 0.005
+_KERNEL_FORMS = ("dense-as-conv", "conv-as-matmul", "planar-conv", "einsum-as-matmul", "turned-window")
+
+
+def whole_model_choices(untuned: Model, pipeline: Pipeline, context: Context) -> list[Choice]:
+    """`context` is the one in which `pipeline` made the model, with a record of what the rules touched."""
+    total = max(total_work(untuned, context.sizes).time, 1)
+    promises = {Choice(each.name, False): _LAYOUT_PROMISE for each in pipeline.loop if each.costly}
+    for name, time in _time_by_form(untuned, context.target, context.sizes).items():
+        promises[Choice(name, True)] = _FORM_PROMISE * time / total
+    for name, time in (context.touched or {}).items():
+        if name in _optional_rules(pipeline):
+            promises[Choice(name, False)] = _RULE_PROMISE * min(time / total, 1)
+    ranked = sorted(promises, key=lambda choice: -promises[choice])
+    return [choice for choice in ranked if promises[choice] >= _LEAST_PROMISE]
+
+
+def _optional_rules(pipeline: Pipeline) -> Iterator[str]:
+    """Other rules count on the canonical spelling, and a target may depend on what is lowered."""
+    return (rule.name for each in pipeline.loop if each.phase != "canonicalize" for rule in each.rules)
+
+
+def _time_by_form(model: Model, target: Target, sizes: Mapping[str, int]) -> Counter[str]:
+    """The time of the nodes that each form could write with another kernel. A target file's ban on one holds."""
+    if target.name in TARGETS:
+        target = replace(target, forms=target.all_forms)
+    times, codes, quantized = Counter[str](), SizeCodes(sizes, SizeWriter(model).derivable), feeding_quantizers(model)
+    for node in running(model.graph.walk()):
+        with suppress(PinnedError):
+            groups = port_groups(Op(node, codes, target, node in quantized))
+            for name in dict.fromkeys(form.name for group in groups for form in group.forms):
+                times[name] += work(node, sizes).time * (name in _KERNEL_FORMS)
+    return times

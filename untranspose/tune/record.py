@@ -1,0 +1,25 @@
+"""What tuning tried and kept."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from untranspose.passes.choices import Choice, Choices
+
+
+class Trial(NamedTuple):
+    choices: tuple[Choice, ...]
+    is_whole: bool  # or else of a region with its neighbours
+    speedup: float | None  # over the best without these choices; None if it did not run
+
+
+@dataclass(frozen=True)
+class Tuning:
+    kept: str  # "tuned", "untuned" or "original"
+    choices: Choices
+    speedups: Mapping[str, float]  # of each of those over the original, in the last measurement
+    trials: tuple[Trial, ...]
+    untried: int  # what the budget left out
+    seconds: float
