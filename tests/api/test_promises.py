@@ -91,7 +91,7 @@ def test_commands_import_only_what_they_need(workdir):
         assert run(["--help"]) == run(["optimize", "--help"]) == 0
         assert not {"onnx", "numpy", "rich"} & set(sys.modules)
         assert run(["optimize", "in.onnx", "out.onnx", "--no-verify"]) == 0
-        heavy = {"onnxruntime", "onnx.reference", "jinja2", "grandalf", "networkx", "untranspose.verify"}
+        heavy = {"onnxruntime", "onnx.reference", "jinja2", "networkx", "untranspose.verify"}
         assert not heavy & set(sys.modules), heavy & set(sys.modules)
     """
     ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

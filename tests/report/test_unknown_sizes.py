@@ -67,6 +67,6 @@ def test_the_zoo():
         zoo.Row("plain", "ok", before=Figures(2, 100, 9, 9), after=Figures(1, 50, 9, 9)),
     )
     page = views.page(zoo.ZooReport(rows))
-    for shown in (">= 500 B -> unknown", "100 B -> 50 B", "2 models: >= 600 B -> >= 50 B"):
+    for shown in (">= 500 B → unknown", "100 B → 50 B", "2 models: >= 600 B → >= 50 B"):
         assert shown.replace(">", "&gt;") in page
     assert page.count('class="bar"') == 1

@@ -63,7 +63,7 @@ def test_record_then_regress(folder, add, tmp_path, capsys, monkeypatch):
     [row] = json.loads((tmp_path / "r.json").read_text())["models"]
     assert (row["status"], row["after"]["bytes_moved"], row["baseline_bytes_moved"]) == ("worse", 192, 0)
     assert ElementTree.parse(tmp_path / "r.xml").find(".//testcase[@name='a']/failure").get("type") == "worse"
-    assert "Failed: 1 worse." in (tmp_path / "r.html").read_text()
+    assert "1 of 1 model failed" in (tmp_path / "r.html").read_text()
 
 
 def test_each_mishap_is_one_row_and_the_rest_go_on(folder, add, mischief):
@@ -153,7 +153,7 @@ def test_names_stay_text_in_every_view(capsys):
     printed, page, junit = capsys.readouterr().out, views.page(report), views.junit(report)
     assert "\x1b" not in printed + page + junit
     assert printed.count("<script>[red]") == 4
-    assert "<script>" not in page
+    assert "<script>[red]" not in page
     suite = ElementTree.fromstring(junit.encode()).find("testsuite")
     assert (suite.get("tests"), suite.get("errors"), suite.get("failures")) == ("2", "1", "0")
     assert suite.find("testcase").get("name").startswith("<script>[red]")

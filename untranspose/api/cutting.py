@@ -31,7 +31,7 @@ class Cut:
         interface.pin_sizes(model, _only(recipe.input_shapes, own), _only(recipe.dims, sizes))
         candidates = find_candidates(model)
         assume(model, candidates.certain | candidates.plausible)  # to infer the shapes at the cut
-        self._whole, self._own = ir.clone(model), own
+        self.whole, self._own = ir.clone(model), own
         self._whole_sizes = nominal_sizes(model, {**recipe.test_data_shapes, **recipe.test_shapes})
         interface.cut(model, several(given.inputs), several(given.outputs))
         self.part = ir.clone(model)
@@ -46,8 +46,8 @@ class Cut:
 
     def figures(self, file_size: int) -> Figures:
         """Of the whole model."""
-        infer_shapes(self._whole)
-        return figures_of(self._whole, self._whole_sizes, file_size)
+        infer_shapes(self.whole)
+        return figures_of(self.whole, self._whole_sizes, file_size)
 
     def verify_options(self, given: VerifyOptions, run: Run) -> VerifyOptions:
         """With the original's own values as test data, unless the user has said how to test the new inputs."""
@@ -59,7 +59,7 @@ class Cut:
             return options
         from untranspose.verify import Reference
 
-        showing = ir.clone(self._whole)
+        showing = ir.clone(self.whole)
         interface.cut(showing, (), [*names, *(value.name for value in self.part.graph.outputs)])
         unread = set(self._own) - {value.name for value in showing.graph.inputs}
         given = replace(given, test_data=_without(data, unread), test_input_shapes=_without(shapes, unread))

@@ -9,12 +9,14 @@ from untranspose import ir
 from untranspose.api.arguments import Source, path_of
 from untranspose.api.calls import called_with
 from untranspose.api.cutting import Cut
-from untranspose.api.destinations import check_destinations, write_json, write_text
+from untranspose.api.destinations import check_destinations, write_json
+from untranspose.api.pages import command_of, failure_page, write_page
 from untranspose.api.remedies import find_remedies
 from untranspose.api.result import size_when_saved
 from untranspose.api.rewriting import Recipe, Run, load, telling
 from untranspose.options import PageOptions, RewriteOptions
 from untranspose.report import Explanation, OperatorTime
+from untranspose.report.command import Command
 from untranspose.report.history import History
 from untranspose.rewrite.work import Work, running, work
 
@@ -30,6 +32,12 @@ def explain(call: ExplainCall) -> Explanation:
 
     Nothing is run in onnxruntime and no model is written.
     """
+    command = command_of("explain", call, call.model_or_path)
+    with failure_page(call.html, command, [call.model_or_path, call.json]):
+        return _explain(call, command)
+
+
+def _explain(call: ExplainCall, command: Command) -> Explanation:
     source, json, html, progress = call.model_or_path, call.json, call.html, call.progress
     recipe = Recipe.of(call)
     check_destinations([source], json=json, html=html)
@@ -38,7 +46,7 @@ def explain(call: ExplainCall) -> Explanation:
     cut = Cut(original, recipe, call) if call.inputs or call.outputs else None
     run = Run(ir.clone(original), cut.recipe if cut else recipe, file_size)
     before = (cut or run).figures(file_size)
-    history = None if html is None else History(run.model)
+    history = None if html is None else History(cut.whole if cut else run.model)
     run.change_edges()
     run.run_passes([telling(progress), *filter(None, [history])])
     run.note_misses()
@@ -48,10 +56,8 @@ def explain(call: ExplainCall) -> Explanation:
     explanation = replace(Explanation.of(report, reasons, remedies), operators=_time_by_operator(run))
 
     if html is not None and history is not None:
-        from untranspose.report.page import render
-
         progress("drawing the page")
-        write_text(html, render(explanation, history, run.model))
+        write_page(html, command, explanation, history)
     if json is not None:
         write_json(json, explanation.to_dict())
     return explanation

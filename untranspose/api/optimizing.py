@@ -9,7 +9,8 @@ from functools import partial
 from untranspose.api.arguments import Source, path_of, read_verify_options, several
 from untranspose.api.calls import called_with
 from untranspose.api.cutting import Cut
-from untranspose.api.destinations import check_destinations, write_json, write_text
+from untranspose.api.destinations import check_destinations, write_json
+from untranspose.api.pages import command_of, failure_page, write_page
 from untranspose.api.proving import Proof
 from untranspose.api.result import Result, size_when_saved
 from untranspose.api.rewriting import Recipe, Run, load, telling
@@ -18,6 +19,7 @@ from untranspose.api.tuning import Tune, read_budget
 from untranspose.options import File, OptimizeOptions, PageOptions, TimeOptions
 from untranspose.passes import Dumper, Observer, Printer
 from untranspose.report import Explanation
+from untranspose.report.command import Command
 from untranspose.report.history import History
 from untranspose.tune.stored import choices_document
 
@@ -35,6 +37,12 @@ def optimize(call: OptimizeCall) -> Result:
     The model that is passed in stays as it is, and so does `output` on any failure. Each keyword is the flag of the
     same name, and `progress` is called with a phrase for each stage.
     """
+    command = command_of("optimize", call, call.model_or_path, call.output)
+    with failure_page(call.html, command, [call.model_or_path, call.output, call.json, call.save_choices]):
+        return _optimize(call, command)
+
+
+def _optimize(call: OptimizeCall, command: Command) -> Result:
     source, output, json, html, progress = call.model_or_path, call.output, call.json, call.html, call.progress
     is_timed = call.verify if call.time is None else call.time
     is_run, budget = call.verify or is_timed or call.tune, read_budget(call.tune, call.tune_budget)
@@ -55,7 +63,7 @@ def optimize(call: OptimizeCall) -> Result:
     if cut and options and is_run:
         progress("running the original up to the cut")
         options = cut.verify_options(options, run)
-    history = None if html is None else History(model)
+    history = None if html is None else History(cut.whole if cut else model)
     original = cut.part if cut else source
     tune = Tune(original, options, settings, budget, progress) if call.tune and options and settings else None
     proof = Proof(original, options, call.verify, call.verify_each, several(call.plugin), call.dump_dir, progress, tune)
@@ -70,9 +78,7 @@ def optimize(call: OptimizeCall) -> Result:
         progress("writing the report")
         report = report_at_size(size_when_saved(model, output))
         if html is not None and history is not None:
-            from untranspose.report.page import render
-
-            write_text(html, render(Explanation.of(report, run.reasons()), history, model))
+            write_page(html, command, Explanation.of(report, run.reasons()), history)
         if json is not None:
             write_json(json, report.to_dict())
     if call.save_choices is not None:

@@ -17,11 +17,11 @@ from untranspose.interface.lookup import fed_inputs, find_value
 from untranspose.ir.assumptions import Assumption
 from untranspose.names import choose
 from untranspose.options import Progress, RewriteOptions
-from untranspose.passes.canonicalize.inline_functions import InlineFunctions
+from untranspose.passes.canonicalize.inline_functions import inlined
 from untranspose.passes.choices import Choices
 from untranspose.report import Figures, Report, wording
 from untranspose.rewrite import Rule, why_not
-from untranspose.shapes import assume, find_candidates, infer_shapes, nominal_sizes
+from untranspose.shapes import assume, find_candidates, nominal_sizes
 from untranspose.targets import Target
 from untranspose.tune.stored import Stored, fingerprint, read_choices
 
@@ -95,7 +95,7 @@ class Run:
         if recipe.freezes_initializers:
             interface.freeze_initializers(model)
         interface.pin_sizes(model, _by_input(model, recipe.input_shapes, "--input-shape"), recipe.dims)
-        self._candidates = find_candidates(_inlined(model))
+        self._candidates = find_candidates(inlined(model))
         self.assume(self._candidates.plausible)
         tested = _by_input(model, recipe.test_data_shapes, "--test-data")
         self.sizes = nominal_sizes(model, {**tested, **_by_input(model, recipe.test_shapes, "--test-input-shape")})
@@ -171,7 +171,7 @@ class Run:
 
 def figures_of(model: ir.Model, sizes: Mapping[str, int], file_size: int) -> Figures:
     """Of the model as it is now. A call of a local function counts as its body."""
-    model = _inlined(model)
+    model = inlined(model)
     ops = Counter(node.op for node in model.graph.walk())
     moved, unsized = layout.bytes_moved(model, sizes), layout.unsized_moves(model, sizes)
     return Figures(ops["Transpose"], moved, ops.total(), file_size, unsized, dict(sorted(ops.items())))
@@ -186,16 +186,6 @@ def _merged(stored: Sequence[Stored]) -> Choices:
 def _find_rule(name: str, plugins: Sequence[passes.Plugin]) -> Rule:
     rules = {rule.name: rule for each in passes.available_passes(plugins).values() for rule in each.rules}
     return rules[choose(name, rules, "rule")]
-
-
-def _inlined(model: ir.Model) -> ir.Model:
-    """The model, or a copy with the bodies of its local functions where inference sees them."""
-    if model.proto.functions:
-        model = ir.clone(model)
-        infer_shapes(model)
-        InlineFunctions().run(model, passes.Context())
-        infer_shapes(model)
-    return model
 
 
 def load(source: Source, progress: Progress) -> tuple[ir.Model, int]:

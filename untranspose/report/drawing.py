@@ -1,25 +1,24 @@
-"""The graph around one node, as boxes and wires with coordinates. grandalf does the layered layout."""
+"""The graph around one node, as boxes and wires with coordinates."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from types import SimpleNamespace
 
-from grandalf import graphs, layouts
 from onnx import TensorProto
 
 from untranspose.ir import Node, Value
 from untranspose.ir.graph import OUTPUTS
 from untranspose.report import orders, wording
+from untranspose.report.layering import Place, lay_out
 
 _REACH = 2  # operators each way; a view does not count, as what it leads to is what matters
-_MAX_BOXES = 13
+_MAX_BOXES = 9
 _MAX_FAN = 3
-_VIEWS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})
-_WIDTH, _HEIGHT, _GAP, _MARGIN = 228, 50, 20, 8
-_LETTERS = 33  # that fit on one line of a box
+VIEWS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})
+_WIDTH, _HEIGHT, _GAP, _MARGIN = 252, 60, 22, 6
+_LETTERS = 32  # that fit on one line of a box
 
 
 @dataclass(frozen=True)
@@ -70,15 +69,17 @@ def draw(focus: Node, image_orders: Mapping[Value, str], shows: Callable[[Node],
     named = orders.relative_orders(focus, parts) if is_unnamed else {}
     named |= {value: image_orders[value] for value in map(_data, parts) if value in image_orders}
     links = list(dict.fromkeys((above, part) for part in parts for above in _above(part, True) if above in parts))
-    centres, bends = _lay_out(list(parts), links)
+    places, routes = lay_out(list(parts), links, _WIDTH, _GAP)
     wires = [
-        Wire(_path([centres[above], *bends[above, below], centres[below]]), _colour(named.get(_data(above), "")))
-        for above, below in links
+        Wire(_path(list(map(_centre, route))), _colour(named.get(_data(above), "")))
+        for (above, _), route in zip(links, routes, strict=True)
     ]
-    boxes = [_box(part, centres[part], named.get(_data(part), ""), part is focus, parts) for part in parts]
-    points = [*centres.values(), *itertools.chain(*bends.values())]
-    width, height = (max(axis) for axis in zip(*points, strict=True))
-    return Drawing(width + _WIDTH // 2 + _MARGIN, height + _HEIGHT // 2 + 2 * _MARGIN, boxes, wires)
+    boxes = [
+        _box(part, _centre(place), named.get(_data(part), ""), part is focus, parts)
+        for part, place in zip(parts, places, strict=True)
+    ]
+    right = max([box.x + _WIDTH for box in boxes] + [_centre(place)[0] for route in routes for place in route])
+    return Drawing(right + _MARGIN, max(box.y for box in boxes) + _HEIGHT + 2 * _MARGIN, boxes, wires)
 
 
 def neighbourhood(focus: Node, shows: Callable[[Node], bool] = lambda node: True) -> dict[Part, None]:
@@ -92,7 +93,7 @@ def neighbourhood(focus: Node, shows: Callable[[Node], bool] = lambda node: True
         for part in itertools.islice(step(node), _MAX_FAN):
             if part not in parts and len(parts) < _MAX_BOXES and (isinstance(part, Port) or shows(part)):
                 parts[part] = None
-                if isinstance(part, Node) and (left := reach - (part.op not in _VIEWS)):
+                if isinstance(part, Node) and (left := reach - (part.op not in VIEWS)):
                     pending.append((part, step, left))
     return parts
 
@@ -123,33 +124,10 @@ def _data(part: Part) -> Value:
 
 
 Point = tuple[int, int]
-Link = tuple[Part, Part]
 
 
-def _lay_out(parts: list[Part], links: list[Link]) -> tuple[dict[Part, Point], dict[Link, list[Point]]]:
-    """The centre of each box, and the points that a wire passes on its way around other boxes."""
-    vertices = {part: graphs.Vertex(part) for part in parts}
-    for vertex in vertices.values():
-        vertex.view = SimpleNamespace(w=_WIDTH, h=_HEIGHT, xy=(0, 0))
-    edges = {link: graphs.Edge(vertices[link[0]], vertices[link[1]]) for link in links}
-    (connected,) = graphs.Graph(list(vertices.values()), list(edges.values())).C
-    layout = layouts.SugiyamaLayout(connected)
-    layout.xspace, layout.yspace, layout.dw = _GAP, _GAP, 0
-    layout.init_all(inverted_edges=[], optimize=True)
-    layout.draw()
-    passed = {
-        link: [stop.view.xy for _, stop in sorted(layout.ctrls.get(edge, {}).items())[1:-1]]
-        for link, edge in edges.items()
-    }
-    places = [vertex.view.xy for vertex in vertices.values()]
-    left = min([x - _WIDTH / 2 for x, _ in places] + [x for points in passed.values() for x, _ in points])
-    top = min(y for _, y in places) - _HEIGHT / 2
-
-    def shifted(point: Point) -> Point:
-        return round(point[0] - left) + _MARGIN, round(point[1] - top) + 2 * _MARGIN
-
-    centres = dict(zip(parts, map(shifted, places), strict=True))
-    return centres, {link: list(map(shifted, points)) for link, points in passed.items()}
+def _centre(place: Place) -> Point:
+    return round(place.x) + _MARGIN, place.layer * (_HEIGHT + _GAP) + _HEIGHT // 2 + 2 * _MARGIN
 
 
 def _path(points: list[Point]) -> str:

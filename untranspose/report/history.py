@@ -2,37 +2,135 @@
 
 from __future__ import annotations
 
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
 from untranspose import ir
 from untranspose.passes import Step
-from untranspose.passes.canonicalize.inline_functions import InlineFunctions
+from untranspose.passes.canonicalize.inline_functions import inlined
 from untranspose.passes.diff import unified_diff
+from untranspose.report.drawing import VIEWS
 
-LAYOUT_FLAGS = "the layout flags"  # what changes a model before step 0
+FLAGS = "the flags"  # what changes a model before step 0: cuts, layouts and the opset
+
+Kind = Literal["kept", "changed", "added", "removed"]
+
+
+@dataclass(frozen=True)
+class Fate:
+    """One Transpose, as a node of the input and of the result, and the pass that last touched it."""
+
+    kind: Kind
+    node: ir.Node  # the later of the two
+    old: ir.Node | None
+    author: str
+
+    @property
+    def new(self) -> ir.Node | None:
+        return None if self.kind == "removed" else self.node
+
+
+@dataclass(frozen=True, eq=False)
+class _Sighting:
+    """A Transpose after one step. Its source and sinks are the nearest values and nodes beyond any views."""
+
+    node: ir.Node  # which later steps may edit
+    name: str
+    output: str
+    source: str
+    sinks: frozenset[str]
+    perm: tuple[int, ...]
+    shape: tuple[object, ...]
+    first: _Sighting | None = None  # in the input
+    author: str = ""
+
+    def is_same(self, other: _Sighting) -> bool:
+        """Sizes that have only become known are no change."""
+        sizes = zip(self.shape, other.shape, strict=False)
+        is_resized = any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in sizes)
+        is_in_place = self.output == other.output or self.source == other.source or self.sinks == other.sinks
+        return self.perm == other.perm and is_in_place and not is_resized
+
+
+# Passes replace nodes freely, so a Transpose is known again by what it has in common, the surest signs first.
+_LIKENESSES: tuple[Callable[[_Sighting], Hashable], ...] = (
+    lambda each: (each.name, each.output, each.source, each.perm),
+    lambda each: (each.source, each.sinks),
+    lambda each: each.output,
+    lambda each: each.name,
+    lambda each: each.source,
+    lambda each: each.sinks,
+)
 
 
 class History:
-    """A Transpose is known by the name of its output, which stays for as long as it holds the same data."""
+    """As in the report's figures, a call of a local function counts as its body."""
 
     def __init__(self, model: ir.Model) -> None:
-        self.original = ir.clone(model)
+        self.original = self.result = inlined(ir.clone(model))
         self.diffs: dict[int, str] = {}  # by step
-        self.removed_by: dict[str, str] = {}
-        self.placed_by: dict[str, str] = {}
+        self.nodes: dict[int, int] = {}  # by step, without Constants
         self._text = ir.to_text(model)
-        self._transposes = _transposes(model)
+        self._live = [replace(each, first=each) for each in _sightings(self.original)]
+        self._removed: list[Fate] = []
 
     def __call__(self, step: Step, model: ir.Model) -> None:
-        if not step.changed:
-            return
-        text, transposes = ir.to_text(model), _transposes(model)
-        author = step.name if step.index else LAYOUT_FLAGS
-        self.diffs[step.index] = unified_diff(self._text, text)
-        self.removed_by |= dict.fromkeys(self._transposes - transposes, author)
-        self.placed_by |= dict.fromkeys(transposes - self._transposes, author)
-        self._text, self._transposes = text, transposes
-        if step.name == InlineFunctions.name and len(self.diffs) == 2:  # the bodies of functions can be drawn only now
-            self.original = ir.clone(model)
+        if step.changed:
+            text, flat = ir.to_text(model), inlined(model)
+            self.diffs[step.index], self._text = unified_diff(self._text, text), text
+            self.nodes[step.index] = sum(node.op != "Constant" for node in flat.graph.walk())
+            self._follow(flat, step.name if step.index else FLAGS)
+            self.result = flat
+
+    def fates(self) -> list[Fate]:
+        """Each Transpose of `original` and of `result`, once."""
+        fates = []
+        for each in self._live:
+            kind: Kind = "added" if each.first is None else "kept" if each.is_same(each.first) else "changed"
+            fates.append(Fate(kind, each.node, each.first.node if each.first else None, each.author))
+        return fates + self._removed
+
+    def _follow(self, model: ir.Model, author: str) -> None:
+        found = _sightings(model)
+        earlier = _pairs(self._live, found)
+        followed = set(earlier.values())
+        gone = (each.first for each in self._live if each not in followed)
+        self._removed += [Fate("removed", first.node, first.node, author) for first in gone if first]
+        self._live = [
+            replace(new, first=old.first, author=old.author if new.is_same(old) else author)
+            if (old := earlier.get(new))
+            else replace(new, author=author)
+            for new in found
+        ]
 
 
-def _transposes(model: ir.Model) -> set[str]:
-    return {node.output.name for node in model.graph.walk() if node.op == "Transpose"}
+def _pairs(old: Sequence[_Sighting], new: Sequence[_Sighting]) -> dict[_Sighting, _Sighting]:
+    """For each of `new` that has one, its counterpart in `old`."""
+    pairs: dict[_Sighting, _Sighting] = {}
+    for likeness in _LIKENESSES:
+        alike: dict[Hashable, deque[_Sighting]] = defaultdict(deque)
+        for each in old:
+            alike[likeness(each)].append(each)
+        for each in new:
+            if each not in pairs and (sign := likeness(each)) and alike[sign]:
+                pairs[each] = alike[sign].popleft()
+        old = [each for twins in alike.values() for each in twins]
+    return pairs
+
+
+def _sightings(model: ir.Model) -> list[_Sighting]:
+    return [_sighting(node) for node in model.graph.walk() if node.op == "Transpose"]
+
+
+def _sighting(node: ir.Node) -> _Sighting:
+    source, shape = node.operand(), tuple(node.operand().shape or ())
+    while source.producer is not None and source.producer.op in VIEWS:
+        source = source.producer.operand()
+    views, sinks = [node.output], set()
+    for value in views:
+        views += [reader.output for reader in value.readers if reader.op in VIEWS and reader.operand() is value]
+        sinks |= {reader.label or value.name for reader in value.readers if reader.op not in {*VIEWS, "Shape"}}
+    perm = tuple(node.attributes.get("perm", reversed(range(len(shape)))))
+    return _Sighting(node, node.name, node.output.name, source.name, frozenset(sinks), perm, shape)

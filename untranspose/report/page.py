@@ -1,37 +1,41 @@
-"""One HTML page that works offline. Jinja escapes every name, and the page's script is given none."""
+"""The page of `optimize` and `explain`."""
 
 from __future__ import annotations
 
-import base64
-import hashlib
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from importlib.resources import files
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import PurePath
-
-import jinja2
+from typing import TYPE_CHECKING, get_args
 
 from untranspose import layout
-from untranspose.ir import Model, Node
-from untranspose.ir.protos import printable
+from untranspose.ir import Node
 from untranspose.report import drawing, orders, wording
-from untranspose.report.history import LAYOUT_FLAGS, History
+from untranspose.report.command import Command
+from untranspose.report.history import FLAGS, Fate, History, Kind
 from untranspose.report.records import Explanation, Remedy, Report
+from untranspose.report.templating import fill
 
-MAX_DRAWINGS = 400  # of the Transposes kept, and again of those removed
+if TYPE_CHECKING:
+    from untranspose.layout.explain import KeptTranspose
+
+MAX_DRAWN = 200  # cards of one kind
 MAX_DIFF_LINES = 10_000  # of one step
 
 
 @dataclass(frozen=True)
 class Card:
-    """One Transpose, kept or removed."""
+    """One Transpose."""
 
     name: str
+    names: Sequence[str]  # of its node and its output, before and after
     size: str
-    move: str
-    reason: str
+    event: str  # what was done to it
+    moves: Mapping[str, str]  # by caption
     drawings: Mapping[str, drawing.Drawing]  # by caption
-    remarks: Sequence[str] = ()
+    reason: str = ""  # why it is in the result
+    region: str = ""
     remedies: Sequence[Remedy] = ()
 
 
@@ -45,92 +49,111 @@ class Bar:
     bytes_moved: int
     unsized_moves: int
     nodes: int
-    diff: Sequence[str]
+    diff: Sequence[str] = ()
+    rules: Mapping[str, int] = field(default_factory=dict)
 
 
-def render(explanation: Explanation, history: History, model: Model) -> str:
-    """The page for `model`, which is what the run that `history` watched left."""
-    report, cards = explanation.report, _Cards(history, model)
-    script = files(__package__).joinpath("templates/page.js").read_text(encoding="utf-8")
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda shown: printable(shown) if type(shown) is str else shown,
-    )
-    removed = cards.removed_nodes(report.sizes)
-    return environment.get_template("page.html").render(
+@dataclass
+class Effect:
+    """All that one pass did."""
+
+    nodes: int = 0
+    rules: Counter[str] = field(default_factory=Counter)
+
+
+def render(explanation: Explanation, history: History, command: Command, sequel: Command) -> str:
+    """The page of the run that `history` watched. `sequel` is `explain` after `optimize`, and the reverse."""
+    report, cards = explanation.report, _Cards(history, explanation)
+    bars = list(_bars(report, history))
+    return fill(
+        "page.html",
         title=PurePath(report.source or "model").name,
+        command=command,
+        sequel=sequel,
         report=report,
         explanation=explanation,
-        bars=list(_bars(report, history)),
-        kept=list(cards.kept(explanation)),
-        removed=[cards.removed(node, report.sizes) for node in removed[:MAX_DRAWINGS]],
-        removed_count=len(removed),
+        bars=bars,
+        effects=_effects(bars),
+        cards={kind: cards.of(kind) for kind in get_args(Kind)},
+        max_drawn=MAX_DRAWN,
         max_diff_lines=MAX_DIFF_LINES,
-        wording=wording,
-        script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
 
 
 def _bars(report: Report, history: History) -> Iterator[Bar]:
-    before = report.before
-    yield Bar("input", None, before.transposes, before.bytes_moved, before.unsized_moves, before.nodes, ())
+    old = report.before
+    yield Bar("input", None, old.transposes, old.bytes_moved, old.unsized_moves, old.nodes_without_constants)
     for step in report.steps:
-        diff = history.diffs.get(step.index, "").splitlines()[2:]
-        if diff:
-            name, seconds = (step.name, step.seconds) if step.index else (LAYOUT_FLAGS, None)
-            yield Bar(name, seconds, step.transposes, step.bytes_moved, step.unsized_moves, step.nodes, diff)
+        if diff := history.diffs.get(step.index, "").splitlines()[2:]:
+            name, seconds = (step.name, step.seconds) if step.index else (FLAGS, None)
+            figures = step.transposes, step.bytes_moved, step.unsized_moves, history.nodes[step.index]
+            yield Bar(name, seconds, *figures, diff, step.rules)
+
+
+def _effects(bars: Sequence[Bar]) -> list[tuple[str, Effect]]:
+    """By pass, with those that removed the most nodes first."""
+    effects: dict[str, Effect] = {}
+    for previous, bar in pairwise(bars):
+        effect = effects.setdefault(bar.name, Effect())
+        effect.nodes += bar.nodes - previous.nodes
+        effect.rules.update(bar.rules)
+    return sorted(effects.items(), key=lambda item: item[1].nodes)
 
 
 class _Cards:
-    def __init__(self, history: History, model: Model) -> None:
-        self.history = history
-        self.old_orders, self.new_orders = orders.image_orders(history.original), orders.image_orders(model)
+    def __init__(self, history: History, explanation: Explanation) -> None:
+        self.explanation, self.sizes, self.fates = explanation, explanation.report.sizes, history.fates()
+        self.orders = orders.image_orders(history.original) | orders.image_orders(history.result)
         self.old_labels = {node.label for node in history.original.graph.walk()}
-        nodes = list(model.graph.walk())
-        self.transposes = {(node.label, node.output.name): node for node in nodes if node.op == "Transpose"}
-        self.operators = {node.label: node for node in nodes if node.op != "Transpose"}
+        self.operators = {node.label: node for node in history.result.graph.walk() if node.op != "Transpose"}
+        self.reasons = {(each.node, each.output): each for each in explanation.transposes}
+        self.regions = wording.regions_by_index(explanation.regions)
 
-    def kept(self, explanation: Explanation) -> Iterator[Card]:
-        regions = wording.regions_by_index(explanation.regions)
-        for kept in explanation.transposes[:MAX_DRAWINGS]:
-            author = self.history.placed_by.get(kept.output)
-            remarks = [f"placed here by {author}" if author else "in the input too", regions.get(kept.region, "")]
-            yield Card(
-                name=kept.node,
-                size=wording.moved(kept.bytes, not kept.size_known),
-                move=wording.move(kept),
-                reason=kept.reason,
-                drawings={"": drawing.draw(self.transposes[kept.node, kept.output], self.new_orders)},
-                remarks=list(filter(None, remarks)),
-                remedies=explanation.remedies_for(kept)[:1],
-            )
+    def of(self, kind: Kind) -> list[Card]:
+        """Largest first."""
+        fates = [fate for fate in self.fates if fate.kind == kind]
+        fates.sort(key=lambda fate: -layout.move_bytes(fate.node, self.sizes))
+        return [self._card(fate, is_drawn=rank < MAX_DRAWN) for rank, fate in enumerate(fates)]
 
-    def removed_nodes(self, sizes: Mapping[str, int]) -> list[Node]:
-        """The input's Transposes that are gone, largest first."""
-        left = {output for _, output in self.transposes}
-        transposes = (node for node in self.history.original.graph.walk() if node.op == "Transpose")
-        gone = (node for node in transposes if node.output.name not in left)
-        return sorted(gone, key=lambda node: -layout.move_bytes(node, sizes))
-
-    def removed(self, node: Node, sizes: Mapping[str, int]) -> Card:
-        drawings = {"Before": drawing.draw(node, self.old_orders)}
-        near = [part.label for part in drawing.neighbourhood(node) if isinstance(part, Node)]
-        if survivor := next(filter(None, map(self.operators.get, near)), None):
-            # The same stretch of the graph: what is left of it, and what is new there.
-            drawings["After"] = drawing.draw(
-                survivor, self.new_orders, lambda other: other.label in near or other.label not in self.old_labels
-            )
-        shape, perm = node.operand().shape, node.attributes.get("perm")
-        return Card(
+    def _card(self, fate: Fate, is_drawn: bool) -> Card:
+        node, both = fate.node, {"Before": fate.old, "After": fate.new}
+        sides = {"": node} if fate.kind == "kept" else {caption: each for caption, each in both.items() if each}
+        drawings = {caption: drawing.draw(each, self.orders) for caption, each in sides.items() if is_drawn}
+        if is_drawn and fate.new is None:
+            drawings |= self._what_is_left(node)
+        author = fate.author if fate.author == FLAGS else f"`{fate.author}`"
+        card = Card(
             name=node.label,
-            size=wording.moved(layout.move_bytes(node, sizes), not layout.has_known_size(node.output, sizes)),
-            move=f"{'an unknown shape' if shape is None else wording.bracketed(shape)} "
-            + (f"by {wording.bracketed(perm)}" if perm else "reversed"),
-            reason=f"Removed by `{self.history.removed_by[node.output.name]}`.",
+            names=list(dict.fromkeys(n for each in both.values() if each for n in (each.label, each.output.name))),
+            size=wording.moved(layout.move_bytes(node, self.sizes), not layout.has_known_size(node.output, self.sizes)),
+            event="" if fate.kind == "kept" else f"{fate.kind.capitalize()} by {author}.",
+            moves={caption if len(sides) > 1 else "": _move(each) for caption, each in sides.items()},
             drawings=drawings,
         )
+        kept = self.reasons.get((node.label, node.output.name)) if fate.new else None
+        return self._explained(card, kept) if kept else card
+
+    def _explained(self, card: Card, kept: KeptTranspose) -> Card:
+        return replace(
+            card,
+            moves={**card.moves, [*card.moves][-1]: wording.move(kept)},
+            reason=kept.reason,
+            region=self.regions.get(kept.region, ""),
+            remedies=self.explanation.remedies_for(kept)[:1],
+        )
+
+    def _what_is_left(self, removed: Node) -> dict[str, drawing.Drawing]:
+        """The same stretch of the graph in the result, with what is new there."""
+        near = [part.label for part in drawing.neighbourhood(removed) if isinstance(part, Node)]
+        survivor = next(filter(None, map(self.operators.get, near)), None)
+        if survivor is None:
+            return {}
+        return {
+            "After": drawing.draw(survivor, self.orders, lambda n: n.label in near or n.label not in self.old_labels)
+        }
+
+
+def _move(node: Node) -> str:
+    shape, perm = node.operand().shape, node.attributes.get("perm")
+    how = f"by {wording.bracketed(perm)}" if perm else "reversed"
+    return f"{'an unknown shape' if shape is None else wording.bracketed(shape)} {how}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -87,6 +88,10 @@ class Remedy:
     transposes_left: int
     removes: tuple[str, ...]  # the `output` of each Transpose that goes
     is_lower_bound: bool = False  # whether it also removes moves of unknown size, which `bytes_saved` leaves out
+
+    @property
+    def words(self) -> list[str]:
+        return shlex.split(self.flags)
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ class Terminal:
             self.line(indent, wording.move(kept))
             self.line(indent, kept.reason)
             for remedy in explanation.remedies_for(kept)[:1]:
-                self.line(indent, "Goes with ", (remedy.flags, "green"), f", which {wording.saving(remedy)}.")
+                self.line(indent, "Remove it with ", (remedy.flags, "green"), f", which {wording.saving(remedy)}.")
         if explanation.concats:
             self._heading("Concats whose inputs come in different orders")
         for concat in explanation.concats:

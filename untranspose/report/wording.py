@@ -57,14 +57,14 @@ def listed(items: Sequence[str]) -> str:
 def rows(report: Report) -> list[Row]:
     def row(label: str, field: str, write: Callable[[int], str]) -> Row:
         before, after = getattr(report.before, field), getattr(report.after, field)
-        return Row(label, write(before), write(after), _change(before, after))
+        return Row(label, write(before), write(after), change(before, after))
 
     old, new = report.before, report.after
     bytes_before, bytes_after = (moved(side.bytes_moved, side.unsized_moves) for side in (old, new))
-    change = "" if old.unsized_moves or new.unsized_moves else _change(old.bytes_moved, new.bytes_moved)
+    saved = "" if old.unsized_moves or new.unsized_moves else change(old.bytes_moved, new.bytes_moved)
     return [
         row("Transposes", "transposes", "{:,}".format),
-        Row("Bytes moved", bytes_before, bytes_after, change),
+        Row("Bytes moved", bytes_before, bytes_after, saved),
         row("Nodes", "nodes_without_constants", "{:,}".format),
         row("File size", "file_size", size),
     ]
@@ -77,7 +77,7 @@ def operator_rows(report: Report) -> list[Row]:
     return [Row(op, f"{was:,}", f"{now:,}", f"{now - was:+,}") for op, was, now in counts if was != now]
 
 
-def _change(before: int, after: int) -> str:
+def change(before: int, after: int) -> str:
     """A whole percentage that does not say that nothing is left where something is."""
     percent = max(round(100 * (after - before) / before), -99 if after else -100) if before else 0
     return f"{percent:+}%" if percent else ""

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from untranspose.report import Figures
+from untranspose.report import Figures, wording
 from untranspose.runtime.timing import Timing
 
 Status = Literal["ok", "improved", "new", "worse", "gone", "forbidden", "slower", "differs", "failed"]
@@ -79,11 +79,15 @@ class ZooReport:
         return not self.regressions
 
     @property
+    def verdict(self) -> str:
+        models = wording.counted(len(self.rows), "model")
+        return f"{models} passed" if self.passed else f"{len(self.regressions):,} of {models} failed"
+
+    @property
     def summary(self) -> str:
-        counts = Counter(row.status for row in self.rows)
+        counts = Counter(row.status for row in self.rows if row.status not in ("ok", "failed"))
         parts = ", ".join(f"{count} {status}" for status, count in counts.most_common())
-        verdict = "Passed" if self.passed else "Failed"
-        return f"{verdict}: {parts}." + " The baseline is updated." * self.updated
+        return self.verdict + f" ({parts})" * bool(parts) + "." + " The baseline is updated." * self.updated
 
     def to_dict(self) -> dict[str, Any]:
         rows = [

@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from untranspose.api.destinations import write_json, write_text
+from untranspose.api.pages import failure_page
+from untranspose.report.command import Command
 from untranspose.zoo.job import Job, Limits
 from untranspose.zoo.result import Row, ZooReport
 
@@ -53,35 +55,36 @@ def run(
     from untranspose.zoo.journal import Journal
     from untranspose.zoo.plan import check_reports, make_limits, make_plan
 
-    limits = make_limits(timeout, max_memory, jobs)
-    plan = make_plan(Path(zoo), baseline, only, local_only, flags, update, time, min_speedup)
-    work = plan.jobs
-    inputs = [zoo, baseline, *(job.source.path for job in work)]
-    check_reports(inputs, json=json, junit=junit, html=html, markdown=markdown)
-    journal = Journal(Path(zoo), work)
-    rows: dict[str, Row] = {}
+    with failure_page(html, Command("zoo", (os.fspath(zoo),), {}), [zoo, baseline, json, junit, markdown]):
+        limits = make_limits(timeout, max_memory, jobs)
+        plan = make_plan(Path(zoo), baseline, only, local_only, flags, update, time, min_speedup)
+        work = plan.jobs
+        inputs = [zoo, baseline, *(job.source.path for job in work)]
+        check_reports(inputs, json=json, junit=junit, html=html, markdown=markdown)
+        journal = Journal(Path(zoo), work)
+        rows: dict[str, Row] = {}
 
-    def finish(row: Row) -> None:
-        rows[row.name] = plan.judge(row)
-        if progress:
-            progress(rows[row.name], len(rows), len(work))
+        def finish(row: Row) -> None:
+            rows[row.name] = plan.judge(row)
+            if progress:
+                progress(rows[row.name], len(rows), len(work))
 
-    for row in map(journal.recall, work if resume else ()):
-        if row:
-            finish(row)
-    with closing(_execute([job for job in work if job.name not in rows], limits, scheduler, jobs)) as outcomes:
-        for outcome in outcomes:
-            journal.note(outcome)
-            finish(outcome.row)
-    ordered = sorted([*rows.values(), *plan.gone], key=lambda row: row.name)
-    if update and baseline:
-        write_baseline(Path(baseline), updated(plan.records or {}, ordered))
-    report = ZooReport(tuple(ordered), update)
-    if json is not None:
-        write_json(json, report.to_dict())
-    for file, view in ((junit, views.junit), (html, views.page), (markdown, views.markdown)):
-        if file is not None:
-            write_text(file, view(report))
+        for row in map(journal.recall, work if resume else ()):
+            if row:
+                finish(row)
+        with closing(_execute([job for job in work if job.name not in rows], limits, scheduler, jobs)) as outcomes:
+            for outcome in outcomes:
+                journal.note(outcome)
+                finish(outcome.row)
+        ordered = sorted([*rows.values(), *plan.gone], key=lambda row: row.name)
+        if update and baseline:
+            write_baseline(Path(baseline), updated(plan.records or {}, ordered))
+        report = ZooReport(tuple(ordered), update)
+        if json is not None:
+            write_json(json, report.to_dict())
+        for file, view in ((junit, views.junit), (html, views.page), (markdown, views.markdown)):
+            if file is not None:
+                write_text(file, view(report))
     journal.clear()
     return report
 

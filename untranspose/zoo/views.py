@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 
 from untranspose.ir.protos import printable
 from untranspose.report import Figures, wording
+from untranspose.zoo import page_table
 from untranspose.zoo.result import Row, ZooReport
 
 _COLOURS = {"improved": "green", "new": "cyan", "ok": ""}
@@ -113,19 +114,10 @@ def _as_many_as_fit(lines: list[str]) -> str:
 
 
 def page(report: ZooReport) -> str:
-    import jinja2
+    from untranspose.report.templating import fill
 
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("untranspose.zoo", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        finalize=lambda content: escaped(content) if isinstance(content, str) else content,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    rows = sorted(report.rows, key=lambda row: not row.is_regression)
-    template = environment.get_template("page.html")
-    return template.render(report=report, rows=rows, columns=_columns(report), remarks=_remarks, totals=_totals(report))
+    rows, columns = page_table.ordered(report), page_table.columns(report)
+    return fill("zoo.html", report=report, rows=rows, columns=columns, totals=_totals(report))
 
 
 def _columns(report: ZooReport) -> list[Column]:
@@ -133,7 +125,7 @@ def _columns(report: ZooReport) -> list[Column]:
         Column("Transposes", lambda row: _change(row, lambda side: f"{side.transposes:,}")),
         Column("Bytes moved", lambda row: _change(row, _moved)),
         Column("Nodes", lambda row: _change(row, lambda side: f"{side.nodes:,}")),
-        Column("Error", _error),
+        Column("Difference", _difference),
     ]
     if any(row.inference for row in report.rows):
         columns += [Column("Inference, ms", _inference), Column("Speed", _speed)]
@@ -148,7 +140,7 @@ def _moved(*models: Figures) -> str:
     return wording.moved(sum(each.bytes_moved for each in models), any(each.unsized_moves for each in models))
 
 
-def _error(row: Row) -> str:
+def _difference(row: Row) -> str:
     if row.relative_error is None:
         return "not verified" if row.after else ""
     return f"{row.relative_error:.0e}" if row.relative_error else "0"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from onnx import AttributeProto, FunctionProto, NodeProto, defs
 
-from untranspose.ir import Model, Node, Value, replace
+from untranspose.ir import Model, Node, Value, clone, replace
 from untranspose.ir.graph import OUTPUTS
 from untranspose.ir.limits import expanded_sizes
 from untranspose.ir.protos import DEFAULT_DOMAINS, FunctionKey, function_key, nested_nodes, nested_tensors, op_name
@@ -18,6 +18,7 @@ from untranspose.ir.stored import TensorReader
 from untranspose.ir.write import write_attribute
 from untranspose.layout.rules import is_pinned
 from untranspose.passes.base import Context, Pass
+from untranspose.shapes import infer_shapes
 
 _MAX_COPIED_BYTES = 1 << 16  # of constants, in all further copies of a body that is called more than once
 
@@ -220,3 +221,13 @@ def _bind(function: FunctionProto, call: Node, absent: set[str]) -> None:
                 attribute.name = name
             elif attribute.ref_attr_name:
                 del node.attribute[position]
+
+
+def inlined(model: Model) -> Model:
+    """The model, or a copy with the bodies of its local functions where inference sees them."""
+    if model.proto.functions:
+        model = clone(model)
+        infer_shapes(model)
+        InlineFunctions().run(model, Context())
+        infer_shapes(model)
+    return model

@@ -1,0 +1,38 @@
+"""What became of each Transpose, and what a failed run does to the file of `--html`."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import untranspose
+from untranspose.report.command import Command
+
+MODELS = Path(__file__).parents[2] / "models"
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"), [("torch_vit", {}), ("torch_shufflenetv2", {"target": "npu"}), ("tf_crnn_gru", {"max_rank": 3})]
+)
+def test_the_cards_add_up_to_the_figures(name, flags, tmp_path):
+    report = untranspose.optimize(MODELS / f"{name}.onnx", verify=False, html=tmp_path / "page.html", **flags).report
+    page = (tmp_path / "page.html").read_text(encoding="utf-8")
+    sections = re.findall(r'<section id="(\w+)" class="cards">(.*?)</section>', page, re.DOTALL)
+    cards = {kind: text.count('class="card"') for kind, text in sections}
+    assert cards["kept"] + cards["changed"] + cards["removed"] == report.before.transposes
+    assert cards["kept"] + cards["changed"] + cards["added"] == report.after.transposes
+
+
+@pytest.mark.parametrize("html", ["in.onnx", "notes.txt", "out.onnx"])
+def test_a_failure_replaces_nothing_but_a_page(html, workdir, cli):
+    Path("notes.txt").write_text("mine")
+    before = {path: path.read_bytes() for path in workdir.iterdir()}
+    assert cli("optimize", "in.onnx", "out.onnx", "--skip", "no-such-pass", "--html", html).code == 2
+    assert {path: path.read_bytes() for path in workdir.iterdir()} == before
+
+
+def test_a_command_keeps_odd_paths_apart_from_flags_and_the_shell():
+    command = Command("optimize", ("-a b.onnx", "tab\t's.onnx"), {"target": ("--target", "ort-cpu")})
+    assert (
+        str(command.plus("--target", "npu")) == r"untranspose optimize './-a b.onnx' $'tab\x09\x27s.onnx' --target npu"
+    )
