@@ -153,7 +153,7 @@ def test_below_ir_version_4_the_inputs_stay_and_results_are_constant_nodes(rewri
 )
 def test_an_expand_goes_where_its_reader_broadcasts_as_much(rewrite, use, stays):
     text = between(f"n = ReduceL2(a, last)  s = Shape(a)  e = Expand(n, s)  {use}", "int64[1] last = {-1}")
-    assert ("Expand" in ops(rewrite(text, "remove-no-ops"))) == stays
+    assert ("Expand" in ops(rewrite(text, "broadcast-in-place"))) == stays
 
 
 @pytest.mark.parametrize(("kind", "copies"), [("int8", 2), ("uint8", 1)])

@@ -10,7 +10,8 @@ from untranspose.ir import Model, Node, Value
 from untranspose.rewrite.idioms.attention import ATTENTION
 from untranspose.rewrite.idioms.normalizations import fusable_normalizations
 from untranspose.rewrite.patterns import occurrences
-from untranspose.rewrite.traits import ELEMENTWISE, MEASURES, VIEWS
+from untranspose.rewrite.rounding import truncates
+from untranspose.rewrite.traits import COPIES, ELEMENTWISE, MEASURES, VIEWS
 
 _ACTIVATIONS = (ELEMENTWISE | {"Clip", "BatchNormalization"}) - {"Cast"}
 _FUSING = _ACTIVATIONS | {"Conv", "ConvTranspose", "Gemm", "MatMul", "LayerNormalization"}
@@ -102,4 +103,15 @@ def feeding_quantizers(model: Model) -> set[Node]:
             if source not in found:
                 found.add(source)
                 pending.append(source)
+    return found | _ahead_of_truncation(model)
+
+
+def _ahead_of_truncation(model: Model) -> set[Node]:
+    """The arithmetic just before a Floor or a Cast to integers, up to and with the first layer."""
+    found: set[Node] = set()
+    last = {node for node in model.graph.walk() if truncates(node)}
+    for _ in range(_LONGEST):
+        sources = {value.producer for node in last for value in node.inputs if value and value.producer} - found
+        found |= sources
+        last = {node for node in sources if node.op in _ACTIVATIONS or node.op in COPIES or node.op == "Cast"}
     return found

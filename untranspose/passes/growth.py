@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from untranspose.ir import Model, Node
+from untranspose.ir import Model, Node, Tensor, Value
+from untranspose.rewrite import Builder, require
 
 _LEAST_NODE_BYTES = 32
+_COPIED_BYTES = 256  # a copy of this size takes about the room of the node that it saves
 
 
 def stored_bytes(model: Model) -> int:
@@ -26,3 +28,16 @@ def size_limit(model: Model) -> int:
 def node_bytes(node: Node) -> int:
     """Roughly what a node takes in the file, not counting the names of its outputs."""
     return _LEAST_NODE_BYTES + len(node.name) + sum(len(value.name) for value in node.inputs if value)
+
+
+def replaceable(constant: Value, build: Builder, spare_bytes: int = _COPIED_BYTES) -> Tensor:
+    """The data of a constant that leaves the file when its reader does, or is small enough to be stored twice."""
+    assert constant.tensor is not None
+    stays = len(constant.uses) > 1 or constant in build.once(listed_inputs)
+    require(not stays or constant.tensor.nbytes <= spare_bytes, f"{constant.name!r} is shared, so the file would grow")
+    return constant.tensor
+
+
+def listed_inputs(model: Model) -> set[Value]:
+    """Below IR version 4 they include the weights, which then stay even if nothing reads them."""
+    return {value for graph in model.graphs() for value in graph.inputs}

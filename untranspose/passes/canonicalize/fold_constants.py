@@ -14,7 +14,6 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import TensorProto as Type
 
-from untranspose import quirks
 from untranspose.ir import Model, Node, Tensor, Value
 from untranspose.ir.elements import element_bits
 from untranspose.ir.tensor import Array
@@ -23,6 +22,7 @@ from untranspose.passes.canonicalize.constants import BranchInliner, release, st
 from untranspose.passes.canonicalize.evaluate import INEXACT, VIEWS, can_evaluate, evaluate
 from untranspose.passes.growth import node_bytes, size_limit, stored_bytes
 from untranspose.rewrite.idioms.kept import kept_blocks
+from untranspose.rewrite.rounding import CASTS, FLOATS, is_magnified, jumps
 from untranspose.shapes import infer_node, infer_shapes
 
 SMALL_BYTES = 4096  # a result of this size is worth storing even if the file grows
@@ -31,13 +31,6 @@ SCRATCH_BYTES = 32 << 20  # what the values inside a group may take at one time
 LAZY_BYTES = 65536  # a larger view of a weight is computed when it is read
 _MAX_LAZY_DEPTH = 8
 _MAX_ROUNDS = 8
-
-_ROUNDING = {"Ceil", "Equal", "Floor", "Mod", "QuantizeLinear", "Range", "Round", "Sign", "ArgMax", "ArgMin"} | {
-    f"{order}{equal}" for order in ("Less", "Greater") for equal in ("", "OrEqual")
-}
-_MAGNIFYING = _ROUNDING | {"Cos", "Exp", "Sin", "Tan"}  # a small relative error in a large input changes much
-_CASTS = ("Cast", "CastLike")
-_FLOATS = (Type.FLOAT16, Type.FLOAT, Type.DOUBLE)
 
 
 @dataclass
@@ -112,7 +105,7 @@ class _Folder:
             return False
         needs_node = self.model.ir_version < 4 or any(value.is_output for value in node.outputs)
         # Before opset 9, a Constant node holds floats only.
-        return self.model.opset >= 9 or not needs_node or all(value.dtype in _FLOATS for value in node.outputs)
+        return self.model.opset >= 9 or not needs_node or all(value.dtype in FLOATS for value in node.outputs)
 
     def _fold_alone(self, node: Node) -> None:
         if all(map(_is_static, node.outputs)):
@@ -206,7 +199,7 @@ class _Folder:
     def _compute(self, node: Node, inputs: Sequence[Tensor | None]) -> list[Tensor] | None:
         if node.op in VIEWS:
             return self._view(node, inputs[0]) if inputs[0] else None
-        unrounded = {} if node.op in _CASTS else self.unrounded
+        unrounded = {} if node.op in CASTS else self.unrounded
         arrays = evaluate(node, [unrounded.get(tensor, tensor.numpy()) if tensor else None for tensor in inputs])
         if arrays is None or any(
             _is_static(v) and v.shape != a.shape for v, a in zip(node.outputs, arrays, strict=True)
@@ -269,16 +262,6 @@ def _bytes(value: Value) -> int:
     return -(-math.prod(_static_shape(value)) * element_bits(value.dtype) // 8)
 
 
-def _truncates(node: Node) -> bool:
-    return node.op in _CASTS and node.output.dtype not in _FLOATS
-
-
-def is_magnified(value: Value) -> bool:
-    """Whether an operator soon after `value` would make much of its last digit, as Cos does of a large angle."""
-    readers = quirks.reached(value, lambda node: node.output.dtype in _FLOATS and node.op not in ("Conv", "Gemm"))
-    return any(node.op in _MAGNIFYING or _truncates(node) for _, node in readers)
-
-
 def _inexact_before_rounding(model: Model) -> set[Node]:
     """Nodes such as the Log in floor(log(8) / log(2)), where a last digit that differs changes the whole result."""
     constant: dict[Node, None] = {}
@@ -287,6 +270,6 @@ def _inexact_before_rounding(model: Model) -> set[Node]:
             constant[node] = None
     rounded: set[Node | None] = set()
     for node in reversed(constant):
-        if _truncates(node) or node.op in _ROUNDING or node in rounded:
-            rounded.update(value.producer for value in node.inputs if value and value.dtype in _FLOATS)
+        if jumps(node) or node in rounded:
+            rounded.update(value.producer for value in node.inputs if value and value.dtype in FLOATS)
     return {node for node in rounded if node and node.op in INEXACT}

@@ -120,19 +120,6 @@ def _are_equal(a: Value | None, b: Value | None) -> bool:
     return a.tensor is not None and b.tensor is not None and np.array_equal(a.tensor.numpy(), b.tensor.numpy())
 
 
-_ARITHMETIC, _EXPANDED = op("Add", "Sub", "Mul", "Div"), op.Expand("x", "sizes").named("expanded")
-
-
-@rule(
-    _ARITHMETIC(_EXPANDED, "full") | _ARITHMETIC("full", _EXPANDED),
-    "float[N,3] a, float[1,3] b: s = Shape(a)  e = Expand(b, s)  y = Div(a, e)",
-)
-def drop_needless_expand(m: Match, build: Builder) -> Replacement:
-    """Arithmetic with a tensor of the full shape broadcasts by itself, as in `x / norm.expand_as(x)`."""
-    require(m["full"] is not m["expanded"] and m.shape("full") == m.shape("expanded"), "the other operand is smaller")
-    return build.like(m.root, *(m["x"] if value is m["expanded"] else value for value in m.root.inputs))
-
-
 class RemoveNoOps(RulePass):
     """Remove operators that hand on their input as it is, and pairs of conversions that cancel exactly."""
 

@@ -9,6 +9,7 @@ from onnx import TensorProto
 
 from untranspose.ir import Node, Value
 from untranspose.ir.sizes import Shape, may_be_zero
+from untranspose.passes.canonicalize.algebra.parts import joined_axis
 from untranspose.passes.fuse.masks import attention_mask
 from untranspose.passes.fuse.standard import require_operator
 from untranspose.rewrite import (
@@ -107,7 +108,9 @@ def cache_into_attention(m: Match, build: Builder) -> Replacement:
     """Attention appends to a cache by itself, and can then take the new keys and values with their heads packed."""
     key, value, presents = m.shape("key"), m.shape("value"), [m["present key"], m["present value"]]
     require(len(key) == 4 and len(m.root.outputs) == 1, "its heads are packed, or it has further outputs")
-    require(all(parameter(m.node(f"present {name}"), "axis") in (2, -2) for name in ("key", "value")), "it is no cache")
+    require(all(joined_axis(m.node(f"present {name}")) == 2 for name in ("key", "value")), "it is no cache")
+    windows = (parameter(m.root, f"{side}_window_size", -1) for side in ("left", "right"))
+    require(max(windows) < 0, "a cache would shift its window")
     require(key[2] == value[2] and not may_be_zero(key[2]), "the new keys may be none, or not as many as the values")
     readers = {reader for present in presents for reader in present.readers}
     require(readers <= {m.root, m.root.graph.sink} and presents[0] is not presents[1], "other nodes read the cache")

@@ -29,16 +29,15 @@ class _Range(NamedTuple):
 
 def attention_mask(m: Match, build: Builder, queries: Size, keys: Size) -> Value | None:
     """What a match of `SCALED_ATTENTION` adds to its scores, with a row for each query and a column for each key."""
-    terms = [value for name in ("bias", "mask") if (value := m.get(name))]
+    mask = build.Add(m["bias"], m["mask"]) if m.get("bias") else m.get("mask")
     if m.get("fill") is not None:
         require(m.number("fill") <= _ABSORBING, "a masked score is replaced by a number that would not absorb it")
-        condition = m.get("allowed") or m["barred"]
-        terms.append(build.Where(condition, *([0.0, m["fill"]] if m.get("allowed") else [m["fill"], 0.0])))
-    if not terms:
+        if allowed := m.get("allowed"):
+            mask = build.Where(allowed, mask or 0.0, m["fill"])
+        else:
+            mask = build.Where(m["barred"], m["fill"], mask or 0.0)
+    if mask is None:
         return None
-    mask, *others = terms
-    for other in others:
-        mask = build.Add(mask, other)
     held = _range_of(mask)
     # A row of -inf gives zeros in the operator, and NaN in a Softmax unless that is guarded.
     require(m.get("guard") or not held.may_be_infinite or _leaves_each_row_open(mask), "a row may be masked with -inf")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from onnx import TensorProto
+
 from untranspose.ir import Value
 from untranspose.ir.sizes import Shape, exact_div
 from untranspose.ir.sizes import product as size_of
@@ -11,7 +13,7 @@ from untranspose.rewrite.traits import ELEMENTWISE, RESHAPES
 from untranspose.shapes.rules import broadcast_shapes
 
 _REPEAT = op("Expand", "Tile")("x", ANY)
-_READER, _EXPANDED = op(ELEMENTWISE - {"PRelu"}, "MatMul"), _REPEAT.shared().named("expanded")
+_READER, _EXPANDED = op(ELEMENTWISE - {"PRelu", "SwiGLU"}, "MatMul"), _REPEAT.shared().named("expanded")
 
 
 @rule(
@@ -21,17 +23,17 @@ _READER, _EXPANDED = op(ELEMENTWISE - {"PRelu"}, "MatMul"), _REPEAT.shared().nam
 )
 def broadcast_in_place(m: Match, build: Builder) -> Replacement:
     """An Expand or Tile goes where its reader broadcasts to the same shape by itself, as in `x / norm.expand_as(x)`."""
-    before, after, matrix = m.shape("x"), m.shape("expanded"), 2 * (m.root.op == "MatMul")
-    require(broadcast_shapes([before, after]) == after and _only_repeats_units(before, after), "it is no broadcast")
-    inputs = [m["x"] if value is m["expanded"] else value for value in m.root.inputs]
+    expanded, matrix = m["expanded"], 2 * (m.root.op == "MatMul")
+    require(build.opset >= 8, "not every operator broadcasts before opset 8")
+    require(m.node("expanded").op == "Expand" or _only_repeats_units(m.shape("x"), m.shape("expanded")), "it tiles")
+    inputs = [m["x"] if value is expanded else value for value in m.root.inputs]
     shapes = [value.shape for value in inputs if value]
     if matrix:
-        require(
-            all(len(shape or ()) >= 2 for shape in shapes) and before[-2:] == after[-2:], "it repeats a matrix axis"
-        )
+        is_batch = all(len(shape or ()) >= 2 for shape in shapes) and m.shape("x")[-2:] == m.shape("expanded")[-2:]
+        require(is_batch, "it repeats a matrix axis")
         shapes = [shape and shape[:-2] for shape in shapes]
     wanted = m.shape()[: len(m.shape()) - matrix]
-    require(broadcast_shapes(shapes) == wanted and build.opset >= 8, "the other operands are smaller")
+    require(wanted in shapes or broadcast_shapes(shapes) == wanted, "the other operands are smaller")
     return build.like(m.root, *inputs)
 
 
@@ -65,6 +67,7 @@ def group_query_heads(m: Match, build: Builder) -> Replacement:
         require(m.node("turned").attributes.get("perm") == swap, "the heads are moved")
         shared = build.Transpose(shared, perm=swap)
     scale = m.number("late") * m.bound.get("early", 1.0)
+    require(scale == 1 or m["a"].dtype == TensorProto.FLOAT, "only in float32 may the scale move to the queries")
     rows = m["a"] if scale == 1 else build.Mul(m["a"], scale)
     grouped = build.reshape(rows, (*single[:-3], repeated[-3] * queries[-2], queries[-1]))
     return build.reshape(build.MatMul(grouped, shared), m.shape())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from untranspose.layout.fusions import feeding_quantizers
+from untranspose.passes.growth import replaceable
 from untranspose.rewrite import Builder, Match, Replacement, const, op, optional, require, rule
 from untranspose.rewrite.traits import RESHAPES, VIEWS
 
@@ -14,7 +15,7 @@ from untranspose.rewrite.traits import RESHAPES, VIEWS
 )
 def signal_along_width(m: Match, build: Builder) -> Replacement:
     """A 1-D Conv that is written on an image one pixel wide runs on one that is one pixel high."""
-    conv, shape, weights = m.node("conv"), m.shape("x"), m.tensor("w")
+    conv, shape, weights = m.node("conv"), m.shape("x"), replaceable(m["w"], build)
     require(len(shape) == 4 and shape[3] == weights.shape[3] == m.shape("conv")[3] == 1 != shape[2], "it is 2-D")
     require(conv not in build.once(feeding_quantizers), "its result is quantized")
     turned = {
@@ -23,6 +24,5 @@ def signal_along_width(m: Match, build: Builder) -> Replacement:
     if pads := conv.attributes.get("pads"):
         turned["pads"] = pads[1], pads[0], pads[3], pads[2]
     kernel = weights.derive((*weights.shape[:2], 1, weights.shape[2]), lambda array: array.swapaxes(2, 3))
-    require(len(m["w"].uses) == 1, "its weights are shared")
     row = build.reshape(m["x"], (*shape[:2], 1, shape[2]))
     return build.reshape(build.like(conv, row, kernel, m.get("b"), **turned), m.shape())

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 from onnx import TensorProto
 
 from untranspose.ir import Node, Value
-from untranspose.passes.fuse.weights.affine import LARGEST, STEPS, Affine, across, as_arithmetic
+from untranspose.ir.tensor import Array
+from untranspose.passes.fuse.weights.affine import LARGEST, LONGEST_NEW_VECTOR, STEPS, Affine, across, as_arithmetic
 from untranspose.passes.fuse.weights.arithmetic import Rescaled, Rounded, exact
 from untranspose.passes.fuse.weights.kept import is_part_of_normalization, movable_step, require_editable
-from untranspose.passes.fuse.weights.layers import LAYERS, Layer, replaceable
+from untranspose.passes.fuse.weights.layers import LAYERS, Layer
+from untranspose.passes.growth import replaceable
 from untranspose.rewrite import Builder, DeclinedError, parameter, require
 from untranspose.rewrite.traits import names
 
-_NORMALIZATIONS = names(
+NORMALIZATIONS = names(
     "BatchNormalization GroupNormalization InstanceNormalization LayerNormalization RMSNormalization"
 )
 _REACH = 8  # nodes between a scale and the layer that takes it
@@ -43,7 +46,7 @@ def absorbed_above(value: Value, affine: Affine, build: Builder, reach: int = _R
         becomes_gemm = reach < _REACH and len(value.shape or ()) == 2
         require(node.op != "MatMul" or affine.scales or becomes_gemm, "a MatMul has no bias")
         return Layer.of(node).followed_by(affine, build)
-    if node.op in _NORMALIZATIONS:
+    if node.op in NORMALIZATIONS:
         return _changed_normalization(node, affine, build)
     if node.op == "Concat":
         return build.like(node, *(changed(at, part) for at, part in enumerate(_parts(node, affine))))
@@ -118,9 +121,18 @@ def _changed_constant(value: Value, affine: Affine, build: Builder) -> Value:
     old, scale, shift = value.tensor, affine.placed(affine.scale), affine.placed(affine.shift)
     shape = np.broadcast_shapes(old.shape, scale.shape, shift.shape)
     if sum(size != 1 for size in shape) <= 1:
-        return build.constant(Rounded(exact(value) * scale + shift, old.dtype), value.name)
+        require(np.prod(shape) <= max(old.size, LONGEST_NEW_VECTOR), "the file would grow")
+        numbers = replace(affine, scale=scale, shift=shift).of_term(_vector(value, build))
+        return build.constant(Rounded(numbers, old.dtype), value.name)
     require(shape == old.shape and not affine.shifts, f"{value.name!r} is no vector")
     return build.constant(Rescaled(replaceable(value, build), shape, scale), value.name)
+
+
+def _vector(constant: Value | None, build: Builder) -> Array:
+    """The numbers of a vector for which another is about to be stored."""
+    if constant is not None and constant.tensor is not None:
+        replaceable(constant, build, 4 * LONGEST_NEW_VECTOR)
+    return exact(constant)
 
 
 def _changed_normalization(node: Node, affine: Affine, build: Builder) -> Value:
@@ -130,9 +142,11 @@ def _changed_normalization(node: Node, affine: Affine, build: Builder) -> Value:
     require(node.op != "RMSNormalization" or not affine.shifts, "RMSNormalization has no bias")
     axis = -1 if node.op in ("LayerNormalization", "RMSNormalization") else 1 - len(x.shape or ())
     scale, shift = affine.along(axis, exact(gain).size)
-    inputs = [x, build.constant(Rounded(exact(gain) * scale, gain.dtype), gain.name)]
+    inputs = [x, build.constant(Rounded(_vector(gain, build) * scale, gain.dtype), gain.name)]
     if bias is not None or affine.shifts:
-        inputs.append(build.constant(Rounded(exact(bias) * scale + shift, gain.dtype), bias.name if bias else ""))
+        require(bias or shift.size <= LONGEST_NEW_VECTOR, "the file would grow")
+        offsets = Rounded(_vector(bias, build) * scale + shift, gain.dtype)
+        inputs.append(build.constant(offsets, bias.name if bias else ""))
     return build.like(node, *inputs, *node.inputs[3:])
 
 

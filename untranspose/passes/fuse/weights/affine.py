@@ -20,6 +20,9 @@ from untranspose.rewrite.traits import RESHAPES, names
 STEPS = names("Add BatchNormalization Div Mul Neg Sub")
 
 LARGEST = 2.0**20  # beyond it a constant is a mask, or rounds on purpose, and is no real number to compute with
+LARGEST_OFFSET = 256.0  # a shift that later arithmetic must cancel costs as many digits
+LONGEST_NEW_VECTOR = 4096  # elements by which one rewrite may make the file grow
+_SMALLEST_SHARE = 2.0**-12  # a scalar that is smaller beside another term is an epsilon
 _RECTIFIERS = names("LeakyRelu PRelu Relu")
 _MAXIMA = names("GlobalMaxPool MaxPool ReduceMax")
 _MEANS = names("AveragePool GlobalAveragePool ReduceMean Resize")
@@ -55,7 +58,15 @@ class Affine:
 
     def then(self, other: Affine) -> Affine:
         require(self.axis is None or other.axis in (None, self.axis), "the constants lie along different axes")
-        return Affine(self.scale * other.scale, self.shift * other.scale + other.shift, self.axis or other.axis)
+        require(not other.scales or abs(self.shift * other.scale).max() <= LARGEST_OFFSET, "it would cost digits")
+        return Affine(self.scale * other.scale, other.of_term(self.shift), self.axis or other.axis)
+
+    def of_term(self, term: Array) -> Array:
+        """Applied to a constant that is added to a value. The epsilon in `x - 1 + 1e-8` must not be lost in it."""
+        scaled = term * self.scale
+        is_lost = self.shifts and not self.shift.ndim and abs(self.shift) < _SMALLEST_SHARE * abs(scaled).max()
+        require(not is_lost, "one term would swallow the other")
+        return np.asarray(scaled + self.shift)
 
     def along(self, axis: int, length: int) -> tuple[Array, Array]:
         """The scale and the shift as vectors for the channels of a layer."""
@@ -116,6 +127,7 @@ def _batch_norm(node: Node) -> tuple[Value, Affine]:
 
 def as_arithmetic(x: Value, affine: Affine, build: Builder) -> Value:
     """`affine` of `x` as a Mul and an Add, less those that would do nothing."""
+    require(affine.length <= LONGEST_NEW_VECTOR, "the file would grow")
     if affine.scales:
         x = build.Mul(x, Rounded(affine.placed(affine.scale), x.dtype))
     return build.Add(x, Rounded(affine.placed(affine.shift), x.dtype)) if affine.shifts else x
@@ -126,6 +138,7 @@ def as_batch_norm(x: Value, affine: Affine, build: Builder) -> Value:
     shape = x.shape or ()
     if len(shape) < 2 or not isinstance(channels := shape[1], int):
         raise DeclinedError("the number of channels is unknown")
+    require(channels <= LONGEST_NEW_VECTOR, "the file would grow")
     # A variance and an epsilon whose sum is exactly 1. Some runtimes refuse an epsilon of 0.
     epsilon = 2.0**-10
     vectors = (*affine.along(1 - len(shape), channels), np.zeros(channels), np.full(channels, 1 - epsilon))

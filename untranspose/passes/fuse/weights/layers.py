@@ -7,18 +7,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from untranspose.ir import Model, Node, Tensor, Value
+from untranspose.ir import Node, Value
 from untranspose.ir.tensor import Array
-from untranspose.passes.fuse.weights.affine import Affine
+from untranspose.passes.fuse.weights.affine import LARGEST_OFFSET, Affine
 from untranspose.passes.fuse.weights.arithmetic import Rescaled, Rounded, exact
 from untranspose.passes.fuse.weights.padding import is_padded
+from untranspose.passes.growth import replaceable
 from untranspose.rewrite import Builder, DeclinedError, parameter, require
 from untranspose.rewrite.traits import names
 
 LAYERS = names("Conv ConvTranspose Gemm MatMul")
-
-_COPIED_BYTES = 256  # a copy of this size takes about the room of the node that it saves
-_LARGEST_OFFSET = 256.0  # the layer's own sums must cancel a shift of its input, and lose as many digits
 
 
 @dataclass(frozen=True)
@@ -83,11 +81,11 @@ class Layer:
         node, weights = self.node, self.node.operand(self.position).tensor
         require(node.op != "ConvTranspose", "not every output of a ConvTranspose meets every tap")
         require(node.op != "Conv" or not is_padded(node), "the padding would not be shifted")
-        require(abs(shift).max() <= _LARGEST_OFFSET, "so large a shift would cost digits")
         assert weights is not None
         equation = "goit,gi->go" if self.outputs_first else "giot,gi->go"
         sums = np.einsum(equation, weights.numpy().reshape(self.view), shift.reshape(self.view[0], -1), dtype="f8")
         response: Array = sums.ravel() * parameter(node, "alpha", 1.0)
+        require(max(abs(shift).max(), abs(response).max()) <= LARGEST_OFFSET, "so large a shift would cost digits")
         return response
 
     def _built(self, x: Value, weights: Value, bias: Array, build: Builder) -> Value:
@@ -103,18 +101,3 @@ class Layer:
         require(bias.size <= max(self._channels(of_input=False), exact(old).size), "the bias would grow")
         new = build.constant(Rounded(bias, weights.dtype), old.name if old else f"{weights.name}_bias")
         return build.like(node, x, weights, new, beta=None)
-
-
-def replaceable(constant: Value, build: Builder) -> Tensor:
-    """The data of a constant that leaves the file when its reader does, or is too small to matter."""
-    assert constant.tensor is not None
-    stays = len(constant.uses) > 1 or constant in build.once(_inputs)
-    require(
-        not stays or constant.tensor.nbytes <= _COPIED_BYTES, f"{constant.name!r} is shared, so the file would grow"
-    )
-    return constant.tensor
-
-
-def _inputs(model: Model) -> set[Value]:
-    """Below IR version 4 they include the weights, which then stay even if nothing reads them."""
-    return {value for graph in model.graphs() for value in graph.inputs}

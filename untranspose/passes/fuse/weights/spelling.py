@@ -8,6 +8,7 @@ from untranspose.ir import Value
 from untranspose.passes.fuse.weights.affine import STEPS, as_batch_norm
 from untranspose.passes.fuse.weights.kept import movable_step, require_editable
 from untranspose.rewrite import ANY, Builder, Match, Replacement, op, require, rule
+from untranspose.rewrite.rounding import is_magnified
 
 _STEP = op(STEPS)(ANY, ...).named("first")
 
@@ -22,6 +23,7 @@ def scale_and_shift_as_batch_norm(m: Match, build: Builder) -> Replacement:
     affine = first.then(second)
     require(x.dtype == TensorProto.FLOAT and not _is_dequantized(x), "it is no plain float32")
     require(affine.axis is not None or _is_beside_conv(m.root.output), "two scalars are smaller, and no slower")
+    require(not is_magnified(m.root.output), "its last digit counts")
     return as_batch_norm(x, affine, build)
 
 

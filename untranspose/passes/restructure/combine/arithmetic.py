@@ -8,11 +8,12 @@ from onnx import TensorProto as Type
 from untranspose.ir.sizes import nominal, product
 from untranspose.layout.fusions import feeding_quantizers
 from untranspose.passes.canonicalize.algebra.shapes import reduced_axes
-from untranspose.passes.canonicalize.fold_constants import is_magnified
+from untranspose.passes.growth import replaceable
 from untranspose.rewrite import Builder, Match, Replacement, const, find, op, require, rule
 from untranspose.rewrite import product as scaled
+from untranspose.rewrite.rounding import is_magnified
 
-_FREE_ELEMENTS = 256  # a constant of this size may be copied
+_SPARE_BYTES = 1024  # a constant of this size may be copied
 _MOST_ELEMENTS = 1 << 16
 _FEW_DIVISIONS = 1024  # take less time than starting a node
 _LARGEST = 1e12  # a larger constant may be there to overflow
@@ -40,8 +41,7 @@ def merge_constant_operands(m: Match, build: Builder) -> Replacement:
     inner, dtype = m.node("inner"), m["x"].dtype
     require(not m.root.output.contents and m["x"].tensor is None, "it computes sizes, or constants")
     for name in ("first", "second"):
-        room = _MOST_ELEMENTS if len(m[name].uses) == 1 else _FREE_ELEMENTS
-        require(0 < m.tensor(name).size <= room, "the file would grow")
+        require(0 < replaceable(m[name], build, _SPARE_BYTES).size <= _MOST_ELEMENTS, "a constant is empty or large")
     first, second = m.tensor("first").numpy(), m.tensor("second").numpy()
     if dtype not in (Type.INT32, Type.INT64):
         _require_tolerant(m, build)

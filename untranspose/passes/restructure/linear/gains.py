@@ -9,7 +9,7 @@ from onnx import TensorProto
 
 from untranspose.ir import Model, Node, Value
 from untranspose.layout.fusions import feeding_quantizers
-from untranspose.passes.growth import stored_bytes
+from untranspose.passes.growth import listed_inputs, stored_bytes
 from untranspose.rewrite import Builder, require
 from untranspose.rewrite.work import built_for, require_less_work
 
@@ -17,7 +17,6 @@ from untranspose.rewrite.work import built_for, require_less_work
 class _File:
     def __init__(self, model: Model) -> None:
         self.bytes = 0  # counted when first needed
-        self.inputs = {value for graph in model.graphs() for value in graph.inputs}  # weights too, below IR version 4
 
 
 def require_free_order(node: Node, build: Builder) -> None:
@@ -37,7 +36,7 @@ def take(build: Builder, replaced: Collection[Node], *results: Value) -> Value:
     require_less_work(build, replaced, *results)
     kept = {value for node in built_for(build, *results) for value in node.inputs if value}
     reads = Counter(value for node in set(replaced) for value in node.inputs if value)
-    freed = {value for value, count in reads.items() if count == len(value.uses)} - kept - build.once(_File).inputs
+    freed = {value for value, count in reads.items() if count == len(value.uses)} - kept - build.once(listed_inputs)
     growth = _stored(kept.intersection(build.made)) - _stored(freed)
     require(has_room(build, growth), "the file would grow too much")
     build.once(_File).bytes += growth

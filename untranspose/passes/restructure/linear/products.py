@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from untranspose.ir import Tensor
 from untranspose.passes.restructure.linear.gains import require_free_order, take
 from untranspose.passes.restructure.linear.maps import (
     LINEAR,
@@ -16,10 +15,9 @@ from untranspose.passes.restructure.linear.maps import (
     added,
     applied_in,
     computed,
-    linear_map,
     private_producer,
 )
-from untranspose.rewrite import Builder, Match, Replacement, op, parameter, require, rule, scalar, var
+from untranspose.rewrite import Builder, Match, Replacement, op, require, rule, var
 from untranspose.rewrite.work import bytes_of
 
 
@@ -102,20 +100,3 @@ def factor_out(m: Match, build: Builder) -> Replacement:
     factor = build.like(m.root, m.get("a") or np.ones((), np.float32), m["b"])
     require(2 * bytes_of(factor, build.sizes) <= bytes_of(m["x"], build.sizes), "the factors are as large")
     return take(build, m.nodes, build.Mul(m["x"], factor))
-
-
-@rule(
-    op.HardSigmoid(op(LINEAR)(...).named("z")) + scalar("shift"),
-    "float[N,4,1,1] x, weight[6,4,1,1] w, weight[6] b: c = Conv(x, w, b)  s = HardSigmoid(c)  y = Add(s, 1.0)",
-)
-def shifted_ramp_as_clip(m: Match, build: Builder) -> Replacement:
-    """A HardSigmoid plus a number, as `factor-out` leaves it, is a Clip whose line goes into the map before it."""
-    f, ramp, shift = linear_map(m.node("z")), m["z"].readers[0], m.number("shift")
-    if f is None:
-        return None
-    require_free_order(m.root, build)
-    slope, offset = parameter(ramp, "alpha"), parameter(ramp, "beta") + shift
-    weights = computed(f.weights.shape, lambda w: w * slope, f.weights)
-    bias = f.bias or Tensor.of(np.zeros(f.outputs))
-    line = replace(f, weights=weights, bias=computed(bias.shape, lambda b: b * slope + offset, bias))
-    return take(build, m.nodes, build.Clip(line.apply(m.node("z").operand(), build), min=shift, max=shift + 1))

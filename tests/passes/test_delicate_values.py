@@ -1,0 +1,123 @@
+"""Graphs on which algebra that holds for real numbers goes wrong, with the inputs that show it."""
+
+import numpy as np
+import onnx
+import pytest
+
+import untranspose
+from untranspose.rewrite.examples import example_model
+
+from support import assert_same, random_feed
+
+MULTIPLES = np.arange(200)[:, None] * [41, 47]
+LOWEST = float(np.finfo(np.float32).min)
+SCORES = """opset 23; float[2,4,3,6] q, float[2,4,7,6] k, float[2,4,7,5] v, bool[3,7] c, float[3,7] m:
+    t = Transpose<perm=[0,1,3,2]>(k)  s = MatMul(q, t)"""
+CACHE = """float[2,4,3,6] q, float[2,2,3,6] k, float[2,2,3,6] v, float[B,2,P,6] a, float[B,2,P,6] b:
+    c = Concat<axis=2>(a, k)  d = Concat<axis=2>(b, v)"""
+
+CASES = {
+    "a quotient that is cast": ("float[N,2] x: a = Mul(x, 2.0)  b = Div(a, 82.0)  y = Cast<to=7>(b)", MULTIPLES),
+    "a quotient that is floored": (
+        "float[N,2] x: a = Add(x, [41.0, 47.0])  b = Div(a, [41.0, 47.0])  y = Floor(b)",
+        MULTIPLES,
+    ),
+    "a quotient that is compared": (
+        "float[N,2] x: a = Mul(x, 2.0)  b = Div(a, 82.0)  y = GreaterOrEqual(b, 1.0)",
+        MULTIPLES,
+    ),
+    "a layer of whole numbers that is floored": (
+        "float[N,2] x: w = Reshape([1.0, 0.0, 0.0, 1.0], [2, 2])  a = MatMul(x, w)  b = Div(a, 41.0)  y = Floor(b)",
+        MULTIPLES,
+    ),
+    "a ramp that is floored": ("float[N,2] x: a = Clip(x, 0.0, 41.0)  b = Div(a, 41.0)  y = Floor(b)", MULTIPLES),
+    "an epsilon after a shift": ("float[N] x: a = Sub(x, 1.0)  b = Add(a, 1e-8)  y = Log(b)", [1, 2]),
+    "an epsilon after an Add": ("float[N] x: a = Add(x, 1.0)  b = Add(a, 1e-8)  y = Log(b)", [-1, 2]),
+    "an epsilon after a scale and a shift": (
+        "float[N,2] x: a = Sub([1.0, 2.0], x)  b = Add(a, 1e-8)  y = Reciprocal(b)",
+        [[1, 2]],
+    ),
+    "a large mean": (
+        "float[N,2] x: a = Sub(x, [101325.0, 2000.0])  b = Div(a, [3.0, 0.7])  y = Tanh(b)",
+        [[101325.5, 2000.1], [101324.3, 1999.9]],
+    ),
+    "a small deviation": (
+        "float[N,2] x, weight[2,3] w: a = Sub(x, [200.0, 100.0])  b = Div(a, [0.01, 0.02])  y = Gemm(b, w)",
+        [[200.01, 100.03], [199.98, 99.99]],
+    ),
+    "a Max before it could broadcast": ("opset 7; float[N] x: a = Relu(x)  y = Clip<min=1.0, max=inf>(a)", [0, 2]),
+}
+
+
+def optimized(model):
+    return untranspose.optimize(model, verify=False).model
+
+
+def assert_kept(text, **given):
+    model = example_model(text)
+    feed = random_feed(model, B=2)
+    feed |= {name: np.asarray(array, feed[name].dtype) for name, array in given.items()}
+    assert_same(model, optimized(model), feed)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_result_stays(name):
+    text, x = CASES[name]
+    assert_kept(text, x=x)
+
+
+def test_a_float16_scale_does_not_move_to_where_it_overflows():
+    assert_kept(
+        """float16[1,6,2,4] q, float16[1,2,4,3] k: u = Unsqueeze(k, [2])  e = Expand(u, [1, 2, 3, 4, 3])
+        r = Reshape(e, [1, 6, 4, 3])  h = Cast<to=10>(1024.0)  s = Mul(r, h)  y = MatMul(q, s)""",
+        q=np.full((1, 6, 2, 4), 256),
+        k=np.full((1, 2, 4, 3), 2**-10),
+    )
+
+
+def test_a_score_that_is_masked_twice_is_masked_no_more_than_once():
+    assert_kept(
+        f"""{SCORES}  a = Add(s, m)  w = Where(c, a, {repr(LOWEST).replace("+", "")})  p = Softmax(w)  n = IsNaN(p)
+        g = Where(n, 0.0, p)  y = MatMul(g, v)""",
+        m=np.full((3, 7), LOWEST),
+    )
+
+
+def test_a_cache_does_not_move_a_window():
+    assert_kept(f"opset 25; {CACHE.replace('B', '2')}  y = Attention<left_window_size=1>(q, c, d)")
+
+
+def test_an_empty_cache_may_have_another_batch():
+    assert_kept(f"opset 23; {CACHE}  y = Attention(q, c, d)", a=np.zeros((1, 2, 0, 6)), b=np.zeros((1, 2, 0, 6)))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "float[N,30000] x, weight[3,1,1] s: a = Div(x, 255.0)  r = Reshape(a, [-1, 3, 100, 100])  y = Mul(r, s)",
+        "float[N,30000] x, weight[3,1,1] s: a = Add(x, 255.0)  r = Reshape(a, [-1, 3, 100, 100])  y = Add(r, s)",
+        "int64[N] i, int64[N] j, weight[30000] s: a = Gather(s, i)  b = Gather(s, j)  c = Mul(a, 2.0)  y = Max(b, c)",
+        "float[N,30000] x, weight[30000] s: a = LayerNormalization(x, s)  b = Mul(a, 2.0)  y = Max(b, s)",
+        "float[N,30000] x, weight[30000] s: a = LayerNormalization(x, s)  y = Add(a, 2.0)",
+        "float[N,30000] x, weight[30000] s: a = Mul(x, s)  y = Add(a, 2.0)",
+    ],
+)
+def test_no_long_vector_is_added_to_the_file(text):
+    model = example_model(text)
+    assert optimized(model).ByteSize() < model.ByteSize() + 1000
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        """float[N,32,9] x, weight[64,32,3,1] w: u = Unsqueeze<axes=[3]>(x)  c = Conv(u, w)
+        y = Squeeze<axes=[3]>(c)""",
+        "float[N,60,70] x, weight[60,70] v, weight[60,70] w: a = Add(v, x)  y = Sub(a, w)",
+    ],
+)
+def test_weights_that_are_inputs_below_ir_version_4_are_not_stored_again(text):
+    model = example_model(f"opset 8; {text}")
+    model.ir_version = 3
+    for tensor in model.graph.initializer:
+        model.graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+    assert optimized(model).ByteSize() < model.ByteSize() + 1000
