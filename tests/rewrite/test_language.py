@@ -163,3 +163,14 @@ def test_the_rule_at_fault_is_named(tmp_path):
     with pytest.raises(untranspose.ResultsDifferError, match="--skip wrong leaves only that out") as caught:
         untranspose.optimize(model, passes=[Both], dump_dir=tmp_path)
     assert (caught.value.fault.pass_name, caught.value.fault.rule) == ("both", "wrong")
+
+
+def test_a_copied_node_and_the_node_after_it_do_not_share_a_name():
+    @rule(op.Abs(op.Neg(x).shared().named("inner")))
+    def lengthen(m, build):
+        longer = build.Identity(build.like(m.node("inner"), m["x"]))
+        return {m["inner"]: longer, m.root.output: build.Abs(m["x"])}
+
+    model = inferred("float[N] x: [first] n = Neg(x)  a = Abs(n)  y = Add(n, a)")
+    apply_rules(model, [lengthen])
+    assert [node.op for node in model.graph if node.name == "first"] == ["Neg"]

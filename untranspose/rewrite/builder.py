@@ -131,6 +131,9 @@ class Builder:
                 value.graph.initializers.pop(value, None)
         for old, new in self._copies.items():  # a Conv that takes in what follows it keeps its own name
             if old not in old.graph and old is not self._match.root:
+                for value in self.made:  # the node that now gives its result may have been named after it
+                    if value.producer is not None and value.producer.name == old.name:
+                        value.producer.name = ""
                 new.name = old.name
         if not is_taken:
             self.model.revision = self._revision
