@@ -179,7 +179,7 @@ def attention(s):
     else:
         scores = s.product(s("MatMul", query, key), s.number(0.5))
     fill = s.pick(LOWEST, MINUS_INFINITY, "-5.0")
-    shape = s.pick((2, 1, 1, 5), (3, 5), (4, 3, 1)) if past else s.pick((1, 1, 1, "S"), ("S", "S"), (4, 1, 1))
+    shape = s.pick((2, 1, 1, 5), (3, 5), (4, 3, 1)) if past else s.pick((1, 1, 1, "S"), (4, 1, "S"), (4, 1, 1))
     is_guarded, kind = s.pick(True, False), s.pick("none", "added", "chosen", "multiplied")
     if kind == "added":
         scores = s("Add", scores, s("Where", s.declare("bool", *shape), 0.0, fill))

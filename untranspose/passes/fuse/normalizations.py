@@ -11,6 +11,7 @@ from untranspose.ir import Value
 from untranspose.ir.elements import numpy_dtype
 from untranspose.ir.sizes import Shape
 from untranspose.ir.tensor import Array
+from untranspose.layout.fusions import feeding_quantizers
 from untranspose.passes.fuse.standard import require_operator
 from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, const, op, parameter, require, rule
 from untranspose.rewrite.idioms.normalizations import (
@@ -127,6 +128,19 @@ def fuse_layer_norm(m: Match, build: Builder) -> Replacement:
     affine = _Affine(m, build, axes := last_axes(m))
     bias = [] if affine.bias is None else [affine.bias]
     return affine.around(build.LayerNormalization(m["x"], affine.scale, *bias, axis=-len(axes), epsilon=_epsilon(m)))
+
+
+@rule(
+    STANDARDIZED,
+    """float[N,3,4] x: m = ReduceMean(x, [1])  c = Sub(x, m)  q = Mul(c, c)  s = ReduceMean(q, [1])
+    r = ReduceMean(c, [1])  t = Mul(r, r)  v = Sub(s, t)  k = Max(v, 0.0)  e = Add(k, 0.1)  d = Sqrt(e)
+    y = Div(c, d)""",
+)
+def drop_mean_of_centred(m: Match, build: Builder) -> Replacement:
+    """Where no operator fits, the variance at least need not subtract the mean of values that are centred already."""
+    require(m.get("residue") and reduced_axes(m), "it takes the mean once")
+    require(m.root not in build.once(feeding_quantizers), "its result reaches a quantizer")
+    return {m["variance"]: m["second moment"]} if m.shape("variance") == m.shape("second moment") else None
 
 
 @rule(

@@ -46,7 +46,7 @@ def _mean(value: Pattern, name: str) -> Pattern:
 
 def _moments(value: Pattern, mean: Pattern) -> Pattern:
     """The variance as E[v²] - E[v]², which Keras and Flax keep from falling below 0."""
-    difference = _mean(_square(value), "squares") - _square(mean)
+    difference = _mean(_square(value), "squares").named("second moment") - _square(mean)
     return positive_part(difference) | difference
 
 
@@ -67,7 +67,7 @@ _VARIANCE = either(
     _mean(_square(_CENTRED), "squares"),
     _moments(_X, _restored(_MEAN)),
     _moments(_CENTRED, _mean(_CENTRED, "residue").named("residue")),
-)
+).named("variance")
 _DEVIATION, _RECIPROCAL = _deviation(_VARIANCE)
 _GAIN = either(_RECIPROCAL * "scale", _RECIPROCAL).named("gain")
 # TensorFlow's batch_normalization: x * gain + (bias - mean * gain)
