@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 
 from untranspose.errors import UntransposeError
 from untranspose.ir import Model, Node, Value, clone, substitute
 from untranspose.rewrite.builder import Builder
 from untranspose.rewrite.match import DeclinedError, Match, require
+from untranspose.rewrite.outline import Outline, outline_of
 from untranspose.rewrite.patterns import Trace, find
 from untranspose.rewrite.rule import Replacement, Rule
 from untranspose.rewrite.work import work
@@ -39,28 +41,40 @@ def apply_rules(
 
     `times` gets the estimated time of the roots at which each fired.
     """
-    by_root: dict[str, list[Rule]] = {}
-    for each in rules:
-        for root in each.pattern.roots:
-            by_root.setdefault(root, []).append(each)
+    rules = tuple(rules)
+    roots = _roots_of(rules)
     nodes = list(model.graph.walk())
-    queue = deque(node for node in nodes if node.op in by_root)
+    queue = deque(node for node in nodes if node.op in roots)
     waiting, fired, build = set(queue), Counter[str](), Builder(model, target, sizes or {}, size_limit)
     while queue:
         waiting.remove(node := queue.popleft())
         time = work(node, build.sizes).time if times is not None and node in node.graph else 0
-        for each in by_root[node.op] if node in node.graph else ():
+        for each in _worth_trying(rules, outline_of(node)) if node in node.graph else ():
             if (touched := _attempt(each, node, build)) is not None:
                 fired[each.name] += 1
                 if times is not None:
                     times[each.name] += time
                 if fired[each.name] > _EDITS_PER_NODE * len(nodes):
                     raise RuleError(each.name, "an endless loop: it fires again and again")
-                woken = [other for other in dict.fromkeys(touched) if other.op in by_root and other not in waiting]
+                woken = [other for other in dict.fromkeys(touched) if other.op in roots and other not in waiting]
                 waiting.update(woken)
                 queue.extendleft(reversed(woken))
                 break
     return fired
+
+
+@lru_cache(maxsize=256)
+def _roots_of(rules: tuple[Rule, ...]) -> Mapping[str, Sequence[Rule]]:
+    by_root: dict[str, list[Rule]] = {}
+    for each in rules:
+        for root in each.pattern.roots:
+            by_root.setdefault(root, []).append(each)
+    return by_root
+
+
+@lru_cache(maxsize=1 << 14)
+def _worth_trying(rules: tuple[Rule, ...], outline: Outline) -> Sequence[Rule]:
+    return [each for each in _roots_of(rules)[outline.op] if each.pattern.may_match(outline)]
 
 
 def why_not(model: Model, rule: Rule, target: Target, sizes: Mapping[str, int]) -> Iterator[tuple[Node, str]]:

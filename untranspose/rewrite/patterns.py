@@ -11,7 +11,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import permutations
+from functools import cache
+from itertools import islice, permutations
 from types import EllipsisType
 from typing import Any, TypeAlias
 
@@ -20,6 +21,7 @@ from onnx import TensorProto
 
 from untranspose.ir import Model, Node, Value
 from untranspose.rewrite.match import DeclinedError, Match, parameter
+from untranspose.rewrite.outline import CONSTANT, Outline, outline_of
 from untranspose.rewrite.traits import COMMUTATIVE, ELEMENTWISE
 
 Operand: TypeAlias = "Pattern | str | float"
@@ -52,6 +54,10 @@ class Pattern:
     def roots(self) -> frozenset[str]:
         """The operators that may compute a value which it matches."""
         return frozenset()
+
+    def may_match(self, outline: Outline | None) -> bool:
+        """False only if it matches no value with this outline. None is an input that is left out."""
+        return outline is not None
 
     def named(self, name: str) -> Pattern:
         return _Named(name, self)
@@ -103,15 +109,15 @@ def occurrences(model: Model, pattern: Pattern, after: Collection[str] = ()) -> 
 
     To save time, `after` names operators of which each match has one, a few nodes ahead of its root.
     """
-    roots = pattern.roots
+    roots, may_match = pattern.roots, cache(pattern.may_match)
     reach: dict[Node | None, int] = {}  # how much further on a root may lie
     for node in model.graph.walk():
         if node.op in after or not after:
             reach[node] = _LONGEST_TAIL
         elif node.op in ELEMENTWISE:
             reach[node] = max(reach.get(value.producer, 0) for value in node.inputs if value) - 1
-        if node.op in roots and reach.get(node, 0) > 0 and (match := next(find(pattern, node), None)):
-            yield match
+        if node.op in roots and reach.get(node, 0) > 0 and may_match(outline_of(node)):
+            yield from islice(find(pattern, node), 1)
 
 
 class _Anything(Pattern):
@@ -130,6 +136,9 @@ class _Named(Pattern):
     @property
     def roots(self) -> frozenset[str]:
         return self.inner.roots
+
+    def may_match(self, outline: Outline | None) -> bool:
+        return self.inner.may_match(outline)
 
     def matches(self, value: Value | None, reader: Node | None, match: Match, trace: Trace | None) -> Matches:
         if self.name not in match.bound:
@@ -150,6 +159,9 @@ class _Tested(Pattern):
     def roots(self) -> frozenset[str]:
         return self.inner.roots
 
+    def may_match(self, outline: Outline | None) -> bool:
+        return self.inner.may_match(outline)
+
     def matches(self, value: Value | None, reader: Node | None, match: Match, trace: Trace | None) -> Matches:
         for longer in self.inner.matches(value, reader, match, trace):
             if value is None or self.test(value):
@@ -158,8 +170,19 @@ class _Tested(Pattern):
                 trace.fail(longer, f"{value.name!r} {self.otherwise}")
 
 
+class _Constant(Pattern):
+    def may_match(self, outline: Outline | None) -> bool:
+        return outline is not None and outline.op == CONSTANT
+
+    def matches(self, value: Value | None, reader: Node | None, match: Match, trace: Trace | None) -> Matches:
+        if value is not None and value.tensor is not None:
+            yield match
+        elif trace and value:
+            trace.fail(match, f"{value.name!r} is no constant")
+
+
 @dataclass(frozen=True)
-class _Scalar(Pattern):
+class _Scalar(_Constant):
     wanted: float | None = None
 
     def matches(self, value: Value | None, reader: Node | None, match: Match, trace: Trace | None) -> Matches:
@@ -206,12 +229,18 @@ class _Either(Pattern):
     def roots(self) -> frozenset[str]:
         return frozenset().union(*(option.roots for option in self.options))
 
+    def may_match(self, outline: Outline | None) -> bool:
+        return any(option.may_match(outline) for option in self.options)
+
     def matches(self, value: Value | None, reader: Node | None, match: Match, trace: Trace | None) -> Matches:
         for option in self.options:
             yield from option.matches(value, reader, match, trace)
 
 
 class _Absent(Pattern):
+    def may_match(self, outline: Outline | None) -> bool:
+        return outline is None
+
     def matches(self, value: Value | None, reader: Node | None, match: Match, trace: Trace | None) -> Matches:
         if value is None:
             yield match
@@ -230,6 +259,15 @@ class Op(Pattern):
     @property
     def roots(self) -> frozenset[str]:
         return self.ops
+
+    def may_match(self, outline: Outline | None) -> bool:
+        if outline is None or (outline.op not in self.ops and (outline.op != CONSTANT or "Constant" not in self.ops)):
+            return False
+        if outline.inputs is None:
+            return True
+        padded = (*outline.inputs, *[None] * len(self.inputs))
+        orders = [padded, outline.inputs[::-1]] if outline.op in COMMUTATIVE else [padded]
+        return any(all(each.may_match(at) for each, at in zip(self.inputs, order, strict=False)) for order in orders)
 
     def shared(self) -> Op:
         """The same, but others may read its result too. It then stays in the graph for them."""
@@ -283,6 +321,9 @@ class _Product(Pattern):
     def roots(self) -> frozenset[str]:
         return frozenset({"Mul", "Div"})
 
+    def may_match(self, outline: Outline | None) -> bool:
+        return all(_may_be_factor(factor, outline) for factor in self.factors)
+
     def matches(self, value: Value | None, reader: Node | None, match: Match, trace: Trace | None) -> Matches:
         if value is None:
             return
@@ -298,6 +339,12 @@ class _Product(Pattern):
                 continue
             for order in permutations(reads):
                 yield from _match_all(self.factors, order, longer, trace)
+
+
+def _may_be_factor(factor: Pattern, outline: Outline | None) -> bool:
+    if outline is None or outline.op not in ("Mul", "Div") or factor.may_match(outline):
+        return factor.may_match(outline)
+    return outline.inputs is None or any(_may_be_factor(factor, each) for each in outline.inputs)
 
 
 def _factorings(
@@ -336,7 +383,7 @@ def var(name: str) -> Pattern:
 
 def const(name: str) -> Pattern:
     """Any constant. A weight that callers may override is none."""
-    return var(name).where(lambda value: value.tensor is not None, "is no constant")
+    return _Constant().named(name)
 
 
 def scalar(name: str) -> Pattern:
