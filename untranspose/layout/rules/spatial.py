@@ -79,7 +79,8 @@ def conv(op: Op) -> Sequence[Form]:
     is_plain = set(op.node.attributes.get("strides", ())) <= {1} and not any(op.node.attributes.get("pads", ()))
     if op.node.op == "Conv" and groups == 1 and math.prod(kernel[2:]) == 1 and is_plain and dims[2:] == result[2:]:
         inputs = [data._replace(zones="bc"), Operand("mc", kernel[:2], "cm"), *inputs[2:]]
-        form = Form(inputs, [output._replace(zones="bm")], Axes(zoned(c="c", m="m"), single="cm"), as_matmul)
+        rule = Axes(zoned(c="c", m="m"), single="cm", loop="broadcast" if op.has(2) else "")  # the Add of the bias
+        form = Form(inputs, [output._replace(zones="bm")], rule, as_matmul)
         forms += op.alternative("conv-as-matmul", form, writes=["MatMul", "Add"][: 1 + op.has(2)])
     # onnxruntime's 2-D kernels work on blocks of 8 channels. A kernel of size 1 gains less than the reordering costs.
     fills_blocks = result[1] % 8 == dims[1] % 8 == 0 and groups in (1, dims[1])
