@@ -10,13 +10,13 @@ from untranspose.rewrite.examples import example_model
 from support import assert_same, ops, parse
 
 
-def optimized(text, target="portable", opset=18, **weights):
+def optimized(text, target="portable", opset=18, skip=(), **weights):
     model, rng = parse(text, opset), np.random.default_rng(0)
     for name, shape in weights.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(rng.standard_normal(shape, np.float32), name))
-    result = untranspose.optimize(model, verify=False, target=target).model
+    result = untranspose.optimize(model, verify=False, target=target, skip=skip).model
     assert_same(model, result)
-    assert untranspose.optimize(result, verify=False, target=target).model.graph.node == result.graph.node
+    assert untranspose.optimize(result, verify=False, target=target, skip=skip).model.graph.node == result.graph.node
     return ops(result)
 
 
@@ -53,7 +53,8 @@ def test_a_bias_that_folds_into_a_conv_holds_no_transpose():
         d = Add(c, bias)
         y = Transpose <perm = [0,3,1,2]> (d)
     }"""
-    assert optimized(text, w=(512, 1, 1, 1), scale=(512,), bias=(512,)) == ["Conv", "Mul", "Add"]
+    found = optimized(text, skip="fold-into-weights", w=(512, 1, 1, 1), scale=(512,), bias=(512,))
+    assert found == ["Conv", "BatchNormalization"]
 
 
 def test_a_mean_over_channels_that_turns_becomes_a_matmul():
@@ -98,7 +99,8 @@ def test_ort_cpu_brings_a_bias_next_to_its_conv():
         c = Add(b, bias)
         y = Relu(c)
     }"""
-    assert optimized(text, "ort-cpu", w=(16, 16, 1, 1), bias=(16, 1)) == ["Conv", "Add", "Relu", "Reshape"]
+    found = optimized(text, "ort-cpu", skip="fold-into-weights", w=(16, 16, 1, 1), bias=(16, 1))
+    assert found == ["Conv", "Add", "Relu", "Reshape"]
 
 
 def test_a_swap_keeps_its_unit_axis_out_of_the_way():

@@ -71,7 +71,7 @@ def test_a_dense_layer_between_convs_becomes_one():
     text = """g (float[N,3,H,W] x) => (float[N,2,?,?] y) {
         a = Conv(x, w1)  b = LAST(a)  c = MatMul(b, dense)  d = Add(c, bias)  e = FIRST(d)  y = Conv(e, w2) }"""
     result = optimized(build(text, w1=(4, 3, 2, 2), dense=(4, 5), bias=(5,), w2=(2, 5, 2, 1)))
-    assert ops(result) == ["Conv", "Conv", "Add", "Conv"]
+    assert set(ops(result)) == {"Conv"}
 
 
 def test_a_dense_layer_on_rows_that_may_be_none_stays_a_matmul():

@@ -22,6 +22,7 @@ from untranspose.passes.fuse.fold_upsampling import FoldUpsampling
 from untranspose.passes.fuse.fuse_operators import FuseOperators
 from untranspose.passes.fuse.weights import FoldIntoWeights, SpellScales
 from untranspose.passes.layout.fold_flattenable import FoldFlattenable
+from untranspose.passes.layout.fuse_settled import FuseSettled
 from untranspose.passes.layout.normalize_permutations import NormalizePermutations
 from untranspose.passes.layout.remove_unit_dims import RemoveUnitDims
 from untranspose.passes.lower.depth_to_space import FuseDepthToSpace
@@ -55,6 +56,7 @@ BUILT_IN: tuple[type[Pass], ...] = (
     NormalizePermutations,
     RemoveUnitDims,
     FoldFlattenable,
+    FuseSettled,
     TunedForms,
     SpellScales,
     FuseDepthToSpace,

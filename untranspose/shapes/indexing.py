@@ -53,7 +53,8 @@ def _compress(node: Node) -> Inferred:
 
 @rule(microsoft="QLinearConcat")
 def _quantized_concat(node: Node) -> Inferred:
-    return Inferred(node.operand(1).dtype, _joined(list(filter(None, node.inputs[2::3])), node.attributes["axis"]))
+    axis, parts = node.attributes.get("axis"), list(filter(None, node.inputs[2::3]))
+    return Inferred(node.operand(1).dtype, _joined(parts, axis) if isinstance(axis, int) else None)
 
 
 def _joined(values: Sequence[Value], axis: int) -> Dims | None:

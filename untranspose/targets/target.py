@@ -49,6 +49,7 @@ class Target:
     keeps_attention: bool
     keeps_head_splits: bool
     keeps_normalizations: bool
+    turns_normalizations: bool
     keeps_spellings: bool
     keeps_int8_pairs: bool
     gates_by_hard_sigmoid: bool

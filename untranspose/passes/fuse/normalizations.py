@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from untranspose.ir import Value
+from untranspose.ir import Model, Value
 from untranspose.ir.elements import numpy_dtype
 from untranspose.ir.sizes import Shape
 from untranspose.ir.tensor import Array
@@ -17,6 +17,7 @@ from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, cons
 from untranspose.rewrite.idioms.normalizations import (
     RMS_NORMALIZED,
     STANDARDIZED,
+    is_fusable,
     last_axes,
     padded_shape,
     reduced_axes,
@@ -124,6 +125,17 @@ def _was_channels_first(value: Value) -> bool:
 )
 def fuse_layer_norm(m: Match, build: Builder) -> Replacement:
     """Standardizing along the last axes is a LayerNormalization from opset 17."""
+    may_turn = build.target.turns_normalizations and build.once(_has_convs) and not is_fusable(m)
+    require(not may_turn, "it waits until layouts are chosen, as it may be faster channels-first")
+    return as_layer_norm(m, build)
+
+
+def _has_convs(model: Model) -> bool:
+    return any(node.op == "Conv" for node in model.graph.walk())
+
+
+def as_layer_norm(m: Match, build: Builder) -> Replacement:
+    """The LayerNormalization for a match of `STANDARDIZED`."""
     require_operator(m, build, "LayerNormalization")
     affine = _Affine(m, build, axes := last_axes(m))
     bias = [] if affine.bias is None else [affine.bias]

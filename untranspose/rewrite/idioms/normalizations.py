@@ -92,9 +92,14 @@ def fusable_normalizations(model: Model) -> list[Match]:
     longest: dict[Value, Match] = {}
     for match in occurrences(model, _NORMALIZATION, after=["Sqrt"]):
         with suppress(DeclinedError):
-            if any(node.op == "Pow" for node in match.nodes) and last_axes(match):
+            if is_fusable(match):
                 longest[match["unit"]] = match
     return list(longest.values())
+
+
+def is_fusable(m: Match) -> bool:
+    """Whether onnxruntime knows this spelling of a normalization. It declines unless that is along the last axes."""
+    return any(node.op == "Pow" for node in m.nodes) and bool(last_axes(m))
 
 
 def reduced_axes(m: Match) -> tuple[int, ...]:

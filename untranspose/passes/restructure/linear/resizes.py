@@ -9,7 +9,7 @@ import numpy as np
 
 from untranspose.ir import Node, Value
 from untranspose.ir.sizes import exact_div
-from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, op, parameter, require, rule
+from untranspose.rewrite import Builder, DeclinedError, parameter, require
 
 RESIZES = ("Resize", "Upsample")
 
@@ -68,17 +68,6 @@ def resized(node: Node, x: Value, axis: int, build: Builder) -> Value:
         return build.like(node, x, *node.inputs[1:])
     shape[axis] = size
     return build.like(node, x, node.input(1), node.input(2), build.vector(shape, x))
-
-
-@rule(
-    op.Resize("x", ...),
-    'float[N,2,3,4] x: n = Shape<end=1>(x)  s = Concat<axis=0>(n, [2, 6, 12])  y = Resize<mode="linear">(x, , , s)',
-)
-def resize_by_scales(m: Match, build: Builder) -> Replacement:
-    """Computed sizes that are whole multiples become constant scales, for which runtimes have faster kernels."""
-    require(_has_sizes(m.root) and m.root.operand(3).tensor is None, "its sizes are not computed")
-    require(None not in scales_of(m.root), "a size is no whole multiple")
-    return _by_scales(m.root, m["x"], build)
 
 
 def _by_scales(node: Node, x: Value, build: Builder) -> Value:
