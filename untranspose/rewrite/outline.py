@@ -21,7 +21,7 @@ _CONSTANT, _INPUT = Outline(CONSTANT), Outline(INPUT)
 def outline_of(node: Node, depth: int = 2) -> Outline:
     if not depth or len(node.inputs) > _WIDEST:
         return Outline(node.op)
-    return Outline(node.op, tuple([value and _outline(value, depth - 1) for value in node.inputs]))
+    return Outline(node.op, tuple([_outline(value, depth - 1) if value else None for value in node.inputs]))
 
 
 def _outline(value: Value, depth: int) -> Outline:
