@@ -2,10 +2,11 @@
 
 import numpy as np
 import onnx
+import pytest
 
 import untranspose
 
-from support import assert_same, parse
+from support import assert_same, ops, parse
 
 
 def declared(model, **keywords):
@@ -31,6 +32,26 @@ def test_a_name_for_two_sizes_is_not_passed_on():
     shapes, result = declared(model)
     assert shapes == {name: [2, None] for name in "abc"}
     assert_same(model, result.model, {"x": np.ones((2, 1), "f"), "mask": np.ones((2, 5), "f")})
+
+
+@pytest.mark.parametrize("batches", [(2, 1), (1, 2)])
+def test_namesakes_that_broadcast_share_no_buffer(batches):
+    """The Reshapes hide the names from onnxruntime in the original, and are folded away."""
+    model = parse("""g (float[N,3] x, float[N,3] positions) => (float[?,3] y) <int64[2] rows = {-1, 3}> {
+        tokens = Reshape(x, rows)
+        places = Reshape(positions, rows)
+        a = Softmax(tokens)
+        b = Softmax(places)
+        c = Add(a, b)
+        d = Softmax(c)
+        e = Softmax<axis=0>(d)
+        f = Sub(e, d)
+        y = Softmax(f)
+    }""")
+    shapes, result = declared(model)
+    assert "Reshape" not in ops(result.model) and shapes["b"] == ["N@positions[0]", 3]
+    feed = {"x": np.eye(batches[0], 3, dtype="f"), "positions": np.eye(batches[1], 3, 1, dtype="f")}
+    assert_same(model, result.model, feed)
 
 
 def test_a_size_that_onnx_infers_otherwise_is_not_declared():

@@ -252,6 +252,12 @@ def test_nominal_sizes():
     assert nominal_sizes(model, {"image": (2, 3, 40, 60)}) == guessed | {"a": 2, "b": 40, "c": 60}
 
 
+def test_a_waveform_is_long_even_if_its_length_is_called_a_sequence():
+    inputs = "float[batch,sequence] x, float[batch,mask_sequence] mask, float[4,1,400] w"
+    model = load(graph(inputs, "a = Constant<value_ints=[1]>() u = Unsqueeze(x, a) y = Conv(u, w)"))
+    assert nominal_sizes(model) == {"batch": 1, "sequence": 16000, "mask_sequence": 128}
+
+
 def test_random_chains(rounds=120):
     rng = random.Random(0)
     sizes = [{"N": 1 + side % 2, "H": side} for side in (1, 2, 3, 4, 5, 8, 13, 30)]

@@ -47,6 +47,7 @@ class Proof:
             return None
         from untranspose.verify import Reference
 
+        self._tell("preparing the original")
         reference = Reference(self.source, self.options, progress=self._tell)
         run.assume(run.unproved.difference(reference.refuted(sorted(run.unproved), run.model)))
         return reference

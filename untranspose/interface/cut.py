@@ -11,14 +11,12 @@ from onnx import ValueInfoProto
 from untranspose.errors import BadInputError
 from untranspose.interface.lookup import fed_inputs, find_name
 from untranspose.ir import Model, Value
-from untranspose.ir.declarations import SizeNames, declare
-from untranspose.ir.sizes import Size, evaluate, symbols
+from untranspose.ir.declarations import SizeNames, declare, is_namesake
+from untranspose.ir.sizes import Size, symbols
 from untranspose.ir.write import defined_values, skeleton
 from untranspose.passes import Context
 from untranspose.passes.canonicalize.remove_dead import RemoveDead
 from untranspose.shapes import infer_shapes
-
-_SAMPLE_SIZES = (1, 2, 7, 1_000_003)
 
 
 def cut(model: Model, inputs: Sequence[str], outputs: Sequence[str]) -> None:
@@ -93,11 +91,7 @@ class _Types:
 
     def _name_of(self, size: Size) -> str | None:
         """As in the model's own interface, a size has an input's name if it equals that wherever the namesakes do."""
-        names = symbols(size)
-        is_plain = len(names) == 1 and "?" not in str(size)
-        if is_plain and all(evaluate(size, {names[0]: n}, n) == n for n in _SAMPLE_SIZES):
-            return names[0]
-        return self.names.of(size)
+        return next((name for name in symbols(size) if is_namesake(size, name)), None) or self.names.of(size)
 
     @cached_property
     def _by_onnx(self) -> dict[str, ValueInfoProto]:

@@ -56,7 +56,9 @@ def _declaration(value: Value, names: SizeNames) -> ValueInfoProto:
     if value.declared is not None:  # for its doc string and metadata
         info.CopyFrom(value.declared)
     info.name = value.name
-    declare(value, info, names.of)
+    operands = filter(None, value.producer.inputs if value.producer else ())
+    reads_input = any(each.producer is None and each.tensor is None for each in operands)
+    declare(value, info, names.beside_input if reads_input else names.of)
     return info
 
 

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING
 from onnx import TensorShapeProto, ValueInfoProto
 
 from untranspose.ir.graph import Model, Value
-from untranspose.ir.sizes import symbols
+from untranspose.ir.sizes import evaluate, symbols
 
 if TYPE_CHECKING:
     from untranspose.ir.sizes import Size
 
 
 _LONGEST_NAME = 80
+_SAMPLE_SIZES = (1, 2, 7, 1_000_003)
 
 
 def declare(value: Value, out: ValueInfoProto, name_of: Callable[[Size], str | None] = lambda size: None) -> None:
@@ -31,6 +32,12 @@ def declare(value: Value, out: ValueInfoProto, name_of: Callable[[Size], str | N
                 tensor.shape.dim.add(dim_value=size)
             else:
                 tensor.shape.dim.add(dim_param=name_of(size))
+
+
+def is_namesake(size: Size, name: str) -> bool:
+    """Whether `size` equals the input dims called `name` wherever those are all equal."""
+    is_plain = symbols(size) == (name,) and "?" not in str(size)
+    return is_plain and all(evaluate(size, {name: n}, n) == n for n in _SAMPLE_SIZES)
 
 
 class SizeNames:
@@ -57,6 +64,15 @@ class SizeNames:
             is_clear = "?" not in name and len(name) <= _LONGEST_NAME and self._ambiguous.isdisjoint(symbols(size))
             self._names[size] = name if is_clear and self._sizes.setdefault(name, size) == size else None
         return self._names[size]
+
+    def beside_input(self, size: Size) -> str | None:
+        """For the result of a node that reads an input, where onnxruntime would infer one name for all namesakes.
+
+        They may differ, as when one row of positions serves a whole batch. So all but the first get a name of their
+        own here, such as `batch@positions[0]`.
+        """
+        is_apart = any(is_namesake(size, name) and str(size) != name for name in symbols(size))
+        return str(size) if is_apart else self.of(size)
 
 
 class DeclarationJudge:

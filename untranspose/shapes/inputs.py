@@ -16,6 +16,7 @@ _SIGNAL_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 _NO_NAMES = ("", "?", "none", "-1")
 
 _BATCH, _CHANNELS, _IMAGE_SIDE, _VOLUME_SIDE, _TOKENS, _SAMPLES = 1, 3, 224, 64, 128, 16000
+_FRONT_END = 6  # nodes that may normalize, pad and reshape a waveform
 _BY_NAME = (
     (r"batch", _BATCH),
     (r"height|width", _IMAGE_SIDE),
@@ -93,11 +94,15 @@ def nominal_sizes(model: Model, test_shapes: Mapping[str, Sequence[int]] | None 
 
 
 def _guess(name: str, value: Value, shape: Shape, axis: int) -> int:
+    rank = len(shape)
+    is_float = value.declared is not None and value.declared.type.tensor_type.elem_type in _SIGNAL_TYPES
+    is_signal = is_float and all(dim == 1 for other, dim in enumerate(shape) if other not in (0, axis))
     if name != f"{value.name}[{axis}]":
+        if is_signal and axis and "seq" in name.lower() and _reaches_conv(value):
+            return _SAMPLES  # exporters call a waveform's length `sequence_length` too
         for pattern, size in _BY_NAME:
             if re.search(pattern, name, re.IGNORECASE):
                 return size
-    rank = len(shape)
     if axis == 0 and rank > 1:
         return _BATCH
     if rank >= 4:
@@ -106,6 +111,15 @@ def _guess(name: str, value: Value, shape: Shape, axis: int) -> int:
         return _IMAGE_SIDE if rank == 4 else _VOLUME_SIDE
     if rank == 3 and axis == 1 and shape[0] != 1 and isinstance(shape[0], int) and isinstance(shape[2], int):
         return _BATCH  # a recurrent state: layers, batch, features
-    is_float = value.declared is not None and value.declared.type.tensor_type.elem_type in _SIGNAL_TYPES
-    is_signal = is_float and all(dim == 1 for other, dim in enumerate(shape) if other not in (0, axis))
     return _SAMPLES if is_signal else _TOKENS
+
+
+def _reaches_conv(value: Value) -> bool:
+    """Whether a Conv or an STFT reads `value` within a few nodes, as it does a waveform and never a mask."""
+    values = {value}
+    for _ in range(_FRONT_END):
+        readers = {reader for each in values for reader in each.readers if reader.op != "Shape"}
+        if any(reader.op in ("Conv", "STFT") for reader in readers):
+            return True
+        values = {output for reader in readers for output in reader.outputs}
+    return False
