@@ -258,6 +258,14 @@ def test_a_waveform_is_long_even_if_its_length_is_called_a_sequence():
     assert nominal_sizes(model) == {"batch": 1, "sequence": 16000, "mask_sequence": 128}
 
 
+@pytest.mark.parametrize(("name", "size"), [("past + seq", 41), ("past+1", 41), ("total_seq", 41), ("past + s9", 128)])
+def test_a_mask_is_as_long_as_the_cache_and_the_new_tokens(name, size):
+    model = load(graph("float[1,seq] x, float[1,4,past,8] keys, int64[1,L] mask", "y = Relu(x)"))
+    model.graph.inputs[2].declared.type.tensor_type.shape.dim[1].dim_param = name
+    assert nominal_sizes(model, {"x": (1, 1), "keys": (1, 4, 40, 8)})[name] == size
+    assert nominal_sizes(model, {"mask": (1, 7)})[name] == 7
+
+
 def test_random_chains(rounds=120):
     rng = random.Random(0)
     sizes = [{"N": 1 + side % 2, "H": side} for side in (1, 2, 3, 4, 5, 8, 13, 30)]

@@ -90,7 +90,18 @@ def nominal_sizes(model: Model, test_shapes: Mapping[str, Sequence[int]] | None 
                 guessed.setdefault(name, _guess(name, value, shape, axis))
                 if len(test_shape) == len(shape):
                     given.setdefault(name, int(test_shape[axis]))
-    return guessed | given
+    sizes = guessed | given
+    return sizes | {name: total for name in guessed if name not in given and (total := _total(name, sizes))}
+
+
+def _total(name: str, sizes: Mapping[str, int]) -> int:
+    """For the length of a decoder's mask, called `past + sequence` or `total_length`, that sum; else 0."""
+    if "+" in name:
+        terms = [int(term) if term.isdecimal() else sizes.get(term) for term in map(str.strip, name.split("+"))]
+        return 0 if None in terms else sum(filter(None, terms))
+    cached = [size for other, size in sizes.items() if "past" in other.lower()]
+    new = [size for other, size in sizes.items() if re.match(r"(?!.*(past|total)).*(seq|token)", other, re.IGNORECASE)]
+    return cached[0] + new[0] if "total" in name.lower() and cached and new else 0
 
 
 def _guess(name: str, value: Value, shape: Shape, axis: int) -> int:
