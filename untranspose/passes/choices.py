@@ -11,7 +11,7 @@ from untranspose.ir.sizes import nominal
 from untranspose.rewrite import Builder, Match, Replacement, Rule, require
 from untranspose.targets import PORTABLE, Target
 
-LOOP = "default"  # stands for all passes of the loop; with it off, the model stays as it came
+ALL_PASSES = "default"  # with it off, only the passes that are turned on by name run
 EVERYWHERE = ""
 
 _FAVOURED_PRICE = -4  # a form that is turned on pays for a Transpose on either side, and for their share of its inputs
@@ -21,6 +21,10 @@ class Choice(NamedTuple):
     name: str
     is_on: bool
     region: str = EVERYWHERE  # a rule may be chosen for one kind of region, as `region_of` writes it
+
+    @property
+    def everywhere(self) -> Choice:
+        return self._replace(region=EVERYWHERE)
 
     def __str__(self) -> str:
         return f"{self.name} {'on' if self.is_on else 'off'}" + f" for {self.region}" * bool(self.region)

@@ -13,7 +13,7 @@ from untranspose.errors import BadInputError, UntransposeError
 from untranspose.ir import Model, check
 from untranspose.ir.check import InvariantError
 from untranspose.passes.base import Context, Pass
-from untranspose.passes.choices import LOOP, Choices
+from untranspose.passes.choices import ALL_PASSES, Choices
 from untranspose.passes.growth import size_limit
 from untranspose.passes.overridable import overridable_note
 from untranspose.passes.spec import write_spec
@@ -86,8 +86,10 @@ class Pipeline:
         return steps
 
     def _chosen(self, choices: Choices) -> Pipeline:
-        loop = self.loop if choices.is_on(LOOP) else ()
-        return Pipeline(*(tuple(each for each in part if choices.is_on(each.name)) for part in (loop, self.once)))
+        def chosen(passes: Sequence[Pass]) -> tuple[Pass, ...]:
+            return tuple(each for each in passes if choices.is_on(each.name, choices.is_on(ALL_PASSES)))
+
+        return Pipeline(chosen(self.loop), chosen(self.once))
 
     def _schedule(self, model: Model, context: Context) -> Iterator[Pass]:
         """The next pass to run, given what those before it did to `model`."""

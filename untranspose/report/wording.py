@@ -146,7 +146,7 @@ def how_timed(timing: Timing) -> str:
 
 
 def tuned(tuning: Tuning) -> str:
-    counts = Counter(str(each._replace(region="")) for each in tuning.choices.items)
+    counts = Counter(str(each.everywhere) for each in tuning.choices.items)
     chosen = [f"{text} in {count} kinds of region" if count > 1 else text for text, count in counts.items()]
     kept = {
         "tuned": f"kept {listed(chosen)}",

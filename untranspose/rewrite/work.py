@@ -22,6 +22,7 @@ _CONVS = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3}  # and the position of 
 _PRODUCTS = names("MatMul MatMulInteger QLinearMatMul")
 _PICKS = names("Gather GatherElements GatherND Slice")  # they read no more than they write
 _FREE = RESHAPES | MEASURES | {"Constant"}
+_FIXED_DEPTH = 8
 _LEAST_GAIN = 0.1  # as a share of what is replaced; the estimate is no finer than this
 
 
@@ -61,11 +62,21 @@ def running(nodes: Iterable[Node]) -> Iterator[Node]:
     """Those of `nodes` that do not follow from constants alone."""
     folded = set[Value]()
     for node in nodes:
-        is_pure = node.inputs and node.op not in RANDOM and not node.subgraphs
-        if is_pure and all(value is None or value.tensor is not None or value in folded for value in node.inputs):
+        if _is_pure(node) and all(value.tensor is not None or value in folded for value in node.inputs if value):
             folded.update(node.outputs)
         else:
             yield node
+
+
+def is_fixed(value: Value, depth: int = _FIXED_DEPTH) -> bool:
+    """Whether `value` is a constant, or follows from constants alone in a few steps."""
+    if value.tensor is not None or (node := value.producer) is None:
+        return value.tensor is not None
+    return depth > 0 and _is_pure(node) and all(is_fixed(each, depth - 1) for each in node.inputs if each)
+
+
+def _is_pure(node: Node) -> bool:
+    return bool(node.inputs) and node.op not in RANDOM and not node.subgraphs
 
 
 def total_work(model: Model, sizes: Mapping[str, int]) -> Work:

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 Verdict = Literal["faster", "slower", "same"]
 
-_LEAST_NOISE = 0.03  # where a session's buffers land shifts all of its runs by this much
+LEAST_NOISE = 0.03  # where a session's buffers land shifts all of its runs by this much
 RESOLUTION = 5e-6  # seconds
 _LEAST_ROUNDS = 5
 _PATIENCE = 5  # times the seconds asked for, after which slow models do with fewer rounds
@@ -33,7 +33,7 @@ class Timing:
     input_shapes: dict[str, list[int]]
     threads: int = 1
     provider: str = "CPUExecutionProvider"
-    noise: float = _LEAST_NOISE  # the share by which the two may differ by chance
+    noise: float = LEAST_NOISE  # the share by which the two may differ by chance
 
     @property
     def speedup(self) -> float:
@@ -70,4 +70,4 @@ def summarize(
 ) -> Timing:
     ratio, noise = ratio_of(before, after)
     seconds = statistics.median(before)
-    return Timing(seconds, seconds * ratio, shapes, threads, provider, max(noise, _LEAST_NOISE))
+    return Timing(seconds, seconds * ratio, shapes, threads, provider, max(noise, LEAST_NOISE))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -43,6 +43,28 @@ class Stopwatch:
         with Runner(StagedModel(model, self.options.seed), self.options, settings=self.settings) as runner:
             runner.time(feed)  # the first run plans memory
             yield partial(seconds_of, runner, feed)
+
+
+class Bench:
+    """The models that a judge has loaded. Loading can take longer than measuring, so they stay until unloaded."""
+
+    def __init__(self, judge: Judge) -> None:
+        self._judge = judge
+        self._loaded: dict[Model, tuple[Meter, ExitStack]] = {}
+
+    def meter(self, model: Model, feed: Feed) -> Meter:
+        if model not in self._loaded:
+            stack = ExitStack()
+            self._loaded[model] = stack.enter_context(self._judge.load(model, feed)), stack
+        return self._loaded[model][0]
+
+    def unload(self, *models: Model) -> None:
+        for model in models:
+            if model in self._loaded:
+                self._loaded.pop(model)[1].close()
+
+    def close(self) -> None:
+        self.unload(*self._loaded)
 
 
 class Outcome(NamedTuple):

@@ -13,11 +13,11 @@ from untranspose.ir import Model, Node, Value
 from untranspose.ir.sizes import nominal
 from untranspose.passes.choices import region_of
 from untranspose.rewrite import Match, Rule, find
-from untranspose.rewrite.work import work, work_of
+from untranspose.rewrite.work import is_fixed, work, work_of
 from untranspose.runtime import Feed
 from untranspose.shapes import infer_shapes
 
-_REACH = 2  # steps from a match to the neighbours that may fuse with it, or set the layout of its operands
+_REACH = 3  # steps from a match to the neighbours that may fuse with it, or set the layout of its operands
 
 
 @dataclass
@@ -44,10 +44,13 @@ def find_regions(model: Model, rules: Sequence[Rule], sizes: Mapping[str, int]) 
     return sorted(regions.values(), key=lambda region: -region.time)
 
 
-def cut_out(match: Match, sizes: Mapping[str, int]) -> tuple[Model, Feed]:
-    """The match and its neighbours as a model of fixed sizes, and inputs for it."""
-    nodes, whole = _with_neighbours(match.nodes, sizes), match.root.graph.model
+def cut_out(match: Match, sizes: Mapping[str, int], total: int) -> tuple[Model, Feed]:
+    """The match and its neighbours as a model of fixed sizes, and inputs. `total` is the time of the whole."""
+    nodes, whole = _with_neighbours(match.nodes, sizes, total), match.root.graph.model
     shapes = {value: [nominal(size, sizes) for size in value.shape or ()] for value in _operands(nodes)}
+    random = np.random.default_rng(0)
+    numbers = {value: random.random(shape, np.float32) for value, shape in shapes.items()}
+    shapes = {value: shape for value, shape in shapes.items() if not is_fixed(value)}
     inputs = [helper.make_tensor_value_info(value.name, value.dtype, shape) for value, shape in shapes.items()]
     opsets = [helper.make_opsetid(domain, version) for domain, version in whole.opsets.items()]
     empty = helper.make_graph([], "region", inputs, [])
@@ -55,21 +58,24 @@ def cut_out(match: Match, sizes: Mapping[str, int]) -> tuple[Model, Feed]:
     graph, copies = model.graph, dict(zip(shapes, model.graph.inputs, strict=True))
     for node in (node for node in match.root.graph if node in nodes):
         for value in filter(None, node.inputs):
-            if value not in copies and value.tensor is not None:
-                copies[value] = graph.constant(value.tensor, value.name)
+            if value not in copies:
+                copies[value] = graph.constant(value.tensor or numbers[value], value.name)
         operands = [value and copies[value] for value in node.inputs]
         twin = graph.add_node(node.op, operands, [value.name for value in node.outputs], **node.attributes)
         copies.update(zip(node.outputs, twin.outputs, strict=True))
     results = (value for node in nodes for value in node.outputs if not nodes.keys() >= set(value.readers))
     graph.sink.set_inputs(copies[value] for value in results)
     infer_shapes(model)
-    random = np.random.default_rng(0)
-    return model, {value.name: random.random(shape, np.float32) for value, shape in shapes.items()}
+    return model, {value.name: numbers[value] for value in shapes}
 
 
-def _with_neighbours(matched: Sequence[Node], sizes: Mapping[str, int]) -> dict[Node, None]:
-    """Neighbours take no more time than the match itself, or they would drown its difference."""
-    nodes, room = dict.fromkeys(matched), work_of(matched, sizes).time
+def _with_neighbours(matched: Sequence[Node], sizes: Mapping[str, int], total: int) -> dict[Node, None]:
+    """Neighbours take no more time than the match itself, or they would drown its difference.
+
+    A match that only moves data is an exception, as the layers around it decide its layout.
+    """
+    nodes, own = dict.fromkeys(matched), work_of(matched, sizes)
+    room = own.time if own.multiply_adds else max(own.time, total // 5)
     for _ in range(_REACH):
         for other in [other for node in nodes for other in _neighbours(node)]:
             if other not in nodes and _can_be_cut([other]) and (time := work(other, sizes).time) <= room:
@@ -79,7 +85,7 @@ def _with_neighbours(matched: Sequence[Node], sizes: Mapping[str, int]) -> dict[
 
 def _neighbours(node: Node) -> Iterator[Node]:
     readers = (reader for value in node.outputs for reader in value.readers)
-    producers = (value.producer for value in node.inputs if value and value.tensor is None)
+    producers = (value.producer for value in node.inputs if value and not is_fixed(value))
     return (other for other in (*readers, *producers) if other is not None and other in node.graph)
 
 

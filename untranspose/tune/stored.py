@@ -13,7 +13,7 @@ from untranspose.errors import BadInputError
 from untranspose.ir import Model
 from untranspose.names import choose
 from untranspose.passes import Pass
-from untranspose.passes.choices import LOOP, Choice, Choices
+from untranspose.passes.choices import ALL_PASSES, Choice, Choices
 from untranspose.targets import PORTABLE
 
 FORMAT_VERSION = 1
@@ -82,7 +82,7 @@ def _read(document: object, passes: Collection[type[Pass]]) -> tuple[Choices, st
     if wrong := [name for name, size in sizes.items() if type(size) is not int or not 0 <= size < 2**63]:
         raise BadInputError(f"the size {wrong[0]!r} is not a whole number of 0 or more")
     rules = [rule.name for each in passes for rule in each.rules]
-    names = [*rules, *(each.name for each in passes), *PORTABLE.all_forms, LOOP]
+    names = [*rules, *(each.name for each in passes), *PORTABLE.all_forms, ALL_PASSES]
     items = []
     for number, given in enumerate(table["choices"], 1):
         entry = _table(given, f"choice {number}", {"name": str, "on": bool}, {"region": str})

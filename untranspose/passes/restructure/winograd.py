@@ -8,87 +8,175 @@ each point, and a MatMul interpolates. The weights are transformed in the graph,
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from onnx import TensorProto
 
 from untranspose.ir import Value
-from untranspose.ir.sizes import Size, product
-from untranspose.layout.fusions import feeding_quantizers
+from untranspose.ir.sizes import Shape, Size, product
+from untranspose.ir.tensor import Array
+from untranspose.passes.restructure.linear.gains import require_free_order
 from untranspose.passes.restructure.toom_cook import MOST_POINTS, Transforms, transforms
-from untranspose.rewrite import Builder, Match, Replacement, const, op, optional, parameter, require, rule
+from untranspose.rewrite import Builder, Match, Replacement, op, optional, parameter, require, rule, var
+from untranspose.rewrite.work import is_fixed
 
-_CONV = op.Conv("x", const("w"), optional(const("b")), group=1)
+
+def _is_weight(value: Value) -> bool:
+    return is_fixed(value) and value.shape is not None and all(isinstance(size, int) for size in value.shape)
+
+
+_WEIGHTS, _BIAS = (var(name).where(_is_weight, "is not known at load") for name in ("w", "b"))
+_CONV = op.Conv("x", _WEIGHTS, optional(_BIAS), group=1)
+_TRANSPOSED = op.ConvTranspose("x", _WEIGHTS, optional(_BIAS), group=1, auto_pad="NOTSET")
 _EXAMPLE = "float[N,3,H,W] x, weight[5,3,3,3] w, weight[5] b: y = Conv<pads=[1,2,1,1]>(x, w, b)"
+_TRANSPOSED_EXAMPLE = (
+    "float[N,3,H,W] x, weight[3,5,4,3] w, weight[5] b: y = ConvTranspose<strides=[2,2], pads=[1,0,1,1]>(x, w, b)"
+)
 
 
 @rule(_CONV, _EXAMPLE, "float[2,3,14,11] x, weight[5,3,5,3] w: y = Conv(x, w)", is_on=False)
 def winograd_4x4(m: Match, build: Builder) -> Replacement:
     """A Conv in tiles of 4×4 results, which for a 3×3 kernel takes a quarter of the products."""
-    return _tiled(m, build, dict.fromkeys(_wide_axes(m, least=2), 4))
+    conv = _plain_conv(m, build)
+    return _cropped(m, build, _tiled(build, conv, dict.fromkeys(conv.wide_axes(least=2), 4)))
 
 
 @rule(_CONV, _EXAMPLE, is_on=False)
 def winograd_2x2(m: Match, build: Builder) -> Replacement:
     """A Conv in tiles of 2×2 results, which wastes less on a small image."""
-    return _tiled(m, build, dict.fromkeys(_wide_axes(m, least=2), 2))
+    conv = _plain_conv(m, build)
+    return _cropped(m, build, _tiled(build, conv, dict.fromkeys(conv.wide_axes(least=2), 2)))
 
 
 @rule(_CONV, _EXAMPLE, "float[N,3,1,W] x, weight[5,3,1,5] w: y = Conv<pads=[0,2,0,2]>(x, w)", is_on=False)
 def winograd_4(m: Match, build: Builder) -> Replacement:
     """A Conv in tiles of 4 results along one axis, which saves fewer products and moves less data."""
-    return _tiled(m, build, {_wide_axes(m, least=1)[0]: 4})
+    conv = _plain_conv(m, build)
+    return _cropped(m, build, _tiled(build, conv, {conv.wide_axes(least=1)[0]: 4}))
 
 
 @rule(_CONV, _EXAMPLE, is_on=False)
 def winograd_6(m: Match, build: Builder) -> Replacement:
     """A Conv in tiles of 6 results along one axis."""
-    return _tiled(m, build, {_wide_axes(m, least=1)[0]: 6})
+    conv = _plain_conv(m, build)
+    return _cropped(m, build, _tiled(build, conv, {conv.wide_axes(least=1)[0]: 6}))
 
 
-def _wide_axes(m: Match, least: int) -> list[int]:
-    """The axes of the image along which the kernel has several taps."""
-    axes = [axis for axis, taps in enumerate(m.tensor("w").shape[2:]) if taps > 1]
-    require(len(m.tensor("w").shape) == 4 and len(axes) >= least, "its kernel has another shape")
-    return axes
+@rule(_TRANSPOSED, _TRANSPOSED_EXAMPLE, is_on=False)
+def conv_by_phases(m: Match, build: Builder) -> Replacement:
+    """A strided ConvTranspose as a Conv with a set of filters for each phase of the stride, and an interleaving."""
+    conv = _phases(m, build)
+    return _from_phases(m, build, build.Conv(conv.data, conv.weights, *filter(None, [conv.bias]), pads=conv.pads))
 
 
-def _tiled(m: Match, build: Builder, tiles: Mapping[int, int]) -> Value:
-    """The Conv with tiles of these sizes along these axes of the image. Along any other it stays a Conv."""
-    conv, taps = m.root, m.tensor("w").shape[2:]
-    require(m["x"].dtype == TensorProto.FLOAT and build.opset >= 10, "it needs float32 and opset 10")
-    require({*parameter(conv, "strides", ()), *parameter(conv, "dilations", ())} <= {1}, "it is strided or dilated")
-    require(all(tile + taps[axis] - 1 <= MOST_POINTS for axis, tile in tiles.items()), "its kernel is too large")
-    require(conv not in build.once(feeding_quantizers), "its result is quantized")
-    by_axis = {axis: transforms(tile, taps[axis]) for axis, tile in tiles.items()}
-    pads, data = _pads(m), m["x"]
+@rule(_TRANSPOSED, _TRANSPOSED_EXAMPLE, is_on=False)
+def winograd_by_phases(m: Match, build: Builder) -> Replacement:
+    """A strided ConvTranspose as a Conv for each phase of the stride, in tiles of 5×5 results."""
+    conv = _phases(m, build)
+    return _from_phases(m, build, _tiled(build, conv, dict.fromkeys(conv.wide_axes(least=2), 5)))
+
+
+class _Conv(NamedTuple):
+    """Of an image, with no strides, dilations or groups."""
+
+    data: Value
+    weights: Value
+    bias: Value | None
+    pads: Sequence[int]
+
+    @property
+    def taps(self) -> list[int]:
+        return _sizes(self.weights)[2:]
+
+    def wide_axes(self, least: int) -> list[int]:
+        """The axes of the image along which the kernel has several taps."""
+        axes = [axis for axis, taps in enumerate(self.taps) if taps > 1]
+        require(len(axes) >= least, "its kernel has another shape")
+        return axes
+
+
+def _sizes(weights: Value) -> list[int]:
+    return [size for size in weights.shape or () if isinstance(size, int)]
+
+
+def _shape(value: Value) -> Shape:
+    require(value.shape is not None, "a rank is unknown")
+    return value.shape or ()
+
+
+def _require_plain(m: Match, build: Builder) -> None:
+    require(build.opset >= 11, "it needs opset 11")
+    require(len(m.shape("w")) == len(m.shape("x")) == 4, "it is not of an image")
+    require(set(parameter(m.root, "dilations", ())) <= {1}, "it is dilated")
+    require_free_order(m.root, build)
+
+
+def _plain_conv(m: Match, build: Builder) -> _Conv:
+    _require_plain(m, build)
+    require(set(parameter(m.root, "strides", ())) <= {1}, "it is strided")
+    mode, extents = parameter(m.root, "auto_pad"), [taps - 1 for taps in _sizes(m["w"])[2:]]
+    less, more = [each // 2 for each in extents], [each - each // 2 for each in extents]
+    automatic = {"SAME_UPPER": less + more, "SAME_LOWER": more + less, "VALID": [0] * 4}
+    return _Conv(m["x"], m["w"], m.get("b"), automatic.get(mode) or parameter(m.root, "pads", [0] * 4))
+
+
+def _phases(m: Match, build: Builder) -> _Conv:
+    """The Conv that gives a ConvTranspose's results before its pads are cut, with the phases as outer channels."""
+    _require_plain(m, build)
+    channels, filters, *kernel = _sizes(m["w"])
+    strides, pads = parameter(m.root, "strides", (1, 1)), parameter(m.root, "pads", [0] * 4)
+    require(max(strides) > 1 and "output_shape" not in m.root.attributes, "it has no strides, or an output_shape")
+    taps = [-(-size // stride) for size, stride in zip(kernel, strides, strict=True)]
+    zeros = [count * stride - size for count, stride, size in zip(taps, strides, kernel, strict=True)]
+    extra = parameter(m.root, "output_padding", (0, 0))
+    require(all(extra[axis] <= pads[axis + 2] + zeros[axis] for axis in (0, 1)), "it pads beyond its last phase")
+
+    filled = build.Pad(m["w"], [0] * 6 + zeros) if any(zeros) else m["w"]
+    split = build.reshape(filled, (channels, filters, taps[0], strides[0], taps[1], strides[1]))
+    weights = build.reshape(
+        build.Transpose(split, perm=(5, 3, 1, 0, 2, 4)), (math.prod(strides) * filters, channels, *taps)
+    )
+    flipped = build.Slice(weights, [-1, -1], [-count - 1 for count in taps], [2, 3], [-1, -1])
+    bias = build.Tile(m["b"], [math.prod(strides)]) if m.get("b") else None
+    return _Conv(m["x"], flipped, bias, [count - 1 for count in taps] * 2)
+
+
+def _from_phases(m: Match, build: Builder, phases: Value) -> Value:
+    for axis, stride in reversed(list(enumerate(parameter(m.root, "strides")))):
+        phases = _interleaved(build, phases, axis, stride)
+    return _cropped(m, build, phases, parameter(m.root, "pads", [0] * 4)[:2])
+
+
+def _cropped(m: Match, build: Builder, image: Value, starts: Sequence[int] = (0, 0)) -> Value:
+    """The root's result, from an image that may be larger."""
+    if image.shape == m.shape() and not any(starts):
+        return image
+    ends = [start + size for start, size in zip(starts, m.shape()[2:], strict=True)]
+    return build.Slice(image, list(starts), build.vector(ends, m["x"]), [2, 3])
+
+
+def _tiled(build: Builder, conv: _Conv, tiles: Mapping[int, int]) -> Value:
+    """Whole tiles of these sizes along these axes of the image, which cover the results of `conv`."""
+    require(all(tile + conv.taps[axis] - 1 <= MOST_POINTS for axis, tile in tiles.items()), "its kernel is too large")
+    by_axis = {axis: transforms(tile, conv.taps[axis]) for axis, tile in tiles.items()}
+    pads, data = list(conv.pads), conv.data
     for axis, each in by_axis.items():
-        size = m.shape()[2 + axis]
-        spare = -size % tiles[axis] if isinstance(size, int) else tiles[axis] - 1  # fills the last tile
+        results = _shape(conv.data)[2 + axis] + pads[axis] + pads[axis + 2] - conv.taps[axis] + 1
+        spare = -results % tiles[axis] if isinstance(results, int) else tiles[axis] - 1  # fills the last tile
         data = _at_points(build, data, axis, each, (pads[axis], pads[axis + 2] + spare))
         pads[axis] = pads[axis + 2] = 0
 
     points = math.prod(len(each.data) for each in by_axis.values())
-    result = build.Conv(data, _weights(m, build, by_axis), *_bias(m, build, points), group=points, pads=pads)
+    result = build.Conv(data, _weights(build, conv, by_axis), *_bias(build, conv, points), group=points, pads=pads)
     for axis, each in reversed(by_axis.items()):
-        result = _interpolated(build, result, axis, each)
-    if result.shape == m.shape():
-        return result
-    return build.Slice(result, [0, 0], build.vector(m.shape()[2:], m["x"]), [2, 3])
-
-
-def _pads(m: Match) -> list[int]:
-    mode, extents = parameter(m.root, "auto_pad"), [taps - 1 for taps in m.tensor("w").shape[2:]]
-    if not mode.startswith("SAME"):
-        return list(parameter(m.root, "pads", [0] * 4))
-    less, more = [each // 2 for each in extents], [each - each // 2 for each in extents]
-    return less + more if mode == "SAME_UPPER" else more + less
+        result = _interleaved(build, result, axis, len(each.data), each.result.astype(np.float32))
+    return result
 
 
 def _at_points(build: Builder, data: Value, axis: int, each: Transforms, pads: tuple[int, int]) -> Value:
     """Each tile along `axis` at each point. The points become the outer part of the channels."""
-    channels = (data.shape or (0, 0))[1]
+    channels = _shape(data)[1]
     require(isinstance(channels, int) and channels, "its channels are not known")
 
     def along(size: int, other: int) -> list[int]:
@@ -99,36 +187,37 @@ def _at_points(build: Builder, data: Value, axis: int, each: Transforms, pads: t
     return build.Concat(*(build.Conv(data, build.Expand(row, [channels, 1, 1, 1]), **window) for row in rows), axis=1)
 
 
-def _weights(m: Match, build: Builder, by_axis: Mapping[int, Transforms]) -> Value:
+def _weights(build: Builder, conv: _Conv, by_axis: Mapping[int, Transforms]) -> Value:
     """One group of filters for each point, with the points of the width outermost, as in the data."""
-    filters, channels, *taps = m.tensor("w").shape
+    filters, channels, *taps = _sizes(conv.weights)
     rows, columns = (
         by_axis[axis].kernel[:, None] if axis in by_axis else np.eye(size)[None] for axis, size in enumerate(taps)
     )
-    matrix = np.einsum("pyi,qxj->qpijyx", rows, columns).astype(np.float32)
-    points, left = len(rows) * len(columns), matrix.shape[-2:]
-    flat = build.reshape(m["w"], (filters * channels, math.prod(taps)))
-    spread = build.MatMul(flat, matrix.reshape(points, math.prod(taps), -1))
+    matrix = np.einsum("pyi,qxj->qpyxij", rows, columns).astype(np.float32)
+    points, left = len(rows) * len(columns), matrix.shape[2:4]
+    by_tap = build.Transpose(build.reshape(conv.weights, (filters * channels, math.prod(taps))), perm=(1, 0))
+    spread = build.MatMul(matrix.reshape(-1, math.prod(taps)), by_tap)
+    if math.prod(left) > 1:
+        spread = build.Transpose(build.reshape(spread, (points, math.prod(left), filters * channels)), perm=(0, 2, 1))
     return build.reshape(spread, (points * filters, channels, *left))
 
 
-def _bias(m: Match, build: Builder, points: int) -> list[Value]:
+def _bias(build: Builder, conv: _Conv, points: int) -> list[Value]:
     """It goes to the first point, which is 1, and so is added once to each result."""
-    if (bias := m.get("b")) is None:
+    if conv.bias is None:
         return []
-    zeros = build.Expand(np.float32(0), [(points - 1) * m.tensor("b").size])
-    return [build.Concat(bias, zeros, axis=0)]
+    return [build.Pad(conv.bias, [0, (points - 1) * _sizes(conv.weights)[0]])]
 
 
-def _interpolated(build: Builder, values: Value, axis: int, each: Transforms) -> Value:
-    """From the points, which are the outer part of the channels, to the results of each tile along `axis`."""
-    tile, points = each.result.shape
-    batch, all_channels, *image = values.shape or ()
+def _interleaved(build: Builder, values: Value, axis: int, parts: int, mixing: Array | None = None) -> Value:
+    """The outer `parts` of the channels, or the rows that `mixing` makes of them, take turns along `axis`."""
+    batch, all_channels, *image = _shape(values)
     assert isinstance(all_channels, int)
-    channels = all_channels // points
+    channels, count = all_channels // parts, parts if mixing is None else len(mixing)
     outer: Size = product([channels, *image[: axis + 1]])
     inner = [size for size in image[axis + 1 :] if size != 1]
-    rows = build.reshape(values, (batch, points, product([outer, *inner])))
-    results = build.reshape(build.MatMul(each.result.astype(np.float32), rows), (batch, tile, outer, *inner))
-    image[axis] *= tile
-    return build.reshape(build.Transpose(results, perm=(0, 2, 1, 3)[: 3 + len(inner)]), (batch, channels, *image))
+    if mixing is not None:
+        values = build.MatMul(mixing, build.reshape(values, (batch, parts, product([outer, *inner]))))
+    turns = build.Transpose(build.reshape(values, (batch, count, outer, *inner)), perm=(0, 2, 1, 3)[: 3 + len(inner)])
+    image[axis] *= count
+    return build.reshape(turns, (batch, channels, *image))
