@@ -131,6 +131,10 @@ class Run:
 
     def run_passes(self, observers: Sequence[passes.Observer] = ()) -> None:
         self.steps = self.recipe.pipeline.run(self.model, self.context, observers)
+        fired = {name for step in self.steps for name in step.rules}
+        for name in dict.fromkeys(each.name for each in self.recipe.choices.items if each.region and each.is_on):
+            if name not in fired:
+                self.context.note(f"{name} was chosen but found nothing to rewrite; give the flags that --tune had")
         if self._file_size is not None:
             interface.declare_values(self.model, self.context, self._file_size)
 

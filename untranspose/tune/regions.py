@@ -17,7 +17,7 @@ from untranspose.rewrite.work import is_fixed, work, work_of
 from untranspose.runtime import Feed
 from untranspose.shapes import infer_shapes
 
-_REACH = 3  # steps from a match to the neighbours that may fuse with it, or set the layout of its operands
+_REACH = 2  # steps from a match to the neighbours that may fuse with it, or set the layout of its operands
 
 
 @dataclass
@@ -44,9 +44,9 @@ def find_regions(model: Model, rules: Sequence[Rule], sizes: Mapping[str, int]) 
     return sorted(regions.values(), key=lambda region: -region.time)
 
 
-def cut_out(match: Match, sizes: Mapping[str, int], total: int) -> tuple[Model, Feed]:
-    """The match and its neighbours as a model of fixed sizes, and inputs. `total` is the time of the whole."""
-    nodes, whole = _with_neighbours(match.nodes, sizes, total), match.root.graph.model
+def cut_out(match: Match, sizes: Mapping[str, int]) -> tuple[Model, Feed]:
+    """The match and its neighbours as a model of fixed sizes, and inputs for it."""
+    nodes, whole = _with_neighbours(match.nodes, sizes), match.root.graph.model
     shapes = {value: [nominal(size, sizes) for size in value.shape or ()] for value in _operands(nodes)}
     random = np.random.default_rng(0)
     numbers = {value: random.random(shape, np.float32) for value, shape in shapes.items()}
@@ -69,13 +69,9 @@ def cut_out(match: Match, sizes: Mapping[str, int], total: int) -> tuple[Model, 
     return model, {value.name: numbers[value] for value in shapes}
 
 
-def _with_neighbours(matched: Sequence[Node], sizes: Mapping[str, int], total: int) -> dict[Node, None]:
-    """Neighbours take no more time than the match itself, or they would drown its difference.
-
-    A match that only moves data is an exception, as the layers around it decide its layout.
-    """
-    nodes, own = dict.fromkeys(matched), work_of(matched, sizes)
-    room = own.time if own.multiply_adds else max(own.time, total // 5)
+def _with_neighbours(matched: Sequence[Node], sizes: Mapping[str, int]) -> dict[Node, None]:
+    """Neighbours take no more time than the match itself, or they would drown its difference."""
+    nodes, room = dict.fromkeys(matched), work_of(matched, sizes).time
     for _ in range(_REACH):
         for other in [other for node in nodes for other in _neighbours(node)]:
             if other not in nodes and _can_be_cut([other]) and (time := work(other, sizes).time) <= room:

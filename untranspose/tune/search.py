@@ -109,7 +109,7 @@ class Tuner:
                 self._untried += 1
                 continue
             choice = Choice(rule.name, True, region.kind)
-            plain, feed = cut_out(region.match, sizes, total)
+            plain, feed = cut_out(region.match, sizes)
             if self._applies(rule, choice, changed := ir.clone(plain)):
                 self._tell(str(choice))
                 outcome = self._challenge(plain, changed, feed, [choice], is_whole=False)

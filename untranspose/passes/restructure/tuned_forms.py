@@ -1,7 +1,7 @@
 """The pass `tuned-forms`."""
 
 from untranspose.passes.base import RulePass
-from untranspose.passes.restructure import locality, winograd
+from untranspose.passes.restructure import heads, winograd
 from untranspose.rewrite import rules_in
 
 
@@ -10,4 +10,4 @@ class TunedForms(RulePass):
 
     name = "tuned-forms"
     phase = "lower"  # after the loop, which would fold their weights into the file
-    rules = rules_in(winograd, locality)
+    rules = rules_in(winograd, heads)

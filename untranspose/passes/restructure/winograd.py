@@ -64,17 +64,17 @@ def winograd_6(m: Match, build: Builder) -> Replacement:
 
 
 @rule(_TRANSPOSED, _TRANSPOSED_EXAMPLE, is_on=False)
-def conv_by_phases(m: Match, build: Builder) -> Replacement:
-    """A strided ConvTranspose as a Conv with a set of filters for each phase of the stride, and an interleaving."""
-    conv = _phases(m, build)
-    return _from_phases(m, build, build.Conv(conv.data, conv.weights, *filter(None, [conv.bias]), pads=conv.pads))
-
-
-@rule(_TRANSPOSED, _TRANSPOSED_EXAMPLE, is_on=False)
 def winograd_by_phases(m: Match, build: Builder) -> Replacement:
     """A strided ConvTranspose as a Conv for each phase of the stride, in tiles of 5×5 results."""
     conv = _phases(m, build)
     return _from_phases(m, build, _tiled(build, conv, dict.fromkeys(conv.wide_axes(least=2), 5)))
+
+
+@rule(_TRANSPOSED, _TRANSPOSED_EXAMPLE, is_on=False)
+def conv_by_phases(m: Match, build: Builder) -> Replacement:
+    """A strided ConvTranspose as a Conv with a set of filters for each phase of the stride, and an interleaving."""
+    conv = _phases(m, build)
+    return _from_phases(m, build, build.Conv(conv.data, conv.weights, *filter(None, [conv.bias]), pads=conv.pads))
 
 
 class _Conv(NamedTuple):

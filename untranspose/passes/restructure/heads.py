@@ -1,19 +1,17 @@
-"""Forms with the same arithmetic that keep data in the cache, or in the runtime's own layout."""
+"""Attention in pieces that fit the cache."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
 from onnx import TensorProto
 
 from untranspose.ir import Value
-from untranspose.rewrite import Builder, Match, Replacement, op, require, rule, var
+from untranspose.rewrite import Builder, Match, Replacement, require, rule
 from untranspose.rewrite.idioms.attention import SCALED_ATTENTION
 
 _HEADS = -3  # the axis
 _MOST_HEADS = 32
-_NEAREST = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 
 
 @rule(
@@ -29,6 +27,8 @@ def head_by_head(m: Match, build: Builder) -> Replacement:
     if not isinstance(heads, int) or not 1 < heads <= _MOST_HEADS:
         return None
     require(m.root.output.dtype == TensorProto.FLOAT and build.opset >= 13, "it needs float32 and opset 13")
+    operands = [value for node in m.nodes if node.op == "MatMul" for value in node.inputs if value]
+    require(all(len(value.shape or ()) >= 2 for value in operands), "a product with a vector shifts the axes")
     inner = {node.output: node for node in m.nodes}
     parts: dict[Value, Sequence[Value]] = {}
 
@@ -50,22 +50,3 @@ def _split(build: Builder, value: Value, heads: int) -> Sequence[Value]:
     size = (1, 1, 1, *(value.shape or ()))[_HEADS]
     require(size in (1, heads), "an operand may or may not be broadcast over the heads")
     return [value] * heads if size == 1 else build.node("Split", [value], heads, axis=_HEADS, split=[1] * heads).outputs
-
-
-def _is_per_channel(value: Value) -> bool:
-    return value.tensor is None and value.shape is not None and len(value.shape) == 4 and value.shape[2:] == (1, 1)
-
-
-@rule(
-    op.Mul("x", var("gate").where(_is_per_channel, "is not one computed number for each channel")),
-    "float[N,8,5,3] x: g = ReduceMean(x, [2, 3])  s = Sigmoid(g)  y = Mul(x, s)",
-    is_on=False,
-)
-def gate_by_resize(m: Match, build: Builder) -> Replacement:
-    """A gate on an image's channels is enlarged first, as onnxruntime leaves its blocked layout for a broadcast."""
-    require(m["x"].dtype == TensorProto.FLOAT and build.opset >= 11, "it needs float32 and opset 11")
-    require(len(m.shape("x")) == 4 and m.shape("x")[:2] == m.shape("gate")[:2], "the gate has other channels")
-    sides = [side for side in m.shape("x")[2:] if isinstance(side, int) and side > 1]
-    require(len(sides) == 2, "the image's sides are not known")
-    region = np.zeros(0, np.float32) if build.opset < 13 else None
-    return build.Mul(m["x"], build.Resize(m["gate"], region, np.array([1, 1, *sides], np.float32), **_NEAREST))

@@ -1,0 +1,112 @@
+"""The rules that are off until they are chosen, at sizes and attributes beyond their own examples."""
+
+import numpy as np
+import pytest
+
+import untranspose
+from untranspose.passes.restructure.toom_cook import MOST_POINTS, transforms
+from untranspose.passes.restructure.tuned_forms import TunedForms
+from untranspose.rewrite.examples import example_model
+
+from support import assert_same, ops, random_feed, run
+
+TILINGS = ["winograd-4x4", "winograd-2x2", "winograd-4", "winograd-6"]
+PHASES = ["conv-by-phases", "winograd-by-phases"]
+ATTENTION = "s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, v)"
+HEADS = "float[N,3,S,4] q, float[N,3,4,T] k, float[N,3,T,5] v"
+
+
+def applied(rule, text):
+    before = example_model(text)
+    result = untranspose.optimize(before, passes=rule, verify=False)
+    return before, result.model, any(rule in step.rules for step in result.report.steps)
+
+
+def test_none_fires_unless_it_is_chosen():
+    for rule in TunedForms.rules:
+        steps = untranspose.optimize(example_model(rule.examples[0]), verify=False, target="ort-cpu").report.steps
+        assert not any(rule.name in step.rules for step in steps)
+
+
+@pytest.mark.parametrize(("tile", "taps"), [(m, r) for m in (2, 4, 5, 6) for r in range(2, MOST_POINTS + 2 - m)])
+def test_the_matrices_correlate(tile, taps):
+    random, each = np.random.default_rng(0), transforms(tile, taps)
+    signal, kernel = random.random(tile + taps - 1), random.random(taps)
+    found = each.result @ ((each.kernel @ kernel) * (each.data @ signal))
+    np.testing.assert_allclose(found, np.correlate(signal, kernel), atol=1e-9)
+
+
+@pytest.mark.parametrize("rule", TILINGS)
+@pytest.mark.parametrize(
+    "attributes", ["pads=[1,1,1,1]", "pads=[0,3,2,1]", 'auto_pad="SAME_UPPER"', 'auto_pad="SAME_LOWER"']
+)
+def test_tiles_are_right_at_any_size(rule, attributes):
+    layer = f"weight[5,3,3,2] w, weight[5] b: y = Conv<{attributes}>(x, w, b)"
+    before, after, fired = applied(rule, f"float[N,3,H,W] x, {layer}")
+    assert fired
+    for height, width in (1, 1), (8, 12), (7, 13):
+        assert_same(before, after, random_feed(before, H=height, W=width))
+    before, after, fired = applied(rule, f"opset 11; float[2,3,7,9] x, {layer}")
+    assert fired
+    assert_same(before, after, random_feed(before))
+
+
+@pytest.mark.parametrize("rule", PHASES)
+@pytest.mark.parametrize("image", ["N,3,H,W", "2,3,1,6"])
+@pytest.mark.parametrize(
+    ("kernel", "attributes"),
+    [
+        ("4,4", "strides=[2,2], pads=[1,1,1,1]"),
+        ("3,3", "strides=[2,2], pads=[1,1,1,1], output_padding=[1,1]"),
+        ("5,3", "strides=[3,1], pads=[0,2,2,0], output_padding=[2,0]"),
+    ],
+)
+def test_phases_are_right(rule, image, kernel, attributes):
+    text = f"float[{image}] x, weight[3,5,{kernel}] w, weight[5] b: y = ConvTranspose<{attributes}>(x, w, b)"
+    before, after, fired = applied(rule, text)
+    assert (fired, "ConvTranspose" in ops(after)) == (True, False)
+    assert_same(before, after)
+
+
+def test_weights_stay_small_in_the_file_and_errors_stay_small_in_a_wide_layer():
+    before, after, _ = applied("winograd-4x4", "float[1,128,9,9] x, weight[96,128,3,3] w: y = Conv(x, w)")
+    assert after.ByteSize() < 1.05 * before.ByteSize()
+    (expected,), (found,) = (run(model, random_feed(before), optimized=True) for model in (before, after))
+    assert np.abs(found - expected).max() < 2e-5 * np.abs(expected).max()
+
+
+def test_heads_share_what_is_broadcast_and_a_full_mask_gives_what_it_gave():
+    before, after, fired = applied(
+        "head-by-head",
+        f"{HEADS}, float[S,T] mask: s = MatMul(q, k)  t = Add(s, mask)  p = Softmax(t)  "
+        "n = IsNaN(p)  g = Where(n, 0.0, p)  y = MatMul(g, v)",
+    )
+    assert (fired, ops(after).count("Softmax"), ops(after).count("Split")) == (True, 3, 3)
+    feed = random_feed(before)
+    feed["mask"][0] = -np.inf
+    assert_same(before, after, feed)
+
+
+@pytest.mark.parametrize(
+    ("rules", "text"),
+    [
+        (TILINGS, "float[1,4,9,9] x, weight[6,4,3,3] w: y = Conv<strides=[1,2]>(x, w)"),
+        (TILINGS, "float[1,4,9,9] x, weight[6,4,3,3] w: y = Conv<dilations=[2,1]>(x, w)"),
+        (TILINGS, "float[1,4,9,9] x, weight[6,2,3,3] w: y = Conv<group=2>(x, w)"),
+        (TILINGS, "float[1,4,9,9] x, weight[6,4,1,1] w: y = Conv(x, w)"),
+        (TILINGS, "float[1,4,9,9] x, weight[6,4,8,8] w: y = Conv(x, w)"),
+        (TILINGS, "float[1,4,9,9] x, float[6,4,3,3] w: y = Conv(x, w)"),
+        (TILINGS, "float[1,4,9,9,9] x, weight[6,4,3,3,3] w: y = Conv(x, w)"),
+        (TILINGS, "float[1,4,9,9] x, weight[6,4,3,3] w: c = Conv(x, w)  y = QuantizeLinear(c, 0.5)"),
+        (TILINGS, "float16[1,4,9,9] x, weight[6,4,3,3] w: h = Cast<to=10>(w)  y = Conv(x, h)"),
+        (PHASES, "float[1,4,9,9] x, weight[4,6,4,4] w: y = ConvTranspose<strides=[2,2], dilations=[2,2]>(x, w)"),
+        (PHASES, "float[1,4,9,9] x, weight[4,6,4,4] w: y = ConvTranspose<strides=[2,2], output_padding=[0,1]>(x, w)"),
+        (PHASES, "float[1,4,9,9] x, weight[4,6,4,4] w: y = ConvTranspose<strides=[2,2], output_shape=[18,18]>(x, w)"),
+        (PHASES, 'float[1,4,9,9] x, weight[4,6,4,4] w: y = ConvTranspose<strides=[2,2], auto_pad="SAME_UPPER">(x, w)'),
+        (["head-by-head"], f"{HEADS}: s = MatMul(q, k)  p = Softmax<axis=1>(s)  y = MatMul(p, v)"),
+        (["head-by-head"], f"float[2,3,3,6,4] q, float[4,5] k, float[5] v: {ATTENTION}"),
+        (["head-by-head"], f"float[4] q, float[2,3,3,3,4,5] k, float[5,2] v: {ATTENTION}"),
+    ],
+)
+def test_near_misses_stay(rules, text):
+    assert not any(applied(rule, text)[2] for rule in rules)
