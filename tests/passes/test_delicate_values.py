@@ -15,6 +15,7 @@ SCORES = """opset 23; float[2,4,3,6] q, float[2,4,7,6] k, float[2,4,7,5] v, bool
     t = Transpose<perm=[0,1,3,2]>(k)  s = MatMul(q, t)"""
 CACHE = """float[2,4,3,6] q, float[2,2,3,6] k, float[2,2,3,6] v, float[B,2,P,6] a, float[B,2,P,6] b:
     c = Concat<axis=2>(a, k)  d = Concat<axis=2>(b, v)"""
+POOL = "AveragePool<kernel_shape=[2,2], strides=[2,2], count_include_pad=1>"
 
 CASES = {
     "a quotient that is cast": ("float[N,2] x: a = Mul(x, 2.0)  b = Div(a, 82.0)  y = Cast<to=7>(b)", MULTIPLES),
@@ -44,6 +45,15 @@ CASES = {
     "a small deviation": (
         "float[N,2] x, weight[2,3] w: a = Sub(x, [200.0, 100.0])  b = Div(a, [0.01, 0.02])  y = Gemm(b, w)",
         [[200.01, 100.03], [199.98, 99.99]],
+    ),
+    "slopes that raise the rank": ("float[N] x: s = Reshape([0.25], [1, 1])  y = PRelu(x, s)", [-1, 2]),
+    "a pool that is larger than its input": (
+        f"float[N,16,H,900] x, weight[12,16,1,1] w, weight[12] b: c = Conv(x, w, b)  y = {POOL}(c)",
+        np.ones((1, 16, 1, 900)),
+    ),
+    "a shift after such a pool": (
+        f"float[N,2,H,4] x, weight[3,2,1,1] w: c = Conv(x, w)  p = {POOL}(c)  y = Add(p, 1.0)",
+        np.ones((1, 2, 1, 4)),
     ),
     "a Max before it could broadcast": ("opset 7; float[N] x: a = Relu(x)  y = Clip<min=1.0, max=inf>(a)", [0, 2]),
 }

@@ -12,6 +12,7 @@ from untranspose.rewrite import Builder, Match, Replacement, const, op, paramete
 from untranspose.rewrite.idioms import activations as spelled
 from untranspose.rewrite.idioms.normalizations import LOG_SOFTMAX, SOFTMAX, reduced_axes
 from untranspose.rewrite.patterns import is_close, number_in
+from untranspose.shapes.rules import broadcast_shapes
 
 
 def _scaled(m: Match, build: Builder, value: Value, gain: float) -> Value:
@@ -86,7 +87,8 @@ def fuse_hard_swish(m: Match, build: Builder) -> Replacement:
 def fuse_rectifier(m: Match, build: Builder) -> Replacement:
     """A value whose negative part is scaled is a LeakyRelu, or with several slopes a PRelu."""
     slopes = m.tensor("slope").numpy()
-    require(m.shape() == m.shape("x") and slopes.size and np.isfinite(slopes).all(), "the slopes enlarge the result")
+    require(broadcast_shapes([m.shape("x"), slopes.shape]) == m.shape("x"), "the slopes enlarge the result")
+    require(slopes.size and np.isfinite(slopes).all(), "a slope is not finite")
     require(m.get("larger") is None or ((slopes > 0) & (slopes <= 1)).all(), "a slope is not between 0 and 1")
     if m.get("negated") is not None and m.root.op == "Add":
         slopes = -slopes

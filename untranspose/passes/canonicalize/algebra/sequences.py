@@ -7,7 +7,7 @@ import numpy as np
 from untranspose.ir import Node, Value
 from untranspose.ir.sizes import Size
 from untranspose.passes.canonicalize.algebra.parts import Window, sliced
-from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, const, op, parameter, require, rule
+from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, op, parameter, require, rule, scalar
 
 _MOST_EDITS = 256
 
@@ -44,7 +44,7 @@ def _lengths(split: Node) -> list[int]:
 
 
 @rule(
-    op.SequenceAt(op.SplitToSequence("x", ...).shared().named("parts"), const("position")),
+    op.SequenceAt(op.SplitToSequence("x", ...).shared().named("parts"), scalar("position")),
     "float[N,7] x: q = SplitToSequence<axis=1>(x, 3)  y = SequenceAt(q, -1)",
     "float[N,7] x: q = SplitToSequence<axis=1>(x, [2, 5])  y = SequenceAt(q, 1)",
     "float[N,7] x: q = SplitToSequence<keepdims=0>(x)  y = SequenceAt(q, -1)",
@@ -66,7 +66,7 @@ def element_as_slice(m: Match, build: Builder) -> Replacement:
 
 
 @rule(
-    op.SequenceAt("sequence", const("position")),
+    op.SequenceAt("sequence", scalar("position")),
     "float[N] a, float[2] b: q = SequenceConstruct(a, a)  r = SequenceInsert(q, b, 1)  y = SequenceAt(r, -2)",
 )
 def element_as_value(m: Match, build: Builder) -> Replacement:

@@ -13,7 +13,7 @@ from untranspose.ir import Node, Value
 from untranspose.ir.sizes import Shape, may_be_zero
 from untranspose.ir.tensor import Array
 from untranspose.passes.fuse.weights.arithmetic import FLOATS, Rounded, exact
-from untranspose.passes.fuse.weights.padding import fill_of, is_padded, pads_of
+from untranspose.passes.fuse.weights.padding import averages_zeros, fill_of, is_padded, pads_of
 from untranspose.rewrite import Builder, DeclinedError, parameter, require
 from untranspose.rewrite.traits import RESHAPES, names
 
@@ -168,8 +168,8 @@ def across(node: Node, affine: Affine, *, upwards: bool) -> Affine:
 def _hands_on_shifts(node: Node) -> bool:
     if node.op == "Pad":
         return bool(parameter(node, "mode") != "constant")
-    if node.op == "AveragePool" and parameter(node, "count_include_pad", 0):
-        return not is_padded(node) and not parameter(node, "ceil_mode", 0)
+    if node.op == "AveragePool":
+        return not averages_zeros(node)
     if node.op == "ReduceMean":  # the mean of nothing is not shifted
         return not any(map(may_be_zero, node.operand().shape or (0,)))
     return node.op not in _RECTIFIERS

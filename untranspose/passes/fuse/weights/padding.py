@@ -8,6 +8,7 @@ import numpy as np
 
 from untranspose import quirks
 from untranspose.ir import Node
+from untranspose.ir.sizes import lowest
 from untranspose.rewrite import parameter, require
 
 
@@ -33,3 +34,13 @@ def kernel_of(window: Node) -> tuple[int, ...]:
 def is_padded(window: Node) -> bool:
     """Whether a Conv or a pool may read outside its input."""
     return max(kernel_of(window)) > 1 if quirks.pads_itself(window) else any(parameter(window, "pads", ()))
+
+
+def averages_zeros(pool: Node) -> bool:
+    """Whether an AveragePool may count places outside its input, which a shift of that input does not reach."""
+    if not parameter(pool, "count_include_pad", 0):
+        return max(parameter(pool, "dilations", (1,))) > 1 and is_padded(pool)  # a window may meet padding alone
+    kernel, shape = kernel_of(pool), pool.operand().shape
+    sides = zip((shape or ())[2:], kernel, parameter(pool, "dilations", [1] * len(kernel)), strict=False)
+    fits = shape and all(lowest(side) > (taps - 1) * step for side, taps, step in sides)  # quirk pool-large-kernel
+    return is_padded(pool) or bool(parameter(pool, "ceil_mode", 0)) or not fits

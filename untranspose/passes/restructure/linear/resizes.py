@@ -80,7 +80,7 @@ def _has_sizes(node: Node) -> bool:
 
 def _given_scales(node: Node) -> list[float]:
     scales = node.input(1 if len(node.inputs) == 2 else 2)
-    return scales.tensor.numpy().tolist() if scales and scales.tensor else []
+    return scales.tensor.numpy().ravel().tolist() if scales and scales.tensor else []
 
 
 def _coordinates(node: Node) -> str:

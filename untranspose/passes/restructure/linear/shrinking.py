@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from untranspose.ir import Node, Value
 from untranspose.ir.sizes import lowest
+from untranspose.passes.fuse.weights.padding import averages_zeros
 from untranspose.passes.restructure.linear.gains import require_free_order, take
 from untranspose.passes.restructure.linear.maps import (
     LINEAR,
@@ -52,10 +53,7 @@ def _averaged_axes(m: Match, is_shifted: bool) -> Collection[int]:
     """Declines unless each result is a true mean of inputs, or one with zeros that nothing has to shift."""
     node, shape, axes = m.root, m.shape("x"), _reduced_axes(m)
     if is_shifted and node.op == "AveragePool":
-        is_padded = any(parameter(node, "pads", ())) or parameter(node, "auto_pad").startswith("SAME")
-        has_zeros = parameter(node, "count_include_pad", 0) and (is_padded or parameter(node, "ceil_mode", 0))
-        may_miss = is_padded and set(parameter(node, "dilations", ())) - {1}
-        require(not has_zeros and not may_miss, "it averages padding, which has no bias")
+        require(not averages_zeros(node), "it averages padding, which has no bias")
     require(not is_shifted or all(lowest(shape[axis]) >= 1 for axis in axes), "it may average nothing")
     return axes
 
