@@ -107,7 +107,7 @@ def test_a_rule_that_never_ends_or_raises_is_named():
     def broken(m, build):
         return m["z"]
 
-    for each, cause in ((again, "endless"), (broken, "KeyError")):
+    for each, cause in ((again, "endless"), (broken, "KeyError.*no z, only x")):
         with pytest.raises(RuleError, match=f"{each.name}.*{cause}"):
             apply_rules(inferred("y = Neg(x)"), [each])
 

@@ -145,7 +145,7 @@ class Run:
             misses = list(why_not(self.model, rule, self.context.target, self.context.sizes))
             left = f"fails at {wording.counted(len(misses), 'node')} of the result"
             if not misses:
-                left = f"fails at no {' or '.join(sorted(rule.pattern.roots))} of the result"
+                left = f"the result has no {' or '.join(sorted(rule.pattern.roots))} that it leaves alone"
             self.context.note(f"{rule.name} fired {wording.counted(fired, 'time')}, and {left}")
             for node, reason in misses[:_MISSES_SHOWN]:
                 self.context.note(f"{rule.name} does not fire at {node.op} {node.label!r}: {reason}")

@@ -48,6 +48,8 @@ class Match:
     shared: tuple[Node, ...] = ()  # those of the nodes that others may read too
 
     def __getitem__(self, name: str) -> Value:
+        if name not in self.bound:
+            raise KeyError(f"the match has no {name}, only {', '.join(self.bound) or 'its root'}")
         value: Value = self.bound[name]
         return value
 
