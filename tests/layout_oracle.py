@@ -1,6 +1,5 @@
 """What must hold of any rewrite of a model, judged from outside with onnx and onnxruntime."""
 
-import dataclasses
 import faulthandler
 import json
 import math
@@ -16,9 +15,9 @@ import onnx
 import onnxruntime as ort
 
 from untranspose import ir
-from untranspose.layout import TARGETS
 from untranspose.passes import Context, build_pipeline
 from untranspose.shapes import infer_shapes, nominal_sizes
+from untranspose.targets import load_target
 
 from support import nodes
 
@@ -44,9 +43,9 @@ class Run(NamedTuple):
 
 def rewritten(proto, setup=DEFAULT):
     """The model after the passes, and their notes."""
-    model, target = ir.load(proto), TARGETS[setup.target]
+    model, target = ir.load(proto), load_target(setup.target)
     infer_shapes(model)
-    target = dataclasses.replace(target, max_rank=setup.max_rank or target.max_rank)
+    target = target.with_max_rank(setup.max_rank)
     context = Context(target, nominal_sizes(model, {}))
     build_pipeline(setup.passes).run(model, context, [lambda step, model: step.changed and ir.check(model)])
     return ir.to_proto(model), context.notes
@@ -182,9 +181,9 @@ def assert_sound(before, feeds, setup=DEFAULT, rank=0):
     assert not any("was stopped" in note for note in notes), "the loop did not converge"
     assert _interface(after) == _interface(before), "the interface changed"
 
-    limit = setup.max_rank or TARGETS[setup.target].max_rank or math.inf
+    limit = load_target(setup.target).with_max_rank(setup.max_rank).rank_of("Transpose") or math.inf
     highest = max(5, rank, *(run.rank for run in old_runs), *(array.ndim for array in feeds[0].values()))
-    may_split = any(run.transpose_rank > limit for run in old_runs) or setup.target == "ort-cpu"
+    may_split = any(run.transpose_rank > limit for run in old_runs) or setup.target in ("ort-cpu", "npu")
     for old, new in zip(old_runs, observe(after, feeds), strict=True):
         assert isinstance(new, Run), f"the result does not run: {new}"
         assert_equal_outputs(old.outputs, new.outputs)

@@ -15,6 +15,8 @@ import onnx
 
 from untranspose.rewrite.traits import ELEMENTWISE, REDUCTIONS
 
+from support import FEWEST_BYTES
+
 MS = "com.microsoft::"
 EXAMPLES = defaultdict(list)
 
@@ -135,8 +137,10 @@ add("LayerNormalization", "abcd =cd =cd -> abcd abcd abcd", "badc", axis=2)
 add("LayerNormalization RMSNormalization", "abcd =d -> abcd", "badc", axis=-2)
 add("LayerNormalization", "abcd ad~ =bd~ -> abcd", "cabd Bcabd")
 add("RMSNormalization", "abcd =d -> abcd", "cabd abcDd")
-add("LayerNormalization", "abcd =d =d -> abcd", "adbc dcba", target="npu", becomes="ReduceMean")
-add("LayerNormalization RMSNormalization", "abcd =cd -> abcd", "acdb", target="npu", becomes="ReduceMean", axis=2)
+add("LayerNormalization", "abcd =d =d -> abcd", "adbc dcba", target=FEWEST_BYTES, becomes="ReduceMean")
+add(
+    "LayerNormalization RMSNormalization", "abcd =cd -> abcd", "acdb", target=FEWEST_BYTES, becomes="ReduceMean", axis=2
+)
 add("BatchNormalization", "nchw =c =c =c =scale:c -> nchw", "nhwc hcnw nCchw whcn", epsilon=0.01)
 add("BatchNormalization", "nc =c =c =c =scale:c -> nc", "cn")
 add("InstanceNormalization", "nch3w =c =c -> nchw", "ncwh nCchw")
@@ -199,7 +203,7 @@ add("MatMul", "abk =k -> ab", "* aKkb")
 add("MatMul", "k akn -> an", "ank nak kan")
 add("MatMul", "k k -> .", "Kk")
 add("MatMul", "int32:abck =int32:kn -> abcn", "bcakn")
-add("MatMul", "amk =kn -> amn", "anmkN", computed=False, target="npu")
+add("MatMul", "amk =kn -> amn", "anmkN", computed=False, target=FEWEST_BYTES)
 add("Gemm", "mk kn =n -> mn", "* mKkn")
 add("Gemm", "km nk mn -> mn", "*", transA=1, transB=1, alpha=0.5, beta=2.0)
 add("Gemm", "mk =nk =m~ -> mn", "*", transB=1)

@@ -1,6 +1,7 @@
 """Small tools that all tests share. They judge with onnx and onnxruntime alone."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -8,6 +9,8 @@ import onnxruntime as ort
 import pytest
 
 from versions import IS_NEWEST, skip_if_too_new
+
+FEWEST_BYTES = str(Path(__file__).with_name("fewest_bytes.toml"))
 
 _EMPTY_INPUT = re.compile(r'(?<=, )""(?=[^][{}()]*\))')
 _NAMED_NODE = re.compile(r'(?<=[\s{])\["?([^]"\n]+)"?\] +(?=(\w+)[\w, ]* = )')

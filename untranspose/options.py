@@ -66,7 +66,7 @@ class RewriteOptions:
         "portable", str, "NAME|FILE.toml", "What to optimize for: portable (the default), ort-cpu, npu, or a file."
     )
     opset: int | None = option(None, int, "N", "Raise the opset to N first, so that newer operators can be used.")
-    max_rank: int | None = option(None, int, "N", "Split Transposes above this rank into smaller ones.")
+    max_rank: int | None = option(None, int, "N", "Bring every operator down to this rank, by merging its axes.")
     inputs: Texts | None = repeatable("NAME", "Cut the model: these values become its inputs.")
     outputs: Texts | None = repeatable("NAME", "Cut the model: these values become its outputs.")
     input_layout: Texts | None = repeatable(

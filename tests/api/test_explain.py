@@ -8,16 +8,6 @@ from untranspose.rewrite.examples import example_model
 
 from support import parse
 
-LAYER_NORM = """
-g (float[1,2,6,5] x) => (float[1,2,4,5] y)
-<float[2,2,2,1] w = {1,2,3,4,5,6,7,8}, float[2] scale = {1,2}> {
-    a = Conv(x, w)
-    b = Transpose<perm=[0,2,3,1]>(a)
-    c = LayerNormalization(b, scale)
-    d = Transpose<perm=[0,3,1,2]>(c)
-    y = Conv(d, w)
-}"""
-
 
 def test_transposes_come_largest_first_with_reasons_in_the_models_names(wrapped):
     first, second = untranspose.explain(wrapped).transposes
@@ -53,7 +43,6 @@ def test_flags_that_were_given_are_not_proposed(wrapped):
 @pytest.mark.parametrize(
     ("text", "flags"),
     [
-        (LAYER_NORM, "--target npu"),
         (
             "g (float[4,2] x, float[3,2] w) => (float[4,3] y) <float[3,2] w = {1,2,3,4,5,6}>"
             "{ t = Transpose(w) y = com.example.Dense(x, t) }",

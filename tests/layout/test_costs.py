@@ -7,7 +7,7 @@ import pytest
 import untranspose
 from untranspose.rewrite.examples import example_model
 
-from support import assert_same, ops, parse
+from support import FEWEST_BYTES, assert_same, ops, parse
 
 
 def optimized(text, target="portable", opset=18, skip=(), **weights):
@@ -31,7 +31,7 @@ GROUP_CENTERING = """g (float[2,32,40,12] x) => (float[2,32,40,12] y)
 }"""
 
 
-@pytest.mark.parametrize(("target", "transposes"), [("portable", 2), ("ort-cpu", 2), ("npu", 0)])
+@pytest.mark.parametrize(("target", "transposes"), [("portable", 2), ("ort-cpu", 2), (FEWEST_BYTES, 0)])
 def test_a_very_short_inner_loop_is_worth_two_transposes(target, transposes):
     assert optimized(GROUP_CENTERING, target).count("Transpose") == transposes
 
@@ -73,7 +73,9 @@ def test_depth_to_space_as_two_swaps(target, expected):
     assert [op for op in optimized(text, target) if op != "Reshape"] == expected
 
 
-@pytest.mark.parametrize(("target", "expected"), [("portable", "Einsum"), ("npu", "Einsum"), ("ort-cpu", "MatMul")])
+@pytest.mark.parametrize(
+    ("target", "expected"), [("portable", "Einsum"), (FEWEST_BYTES, "Einsum"), ("ort-cpu", "MatMul")]
+)
 def test_einsum_as_matmul_hides_no_transpose(target, expected):
     text = """g (float[2,4,32,48] p, float[2,4,48,40] q) => (float[2,32,4,40] y) {
         a = Einsum <equation = "bhlt,bhtv->bhlv"> (p, q)
@@ -141,7 +143,7 @@ def test_a_spelled_out_layer_norm_keeps_its_last_axis():
         y = Transpose <perm = [0,2,1]> (n)
     }"""
     assert optimized(text, opset=17) == ["Transpose", "LayerNormalization", "Transpose"]
-    assert "Transpose" not in optimized(text, "npu", opset=17)
+    assert "Transpose" not in optimized(text, FEWEST_BYTES, opset=17)
     assert "Transpose" not in optimized(text, opset=13)  # where onnxruntime would not fuse it either
 
 

@@ -10,12 +10,13 @@ import pytest
 from layout_oracle import Setup, assert_sound, assert_sound_apart, rewritten
 from quirky_graphs import quirky_case
 from random_graphs import random_case, sandwich
-from support import ops
+from support import FEWEST_BYTES, ops
 
 COUNT = int(os.environ.get("UNTRANSPOSE_RANDOM_GRAPHS", "150"))
 SETUPS = [
     *[Setup()] * 5,
-    *[Setup(target="npu")] * 2,
+    Setup(target="npu"),
+    Setup(target=FEWEST_BYTES),
     *[Setup(target="ort-cpu")] * 2,
     Setup(max_rank=3),
     *[Setup("normalize-permutations")] * 2,
@@ -45,7 +46,9 @@ def test_random_graph_around_the_runtimes_quirks(seed):
 
 def test_operators_between_a_transpose_and_its_inverse_need_neither():
     kept = [
-        seed for seed in range(COUNT) if "Transpose" in ops(rewritten(sandwich(seed).model, Setup(target="npu"))[0])
+        seed
+        for seed in range(COUNT)
+        if "Transpose" in ops(rewritten(sandwich(seed).model, Setup(target=FEWEST_BYTES))[0])
     ]
     assert not kept
 

@@ -8,7 +8,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import untranspose
 
-from support import assert_same, nodes, ops, parse, random_feed, run
+from support import FEWEST_BYTES, assert_same, nodes, ops, parse, random_feed, run
 from wrapping import moves_in
 
 FIRST, LAST = "Transpose<perm=[0,3,1,2]>", "Transpose<perm=[0,2,3,1]>"  # where they put the channels
@@ -95,7 +95,7 @@ def test_weights_take_a_channel_shuffle(groups, left):
     assert moves_in(optimized(build(text, split=[0, 2, 3, 5, 4], join=[0, 6, 5, 4], **weights))) == left
 
 
-@pytest.mark.parametrize(("target", "left"), [("portable", 1), ("npu", 0)])
+@pytest.mark.parametrize(("target", "left"), [("portable", 1), (FEWEST_BYTES, 0)])
 def test_heads_come_from_a_stack_of_matrices_on_an_npu(target, left):
     text = """g (float[N,5,8] x) => (float[N,3,5,4] y) {
         a = MatMul(x, w)  b = Reshape(a, heads)  y = Transpose<perm=[0,2,1,3]>(b) }"""
@@ -126,7 +126,7 @@ def test_batch_normalization_of_channels_last_needs_no_move(shape, expected):
     assert ops(result) == expected.split()
 
 
-@pytest.mark.parametrize(("target", "left"), [("portable", 2), ("ort-cpu", 2), ("npu", 0)])
+@pytest.mark.parametrize(("target", "left"), [("portable", 2), ("ort-cpu", 2), (FEWEST_BYTES, 0)])
 def test_only_an_npu_spells_out_a_layer_normalization(target, left):
     text = "g (float[N,16,H,W] x) => (float[N,16,H,W] y) { a = LAST(x)  b = LayerNormalization(a, s, t)  y = FIRST(b) }"
     result = optimized(build(text, s=(16,), t=(16,)), target=target)

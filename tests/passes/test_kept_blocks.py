@@ -1,5 +1,7 @@
 """onnxruntime's transformers optimizer and its quantizer do with our output what they do with an export."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -159,7 +161,7 @@ def test_only_a_block_that_would_be_fused_is_kept():
     assert "Softmax" in kept(bert(17))
     assert fusions(other_mask := bert(17, filler=None), "bert")["Attention"] == 0
     assert "Softmax" not in kept(other_mask)
-    assert not kept(bert(17), TARGETS["npu"])
+    assert not kept(bert(17), replace(TARGETS["portable"], keeps_spellings=False))
 
 
 def test_the_standard_operator_takes_the_place_of_a_kept_block():

@@ -8,7 +8,7 @@ import pytest
 from onnx import numpy_helper
 
 import untranspose
-from untranspose.targets import TARGETS
+from untranspose.targets import TARGETS, files
 
 from support import assert_same, ops, parse
 
@@ -66,7 +66,7 @@ def optimized(model, **keys):
 
 
 def test_every_form_has_an_example():
-    assert {form for target in TARGETS.values() for form in target.forms} == FORMS.keys()
+    assert files.built_in("portable")["forms"].keys() == FORMS.keys()
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -104,7 +104,7 @@ def test_a_missing_file_is_named(workdir):
 
 def test_the_first_release_s_attributes_and_keywords_work():
     flags = [(each.may_add_bytes, each.keeps_fusions, each.max_rank) for each in layout.TARGETS.values()]
-    assert flags == [(False, True, None), (True, True, None), (False, False, 4)]
+    assert flags == [(False, True, None), (True, True, None), (False, True, 4)]
     mine = layout.Target("mine", TARGETS["npu"].costs, max_rank=3, keeps_fusions=False)
     assert (mine.costs.weight, mine.max_rank, mine.keeps_attention, mine.lacks) == (0.01, 3, False, frozenset())
     assert dataclasses.replace(mine, keeps_fusions=True).keeps_fusions

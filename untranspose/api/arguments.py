@@ -40,7 +40,7 @@ def read_target(given: File, max_rank: int | None) -> Target:
     target = load_target(given)
     if max_rank is not None and max_rank < 2:
         raise BadInputError(f"--max-rank {max_rank}: a Transpose has a rank of at least 2; give 2 or more")
-    return target if max_rank is None else replace(target, max_rank=max_rank)
+    return target.with_max_rank(max_rank)
 
 
 def read_shapes(given: Shapes | None, flag: str) -> dict[str, tuple[int, ...]]:

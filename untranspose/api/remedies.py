@@ -16,7 +16,6 @@ from untranspose.options import Progress
 from untranspose.passes.overridable import overridable_weights
 from untranspose.report import Remedy
 from untranspose.report.orders import CHANNELS_FIRST, CHANNELS_LAST
-from untranspose.targets import TARGETS
 
 if TYPE_CHECKING:
     from untranspose.layout.explain import KeptTranspose
@@ -69,10 +68,6 @@ def _candidates(done: Run) -> Iterator[_Candidate]:
         yield _Candidate(("--freeze-initializers",), replace(recipe, freezes_initializers=True))
     if done.sizes:
         yield _pinned(done)
-    # A user's own file says what their hardware takes, so no other target is a remedy for it.
-    if recipe.target.name in TARGETS and recipe.target.name != (npu := TARGETS["npu"]).name:
-        target = replace(npu, max_rank=recipe.target.max_rank or npu.max_rank)
-        yield _Candidate(("--target", npu.name), replace(recipe, target=target))
 
 
 def _other_layouts(done: Run) -> Iterator[_Candidate]:

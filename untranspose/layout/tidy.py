@@ -31,13 +31,20 @@ class Run(NamedTuple):
         return [node for node in self.nodes if node.op == "Transpose"]
 
 
-def runs(model: Model, pricing: Pricing, *, merging: bool, kept: Collection[Node] = ()) -> Iterator[Run]:
-    """The longest runs, in the order of computation. Without `merging`, each holds one Transpose at most."""
+def runs(
+    model: Model, pricing: Pricing, *, merging: bool, at_any_price: bool = False, kept: Collection[Node] = ()
+) -> Iterator[Run]:
+    """The longest runs, in the order of computation. Without `merging`, each holds one Transpose at most.
+
+    Transposes are merged where one is no slower than two, or else `at_any_price`.
+    """
     taken: set[Node] = set()
     for node in model.graph.walk():
         if node not in taken and node not in kept and (move := move_of(node, pricing.codes)) is not None:
             run = Run((node,), move, pricing.codes.dims(node.operand()) or (), pricing.codes.dims(node.output) or ())
-            while (longer := _extended(run, pricing, merging)) is not None and longer.nodes[-1] not in kept:
+            while (longer := _extended(run, pricing, merging, at_any_price)) is not None and longer.nodes[
+                -1
+            ] not in kept:
                 run = longer
             taken.update(run.nodes)
             yield run
@@ -46,7 +53,7 @@ def runs(model: Model, pricing: Pricing, *, merging: bool, kept: Collection[Node
                 pricing.writer.offer(value)
 
 
-def _extended(run: Run, pricing: Pricing, merging: bool) -> Run | None:
+def _extended(run: Run, pricing: Pricing, merging: bool, at_any_price: bool) -> Run | None:
     end = run.nodes[-1].output
     (reader, position), *others = end.uses or [(None, 0)]
     if reader is None or position or others or reader.graph is not end.graph or len(run.nodes) >= _LONGEST:
@@ -54,7 +61,7 @@ def _extended(run: Run, pricing: Pricing, merging: bool) -> Run | None:
     step = move_of(reader, pricing.codes)
     if step is None or (move := orders.compose(run.move, step)) is None:
         return None
-    if reader.op == "Transpose" and run.transposes:
+    if reader.op == "Transpose" and run.transposes and not at_any_price:
         apart = sum(pricing.price(each, end.dtype).cost for each in (run.move, step))
         together = pricing.price(move, end.dtype)
         if not merging or len(together.moves) > 1 or together.cost > apart:
@@ -84,7 +91,7 @@ def shortest(run: Run, pricing: Pricing) -> Options:
     if orders.is_identity(run.move):
         return [chain(run.source, (), run.result, 0)]
     dims, perm = orders.as_transpose(run.move)
-    moves = route(run.move, pricing.target.max_rank or len(dims)) or (run.move,)
+    moves = route(run.move, pricing.target.rank_of("Transpose") or len(dims)) or (run.move,)
     units = max(_harmless_rank(run, pricing) - len(dims), 0)
     return [
         chain(run.source, moves, run.result, pricing.transpose_rank),
@@ -103,7 +110,7 @@ def improve(run: Run, options: Options, pricing: Pricing, *, rank_first: bool = 
     def score(perms: Sequence[Perm | None], nodes: int) -> tuple[int, ...]:
         ranks = [len(perm) for perm in perms if perm is not None]
         rank, is_fatal = max(ranks, default=0), _trips_runtime(run, perms, pricing)
-        is_too_high = rank > (pricing.target.max_rank or rank)
+        is_too_high = rank > (pricing.target.rank_of("Transpose") or SAFE_RANK)
         return (is_fatal, is_too_high, len(ranks), *((rank, nodes) if rank_first else (nodes, rank)))
 
     def score_of(links: Sequence[Link]) -> tuple[int, ...]:

@@ -25,6 +25,7 @@ from untranspose.passes.layout.fold_flattenable import FoldFlattenable
 from untranspose.passes.layout.fuse_settled import FuseSettled
 from untranspose.passes.layout.normalize_permutations import NormalizePermutations
 from untranspose.passes.layout.remove_unit_dims import RemoveUnitDims
+from untranspose.passes.lower.channels_last import MoveChannelsLast
 from untranspose.passes.lower.depth_to_space import FuseDepthToSpace
 from untranspose.passes.lower.limit_rank import LimitRank
 from untranspose.passes.manager import Pipeline
@@ -60,6 +61,7 @@ BUILT_IN: tuple[type[Pass], ...] = (
     TunedForms,
     SpellScales,
     FuseDepthToSpace,
+    MoveChannelsLast,
     LimitRank,
 )
 

@@ -85,6 +85,11 @@ def _checked(key: str, value: Any, inherited: Any) -> Any:
 
     if key == "max_rank":
         expect(value is False or (type(value) is int and value >= 2), "a whole number from 2 up, or false")
+    elif key.startswith("ranks."):
+        expect(type(value) is int and value >= 2, "a whole number from 2 up")
+    elif key == "lacks_types":
+        expect(isinstance(value, list) and all(isinstance(each, str) for each in value), 'a list such as ["double"]')
+        return frozenset(map(_element_type, value))
     elif isinstance(inherited, bool):
         expect(isinstance(value, bool), "true or false")
     elif isinstance(inherited, str):
@@ -108,7 +113,7 @@ def _table_entries(key: str, table: Table) -> Iterator[tuple[str, Any]]:
     for typed in table:
         if canonical(typed) in map(canonical, schema):  # in TOML, all that follows a heading belongs to that table
             raise BadInputError(f"{typed} does not belong in [{key}]; move it above the first table")
-    if key == "strided":
+    if key in ("ranks", "strided"):
         return ((_operator(op, key), cost) for op, cost in table.items())
     return _entries(table, schema["forms" if key == "prices" else key], f"key of [{key}]")
 
@@ -122,6 +127,15 @@ def _operator(typed: str, key: str) -> str:
     if defs.has(typed) or re.fullmatch(r"[\w.]+::\w+", typed, re.ASCII):
         return typed
     return choose(typed, standard_operators(), f"operator for `{key}`")
+
+
+def _element_type(typed: str) -> str:
+    """An element type in ONNX's spelling. numpy's is taken too."""
+    from onnx import TensorProto
+
+    aliases = {"float32": "float", "float64": "double"}
+    name = choose(typed, [*map(str.lower, TensorProto.DataType.keys()[1:]), *aliases], "element type")
+    return aliases.get(name, name)
 
 
 def write(table: Table, extends: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,9 @@ class Target:
     may_add_bytes: bool
     description: str
     lacks: frozenset[str]
+    lacks_types: frozenset[str]
+    fixed_shapes: bool
+    channels_last: bool
     slow_operators: frozenset[str]
     counts_saved_time: bool
     searches_all_operators: bool
@@ -55,6 +58,7 @@ class Target:
     gates_by_hard_sigmoid: bool
     slow_depth_to_space: bool
     tiles_convs: bool
+    ranks: Mapping[str, int] = field(hash=False)
     prices: Mapping[str, float] = field(hash=False)
     strided: Mapping[str, float] = field(hash=False)
 
@@ -77,6 +81,15 @@ class Target:
     def all_forms(self) -> tuple[str, ...]:
         """The allowed ones and the others."""
         return tuple(files.built_in(files.DEFAULT)["forms"])
+    def rank_of(self, op: str) -> int | None:
+        """The highest rank at which the target runs an operator."""
+        return self.ranks.get(op, self.max_rank)
+
+    def with_max_rank(self, limit: int | None) -> Target:
+        """As `--max-rank` changes it: no operator may be above the limit."""
+        if limit is None:
+            return self
+        return replace(self, max_rank=limit, ranks={op: min(rank, limit) for op, rank in self.ranks.items()})
 
     def price_of(self, form: str, writes: Iterable[str] = ()) -> float | None:
         """The price of a named form that introduces these operators, or None if the target forbids it."""

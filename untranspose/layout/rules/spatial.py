@@ -136,16 +136,15 @@ def resize(op: Op) -> Sequence[Form]:
         is_linear = mode == "linear" and not op.integer("antialias", 0) and op.node.output.dtype == TensorProto.FLOAT
         require(is_linear, "interpolates, which needs this layout")
         op.pin_if_feeding_quantizer()
-    if mode == "nearest" or len(axes) < 4:
+    if (mode == "nearest" or len(axes) < 4) and not op.target.channels_last:
         return [Form([data], [output], Axes(along=scaled, rigid=True), rewrite)]
     require(len(axes) == 4 and axes[0] not in scaled, "interpolates, which needs this layout")
-    forms = []
+    forms, kernels = [], ["ncs"] if op.target.channels_last else ["ncs", "nsc"]  # its compiler treats it as a Conv
     for channels in (axes[1], axes[3]):
         if channels not in scaled:
             rule = Axes(zoned(n=axes[0], c=channels), single="nc", rigid=True)
             forms += [
-                Form([data._replace(zones=zones)], [output._replace(zones=zones)], rule, rewrite)
-                for zones in ("ncs", "nsc")
+                Form([data._replace(zones=zones)], [output._replace(zones=zones)], rule, rewrite) for zones in kernels
             ]
     require(forms, "interpolates, which needs this layout")
     return forms

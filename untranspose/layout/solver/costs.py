@@ -58,7 +58,7 @@ class Pricing:
         self._opset = model.opset
         values = [*model.graph.inputs, *(value for node in model.graph.walk() for value in node.outputs)]
         self.max_rank = max([SAFE_RANK, *(len(value.shape) for value in values if value.shape)])
-        self.transpose_rank = min(self.max_rank, target.max_rank or self.max_rank)
+        self.transpose_rank = min(self.max_rank, target.rank_of("Transpose") or self.max_rank)
         self._prices: dict[tuple[Order, int], Price] = {}
         self._links: dict[tuple[Layout, Layout, int], tuple[Link, ...] | None] = {}
         self._overheads: dict[tuple[Frame, str], float] = {}

@@ -1,31 +1,123 @@
-"""Transposes of no higher rank than the target takes."""
+"""Operators of no higher rank than the target takes."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
-from untranspose.ir import Model
+from untranspose.ir import Model, Node, substitute
 from untranspose.layout import tidy
-from untranspose.layout.memory.views import perm_of
+from untranspose.layout.forms.form import PinnedError
+from untranspose.layout.ranks import before_reshapes, fitted, lower_rank, rank_of, reshaped
+from untranspose.layout.rules import OLDEST_OPSET
 from untranspose.layout.solver.costs import Pricing
 from untranspose.passes.base import Context, Pass
+from untranspose.passes.lower.channels_last import is_channel_shuffle
+from untranspose.rewrite.traits import MEASURES, RESHAPES, VIEWS
+from untranspose.shapes import infer_shapes
+from untranspose.targets import Target
+
+MOST_NAMED = 10  # nodes that the summary lists for one cause
+
+_QUANTIZERS = ("DequantizeLinear", "QuantizeLinear")
 
 
 @dataclass
 class LimitRank(Pass):
-    """Bring Transposes down to the rank that the target or `--max-rank` allows, as several where one will not do."""
+    """Bring every operator down to the rank that the target or `--max-rank` allows, by merging or dropping axes.
+
+    A Transpose becomes several where one will not do.
+    """
 
     name = "limit-rank"
     phase = "lower"
 
     def run(self, model: Model, context: Context) -> None:
-        limit = context.target.max_rank
-        if limit is None:
+        target = context.target
+        if model.opset < 5 or not (limits := [limit for limit in (target.max_rank, *target.ranks.values()) if limit]):
             return
-        pricing = Pricing(model, context.target, context.sizes)
-        for run in tidy.runs(model, pricing, merging=False):
-            if model.opset >= 5 and any(len(node.output.shape or ()) > limit for node in run.transposes):
-                tidy.improve(run, [*tidy.shortest(run, pricing), *tidy.without_units(run, pricing)], pricing)
-        for node in model.graph.walk():
-            if node.op == "Transpose" and (rank := len(perm_of(node, len(node.output.shape or ())))) > limit:
-                context.note(f"Transpose `{node.label}` has rank {rank} and could not be lowered to {limit}.")
+        for step in (_split_transposes, _merge_axes, _skip_reshapes):
+            if any(rank_of(node) > min(limits) for node in model.graph.walk()):
+                step(model, Pricing(model, target, context.sizes))
+                infer_shapes(model)
+        for text in _leftovers(model, Pricing(model, target, context.sizes)):
+            context.note(text)
+
+
+def is_too_high(node: Node, target: Target) -> bool:
+    is_shuffle = target.channels_last and is_channel_shuffle(node)  # which runs as a kernel of its own
+    return rank_of(node) > (target.rank_of("Reshape" if is_shuffle else node.op) or math.inf)
+
+
+def _leftovers(model: Model, pricing: Pricing) -> Iterator[str]:
+    """A Reshape is left out where another operator needs its rank, as that one is named."""
+    left = [node for node in model.graph.walk() if node.op not in MEASURES and is_too_high(node, pricing.target)]
+    left = [node for node in left if node.op not in RESHAPES] or left
+    for node in left[:MOST_NAMED]:
+        limit, reason = pricing.target.rank_of(node.op) or 0, ""
+        try:
+            if node.op not in VIEWS:
+                fitted(node, limit, pricing)
+        except PinnedError as error:
+            reason = f": it {error}"
+        yield f"{node.op} `{node.label}` has rank {rank_of(node)} and could not be lowered to {limit}{reason}."
+    if len(left) > MOST_NAMED:
+        yield f"{len(left) - MOST_NAMED} more nodes are above the target's rank."
+
+
+def _split_transposes(model: Model, pricing: Pricing) -> None:
+    for run in tidy.runs(model, pricing, merging=False):
+        if any(is_too_high(node, pricing.target) for node in run.transposes):
+            tidy.improve(run, [*tidy.shortest(run, pricing), *tidy.without_units(run, pricing)], pricing)
+
+
+def _merge_axes(model: Model, pricing: Pricing) -> None:
+    for node in list(model.graph.walk()) if model.opset >= OLDEST_OPSET else ():
+        results = node.outputs
+        if node in node.graph and node.op not in VIEWS | MEASURES:
+            for limit in _limits_to_try(node, pricing.target):
+                with suppress(PinnedError):
+                    results = lower_rank(node, limit, pricing)
+                    break
+        for value in results:
+            pricing.writer.offer(value)
+
+
+def _limits_to_try(node: Node, target: Target) -> list[int]:
+    """An operator with a higher limit of its own follows its neighbours, so that no Reshape comes between them."""
+    rank, own = rank_of(node), target.rank_of(node.op)
+    if own is not None and rank > own:
+        # PyTorch spells a group normalization with one of rank 3, and compilers recognize that.
+        lower = 3 if node.op == "InstanceNormalization" else target.max_rank or own
+        return [] if _serves_high_rank(node, own) else sorted({min(lower, own), own})
+    is_reshaped = any(value and before_reshapes(value) is not value for value in node.inputs)
+    return [target.max_rank] if target.max_rank and rank > target.max_rank and is_reshaped else []
+
+
+def _serves_high_rank(node: Node, limit: int) -> bool:
+    """Whether it is a quantizer next to a 3-D Conv or the like, which stays, and with which it forms one unit."""
+    if node.op not in _QUANTIZERS:
+        return False
+    others = node.output.readers if node.op == "DequantizeLinear" else [node.operand().producer]
+    return any(other and other.op.startswith("Conv") and rank_of(other) > limit for other in others)
+
+
+def _skip_reshapes(model: Model, pricing: Pricing) -> None:
+    """Reshapes in a row become one, which drops the shapes of a high rank between them."""
+    for node in list(model.graph.walk()):
+        result, dims = node.outputs[:1], pricing.codes.dims(node.output) if node.op in RESHAPES else None
+        if dims is not None and node in node.graph and pricing.codes.is_writable(dims):
+            data, limit = node.operand(), pricing.target.max_rank or pricing.target.rank_of(node.op)
+            source = before_reshapes(data)
+            if (
+                limit
+                and len(data.shape or ()) > limit
+                and source is not data
+                and pricing.codes.dims(source) is not None
+            ):
+                result = (reshaped(node, source, dims, pricing),)
+                substitute(node.output, result[0], is_new=result[0] is not source)
+        for value in (*result, *node.outputs[1:]):
+            pricing.writer.offer(value)

@@ -8,7 +8,6 @@ import os
 import shlex
 import tempfile
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +59,7 @@ def replay_command(
 def _target_flags(target: Target, folder: Path) -> list[tuple[str, object]]:
     """A target that flags cannot name is written into the folder, so that the reproducer stands by itself."""
     named = TARGETS.get(target.name)
-    if named is not None and target == replace(named, max_rank=target.max_rank or named.max_rank):
+    if named is not None and target in (named, named.with_max_rank(target.max_rank)):
         return [("--target", target.name), ("--max-rank", None if target == named else target.max_rank)]
     (folder / TARGET).write_text(target.to_toml(), encoding="utf-8")
     return [("--target", folder / TARGET)]

@@ -135,6 +135,7 @@ def as_arithmetic(x: Value, affine: Affine, build: Builder) -> Value:
 
 def as_batch_norm(x: Value, affine: Affine, build: Builder) -> Value:
     """`affine` of `x` in one node."""
+    require("BatchNormalization" not in build.target.slow_operators, "the target runs BatchNormalization slower")
     shape = x.shape or ()
     if len(shape) < 2 or not isinstance(channels := shape[1], int):
         raise DeclinedError("the number of channels is unknown")

@@ -1,0 +1,113 @@
+"""Running an operator at a lower rank, by merging and dropping the axes that its axis rule says it treats alike."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import combinations, islice, pairwise
+
+from untranspose.ir import Node, Value, substitute
+from untranspose.layout.forms.editor import NodeEditor
+from untranspose.layout.forms.form import Form, Op, PinnedError, PortGroup, require, value_at
+from untranspose.layout.forms.frames import Frame, Layout, fitter_for
+from untranspose.layout.memory import orders
+from untranspose.layout.memory.chains import Link
+from untranspose.layout.memory.orders import Dims
+from untranspose.layout.rules import port_groups
+from untranspose.layout.solver.costs import Pricing
+from untranspose.rewrite.traits import RESHAPES
+
+_MOST_SHAPES = 64  # that are tried for one operator
+
+
+def rank_of(node: Node) -> int:
+    """The highest rank among a node's inputs and outputs."""
+    return max((len(value.shape or ()) for value in (*node.inputs, *node.outputs) if value), default=0)
+
+
+def before_reshapes(value: Value) -> Value:
+    """The earliest value that has the same elements in the same order."""
+    while (node := value.producer) is not None and node.op in RESHAPES and node.operand().shape is not None:
+        value = node.operand()
+    return value
+
+
+def lower_rank(node: Node, limit: int, pricing: Pricing) -> tuple[Value, ...]:
+    """Replace `node` by the same operator between Reshapes, and return the results. `PinnedError` says why not."""
+    group, form, frame = fitted(node, limit, pricing)
+    inputs, results = list(node.inputs), {}
+    for port, layout in zip(group.ports, frame.layouts, strict=True):
+        if isinstance(port, Value):
+            results[port] = layout.dims
+        else:
+            inputs[port[1]] = reshaped(node, value_at(port), layout.dims, pricing)
+    new = node.graph.add_node(node.op, inputs, [old.name and f"{old.name}_merged" for old in node.outputs])
+    new.attributes = node.attributes
+    if form.rewrite is not None:
+        form.rewrite(NodeEditor(new, frame))
+    for old, value in zip(node.outputs, new.outputs, strict=True):
+        value.dtype, value.shape = old.dtype, pricing.codes.shape(results[old]) if old in results else old.shape
+    changes = {
+        old: reshaped(node, value, pricing.codes.dims(old) or (), pricing) if old in results else value
+        for old, value in zip(node.outputs, new.outputs, strict=True)
+        if old.uses
+    }
+    name, node.name = node.name, ""
+    for old, value in changes.items():
+        substitute(old, value, is_new=True)
+    new.name = name
+    return tuple(changes.values())
+
+
+def reshaped(reader: Node, value: Value, dims: Dims, pricing: Pricing) -> Value:
+    """`value` in another shape, made without the Reshapes that lead up to it."""
+    if pricing.codes.dims(value) == dims:
+        return value
+    if value.tensor is not None:
+        return reader.graph.constant(value.tensor.derive(dims, lambda array: array.reshape(dims)), value.name)
+    source = before_reshapes(value)
+    if pricing.codes.dims(source) is None:
+        source = value
+    present = pricing.codes.dims(source) or ()
+    return pricing.chains.write(reader.graph, source, present, [Link(dims)] * (present != dims))
+
+
+def fitted(node: Node, limit: int, pricing: Pricing) -> tuple[PortGroup, Form, Frame]:
+    """How `node` runs within the limit. Merging axes reorders no sum, so it is safe ahead of a quantizer too."""
+    groups = port_groups(Op(node, pricing.codes, replace(pricing.target, forms=()), False))
+    require(len(groups) == 1 and not node.subgraphs, "has operands whose axes do not correspond")
+    group = groups[0]
+    values = [value_at(port) for port in group.ports]
+    require(all(pricing.has_kernels(value.dtype) for value in values), "has a type that Reshape does not take")
+    shapes = [pricing.codes.dims(value) or () for value in values]
+    is_writable = all(map(pricing.codes.is_writable, shapes))
+    fits = []
+    for form in group.forms:
+        fitter = fitter_for(form.operands, form.axes)
+        whole = (index for index in range(len(values)) if not fitter.is_broadcast[index])
+        if (index := max(whole, key=lambda index: len(shapes[index]), default=None)) is None:
+            continue
+        for dims in _shapes_to_try(values[index], limit, pricing):
+            frame = fitter.fit(index, Layout(orders.contiguous(dims), dims), limit)
+            if frame is None or not all(orders.is_identity(layout.order) for layout in frame.layouts):
+                continue
+            if is_writable and all(pricing.codes.is_writable(layout.dims) for layout in frame.layouts):
+                if frame.layouts[index].dims == dims:
+                    return group, form, frame
+                fits.append((group, form, frame))
+    if not fits:
+        raise PinnedError("has too few axes that it treats alike" if is_writable else "has sizes that are unknown")
+    return fits[0]
+
+
+def _shapes_to_try(value: Value, limit: int, pricing: Pricing) -> Iterator[Dims]:
+    """First the shape that the data has already. Then outer axes merge, since vector units work along the last."""
+    if (earlier := pricing.codes.dims(before_reshapes(value))) is not None and len(earlier) == limit:
+        yield earlier
+    dims = pricing.codes.dims(value) or ()
+    options = []
+    for cuts in islice(combinations(range(len(dims) - 1, 0, -1), min(limit, len(dims)) - 1), _MOST_SHAPES):
+        options.append(tuple(math.prod(dims[start:end]) for start, end in pairwise((0, *cuts[::-1], len(dims)))))
+    # Accelerators loop over the first axis, and fill their tiles from the others.
+    yield from sorted(options, key=lambda option: (option[1:].count(1), option[0] != dims[0]))
