@@ -23,6 +23,8 @@ from support import nodes
 
 MOVERS = ("Transpose", "DepthToSpace", "SpaceToDepth")
 
+_LOWERING = ("fill-tiles", "fold-rows", "limit-rank", "move-channels-last")
+
 
 class Setup(NamedTuple):
     passes: str | None = None
@@ -43,12 +45,17 @@ class Run(NamedTuple):
 
 def rewritten(proto, setup=DEFAULT):
     """The model after the passes, and their notes."""
+    return _rewritten(proto, setup)[:2]
+
+
+def _rewritten(proto, setup):
+    """Also whether it was lowered for the target, which the loop of a second run would undo."""
     model, target = ir.load(proto), load_target(setup.target)
     infer_shapes(model)
     target = target.with_max_rank(setup.max_rank)
     context = Context(target, nominal_sizes(model, {}))
-    build_pipeline(setup.passes).run(model, context, [lambda step, model: step.changed and ir.check(model)])
-    return ir.to_proto(model), context.notes
+    steps = build_pipeline(setup.passes).run(model, context, [lambda step, model: step.changed and ir.check(model)])
+    return ir.to_proto(model), context.notes, any(step.changed and step.name in _LOWERING for step in steps)
 
 
 def _session(model, optimized=False, profile=None):
@@ -176,7 +183,7 @@ def assert_sound(before, feeds, setup=DEFAULT, rank=0):
     if not usable:
         return None
     feeds, old_runs = zip(*usable, strict=True)
-    after, notes = rewritten(before, setup)
+    after, notes, is_lowered = _rewritten(before, setup)
     onnx.checker.check_model(after, full_check=_attempt(onnx.checker.check_model, before, True) is None)
     assert not any("was stopped" in note for note in notes), "the loop did not converge"
     assert _interface(after) == _interface(before), "the interface changed"
@@ -197,6 +204,7 @@ def assert_sound(before, feeds, setup=DEFAULT, rank=0):
     assert not failures or failures <= _failures_when_optimized(before, feeds, old_runs), (
         "it fails with optimizations on"
     )
-    if not setup.passes or not build_pipeline(setup.passes).once:  # those leave clean-up for a second run to do
+    leaves_clean_up = is_lowered or (setup.passes and build_pipeline(setup.passes).once)
+    if not leaves_clean_up:
         assert _node_texts(rewritten(after, setup)[0]) == _node_texts(after), "a second run changed nodes"
     return after

@@ -1,13 +1,15 @@
-"""Running an operator at a lower rank, by merging and dropping the axes that its axis rule says it treats alike."""
+"""Running an operator at another rank, by merging, splitting and dropping the axes that it treats alike."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import combinations, islice, pairwise
+from typing import NamedTuple
 
-from untranspose.ir import Node, Value, substitute
+from untranspose.ir import Model, Node, Value, substitute
 from untranspose.layout.forms.editor import NodeEditor
 from untranspose.layout.forms.form import Form, Op, PinnedError, PortGroup, require, value_at
 from untranspose.layout.forms.frames import Frame, Layout, fitter_for
@@ -17,6 +19,7 @@ from untranspose.layout.memory.orders import Dims
 from untranspose.layout.rules import port_groups
 from untranspose.layout.solver.costs import Pricing
 from untranspose.rewrite.traits import RESHAPES
+from untranspose.shapes import UnwritableError
 
 _MOST_SHAPES = 64  # that are tried for one operator
 
@@ -33,9 +36,21 @@ def before_reshapes(value: Value) -> Value:
     return value
 
 
-def lower_rank(node: Node, limit: int, pricing: Pricing) -> tuple[Value, ...]:
-    """Replace `node` by the same operator between Reshapes, and return the results. `PinnedError` says why not."""
-    group, form, frame = fitted(node, limit, pricing)
+class Fit(NamedTuple):
+    """An operator on its operands in other shapes. No sum is reordered, so it is safe ahead of a quantizer too."""
+
+    group: PortGroup
+    form: Form
+    frame: Frame
+
+    @property
+    def shapes(self) -> list[tuple[Value, Dims]]:
+        return [(value_at(port), each.dims) for port, each in zip(self.group.ports, self.frame.layouts, strict=True)]
+
+
+def refit(node: Node, fit: Fit, pricing: Pricing) -> tuple[Value, ...]:
+    """Replace `node` by the same operator between Reshapes, and return the results."""
+    group, form, frame = fit
     inputs, results = list(node.inputs), {}
     for port, layout in zip(group.ports, frame.layouts, strict=True):
         if isinstance(port, Value):
@@ -67,38 +82,60 @@ def reshaped(reader: Node, value: Value, dims: Dims, pricing: Pricing) -> Value:
     if value.tensor is not None:
         return reader.graph.constant(value.tensor.derive(dims, lambda array: array.reshape(dims)), value.name)
     source = before_reshapes(value)
-    if pricing.codes.dims(source) is None:
+    if math.prod(pricing.codes.dims(source) or (0,)) != math.prod(dims):  # a Reshape on the way makes an unknown size
         source = value
     present = pricing.codes.dims(source) or ()
     return pricing.chains.write(reader.graph, source, present, [Link(dims)] * (present != dims))
 
 
-def fitted(node: Node, limit: int, pricing: Pricing) -> tuple[PortGroup, Form, Frame]:
-    """How `node` runs within the limit. Merging axes reorders no sum, so it is safe ahead of a quantizer too."""
+def skip_reshapes(model: Model, pricing: Pricing, is_unwanted: Callable[[Value], bool]) -> None:
+    """Make one Reshape of several in a row that have an unwanted value between them."""
+    for node in list(model.graph.walk()):
+        results = node.outputs
+        if node.op in RESHAPES and node in node.graph and is_unwanted(node.operand()):
+            source, dims = before_reshapes(node.operand()), pricing.codes.dims(node.output)
+            if source is not node.operand() and dims is not None and pricing.codes.dims(source) is not None:
+                with suppress(UnwritableError):
+                    results = (reshaped(node, source, dims, pricing),)
+                    substitute(node.output, results[0], is_new=results[0] is not source)
+        for value in results:
+            pricing.writer.offer(value)
+
+
+def fit_within(node: Node, limit: int, pricing: Pricing) -> Fit:
+    """How `node` runs at no rank above the limit. `PinnedError` says why it cannot."""
+    near = None
+    for fit, is_exact in fits(node, lambda value: _shapes_to_try(value, limit, pricing), limit, pricing):
+        if is_exact:
+            return fit
+        near = near or fit
+    if near is None:
+        raise PinnedError("has too few axes that it treats alike")
+    return near
+
+
+def fits(
+    node: Node, wanted: Callable[[Value], Iterable[Dims]], limit: int, pricing: Pricing
+) -> Iterator[tuple[Fit, bool]]:
+    """For each `wanted` shape of a whole operand, the nearest that the operator can run at, and whether it is that."""
     groups = port_groups(Op(node, pricing.codes, replace(pricing.target, forms=()), False))
     require(len(groups) == 1 and not node.subgraphs, "has operands whose axes do not correspond")
     group = groups[0]
     values = [value_at(port) for port in group.ports]
     require(all(pricing.has_kernels(value.dtype) for value in values), "has a type that Reshape does not take")
     shapes = [pricing.codes.dims(value) or () for value in values]
-    is_writable = all(map(pricing.codes.is_writable, shapes))
-    fits = []
+    require(all(map(pricing.codes.is_writable, shapes)), "has sizes that are unknown")
     for form in group.forms:
         fitter = fitter_for(form.operands, form.axes)
         whole = (index for index in range(len(values)) if not fitter.is_broadcast[index])
         if (index := max(whole, key=lambda index: len(shapes[index]), default=None)) is None:
             continue
-        for dims in _shapes_to_try(values[index], limit, pricing):
+        for dims in wanted(values[index]):
             frame = fitter.fit(index, Layout(orders.contiguous(dims), dims), limit)
-            if frame is None or not all(orders.is_identity(layout.order) for layout in frame.layouts):
-                continue
-            if is_writable and all(pricing.codes.is_writable(layout.dims) for layout in frame.layouts):
-                if frame.layouts[index].dims == dims:
-                    return group, form, frame
-                fits.append((group, form, frame))
-    if not fits:
-        raise PinnedError("has too few axes that it treats alike" if is_writable else "has sizes that are unknown")
-    return fits[0]
+            if frame is not None and all(
+                orders.is_identity(layout.order) and pricing.codes.is_writable(layout.dims) for layout in frame.layouts
+            ):
+                yield Fit(group, form, frame), frame.layouts[index].dims == dims
 
 
 def _shapes_to_try(value: Value, limit: int, pricing: Pricing) -> Iterator[Dims]:

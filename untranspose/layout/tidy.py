@@ -42,9 +42,7 @@ def runs(
     for node in model.graph.walk():
         if node not in taken and node not in kept and (move := move_of(node, pricing.codes)) is not None:
             run = Run((node,), move, pricing.codes.dims(node.operand()) or (), pricing.codes.dims(node.output) or ())
-            while (longer := _extended(run, pricing, merging, at_any_price)) is not None and longer.nodes[
-                -1
-            ] not in kept:
+            while (longer := _extended(run, pricing, merging, at_any_price)) and longer.nodes[-1] not in kept:
                 run = longer
             taken.update(run.nodes)
             yield run

@@ -27,6 +27,8 @@ from untranspose.passes.layout.normalize_permutations import NormalizePermutatio
 from untranspose.passes.layout.remove_unit_dims import RemoveUnitDims
 from untranspose.passes.lower.channels_last import MoveChannelsLast
 from untranspose.passes.lower.depth_to_space import FuseDepthToSpace
+from untranspose.passes.lower.fill_tiles import FillTiles
+from untranspose.passes.lower.fold_rows import FoldRows
 from untranspose.passes.lower.limit_rank import LimitRank
 from untranspose.passes.manager import Pipeline
 from untranspose.passes.plugins import Plugin, load_plugins
@@ -61,7 +63,9 @@ BUILT_IN: tuple[type[Pass], ...] = (
     TunedForms,
     SpellScales,
     FuseDepthToSpace,
+    FillTiles,
     MoveChannelsLast,
+    FoldRows,
     LimitRank,
 )
 

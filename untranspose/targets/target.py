@@ -46,6 +46,7 @@ class Target:
     lacks_types: frozenset[str]
     fixed_shapes: bool
     channels_last: bool
+    image_tiles: bool
     slow_operators: frozenset[str]
     counts_saved_time: bool
     searches_all_operators: bool
@@ -81,6 +82,7 @@ class Target:
     def all_forms(self) -> tuple[str, ...]:
         """The allowed ones and the others."""
         return tuple(files.built_in(files.DEFAULT)["forms"])
+
     def rank_of(self, op: str) -> int | None:
         """The highest rank at which the target runs an operator."""
         return self.ranks.get(op, self.max_rank)

@@ -24,7 +24,6 @@ from untranspose.shapes.disputes import after_disputes
 
 # A shared constant is copied for each layout that it is wanted in. The file may grow by this much for that.
 _COPIED_BYTES, _COPIED_SHARE = 24 << 10, 0.03
-_IMAGE_RANK = 4
 
 
 class Candidate(NamedTuple):
@@ -48,20 +47,13 @@ class Site:
     def frames(self, index: int, layout: Layout) -> Iterator[tuple[Form, Frame]]:
         for form, fitter in self.forms:
             frame = None if fitter.is_broadcast[index] else fitter.fit(index, layout, self._pricing.max_rank)
-            if frame and (not self._pricing.target.channels_last or self._suits_tiles(frame)):
+            if frame and (not self._pricing.target.channels_last or self._only_permutes(frame)):
                 yield form, frame
 
-    def _suits_tiles(self, frame: Frame) -> bool:
-        """An accelerator's compiler undoes any permutation of an image's axes, but pays for splitting or merging them.
-
-        Tensors of a lower rank may become images, which fill its tiles better.
-        """
+    def _only_permutes(self, frame: Frame) -> bool:
+        """An accelerator's compiler undoes any permutation of axes, but pays for splitting or merging them."""
         pairs = zip(self.ports, self.candidates[0].layouts, frame.layouts, strict=True)
-        return all(
-            sorted(old.dims) == sorted(new.dims) if len(old.dims) >= _IMAGE_RANK else len(new.dims) <= _IMAGE_RANK
-            for port, old, new in pairs
-            if value_at(port).tensor is None
-        )
+        return all(sorted(old.dims) == sorted(new.dims) for port, old, new in pairs if value_at(port).tensor is None)
 
     @cached_property
     def frame(self) -> Frame | None:

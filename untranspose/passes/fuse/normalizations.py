@@ -156,6 +156,23 @@ def drop_mean_of_centred(m: Match, build: Builder) -> Replacement:
 
 
 @rule(
+    STANDARDIZED,
+    """float[N,3,H,4] x, weight[3,1,1] w: m = ReduceMean(x, [1])  c = Sub(x, m)  q = Mul(c, c)  v = ReduceMean(q, [1])
+    e = Add(v, 0.1)  d = Sqrt(e)  u = Div(c, d)  y = Mul(u, w)""",
+)
+def fuse_channel_norm(m: Match, build: Builder) -> Replacement:
+    """Standardizing the channels of each pixel is a LayerNormalization, for a target that holds them last anyway."""
+    require(build.target.channels_last, "the target would run the Transposes around it")
+    require_operator(m, build, "LayerNormalization")
+    rank = len(m.shape())
+    require(reduced_axes(m) == (1,) and rank > 2, "it is not along the channels of an image")
+    affine, x = _Affine(m, build, [1]), build.Transpose(m["x"], perm=(0, *range(2, rank), 1))
+    bias = [] if affine.bias is None else [affine.bias]
+    result = build.LayerNormalization(x, affine.scale, *bias, axis=-1, epsilon=_epsilon(m))
+    return affine.around(build.Transpose(result, perm=(0, rank - 1, *range(1, rank - 1))))
+
+
+@rule(
     RMS_NORMALIZED,
     f"opset 23; float[N,4] x, weight[4] w: q = Pow(x, 2.0)  {_SPREAD}  r = Reciprocal(d)  u = Mul(x, r)  y = Mul(w, u)",
 )

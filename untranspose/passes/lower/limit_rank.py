@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from untranspose.ir import Model, Node, substitute
+from untranspose.ir import Model, Node
 from untranspose.layout import tidy
 from untranspose.layout.forms.form import PinnedError
-from untranspose.layout.ranks import before_reshapes, fitted, lower_rank, rank_of, reshaped
+from untranspose.layout.ranks import before_reshapes, fit_within, rank_of, refit, skip_reshapes
 from untranspose.layout.rules import OLDEST_OPSET
 from untranspose.layout.solver.costs import Pricing
 from untranspose.passes.base import Context, Pass
@@ -59,7 +59,7 @@ def _leftovers(model: Model, pricing: Pricing) -> Iterator[str]:
         limit, reason = pricing.target.rank_of(node.op) or 0, ""
         try:
             if node.op not in VIEWS:
-                fitted(node, limit, pricing)
+                fit_within(node, limit, pricing)
         except PinnedError as error:
             reason = f": it {error}"
         yield f"{node.op} `{node.label}` has rank {rank_of(node)} and could not be lowered to {limit}{reason}."
@@ -79,7 +79,7 @@ def _merge_axes(model: Model, pricing: Pricing) -> None:
         if node in node.graph and node.op not in VIEWS | MEASURES:
             for limit in _limits_to_try(node, pricing.target):
                 with suppress(PinnedError):
-                    results = lower_rank(node, limit, pricing)
+                    results = refit(node, fit_within(node, limit, pricing), pricing)
                     break
         for value in results:
             pricing.writer.offer(value)
@@ -106,18 +106,5 @@ def _serves_high_rank(node: Node, limit: int) -> bool:
 
 def _skip_reshapes(model: Model, pricing: Pricing) -> None:
     """Reshapes in a row become one, which drops the shapes of a high rank between them."""
-    for node in list(model.graph.walk()):
-        result, dims = node.outputs[:1], pricing.codes.dims(node.output) if node.op in RESHAPES else None
-        if dims is not None and node in node.graph and pricing.codes.is_writable(dims):
-            data, limit = node.operand(), pricing.target.max_rank or pricing.target.rank_of(node.op)
-            source = before_reshapes(data)
-            if (
-                limit
-                and len(data.shape or ()) > limit
-                and source is not data
-                and pricing.codes.dims(source) is not None
-            ):
-                result = (reshaped(node, source, dims, pricing),)
-                substitute(node.output, result[0], is_new=result[0] is not source)
-        for value in (*result, *node.outputs[1:]):
-            pricing.writer.offer(value)
+    limit = pricing.target.max_rank or pricing.target.rank_of("Reshape") or math.inf
+    skip_reshapes(model, pricing, lambda value: len(value.shape or ()) > limit)

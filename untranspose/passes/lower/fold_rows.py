@@ -1,0 +1,104 @@
+"""Rows of tokens as images. To an accelerator `[1, 3136, C]` is an image one pixel high, an eighth of each tile."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from untranspose.ir import Model, Node, Value
+from untranspose.layout.forms.form import PinnedError
+from untranspose.layout.fusions import feeding_quantizers
+from untranspose.layout.memory.orders import Dims
+from untranspose.layout.ranks import Fit, before_reshapes, fits, refit, skip_reshapes
+from untranspose.layout.rules import OLDEST_OPSET
+from untranspose.layout.solver.costs import Pricing
+from untranspose.passes.base import Context, Pass
+from untranspose.passes.lower.fill_tiles import TILE_SIDE, tiles
+from untranspose.rewrite.traits import ELEMENTWISE, REDUCTIONS, names
+from untranspose.shapes import infer_shapes
+
+_ROW_WISE = (
+    ELEMENTWISE | REDUCTIONS | names("Clip Concat LayerNormalization MatMul RMSNormalization Slice Softmax Split")
+)
+_IMAGE_RANK = 4
+_LEAST_GAIN = 3  # times fewer tiles, which pays for the Reshapes around a region
+
+Sides = Mapping[int, Dims]  # a height and a width, by their area
+
+
+@dataclass
+class FoldRows(Pass):
+    """For a target that computes in tiles, run dense layers and what lies between them on images, not on long rows."""
+
+    name = "fold-rows"
+    phase = "lower"
+
+    def run(self, model: Model, context: Context) -> None:
+        target = context.target
+        if not target.image_tiles or model.opset < OLDEST_OPSET or (target.max_rank or _IMAGE_RANK) < _IMAGE_RANK:
+            return
+        pricing, sides = Pricing(model, target, context.sizes), _sides_of_images(model)
+        quantized = feeding_quantizers(model)  # a Reshape would part an operator from its quantizers
+        row_wise = (node for node in model.graph.walk() if node.op in _ROW_WISE and node not in quantized)
+        folded = {node: fit for node in row_wise if (fit := _on_image(node, sides, pricing))}
+        chosen = {node for region in _regions(folded) if _is_worth_folding(region, sides) for node in region}
+        for node in (node for node in folded if node in chosen):
+            refit(node, folded[node], pricing)
+        if chosen:
+            infer_shapes(model)
+            skip_reshapes(model, Pricing(model, target, context.sizes), lambda value: len(value.shape or ()) == 3)
+
+
+def _static(value: Value) -> Dims:
+    """Empty if a size is unknown."""
+    sizes = tuple(size for size in value.shape or () if isinstance(size, int) and size > 0)
+    return sizes if sizes == value.shape else ()
+
+
+def _sides_of_images(model: Model) -> Sides:
+    """Those that the model has already. Rows that take them need no Reshape next to a Conv."""
+    shapes = (_static(node.output) for node in model.graph.walk() if node.op == "Conv")
+    return {math.prod(dims[2:]): dims[2:] for dims in shapes if len(dims) == _IMAGE_RANK}
+
+
+def _tile_count(sides: Dims) -> int:
+    return math.prod(map(tiles, sides))
+
+
+def _images_for(value: Value, known: Sides) -> Iterator[Dims]:
+    dims = _static(value)
+    if len(dims) == 3 and (rows := dims[0] * dims[1]) >= TILE_SIDE**2:
+        options = ((height, rows // height) for height in range(math.isqrt(rows), 0, -1) if rows % height == 0)
+        best: Dims = min(options, key=_tile_count)
+        if rows in known and _tile_count(known[rows]) < 2 * _tile_count(best):
+            best = known[rows]
+        if _LEAST_GAIN * _tile_count(best) <= dims[0] * tiles(dims[1]):
+            yield (1, *best, dims[2])
+
+
+def _on_image(node: Node, sides: Sides, pricing: Pricing) -> Fit | None:
+    """A fit in which all that is computed is the same image, whatever its channels."""
+    if all(value.shape == () or _static(value) for value in (*node.inputs, *node.outputs) if value):
+        with suppress(PinnedError):
+            for fit, is_exact in fits(node, lambda value: _images_for(value, sides), _IMAGE_RANK, pricing):
+                if is_exact and len({dims[:-1] for value, dims in fit.shapes if value.tensor is None}) == 1:
+                    return fit
+    return None
+
+
+def _regions(nodes: Collection[Node]) -> Iterator[set[Node]]:
+    import networkx as nx  # slow to import, and other targets do not come here
+
+    graph: nx.Graph[Node] = nx.Graph()
+    graph.add_nodes_from(nodes)
+    for node in nodes:
+        sources = (before_reshapes(value).producer for value in node.inputs if value)
+        graph.add_edges_from((node, source) for source in sources if source is not None and source in nodes)
+    return nx.connected_components(graph)
+
+
+def _is_worth_folding(region: Collection[Node], known: Sides) -> bool:
+    """Only dense layers repay new Reshapes. Rows that come from an image lose theirs."""
+    return any(node.op == "MatMul" or math.prod(_static(node.output)[:-1]) in known for node in region)
