@@ -65,7 +65,9 @@ class RewriteOptions:
     target: File = option(
         "portable", str, "NAME|FILE.toml", "What to optimize for: portable (the default), ort-cpu, npu, or a file."
     )
-    opset: int | None = option(None, int, "N", "Raise the opset to N first, so that newer operators can be used.")
+    opset: int | None = option(
+        None, int, "N", "Convert to opset N first: up for newer operators, or down to 11 or above."
+    )
     max_rank: int | None = option(None, int, "N", "Bring every operator down to this rank, by merging its axes.")
     inputs: Texts | None = repeatable("NAME", "Cut the model: these values become its inputs.")
     outputs: Texts | None = repeatable("NAME", "Cut the model: these values become its outputs.")

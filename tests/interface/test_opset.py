@@ -114,7 +114,6 @@ def test_broadcasting_before_opset_7():
         (11, f"{EMPTY} {STATISTICS} y = Resize<{NEAREST_TF}>(x, e, s)", "tf_half_pixel_for_nn"),
         (8, "y = ImageScaler(x)", "ImageScaler 'y' cannot be converted from opset 8"),
         (9, "i = Cast<to=6>(x) e = Erf(i) y = Cast<to=1>(e)", "it takes no int32"),
-        (22, "y = Relu(x)", "the model has opset 22"),
     ],
 )
 def test_what_cannot_be_converted_is_named(old, body, message):

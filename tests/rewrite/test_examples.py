@@ -1,5 +1,7 @@
 """The tests of every built-in rule, made from its own examples."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -7,12 +9,13 @@ from onnx import helper, version_converter
 
 from untranspose.ir import check, load, to_proto
 from untranspose.passes import Context, available_passes
+from untranspose.passes.lower.spell_out import SpellOut
 from untranspose.rewrite import apply_rules
 from untranspose.rewrite.examples import example_model
 from untranspose.shapes import infer_shapes
 from untranspose.targets import TARGETS
 
-from support import assert_same, random_feed, runs
+from support import assert_same, ops, random_feed, runs
 from versions import skip_if_too_new
 
 RULES = [rule for kind in available_passes().values() for rule in kind.rules]
@@ -21,7 +24,8 @@ CASES = [pytest.param(rule, text, id=f"{rule.name}-{at}") for rule in RULES for 
 
 def applied(rule, before):
     """The model after the rule, on the first target where it fires, and how often it did."""
-    for target in TARGETS.values():
+    lacking = replace(TARGETS["portable"], lacks=rule.pattern.roots & set(ops(before)))
+    for target in [*TARGETS.values(), *[lacking] * (rule in SpellOut.rules)]:
         model = load(before)
         infer_shapes(model)
         if fired := apply_rules(model, [rule], target, Context().sizes).total():

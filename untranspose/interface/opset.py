@@ -1,17 +1,27 @@
-"""Raises a model's opset, as `--opset` asks. It edits the graph in place, and so keeps all else and reads no weight."""
+"""Changes a model's opset, as `--opset` asks. It edits the graph in place, and so keeps all else."""
 
 from __future__ import annotations
+
+from dataclasses import replace
 
 import onnx
 from onnx import FunctionProto, TensorProto, defs, helper
 
 from untranspose import ir, quirks
 from untranspose.errors import BadInputError
+from untranspose.interface.downgrades import LOWEST_OPSET, downgrade
 from untranspose.interface.upgrades import UnconvertibleError, needs_upgrade, upgrade
 from untranspose.ir import Model, Node
 from untranspose.ir.protos import DEFAULT_DOMAINS, function_key, nested_nodes, op_name
-from untranspose.passes import Context
+from untranspose.ir.write import defined_values
+from untranspose.passes import Context, Pipeline
+from untranspose.passes.canonicalize.fold_constants import FoldConstants
+from untranspose.passes.canonicalize.fold_shapes import FoldShapes
 from untranspose.passes.canonicalize.inline_functions import inline_calls
+from untranspose.passes.canonicalize.remove_dead import RemoveDead
+from untranspose.passes.canonicalize.remove_no_ops import RemoveNoOps
+from untranspose.passes.lower.leftovers import why_not_spelled
+from untranspose.passes.lower.spell_out import SpellOut
 from untranspose.rewrite.schemas import schema_of
 from untranspose.shapes import infer_shapes
 
@@ -29,19 +39,25 @@ def require_opset(opset: int | None) -> None:
 
 def change_opset(model: Model, context: Context, opset: int) -> None:
     """Make `model` compute the same under another version of the default domain."""
-    if opset < model.opset:
-        raise BadInputError(f"--opset {opset}: the model has opset {model.opset}, which cannot be lowered")
     opset = _highest_that_runs(model, context, opset)
     if opset == model.opset:
         return
+    if opset < min(model.opset, LOWEST_OPSET):
+        raise BadInputError(f"--opset {opset}: the model has opset {model.opset}; none is lowered below {LOWEST_OPSET}")
+    is_raised = opset > model.opset
     try:
         if model.proto.training_info:
             raise UnconvertibleError("its training graphs cannot be converted")
-        _raise_functions(model, opset)
-        _raise_graph(model, opset)
+        if is_raised:
+            _raise_functions(model, opset)
+            _raise_graph(model, opset)
+        else:
+            _lower_graph(model, context, opset)
     except UnconvertibleError as error:
-        raise BadInputError(f"--opset {opset}: {error}; choose a lower opset, or leave the flag out") from None
-    _raise_ir_version(model, helper.find_min_ir_version_for([helper.make_opsetid("", opset)]))
+        other = "lower" if is_raised else "higher"
+        raise BadInputError(f"--opset {opset}: {error}; choose a {other} opset, or leave the flag out") from None
+    least = helper.find_min_ir_version_for([helper.make_opsetid("", opset)])
+    (_raise_ir_version if is_raised else _lower_ir_version)(model, least)
 
 
 def _highest_that_runs(model: Model, context: Context, opset: int) -> int:
@@ -71,6 +87,35 @@ def _raise_graph(model: Model, opset: int) -> None:
         except UnconvertibleError as error:
             raise UnconvertibleError(f"{name} cannot be converted from opset {old}: {error}") from None
         node.touch()
+
+
+def _lower_graph(model: Model, context: Context, opset: int) -> None:
+    """Operators that are too new are spelled out first, and constants folded, since attributes must be known."""
+    inline_calls(model, [function_key(function) for function in model.proto.functions])
+    if model.proto.functions:
+        raise UnconvertibleError(f"the function {model.proto.functions[0].name!r} cannot be inlined")
+    too_new = {each.name for each in defs.get_all_schemas() if not each.domain and not schema_of(each.name, opset)}
+    inner = Context(replace(context.target, lacks=frozenset(too_new)), context.sizes)
+    Pipeline((FoldShapes(), RemoveDead(), RemoveNoOps(), FoldConstants(), SpellOut())).run(model, inner)
+    reasons = why_not_spelled(model, inner)
+
+    old, model.opsets[""] = model.opset, opset
+    _set_import(model.proto, opset)
+    model.note_edit()
+    for node in [node for node in model.graph.walk() if "::" not in node.op]:
+        name = f"{node.op} {node.label!r}"
+        try:
+            if node in reasons:
+                raise UnconvertibleError(f"opset {opset} does not have it, and {reasons[node]}")
+            if (before := schema_of(node.op, old)) and (after := schema_of(node.op, opset)) and node in node.graph:
+                downgrade(node, old, opset, before, after)
+                if node in node.graph:
+                    _require_valid(node, old, opset)
+                    node.touch()
+        except UnconvertibleError as error:
+            raise UnconvertibleError(f"{name} cannot be converted from opset {old}: {error}") from None
+    RemoveDead().run(model, inner)
+    infer_shapes(model)
 
 
 def _require_valid(node: Node, old: int, opset: int) -> None:
@@ -134,3 +179,11 @@ def _raise_ir_version(model: Model, least: int) -> None:
     if model.ir_version < 4 <= least:  # from there on, a weight that is listed as an input could be overridden
         model.graph.inputs = [value for value in model.graph.inputs if value not in model.graph.initializers]
     model.ir_version = max(model.ir_version, least)
+
+
+def _lower_ir_version(model: Model, least: int) -> None:
+    """A toolchain that stops at an opset refuses the IR versions after it too. Newer types and domains need theirs."""
+    values = [value for graph in model.graphs() for value in defined_values(graph) if value.name]
+    domains = {node.op.rpartition("::")[0] for node in model.graph.walk()}
+    if domains <= {""} and all(0 < value.dtype <= TensorProto.BFLOAT16 for value in values):
+        model.ir_version = min(model.ir_version, least)

@@ -85,6 +85,10 @@ def reshaped(reader: Node, value: Value, dims: Dims, pricing: Pricing) -> Value:
     if math.prod(pricing.codes.dims(source) or (0,)) != math.prod(dims):  # a Reshape on the way makes an unknown size
         source = value
     present = pricing.codes.dims(source) or ()
+    for other in source.readers if present != dims else ():
+        is_literal = other.op == "Reshape" and other.graph is reader.graph and other.operand(1).tensor is not None
+        if is_literal and other is not reader and pricing.codes.dims(other.output) == dims:
+            return other.output
     return pricing.chains.write(reader.graph, source, present, [Link(dims)] * (present != dims))
 
 
@@ -97,7 +101,7 @@ def skip_reshapes(model: Model, pricing: Pricing, is_unwanted: Callable[[Value],
             if source is not node.operand() and dims is not None and pricing.codes.dims(source) is not None:
                 with suppress(UnwritableError):
                     results = (reshaped(node, source, dims, pricing),)
-                    substitute(node.output, results[0], is_new=results[0] is not source)
+                    substitute(node.output, results[0], is_new=not results[0].uses)
         for value in results:
             pricing.writer.offer(value)
 

@@ -29,7 +29,9 @@ from untranspose.passes.lower.channels_last import MoveChannelsLast
 from untranspose.passes.lower.depth_to_space import FuseDepthToSpace
 from untranspose.passes.lower.fill_tiles import FillTiles
 from untranspose.passes.lower.fold_rows import FoldRows
+from untranspose.passes.lower.leftovers import NameLeftovers
 from untranspose.passes.lower.limit_rank import LimitRank
+from untranspose.passes.lower.spell_out import SpellOut
 from untranspose.passes.manager import Pipeline
 from untranspose.passes.plugins import Plugin, load_plugins
 from untranspose.passes.restructure.combine import CombineOperators
@@ -61,12 +63,14 @@ BUILT_IN: tuple[type[Pass], ...] = (
     FoldFlattenable,
     FuseSettled,
     TunedForms,
+    SpellOut,
     SpellScales,
     FuseDepthToSpace,
     FillTiles,
     MoveChannelsLast,
     FoldRows,
     LimitRank,
+    NameLeftovers,
 )
 
 DEFAULT = "default"  # in a pass list, stands for all passes

@@ -29,7 +29,7 @@ MEASURES = names("Shape Size")  # they read the shape of their input, not its el
 COPIES = VIEWS | names("Concat Expand Gather Slice Split Tile")  # each element of the result is one of an input
 
 _ARITHMETIC = names(
-    "Add Div Equal Greater GreaterOrEqual Less LessOrEqual MatMul Max Min Mul Neg ReduceMax ReduceSum Sub Where"
+    "Add Div Equal Greater GreaterOrEqual Less LessOrEqual MatMul Max Min Mul Neg Range ReduceMax ReduceSum Sub Where"
 )
 _ANY_TYPE = COPIES | MEASURES | names("And Cast Not Or")
 

@@ -40,7 +40,7 @@ def whole_model_choices(untuned: Model, pipeline: Pipeline, context: Context) ->
 
 def _optional_rules(pipeline: Pipeline) -> Iterator[str]:
     """Other rules count on the canonical spelling, and a target may depend on what is lowered."""
-    return (rule.name for each in pipeline.loop if each.phase != "canonicalize" for rule in each.rules)
+    return (rule.name for each in pipeline.loop if each.phase not in ("canonicalize", "lower") for rule in each.rules)
 
 
 def _time_by_form(model: Model, target: Target, sizes: Mapping[str, int]) -> Counter[str]:

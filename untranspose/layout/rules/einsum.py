@@ -13,7 +13,7 @@ from untranspose.layout.forms.editor import NodeEditor
 from untranspose.layout.forms.form import Form, Op, Port, PortGroup, require, value_at
 
 
-def _terms(node: Node) -> list[str]:
+def terms_of(node: Node) -> list[str]:
     """The terms of an Einsum, with that of its output last, and an ellipsis as one dot."""
     equation = "".join(str(node.attributes.get("equation", "")).split()).replace("...", ".")
     if "->" not in equation and equation.islower():  # runtimes disagree on how capitals sort
@@ -24,7 +24,7 @@ def _terms(node: Node) -> list[str]:
 
 def einsum(op: Op) -> Iterator[PortGroup]:
     """Each term may list its axes in any order, at the cost of the Transpose that the runtime then does inside."""
-    node, terms = op.node, _terms(op.node)
+    node, terms = op.node, terms_of(op.node)
     if op.feeds_quantizer or len(terms) != len(node.inputs) + 1:
         return
     if forms := _as_matmul(op, terms):
@@ -41,7 +41,7 @@ def einsum(op: Op) -> Iterator[PortGroup]:
             continue
 
         def rewrite(new: NodeEditor, index: int = index) -> None:
-            terms = _terms(new.node)
+            terms = terms_of(new.node)
             before, after = ("".join(slot[0].label for slot in new.frame.slots[zone]) for zone in "ab")
             terms[index] = before + "." * ("." in terms[index]) + after
             *inputs, output = terms

@@ -15,11 +15,10 @@ from untranspose.layout.rules import OLDEST_OPSET
 from untranspose.layout.solver.costs import Pricing
 from untranspose.passes.base import Context, Pass
 from untranspose.passes.lower.channels_last import is_channel_shuffle
+from untranspose.passes.lower.leftovers import MOST_NAMED
 from untranspose.rewrite.traits import MEASURES, RESHAPES, VIEWS
 from untranspose.shapes import infer_shapes
 from untranspose.targets import Target
-
-MOST_NAMED = 10  # nodes that the summary lists for one cause
 
 _QUANTIZERS = ("DequantizeLinear", "QuantizeLinear")
 

@@ -1,0 +1,75 @@
+"""`--opset` going down, against onnxruntime on the unconverted model."""
+
+import onnx
+import pytest
+
+import untranspose
+from untranspose import BadInputError
+from untranspose.rewrite.examples import example_model
+
+from support import assert_same, parse
+from versions import skip_if_too_new
+
+X = "opset 21; float[N,4,5,6] x, weight[6] w, weight[4] c, int64[1] i:"
+
+
+def converted(before, opset):
+    skip_if_too_new(before)
+    return untranspose.optimize(before, verify=False, opset=opset, passes="remove-dead").model
+
+
+@pytest.mark.parametrize("opset", [11, 13])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "a = LayerNormalization(x, w, w)  b = Gelu(a)  y = HardSwish(b)",
+        "y = GroupNormalization<num_groups=2>(x, c, c)",
+        "a = ReduceSum<keepdims=0>(x, [1])  b = Unsqueeze(a, [-1])  d = ReduceMax(b, [1])  y = Squeeze(d, [1])",
+        "y = Softmax<axis=1>(x)",
+        "y = LogSoftmax(x)",
+        "a, y = Split<axis=2, num_outputs=2>(x)",
+        "y = Pad(x, [1, 0, 2, 1], , [-1, 1])",
+        'y = Resize<mode="linear", axes=[3, 2]>(x, , [2.0, 1.5])',
+        "s = Shape<start=1, end=-1>(x)  y = ConstantOfShape(s)",
+        "s = Shape<end=1>(x)  t = Concat<axis=0>(s, [120])  y = Reshape<allowzero=1>(x, t)",
+        "a = Trilu(x)  b = GreaterOrEqual(a, 0.0)  d = CastLike(b, x)  e = Pow(x, 2)  y = Add(d, e)",
+        'y = Einsum<equation="nabc,ndbc->nda">(x, x)',
+    ],
+)
+def test_results_stay(body, opset):
+    before = example_model(f"{X} {body}")
+    after = converted(before, opset)
+    assert (after.opset_import[0].version, after.ir_version) == (opset, 6 if opset == 11 else 7)
+    assert {onnx.defs.get_schema(node.op_type, opset).since_version <= opset for node in after.graph.node} == {True}
+    assert_same(before, after)
+
+
+def test_branches_and_functions_follow():
+    before = parse(
+        """g (float[N,3] x, bool c) => (float[N,1] y) {
+            y = If(c) <then_branch = t () => (float[N,1] a) { a = local.total(x) },
+                else_branch = e () => (float[N,1] b) { k = Constant<value_ints=[1]>()  b = ReduceMin(x, k) }> }
+        <domain: "local", opset_import: ["" : 18]>
+        total (v) => (r) { k = Constant<value_ints=[1]>()  r = ReduceSum(v, k) }""",
+        18,
+    )
+    before.opset_import.add(domain="local", version=1)
+    after = converted(before, 11)
+    onnx.checker.check_model(after, full_check=True)
+    assert_same(before, after)
+
+
+@pytest.mark.parametrize(
+    ("body", "opset", "words"),
+    [
+        ("y = ReduceMax(x, i)", 13, "ReduceMax 'y' .* its axes input is computed at run time"),
+        ("y = BitwiseNot(i)", 13, "opset 13 does not have it, and no rule spells it out"),
+        ('y = Pad<mode="wrap">(x, [0, 0, 1, 1, 0, 0, 1, 1])', 18, "the mode wrap is newer"),
+        ("y = ArgMax<select_last_index=1>(x)", 11, "its attribute 'select_last_index'"),
+        ("y = QuantizeLinear(x, c)", 11, "a scale for each channel"),
+        ("y = Relu(x)", 10, "none is lowered below 11"),
+    ],
+)
+def test_what_the_opset_cannot_say_is_refused(body, opset, words):
+    with pytest.raises(BadInputError, match=words):
+        converted(example_model(f"{X} {body}"), opset)

@@ -1,0 +1,127 @@
+"""Activations, comparisons and other functions of each element, spelled as exporters and compilers know them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+from onnx import TensorProto
+
+from untranspose.ir import Value
+from untranspose.passes.lower.spell_out.lacking import magnitude, require_lacking
+from untranspose.rewrite import Builder, Match, Replacement, op, parameter, require, rule
+
+Given = Callable[[str], Any]  # an attribute by its name
+
+
+def _gelu(x: Value, given: Given, build: Builder) -> Value:
+    if given("approximate") == "tanh":
+        cubic = build.Add(x, build.Mul(build.Pow(x, 3.0), 0.044715))
+        gate = build.Tanh(build.Mul(cubic, math.sqrt(2 / math.pi)))
+    else:
+        gate = build.Erf(build.Div(x, math.sqrt(2)))
+    return build.Mul(build.Mul(x, build.Add(gate, 1.0)), 0.5)
+
+
+def _hard_swish(x: Value, given: Given, build: Builder) -> Value:
+    return build.Div(build.Mul(x, build.Clip(build.Add(x, 3.0), min=0.0, max=6.0)), 6.0)
+
+
+def _hard_sigmoid(x: Value, given: Given, build: Builder) -> Value:
+    return build.Clip(build.Add(build.Mul(x, given("alpha")), given("beta")), min=0.0, max=1.0)
+
+
+def _softplus(x: Value, given: Given, build: Builder) -> Value:
+    """In this form the exponential cannot overflow."""
+    return build.Add(build.Relu(x), build.Log(build.Add(build.Exp(build.Mul(magnitude(x, build), -1.0)), 1.0)))
+
+
+def _mish(x: Value, given: Given, build: Builder) -> Value:
+    return build.Mul(x, build.Tanh(build.Softplus(x) if build.has("Softplus") else _softplus(x, given, build)))
+
+
+def _elu(x: Value, alpha: float, build: Builder) -> Value:
+    if build.has("Elu"):
+        return build.Elu(x, alpha=alpha)
+    return build.Add(build.Relu(x), build.Mul(build.Sub(build.Exp(build.Min(x, 0.0)), 1.0), alpha))
+
+
+def _celu(x: Value, given: Given, build: Builder) -> Value:
+    require(given("alpha") > 0, "its alpha is not positive")
+    return build.Mul(_elu(build.Div(x, given("alpha")), 1.0, build), given("alpha"))
+
+
+def _shrink(x: Value, given: Given, build: Builder) -> Value:
+    above = build.Where(build.Greater(x, given("lambd")), build.Sub(x, given("bias")), 0.0)
+    return build.Where(build.Less(x, -given("lambd")), build.Add(x, given("bias")), above)
+
+
+def _rectifier(x: Value, slope: Value | float, build: Builder) -> Value:
+    return build.Add(build.Relu(x), build.Mul(build.Min(x, 0.0), slope))
+
+
+_FORMULAS: dict[str, Callable[[Value, Given, Builder], Value]] = {
+    "Abs": lambda x, given, build: magnitude(x, build),
+    "Celu": _celu,
+    "Elu": lambda x, given, build: _elu(x, given("alpha"), build),
+    "Gelu": _gelu,
+    "HardSigmoid": _hard_sigmoid,
+    "HardSwish": _hard_swish,
+    "LeakyRelu": lambda x, given, build: _rectifier(x, given("alpha"), build),
+    "Mish": _mish,
+    "Neg": lambda x, given, build: build.Mul(x, -1.0),
+    "Reciprocal": lambda x, given, build: build.Div(1.0, x),
+    "Selu": lambda x, given, build: build.Mul(_elu(x, given("alpha"), build), given("gamma")),
+    "Shrink": _shrink,
+    "Softplus": _softplus,
+    "Softsign": lambda x, given, build: build.Div(x, build.Add(magnitude(x, build), 1.0)),
+    "Swish": lambda x, given, build: build.Mul(x, build.Sigmoid(build.Mul(x, given("alpha")))),
+    "Tan": lambda x, given, build: build.Div(build.Sin(x), build.Cos(x)),
+    "ThresholdedRelu": lambda x, given, build: build.Where(build.Greater(x, given("alpha")), x, 0.0),
+}
+
+
+@rule(op(_FORMULAS)("x"), "float[N,3] x: y = Softsign(x)", "opset 20; float[N,3] x: y = Gelu(x)")
+def spell_activation(m: Match, build: Builder) -> Replacement:
+    """An activation, or another function of one float, becomes its formula."""
+    require_lacking(m, build)
+    is_float = m["x"].dtype in (TensorProto.FLOAT, TensorProto.FLOAT16)
+    require(is_float or m.root.op in ("Abs", "Neg"), "it is neither float32 nor float16")
+    return _FORMULAS[m.root.op](m["x"], partial(parameter, m.root), build)
+
+
+@rule(op.PRelu("x", "slope"), "float[N,3] x, weight[3] w: y = PRelu(x, w)")
+def spell_prelu(m: Match, build: Builder) -> Replacement:
+    """A PRelu is a Relu plus the scaled negative part."""
+    require_lacking(m, build)
+    require(build.opset >= 7, "its slope broadcasts by the rules of an opset before 7")
+    return _rectifier(m["x"], m["slope"], build)
+
+
+@rule(op("Sum", "Mean")(...), "float[N,3] x, float[3] u, float[N,1] v: y = Mean(x, u, v)")
+def spell_sum(m: Match, build: Builder) -> Replacement:
+    """A Sum or a Mean is a row of Adds."""
+    require_lacking(m, build)
+    total = reduce(build.Add, filter(None, m.root.inputs))
+    return build.Div(total, len(m.root.inputs)) if m.root.op == "Mean" else total
+
+
+@rule(
+    op("GreaterOrEqual", "LessOrEqual")("a", "b"),
+    "float[N,3] x: r = Round(x)  y = GreaterOrEqual(r, 0.0)",
+    "int64[N,3] x: y = LessOrEqual(x, 1)",
+)
+def spell_comparison(m: Match, build: Builder) -> Replacement:
+    """A comparison that takes in equality is two, since the negation of its opposite would hold for NaN."""
+    require_lacking(m, build)
+    return build.Or(build.op(m.root.op.removesuffix("OrEqual"), m["a"], m["b"]), build.Equal(m["a"], m["b"]))
+
+
+@rule(op.CastLike("x", "like"), "int64[N,3] x, float[2] u: y = CastLike(x, u)")
+def spell_cast_like(m: Match, build: Builder) -> Replacement:
+    """A CastLike is a Cast once the type is known."""
+    require_lacking(m, build)
+    require(m["like"].dtype, "the type that it converts to is unknown")
+    return build.Cast(m["x"], to=m["like"].dtype, **m.root.attributes)

@@ -1,0 +1,134 @@
+"""Products, masks and windows in terms of simpler ones."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from onnx import TensorProto
+
+from untranspose.ir import Value
+from untranspose.ir.sizes import Size, product
+from untranspose.layout.rules.einsum import terms_of
+from untranspose.passes.lower.spell_out.lacking import require_lacking
+from untranspose.rewrite import Builder, Match, Replacement, op, optional, parameter, require, rule
+
+_SPARE_LABELS = "0123456789"  # for the axes of an ellipsis
+
+
+def _transposed(x: Value, labels: str, wanted: str, build: Builder) -> Value:
+    return x if labels == wanted else build.Transpose(x, perm=[labels.index(label) for label in wanted])
+
+
+def _common(labels: str, among: str, without: str = "") -> str:
+    return "".join(label for label in labels if label in among and label not in without)
+
+
+@rule(
+    op.Einsum("a", optional("b")),
+    'float[N,5,2,3] q, float[N,4,2,3] k: y = Einsum<equation="bqhd,bkhd->bhqk">(q, k)',
+    'float[N,5,2,3] x, weight[2,3,4,6] w: y = Einsum<equation="...hd,hdoz->...o">(x, w)',
+    'float[N,5,2] x: y = Einsum<equation="abc->ca">(x)',
+)
+def spell_einsum(m: Match, build: Builder) -> Replacement:
+    """An Einsum of one or two operands is a sum or a MatMul between Transposes."""
+    require_lacking(m, build)
+    values, terms = [m[name] for name in "ab" if m.get(name)], terms_of(m.root)
+    require(len(terms) == len(values) + 1, "its equation is ambiguous")
+    shapes = [*(m.shape(name) for name in "ab"[: len(values)]), m.shape()]
+    terms = [
+        term.replace(".", _SPARE_LABELS[: len(shape) - len(term) + 1][::-1])
+        for term, shape in zip(terms, shapes, strict=True)
+    ]
+    is_plain = all(len(set(term)) == len(term) == len(shape) for term, shape in zip(terms, shapes, strict=True))
+    require(is_plain, "it takes a diagonal")
+    sizes = [dict(zip(term, shape, strict=True)) for term, shape in zip(terms, shapes, strict=True)]
+
+    result = terms.pop()
+    for at, term in enumerate(terms):
+        needed = _common(term, result + "".join(terms[:at] + terms[at + 1 :]))
+        if axes := [axis for axis, label in enumerate(term) if label not in needed]:
+            values[at], terms[at] = build.ReduceSum(values[at], axes=axes, keepdims=0), needed
+    if len(values) == 1:
+        return _transposed(values[0], terms[0], result, build)
+
+    left, right = terms
+    batch, summed = _common(_common(result, left), right), _common(left, right, result)
+    rows, columns = _common(result, left, right), _common(result, right, left)
+    require(all(sizes[0][label] == sizes[1][label] for label in summed), "it may broadcast an axis that it sums")
+
+    def as_matrices(at: int, *sides: str) -> Value:
+        shape = [product([sizes[at][label] for label in labels]) for labels in (*batch, *sides)]
+        return build.reshape(_transposed(values[at], terms[at], batch + "".join(sides), build), shape)
+
+    total, labels = build.MatMul(as_matrices(0, rows, summed), as_matrices(1, summed, columns)), batch + rows + columns
+    if len(rows) != 1 or len(columns) != 1:
+        total = build.reshape(total, [sizes[-1][label] for label in labels])
+    return _transposed(total, labels, result, build)
+
+
+@rule(
+    op.Gemm("a", "b", optional("c")),
+    "float[3,N] x, weight[4,3] w, weight[4] b: y = Gemm<transA=1, transB=1, alpha=0.5, beta=2.0>(x, w, b)",
+)
+def spell_gemm(m: Match, build: Builder) -> Replacement:
+    """A Gemm is a MatMul and an Add."""
+    require_lacking(m, build)
+    require(build.opset >= 7 and m["a"].dtype == TensorProto.FLOAT, "it is not float32, or from an opset before 7")
+
+    def scaled(x: Value, name: str) -> Value:
+        return x if parameter(m.root, name) == 1 else build.Mul(x, parameter(m.root, name))
+
+    a, b = (build.Transpose(m[x], perm=(1, 0)) if parameter(m.root, f"trans{x.upper()}") else m[x] for x in "ab")
+    result = scaled(build.MatMul(a, b), "alpha")
+    return build.Add(result, scaled(m["c"], "beta")) if m.get("c") and parameter(m.root, "beta") else result
+
+
+@rule(
+    op.Trilu("x", optional("k")),
+    "float[N,H,5] x: y = Trilu(x, 1)",
+    "float[N,4,3] x: b = Less(x, 0.5)  y = Trilu<upper=0>(b)",
+)
+def spell_trilu(m: Match, build: Builder) -> Replacement:
+    """A Trilu selects by a comparison of rows and columns."""
+    require_lacking(m, build)
+    x, shape = m["x"], m.shape("x")
+    rows, columns = (build.Range(0, build.Squeeze(build.vector([size], x), axes=[0]), 1) for size in shape[-2:])
+    diagonal = build.Unsqueeze(rows, axes=[1])
+    if m.get("k"):
+        diagonal = build.Add(diagonal, build.reshape(m["k"], ()))
+    is_dropped = build.Less(columns, diagonal) if parameter(m.root, "upper") else build.Less(diagonal, columns)
+    if x.dtype == TensorProto.BOOL:
+        return build.And(x, build.Not(is_dropped))
+    return build.Where(is_dropped, 0, x)
+
+
+@rule(
+    op.MaxPool("x"),
+    "float[N,3,5,6,7] x: y = MaxPool<kernel_shape=[2,3,2], strides=[2,1,2], pads=[1,1,0,0,1,1]>(x)",
+    "float[N,3,5,6,7] x: y = MaxPool<kernel_shape=[1,2,2], strides=[1,2,2], ceil_mode=1>(x)",
+)
+def pool_volume_by_planes(m: Match, build: Builder) -> Replacement:
+    """A 3-D MaxPool above the target's rank pools each plane, and then across the planes."""
+    shape, result = m.shape("x"), m.shape()
+    require(len(shape) == 5 and (build.target.rank_of("MaxPool") or math.inf) == 4, "the target takes its rank")
+    require(len(m.root.outputs) == 1 and parameter(m.root, "auto_pad") in ("NOTSET", "VALID"), "it is no plain pool")
+    kernel, pads = parameter(m.root, "kernel_shape"), parameter(m.root, "pads") or (0,) * 6
+    strides, dilations = (parameter(m.root, name) or (1, 1, 1) for name in ("strides", "dilations"))
+
+    def pooled(x: Value, sizes: Sequence[Size], axes: Sequence[int]) -> Value:
+        """`axes` say which of the window's each new one is, where 3 stands for a new axis of size 1."""
+
+        def picked(items: Sequence[int], neutral: int) -> list[int]:
+            return [(*items, neutral)[axis] for axis in axes]
+
+        window = {"kernel_shape": picked(kernel, 1), "strides": picked(strides, 1)}
+        window["pads"] = picked(pads[:3], 0) + picked(pads[3:], 0)
+        if "dilations" in m.root.attributes:
+            window["dilations"] = picked(dilations, 1)
+        return build.like(m.root, build.reshape(x, sizes), **window)
+
+    x = pooled(m["x"], (shape[0], shape[1] * shape[2], *shape[3:]), (1, 2))
+    if (kernel[0], strides[0], pads[0], pads[3]) != (1, 1, 0, 0):
+        x = pooled(x, (*shape[:3], result[3] * result[4]), (0, 3))
+    return build.reshape(x, result)
