@@ -12,6 +12,7 @@ from onnx import numpy_helper
 
 import untranspose
 from untranspose.errors import BadInputError, CannotVerifyError, ResultsDifferError
+from untranspose.passes import Pass
 from untranspose.rewrite.examples import example_model
 from untranspose.runtime import RunError
 from untranspose.runtime.timing import Effort
@@ -172,6 +173,19 @@ def test_the_budget_is_kept_but_for_the_last_measurement(model, judge, budget, k
     assert (tuning.kept, tuning.untried > 0, "original" in tuning.speedups) == (kept, True, True)
     assert tuning.seconds <= max(budget, 2)
     assert f"tuning, 0 of {budget:g} s: the untuned result" in stages
+
+
+def test_a_trial_whose_passes_outlast_the_budget_is_given_up(judge):
+    class Slow(Pass):
+        name = "slow"
+
+        def run(self, model, context):
+            judge.now += 100 * bool(context.choices.is_on("planar-conv", default=False))
+
+    judge.price = lambda seen: 100 - 20 * seen[24, 16, 1, 3]
+    given = example_model("float[1,16,300] x, weight[24,16,3] w: y = Conv(x, w)")
+    tuning = tuned(given, test_input_shape=None, passes=["default", Slow]).report.tuning
+    assert (tuning.kept, tuning.trials, tuning.untried > 0, tuning.seconds < 110) == ("untuned", (), True, True)
 
 
 def test_a_lead_within_the_noise_is_no_gain():

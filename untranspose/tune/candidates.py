@@ -19,10 +19,16 @@ from untranspose.shapes import SizeWriter
 from untranspose.targets import TARGETS, Target
 
 # What a choice may save, as a share of the time of the nodes that it is about. Rules are seldom a loss.
-_FORM_PROMISE, _RULE_PROMISE = 0.1, 0.03
+_FORM_PROMISES = {
+    "planar-conv": 0.15,
+    "einsum-as-matmul": 0.15,
+    "dense-as-conv": 0.05,
+    "conv-as-matmul": 0.05,
+    "turned-window": 0.01,
+}
+_RULE_PROMISE = 0.03
 _LAYOUT_PROMISE = 0.01  # of the whole model
 _LEAST_PROMISE = 0.005
-_KERNEL_FORMS = ("dense-as-conv", "conv-as-matmul", "planar-conv", "einsum-as-matmul", "turned-window")
 
 
 def whole_model_choices(untuned: Model, pipeline: Pipeline, context: Context) -> list[Choice]:
@@ -30,7 +36,7 @@ def whole_model_choices(untuned: Model, pipeline: Pipeline, context: Context) ->
     total = max(total_work(untuned, context.sizes).time, 1)
     promises = {Choice(each.name, False): _LAYOUT_PROMISE for each in pipeline.loop if each.costly}
     for name, time in _time_by_form(untuned, context.target, context.sizes).items():
-        promises[Choice(name, True)] = _FORM_PROMISE * time / total
+        promises[Choice(name, True)] = _FORM_PROMISES.get(name, 0) * time / total
     for name, time in (context.touched or {}).items():
         if name in _optional_rules(pipeline):
             promises[Choice(name, False)] = _RULE_PROMISE * min(time / total, 1)
@@ -44,7 +50,7 @@ def _optional_rules(pipeline: Pipeline) -> Iterator[str]:
 
 
 def _time_by_form(model: Model, target: Target, sizes: Mapping[str, int]) -> Counter[str]:
-    """The time of the nodes that each form could write with another kernel. A target file's ban on one holds."""
+    """The time of the nodes that each form could write. A target file's ban on one holds."""
     if target.name in TARGETS:
         target = replace(target, forms=target.all_forms)
     times, codes, quantized = Counter[str](), SizeCodes(sizes, SizeWriter(model).derivable), feeding_quantizers(model)
@@ -52,5 +58,5 @@ def _time_by_form(model: Model, target: Target, sizes: Mapping[str, int]) -> Cou
         with suppress(PinnedError):
             groups = port_groups(Op(node, codes, target, node in quantized))
             for name in dict.fromkeys(form.name for group in groups for form in group.forms):
-                times[name] += work(node, sizes).time * (name in _KERNEL_FORMS)
+                times[name] += work(node, sizes).time
     return times

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from untranspose import ir
 from untranspose.ir.write import skeleton
-from untranspose.passes import Context, PassError, Pipeline
+from untranspose.passes import Context, PassError, Pipeline, Step
 from untranspose.passes.choices import ALL_PASSES, Choice, Choices
 from untranspose.passes.lower.limit_rank import LimitRank
 from untranspose.rewrite import Rule
@@ -31,6 +31,10 @@ _REGIONS_SHARE = 0.45  # of the budget
 _TRIALS_AHEAD = 2.5  # a trial of the whole model needs time for itself and for the last measurement
 _GROWTH, _GROWTH_BYTES = 1.1, 32768
 _ORIGINAL = (Choice(ALL_PASSES, False), Choice(LimitRank.name, True))  # a limit on ranks is a demand, not a choice
+
+
+class _OutOfTimeError(Exception):
+    """The passes of a trial took longer than was foreseen."""
 
 
 class Candidate(NamedTuple):
@@ -133,7 +137,10 @@ class Tuner:
         self._tell(f"the whole model with {', '.join(dict.fromkeys(str(each.everywhere) for each in choices))}")
         are_late = all(each.name in self._late for each in choices)
         try:
-            other = self._candidate(best.choices.plus(*choices), best.looped if are_late else None)
+            other = self._candidate(best.choices.plus(*choices), best.looped if are_late else None, is_optional=True)
+        except _OutOfTimeError:
+            self._untried += 1
+            return best
         except PassError as error:
             self.context.note(f"tuning left a choice out: {error}")
             return best
@@ -174,14 +181,24 @@ class Tuner:
         choices = {"original": original, **finalists}[kept].choices
         return Tuning(kept, choices, speedups, tuple(self._trials), self._untried, self._elapsed())
 
-    def _candidate(self, choices: Choices, looped: ir.Model | None = None, context: Context | None = None) -> Candidate:
+    def _candidate(
+        self,
+        choices: Choices,
+        looped: ir.Model | None = None,
+        context: Context | None = None,
+        is_optional: bool = False,
+    ) -> Candidate:
         """`looped` is what the loop makes with these choices, if that is known."""
         if looped is None:
             looped = ir.clone(self.start)
-            Pipeline(self.pipeline.loop).run(looped, context or self._context(choices))
+            Pipeline(self.pipeline.loop).run(looped, context or self._context(choices), [self._keep_time] * is_optional)
         model = ir.clone(looped)
         Pipeline((), self.pipeline.once).run(model, context or self._context(choices))
         return Candidate(choices, looped, model)
+
+    def _keep_time(self, step: Step, model: ir.Model) -> None:
+        if self._elapsed() + self._whole_seconds > self.budget:
+            raise _OutOfTimeError
 
     def _context(self, choices: Choices) -> Context:
         return Context(choices.target(self.target), self.context.sizes, choices=choices)
