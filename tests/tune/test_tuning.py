@@ -165,7 +165,7 @@ def test_the_file_stays_within_a_tenth(model, judge, monkeypatch):
     assert tuned(model).report.tuning.kept == "untuned"
 
 
-@pytest.mark.parametrize(("budget", "kept"), [(0, "untuned"), (6, "untuned"), (14, "tuned")])
+@pytest.mark.parametrize(("budget", "kept"), [(0, "untuned"), (6, "untuned"), (28, "tuned")])
 def test_the_budget_is_kept_but_for_the_last_measurement(model, judge, budget, kept):
     judge.price = lambda seen: 100 + 10 * seen["Concat"] - 60 * seen[16 * 24, 16, 1, 1]
     stages = []
@@ -245,7 +245,8 @@ def test_a_choice_that_finds_no_region_is_noted(model):
     ("old", "new", "message"),
     [
         ('"format_version": 1', '"format_version": 2', "format_version is 2, not 1; upgrade"),
-        ('"format_version": 1,', "", "'format_version' of the file must be a whole number"),
+        ('"format_version": 1,', "", "the file lacks the key 'format_version'"),
+        ('"format_version": 1', '"format_version": "1"', "must be a whole number"),
         ('"sizes"', '"size"', "no key of the file named 'size'; did you mean sizes"),
         ('"region"', '"where"', "no key of choice 1 named 'where'"),
         ("winograd-2x2", "winograd-2x3", "did you mean winograd-2x2"),

@@ -157,7 +157,7 @@ def tuned(tuning: Tuning) -> str:
     return (
         f"Tuned in {tuning.seconds:.0f} s with {counted(len(tuning.trials), 'trial')}: {kept}."
         + f" Against the original: {', '.join(speeds)}." * bool(speeds)
-        + f" There was no time for {tuning.untried} more; raise --tune-budget." * bool(tuning.untried)
+        + f" A larger --tune-budget would try up to {tuning.untried} more." * bool(tuning.untried)
     )
 
 

@@ -72,8 +72,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _read(document: object, passes: Collection[type[Pass]]) -> tuple[Choices, str]:
-    if isinstance(document, dict) and document.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
-        version = document["format_version"]
+    version = document.get("format_version") if isinstance(document, dict) else None
+    if isinstance(version, int) and version != FORMAT_VERSION:  # ahead of its keys, which may be new ones
         raise BadInputError(
             f"its format_version is {version!r}, not {FORMAT_VERSION}; upgrade untranspose or tune again"
         )
@@ -99,7 +99,9 @@ def _table(given: object, what: str, required: dict[str, type], optional: dict[s
     kinds = required | optional
     table = {choose(key, kinds, f"key of {what}"): content for key, content in given.items()}
     for key in (*required, *table):
-        if type(table.get(key)) is not kinds[key]:
+        if key not in table:
+            raise BadInputError(f"{what} lacks the key {key!r}")
+        if type(table[key]) is not kinds[key]:
             raise BadInputError(f"{key!r} of {what} must be {_KINDS[kinds[key]]}")
     return table
 

@@ -35,18 +35,12 @@ _TRANSPOSED_EXAMPLE = (
 )
 
 
+# Those that win most often come first, as tuning tries them in this order.
 @rule(_CONV, _EXAMPLE, "float[2,3,14,11] x, weight[5,3,5,3] w: y = Conv(x, w)", is_on=False)
 def winograd_4x4(m: Match, build: Builder) -> Replacement:
     """A Conv in tiles of 4×4 results, which for a 3×3 kernel takes a quarter of the products."""
     conv = _plain_conv(m, build)
     return _cropped(m, build, _tiled(build, conv, dict.fromkeys(conv.wide_axes(least=2), 4)))
-
-
-@rule(_CONV, _EXAMPLE, is_on=False)
-def winograd_2x2(m: Match, build: Builder) -> Replacement:
-    """A Conv in tiles of 2×2 results, which wastes less on a small image."""
-    conv = _plain_conv(m, build)
-    return _cropped(m, build, _tiled(build, conv, dict.fromkeys(conv.wide_axes(least=2), 2)))
 
 
 @rule(_CONV, _EXAMPLE, "float[N,3,1,W] x, weight[5,3,1,5] w: y = Conv<pads=[0,2,0,2]>(x, w)", is_on=False)
@@ -61,6 +55,13 @@ def winograd_6(m: Match, build: Builder) -> Replacement:
     """A Conv in tiles of 6 results along one axis."""
     conv = _plain_conv(m, build)
     return _cropped(m, build, _tiled(build, conv, {conv.wide_axes(least=1)[0]: 6}))
+
+
+@rule(_CONV, _EXAMPLE, is_on=False)
+def winograd_2x2(m: Match, build: Builder) -> Replacement:
+    """A Conv in tiles of 2×2 results, which wastes less on a small image."""
+    conv = _plain_conv(m, build)
+    return _cropped(m, build, _tiled(build, conv, dict.fromkeys(conv.wide_axes(least=2), 2)))
 
 
 @rule(_TRANSPOSED, _TRANSPOSED_EXAMPLE, is_on=False)
