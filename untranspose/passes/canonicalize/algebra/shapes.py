@@ -5,9 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from untranspose.ir import Node
+from untranspose.ir.sizes import exact_div, lowest
 from untranspose.passes.canonicalize.algebra.parts import FEW_READERS
 from untranspose.rewrite import ANY, Builder, Match, Replacement, const, op, parameter, require, rule
 from untranspose.rewrite.traits import REDUCTIONS, RESHAPES
+
+_LARGEST_SCALE = 64
 
 
 def reduced_axes(node: Node) -> set[int]:
@@ -98,3 +101,20 @@ def merge_pads(m: Match, build: Builder) -> Replacement:
     if "pads" in m.root.attributes:
         return build.like(m.root, m["x"], pads=pads)
     return build.like(m.root, m["x"], pads, *m.root.inputs[2:])
+
+
+@rule(
+    op.Resize("x", ...),
+    'float[N,2,3,4] x: n = Shape<end=1>(x)  s = Concat<axis=0>(n, [2, 6, 12])  y = Resize<mode="linear">(x, , , s)',
+)
+def resize_by_scales(m: Match, build: Builder) -> Replacement:
+    """Computed sizes that are whole multiples of the input's are constant scales."""
+    sizes = m.root.input(3)
+    require(sizes is not None and sizes.tensor is None, "it has no computed sizes")
+    require(not parameter(m.root, "axes") and len(m.shape()) == len(m.shape("x")), "it lists its axes")
+    require(parameter(m.root, "keep_aspect_ratio_policy", "stretch") == "stretch", "it may not take those sizes")
+    require(parameter(m.root, "coordinate_transformation_mode") != "tf_crop_and_resize", "it crops")
+    pairs = list(zip(m.shape(), m.shape("x"), strict=True))
+    scales = [1 if new == old else lowest(old) >= 1 and exact_div(new, old) for new, old in pairs]
+    require(all(isinstance(scale, int) and 1 <= scale <= _LARGEST_SCALE for scale in scales), "no scale is whole")
+    return build.like(m.root, m["x"], m.root.input(1), np.array(scales, np.float32))
