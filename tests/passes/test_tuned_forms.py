@@ -13,6 +13,7 @@ from support import assert_same, ops, random_feed, run
 TILINGS = ["winograd-4x4", "winograd-2x2", "winograd-4", "winograd-6"]
 PHASES = ["conv-by-phases", "winograd-by-phases"]
 ATTENTION = "s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, v)"
+GUARDED = "n = IsNaN(p)  g = Where(n, 0.0, p)  y = MatMul(g, v)"
 HEADS = "float[N,3,S,4] q, float[N,3,4,T] k, float[N,3,T,5] v"
 
 
@@ -78,13 +79,24 @@ def test_weights_stay_small_in_the_file_and_errors_stay_small_in_a_wide_layer():
 def test_heads_share_what_is_broadcast_and_a_full_mask_gives_what_it_gave():
     before, after, fired = applied(
         "head-by-head",
-        f"{HEADS}, float[S,T] mask: s = MatMul(q, k)  t = Add(s, mask)  p = Softmax(t)  "
-        "n = IsNaN(p)  g = Where(n, 0.0, p)  y = MatMul(g, v)",
+        f"{HEADS}, float[S,T] mask: s = MatMul(q, k)  t = Add(s, mask)  p = Softmax(t)  {GUARDED}",
     )
     assert (fired, ops(after).count("Softmax"), ops(after).count("Split")) == (True, 3, 3)
     feed = random_feed(before)
     feed["mask"][0] = -np.inf
     assert_same(before, after, feed)
+
+
+@pytest.mark.parametrize("optimized", [False, True])
+def test_a_late_guard_gives_what_it_gave_where_numbers_are_not_finite(optimized):
+    before, after, fired = applied(
+        "guard-after-product", f"float[2,6,37] s, float[2,37,3] v: p = Softmax(s)  {GUARDED}"
+    )
+    feed = random_feed(before)
+    feed["s"][:, 0], feed["s"][:, 1, 20], feed["s"][:, 2, 36], feed["s"][:, 3, :9] = -np.inf, np.inf, np.nan, -np.inf
+    feed["v"][1, 4, 2] = np.inf
+    assert fired
+    np.testing.assert_allclose(*(run(model, feed, optimized)[0] for model in (after, before)), atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -103,6 +115,7 @@ def test_heads_share_what_is_broadcast_and_a_full_mask_gives_what_it_gave():
         (PHASES, "float[1,4,9,9] x, weight[4,6,4,4] w: y = ConvTranspose<strides=[2,2], output_padding=[0,1]>(x, w)"),
         (PHASES, "float[1,4,9,9] x, weight[4,6,4,4] w: y = ConvTranspose<strides=[2,2], output_shape=[18,18]>(x, w)"),
         (PHASES, 'float[1,4,9,9] x, weight[4,6,4,4] w: y = ConvTranspose<strides=[2,2], auto_pad="SAME_UPPER">(x, w)'),
+        (["guard-after-product"], f"float[6,7] s, float[7,3] v: p = Softmax<axis=0>(s)  {GUARDED}"),
         (["head-by-head"], f"{HEADS}: s = MatMul(q, k)  p = Softmax<axis=1>(s)  y = MatMul(p, v)"),
         (["head-by-head"], f"float[2,3,3,6,4] q, float[4,5] k, float[5] v: {ATTENTION}"),
         (["head-by-head"], f"float[4] q, float[2,3,3,3,4,5] k, float[5,2] v: {ATTENTION}"),

@@ -107,7 +107,7 @@ class Tuner:
         regions = [region for region in find_regions(model, rules, sizes) if region.time >= _LEAST_SHARE * total]
         # A region's later rules add less than its first, so they wait for the first of smaller regions.
         queue = [(each.time / 4**at, each, rule) for each in regions for at, rule in enumerate(each.rules)]
-        best: dict[str, tuple[float, Choice]] = {}
+        best: dict[ir.Node, tuple[float, Choice]] = {}  # by root, as only one rule can replace that
         for _, region, rule in sorted(queue, key=lambda entry: -entry[0]):
             if self._elapsed() >= _REGIONS_SHARE * self.budget:
                 self._untried += 1
@@ -118,9 +118,9 @@ class Tuner:
                 self._tell(str(choice))
                 outcome = self._challenge(plain, changed, feed, [choice], is_whole=False)
                 self._bench.unload(plain, changed)
-                if outcome.is_gain and outcome.ratio < best.get(region.kind, (1,))[0]:
-                    best[region.kind] = outcome.ratio, choice
-        return [best[region.kind][1] for region in regions if region.kind in best]
+                if outcome.is_gain and outcome.saved > best.get(region.match.root, (0,))[0]:
+                    best[region.match.root] = outcome.saved, choice
+        return [choice for _, choice in best.values()]
 
     def _applies(self, rule: Rule, choice: Choice, model: ir.Model) -> bool:
         home = tuple(each for each in (*self.pipeline.loop, *self.pipeline.once) if rule in each.rules)

@@ -1,4 +1,4 @@
-"""Attention in pieces that fit the cache."""
+"""Other ways to run attention, which pass over its scores less often or within the cache."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from onnx import TensorProto
 
 from untranspose.ir import Value
-from untranspose.rewrite import Builder, Match, Replacement, require, rule
+from untranspose.ir.sizes import may_be_zero
+from untranspose.rewrite import Builder, Match, Replacement, op, parameter, require, rule
 from untranspose.rewrite.idioms.attention import SCALED_ATTENTION
 
 _HEADS = -3  # the axis
@@ -50,3 +51,24 @@ def _split(build: Builder, value: Value, heads: int) -> Sequence[Value]:
     size = (1, 1, 1, *(value.shape or ()))[_HEADS]
     require(size in (1, heads), "an operand may or may not be broadcast over the heads")
     return [value] * heads if size == 1 else build.node("Split", [value], heads, axis=_HEADS, split=[1] * heads).outputs
+
+
+_SHARES = op.Softmax("scores").shared().named("shares")
+
+
+@rule(
+    op.MatMul(op.Where(op.IsNaN(_SHARES), 0.0, "shares"), "value"),
+    "float[N,3,S,T] s, float[N,3,T,5] v: p = Softmax(s)  n = IsNaN(p)  g = Where(n, 0.0, p)  y = MatMul(g, v)",
+    keeps_spelling=True,
+    is_on=False,
+)
+def guard_after_product(m: Match, build: Builder) -> Replacement:
+    """The rows that a full mask makes NaN are replaced in attention's result, which may be smaller than the scores."""
+    shares = m.shape("shares")
+    require(m.root.output.dtype == TensorProto.FLOAT and build.opset >= 13, "it needs float32 and opset 13")
+    require(min(len(shares), len(m.shape("value"))) >= 2, "a product with a vector shifts the axes")
+    require(parameter(m.node("shares"), "axis") in (-1, len(shares) - 1), "it is normalized along another axis")
+    require(not may_be_zero(shares[-1]), "there may be no keys")
+    is_void = build.IsNaN(build.Slice(m["shares"], [0], [1], [-1]))  # a row shares its sum, so it is NaN as a whole
+    zeros = build.ReduceSum(build.Mul(m["value"], 0.0), axes=[-2])  # NaN for a value that is not finite, as before
+    return build.Where(is_void, zeros, build.MatMul(m["shares"], m["value"]))
