@@ -47,6 +47,15 @@ def run(model, feed, optimized=False):
     return ort.InferenceSession(model.SerializeToString(), options).run(None, feed)
 
 
+def operators_in_onnxruntime(model, folder):
+    """What is left to run after onnxruntime's own optimizations."""
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    options.optimized_model_filepath = str(folder / "fused.onnx")
+    ort.InferenceSession(model.SerializeToString(), options)
+    return ops(onnx.load(options.optimized_model_filepath))
+
+
 def runs(model, feed):
     try:
         run(model, feed)

@@ -8,7 +8,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, get_all_opkernel_d
 from untranspose.quirks import LAST_OPSET, QUIRKS
 
 from layout_oracle import CrashError, in_child
-from support import parse, random_feed, run
+from support import operators_in_onnxruntime, parse, random_feed, run
 
 
 def result(text, opset=18, optimized=False, **feed):
@@ -192,6 +192,18 @@ def test_reshape_lone_size():
     assert result(text, x=x).shape == (0, 5, 2, 3)
     with pytest.raises(Exception, match="Reshape"):
         result(text, optimized=True, x=x)
+
+
+def test_skip_layer_norm(tmp_path):
+    def operators(name):
+        model = parse(f"""g (float[1,s,4] x, float[1,{name},4] z, float[4] w) => (float[] y) {{
+            a = Add(x, z)
+            y = LayerNormalization(a, w, w)
+        }}""")
+        return operators_in_onnxruntime(model, tmp_path)
+
+    assert operators("s") == ["SkipLayerNormalization"]
+    assert operators("t") == ["Add", "LayerNormalization"]
 
 
 def test_unread_initializer():

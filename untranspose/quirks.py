@@ -44,6 +44,10 @@ QUIRKS = {
     "resize-axes-overlooked": (
         "The optimizer pushes a Transpose between channels first and last through a Resize as if that had no `axes`."
     ),
+    "skip-layer-norm": (
+        "The optimizer fuses an Add and a LayerNormalization once it knows that the Add's operands have one shape. "
+        "On a CPU that kernel is several times slower than the two."
+    ),
     "unread-initializer": "An initializer that nothing reads may lack its data.",
 }
 
@@ -133,6 +137,13 @@ def misleads_pad(value: Value) -> list[Node]:
     """pad-axes-overlooked: the Pads that go wrong if `value` comes from a Transpose."""
     readers = (reader for _, reader in reached(value, _lets_transposes_pass))
     return [reader for reader in readers if reader.op == "Pad" and reader.input(3)]
+
+
+def may_join_normalization(node: Node) -> bool:
+    """skip-layer-norm: a residual Add that only a layer normalization reads, as an operator or spelled out."""
+    is_residual = node.op == "Add" and all(value and len(value.shape or ()) == 3 for value in node.inputs)
+    readers = {reader.op for reader in node.output.readers} if is_residual else set()
+    return readers in ({"LayerNormalization"}, {"ReduceMean", "Sub"})
 
 
 def _lets_transposes_pass(node: Node) -> bool:

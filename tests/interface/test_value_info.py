@@ -6,7 +6,7 @@ import pytest
 
 import untranspose
 
-from support import assert_same, ops, parse
+from support import assert_same, operators_in_onnxruntime, ops, parse
 
 
 def declared(model, **keywords):
@@ -52,6 +52,23 @@ def test_namesakes_that_broadcast_share_no_buffer(batches):
     assert "Reshape" not in ops(result.model) and shapes["b"] == ["N@positions[0]", 3]
     feed = {"x": np.eye(batches[0], 3, dtype="f"), "positions": np.eye(batches[1], 3, 1, dtype="f")}
     assert_same(model, result.model, feed)
+
+
+def test_a_post_norm_transformer_is_not_led_to_a_slower_fusion(tmp_path):
+    model = parse("""g (float[N,1,L] x, float[4,1,3] k, float[4] w) => (float[?,?,?] y) {
+        c = Conv<strides=[2]>(x, k)
+        t = Transpose<perm=[0,2,1]>(c)
+        f = Softmax(t)
+        a = Add(t, f)
+        n = LayerNormalization(a, w, w)
+        g = Softmax(n)
+        b = Add(n, g)
+        y = LayerNormalization(b, w, w)
+    }""")
+    shapes, result = declared(model)
+    assert shapes["n"] == [None, None, 4]
+    for each in (model, result.model):
+        assert "SkipLayerNormalization" not in operators_in_onnxruntime(each, tmp_path)
 
 
 def test_a_size_that_onnx_infers_otherwise_is_not_declared():

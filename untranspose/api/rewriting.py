@@ -98,7 +98,8 @@ class Run:
         self._candidates = find_candidates(inlined(model))
         self.assume(self._candidates.plausible)
         tested = _by_input(model, recipe.test_data_shapes, "--test-data")
-        self.sizes = nominal_sizes(model, {**tested, **_by_input(model, recipe.test_shapes, "--test-input-shape")})
+        shapes = {**tested, **_by_input(model, recipe.test_shapes, "--test-input-shape")}
+        self.sizes = nominal_sizes(model, shapes, recipe.dims)
         self.sizes |= {name: size for name, size in recipe.choices.sizes.items() if name in self.sizes}
         self.context = passes.Context(recipe.choices.target(recipe.target), self.sizes, choices=recipe.choices)
         if model.opset > (known := onnx.defs.onnx_opset_version()):

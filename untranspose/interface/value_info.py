@@ -12,6 +12,7 @@ from untranspose.ir.declarations import SizeNames, declare
 from untranspose.ir.protos import subgraphs_of
 from untranspose.ir.write import skeleton
 from untranspose.passes import Context
+from untranspose.quirks import may_join_normalization
 from untranspose.shapes import infer_shapes
 from untranspose.shapes.disputes import after_disputes
 
@@ -22,7 +23,9 @@ _SLACK = 60_000  # a little under 64 KiB, as the size of the file is an estimate
 def declare_values(model: Model, context: Context, original_size: int) -> None:
     """Replace the `value_info` of every value whose shape is known. The file stays within a tenth over the original."""
     infer_shapes(model)
-    names, disputed = SizeNames(model), after_disputes(model)
+    # Told which dims are equal, onnxruntime would use its slow SkipLayerNormalization in every block of a transformer.
+    is_post_norm = sum(map(may_join_normalization, model.graph.walk())) > 1
+    names, disputed = SizeNames(model, withheld=is_post_norm), after_disputes(model)
     values = [
         value
         for node in model.graph.walk()

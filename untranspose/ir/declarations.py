@@ -47,7 +47,9 @@ class SizeNames:
     that the model's own declarations give to different sizes is not used.
     """
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, withheld: bool = False) -> None:
+        """If names are `withheld`, only those are given that keep sizes apart."""
+        self._withheld = withheld
         self._sizes: dict[str, Size] = {}
         self._names: dict[Size, str | None] = {}
         self._ambiguous: set[str] = set()
@@ -63,7 +65,7 @@ class SizeNames:
             name = str(size)  # with a ? for each part that only the data tells
             is_clear = "?" not in name and len(name) <= _LONGEST_NAME and self._ambiguous.isdisjoint(symbols(size))
             self._names[size] = name if is_clear and self._sizes.setdefault(name, size) == size else None
-        return self._names[size]
+        return None if self._withheld else self._names[size]
 
     def beside_input(self, size: Size) -> str | None:
         """For the result of a node that reads an input, where onnxruntime would infer one name for all namesakes.

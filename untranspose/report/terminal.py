@@ -19,6 +19,7 @@ from untranspose.report.records import Explanation, Report
 if TYPE_CHECKING:
     from untranspose.verify import Verification
 
+_OUTPUTS_SHOWN = 6
 _OPERATORS_SHOWN = 8
 
 
@@ -46,8 +47,13 @@ class Terminal:
         if verification is None:
             return
         if len(verification.outputs) > 1 and verification.max_error:
-            for output in verification.outputs:
+            outputs, hidden = list(verification.outputs), len(verification.outputs) - _OUTPUTS_SHOWN
+            if hidden > 0:  # a decoder has two for each layer
+                outputs = sorted(outputs, key=lambda output: -output.relative_error)[:_OUTPUTS_SHOWN]
+            for output in outputs:
                 self.line(f"  {output.name}: {wording.error(output.max_error, output.relative_error)}")
+            if hidden > 0:
+                self.line(f"  and {wording.counted(hidden, 'more output')} with no larger error")
         for warning in verification.warnings:
             self.line(("Warning: ", "yellow"), warning)
 

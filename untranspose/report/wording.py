@@ -46,7 +46,8 @@ def counted(count: int, noun: str) -> str:
 
 
 def bracketed(items: Iterable[object]) -> str:
-    return f"[{','.join(map(str, items))}]"
+    """A size that only the data tells has a long formula of value names, which would hide the others."""
+    return f"[{','.join('?' if '?' in text else text for text in map(str, items))}]"
 
 
 def listed(items: Sequence[str]) -> str:

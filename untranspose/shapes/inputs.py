@@ -78,8 +78,13 @@ def name_of_total(size: Size) -> str:
     return TOTAL.join(symbols(size)) if is_sum and len(symbols(size)) > 1 else ""
 
 
-def nominal_sizes(model: Model, test_shapes: Mapping[str, Sequence[int]] | None = None) -> dict[str, int]:
-    """A size for each input symbol, at which costs are compared: from `test_shapes`, or else a plausible one."""
+def nominal_sizes(
+    model: Model, test_shapes: Mapping[str, Sequence[int]] | None = None, pinned: Mapping[str, int] | None = None
+) -> dict[str, int]:
+    """A size for each input symbol, at which costs are compared: from `test_shapes`, or else a plausible one.
+
+    `pinned` are the symbols that have become numbers, as the name of another may still be a sum of them.
+    """
     guessed: dict[str, int] = {}
     given: dict[str, int] = {}
     for value in model.graph.inputs:
@@ -91,7 +96,8 @@ def nominal_sizes(model: Model, test_shapes: Mapping[str, Sequence[int]] | None 
                 if len(test_shape) == len(shape):
                     given.setdefault(name, int(test_shape[axis]))
     sizes = guessed | given
-    return sizes | {name: total for name in guessed if name not in given and (total := _total(name, sizes))}
+    known = {**(pinned or {}), **sizes}
+    return sizes | {name: total for name in guessed if name not in given and (total := _total(name, known))}
 
 
 def _total(name: str, sizes: Mapping[str, int]) -> int:
