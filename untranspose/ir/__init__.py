@@ -1,5 +1,6 @@
 """The graph that passes work on, and its way to and from ONNX."""
 
+from untranspose.ir.analysis import analysis
 from untranspose.ir.check import check
 from untranspose.ir.clone import clone
 from untranspose.ir.edit import remove_unused, replace, substitute
@@ -17,6 +18,7 @@ __all__ = [
     "SharedWeights",
     "Tensor",
     "Value",
+    "analysis",
     "check",
     "clone",
     "load",

@@ -304,6 +304,7 @@ class Model:
         self.ir_version = proto.ir_version
         self.revision = 0  # grows with every edit, which is how the pass manager sees one
         self.loaded_revision = -1  # while `revision` equals this, the model is as it was read
+        self.analyses: dict[object, tuple[int, object]] = {}  # results of `@analysis`, each with its revision
         self.source: Path | None = None
         self.has_external_data = False
         # What inference takes for granted. Until that is chosen, it believes the declarations of the inputs.
@@ -325,6 +326,12 @@ class Model:
 
     def note_edit(self) -> None:
         self.revision += 1
+
+    def rewind(self, revision: int) -> None:
+        """Declare that all edits since `revision` have been undone."""
+        if revision != self.revision:
+            self.revision = revision
+            self.analyses = {key: known for key, known in self.analyses.items() if known[0] <= revision}
 
     def fresh_name(self, hint: str) -> str:
         name = hint

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from onnx import TensorProto
 
-from untranspose.ir import Model, Node, Value
+from untranspose.ir import Model, Node, Value, analysis
 from untranspose.rewrite.idioms.attention import ATTENTION
 from untranspose.rewrite.idioms.normalizations import fusable_normalizations
 from untranspose.rewrite.patterns import occurrences
@@ -90,6 +90,7 @@ def fused_patterns(model: Model) -> dict[Node, str]:
     return found
 
 
+@analysis
 def feeding_quantizers(model: Model) -> set[Node]:
     """The nodes whose results are rounded to steps later on, where the last bit of a sum can change a whole step."""
     pending = [node for node in model.graph.walk() if "Quantize" in node.op or node.op == "Round"]

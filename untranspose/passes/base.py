@@ -25,6 +25,7 @@ class Context:
     notes: list[str] = field(default_factory=list)
     fired: Counter[str] = field(default_factory=Counter)  # how often each rule has fired in the present step
     size_limit: int | None = None  # what `growth.stored_bytes` may reach; the manager sets it when a run starts
+    solved_revision: int = -1  # that of the model which the layout solver left with nothing more to gain
     limited_solves: int = 0  # how often the layout solver has changed the model after reaching a limit on its work
     choices: Choices = field(default_factory=Choices)  # of rules and passes; `target` has taken in those of forms
     touched: Counter[str] | None = None  # if given, it gets the estimated time of the nodes at which each rule fired

@@ -72,7 +72,7 @@ class Pipeline:
         """Rewrite `model` in place, and return the steps that the observers saw."""
         started = time.perf_counter()
         infer_shapes(model)
-        context.size_limit = size_limit(model)
+        context.size_limit, context.solved_revision, context.limited_solves = size_limit(model), -1, 0
         if note := overridable_note(model):
             context.note(note)
         steps = [Step(0, "input", "", time.perf_counter() - started, True, **_figures(model, context))]

@@ -136,7 +136,7 @@ class Builder:
                         value.producer.name = ""
                 new.name = old.name
         if not is_taken:
-            self.model.revision = self._revision
+            self.model.rewind(self._revision)
         return [node for value in self.made if (node := value.producer) is not None and node in node.graph]
 
     @cached_property

@@ -46,6 +46,11 @@ class Plan:
         self.changes = [change for change in self._changes() if self._improves(change)]
         self._chosen = {site: self._chosen[site] for change in self.changes for site in change.sites}
 
+    @property
+    def takes_other_forms(self) -> bool:
+        """Whether an operator is written another way, which may open choices that this plan did not see."""
+        return any((form := self.candidate(site).form) and form.name for site in self._chosen)
+
     def candidate(self, site: Site) -> Candidate:
         return site.candidates[self._chosen.get(site, 0)]
 

@@ -35,7 +35,7 @@ class NormalizePermutations(Pass):
 
     def run(self, model: Model, context: Context) -> None:
         may_gain = context.target.searches_all_operators or any(node.op in MOVERS for node in model.graph.walk())
-        if context.limited_solves >= MAX_LIMITED_SOLVES:
+        if context.limited_solves >= MAX_LIMITED_SOLVES or context.solved_revision == model.revision:
             return
         context.notes[:] = [note for note in context.notes if note != ONLY_IMPROVED]  # the last solution counts
         if model.opset >= OLDEST_OPSET and may_gain:
@@ -46,6 +46,8 @@ class NormalizePermutations(Pass):
                 context.limited_solves += bool(plan.changes)
                 context.note(ONLY_IMPROVED)
             emit(plan)
+            if not plan.limited and not plan.takes_other_forms:  # a second solution would be the same
+                context.solved_revision = model.revision
             if model.revision != revision:
                 _keep_clear_of_quirks(model, context)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from untranspose.ir import Model, Node, Value
+from untranspose.ir import Model, Node, Value, analysis
 from untranspose.rewrite.idioms.activations import GELU
 from untranspose.rewrite.idioms.normalizations import fusable_normalizations
 from untranspose.rewrite.patterns import is_close, number_in, occurrences
@@ -35,12 +35,7 @@ _POSITIONS = ("Slice Unsqueeze Gather Shape", "Expand Unsqueeze Range Gather Sha
 
 def kept_blocks(model: Model, target: Target) -> set[Node]:
     """The nodes of attention and embedding blocks, which keep their layout too."""
-    kept: set[Node] = set()
-    for node in model.graph.walk() if _stays_spelled("Attention", model, target) else ():
-        if node.op == "Add" and (normalization := _normalization_of(node.output)):
-            block = _bert_attention(node) or _gpt_attention(node) or _embedding(node)
-            kept.update(block and [node, normalization, *block])
-    return kept
+    return set(_blocks(model) if _stays_spelled("Attention", model, target) else ())
 
 
 def kept_nodes(model: Model, target: Target) -> set[Node]:
@@ -48,9 +43,23 @@ def kept_nodes(model: Model, target: Target) -> set[Node]:
     kept = kept_blocks(model, target)
     if _stays_spelled("LayerNormalization", model, target):
         kept.update(node for m in fusable_normalizations(model) if m.get("centred") for node in m.nodes)
-    for m in occurrences(model, GELU, after=("Erf", "Tanh")) if _stays_spelled("Gelu", model, target) else ():
-        kept.update(m.nodes if is_close(m.number("gain"), 0.5, m["x"].dtype) else ())
+    return kept | _gelus(model) if _stays_spelled("Gelu", model, target) else kept
+
+
+@analysis
+def _blocks(model: Model) -> set[Node]:
+    kept: set[Node] = set()
+    for node in model.graph.walk():
+        if node.op == "Add" and (normalization := _normalization_of(node.output)):
+            block = _bert_attention(node) or _gpt_attention(node) or _embedding(node)
+            kept.update(block and [node, normalization, *block])
     return kept
+
+
+@analysis
+def _gelus(model: Model) -> set[Node]:
+    matches = occurrences(model, GELU, after=("Erf", "Tanh"))
+    return {node for m in matches if is_close(m.number("gain"), 0.5, m["x"].dtype) for node in m.nodes}
 
 
 def _stays_spelled(op: str, model: Model, target: Target) -> bool:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 
-from untranspose.ir import Model, Node, Value
+from untranspose.ir import Model, Node, Value, analysis
 from untranspose.ir.sizes import Shape, Size
 from untranspose.rewrite.idioms.activations import positive_part
 from untranspose.rewrite.match import DeclinedError, Match, parameter, require
@@ -87,6 +87,7 @@ SOFTMAX = _POWERS / _TOTAL | _POWERS * op.Reciprocal(_TOTAL)
 LOG_SOFTMAX = _SHIFTED - _restored(op.Log(_TOTAL))
 
 
+@analysis
 def fusable_normalizations(model: Model) -> list[Match]:
     """The layer and RMS normalizations that onnxruntime fuses as it loads a model, with their scales and biases."""
     longest: dict[Value, Match] = {}
@@ -113,7 +114,9 @@ def reduced_axes(m: Match) -> tuple[int, ...]:
 
     statistics = {node.output for node in reductions}
     operands = {m.get("scale"), m.get("bias"), m.get("weight")} - {None}
-    for _ in m.nodes:  # they are in no order
+    known = 0
+    while known < len(statistics):  # the nodes are in no order
+        known = len(statistics)
         for node in m.nodes:
             computed = [value for value in node.inputs[: 1 if node.op in RESHAPES else None] if value]
             if all(value in statistics or (value not in operands and value.tensor) for value in computed):
