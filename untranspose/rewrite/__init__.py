@@ -3,11 +3,12 @@
 from untranspose.rewrite.builder import Builder
 from untranspose.rewrite.driver import RuleError, apply_rules, why_not
 from untranspose.rewrite.match import DeclinedError, Match, parameter, require
-from untranspose.rewrite.patterns import ANY, Pattern, const, either, find, op, optional, product, scalar, var
+from untranspose.rewrite.patterns import ANY, CONSTANT, Pattern, const, either, find, op, optional, product, scalar, var
 from untranspose.rewrite.rule import Replacement, Rule, rule, rules_in
 
 __all__ = [
     "ANY",
+    "CONSTANT",
     "Builder",
     "DeclinedError",
     "Match",

@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 from untranspose.ir import Node, Value
 
-CONSTANT, INPUT = "<constant>", "<input>"
+STORED, INPUT = "<constant>", "<input>"
 _WIDEST = 4  # inputs
 
 
 class Outline(NamedTuple):
-    op: str  # or CONSTANT or INPUT
+    op: str  # or STORED or INPUT
     inputs: tuple[Outline | None, ...] | None = None  # None where they were not looked at; None within for one left out
 
 
-_CONSTANT, _INPUT = Outline(CONSTANT), Outline(INPUT)
+_STORED, _INPUT = Outline(STORED), Outline(INPUT)
 
 
 def outline_of(node: Node, depth: int = 2) -> Outline:
@@ -26,5 +26,5 @@ def outline_of(node: Node, depth: int = 2) -> Outline:
 
 def _outline(value: Value, depth: int) -> Outline:
     if value.tensor is not None:
-        return _CONSTANT
+        return _STORED
     return _INPUT if value.producer is None else outline_of(value.producer, depth)

@@ -21,7 +21,7 @@ from onnx import TensorProto
 
 from untranspose.ir import Model, Node, Value
 from untranspose.rewrite.match import DeclinedError, Match, parameter
-from untranspose.rewrite.outline import CONSTANT, Outline, outline_of
+from untranspose.rewrite.outline import STORED, Outline, outline_of
 from untranspose.rewrite.traits import COMMUTATIVE, ELEMENTWISE
 
 Operand: TypeAlias = "Pattern | str | float"
@@ -172,7 +172,7 @@ class _Tested(Pattern):
 
 class _Constant(Pattern):
     def may_match(self, outline: Outline | None) -> bool:
-        return outline is not None and outline.op == CONSTANT
+        return outline is not None and outline.op == STORED
 
     def matches(self, value: Value | None, reader: Node | None, match: Match, trace: Trace | None) -> Matches:
         if value is not None and value.tensor is not None:
@@ -261,12 +261,12 @@ class Op(Pattern):
         return self.ops
 
     def may_match(self, outline: Outline | None) -> bool:
-        if outline is None or (outline.op not in self.ops and (outline.op != CONSTANT or "Constant" not in self.ops)):
+        if outline is None or (outline.op not in self.ops and (outline.op != STORED or "Constant" not in self.ops)):
             return False
         if outline.inputs is None:
             return True
-        padded = (*outline.inputs, *[None] * len(self.inputs))
-        orders = [padded, outline.inputs[::-1]] if outline.op in COMMUTATIVE else [padded]
+        absent = (None,) * len(self.inputs)
+        orders = [outline.inputs[::step] + absent for step in (1, -1)[: 1 + (outline.op in COMMUTATIVE)]]
         return any(all(each.may_match(at) for each, at in zip(self.inputs, order, strict=False)) for order in orders)
 
     def shared(self) -> Op:
@@ -383,7 +383,7 @@ def var(name: str) -> Pattern:
 
 def const(name: str) -> Pattern:
     """Any constant. A weight that callers may override is none."""
-    return _Constant().named(name)
+    return CONSTANT.named(name)
 
 
 def scalar(name: str) -> Pattern:
@@ -433,3 +433,4 @@ class _Operators:
 
 op = _Operators()
 ANY = _Anything()  # any value, without a name
+CONSTANT: Pattern = _Constant()

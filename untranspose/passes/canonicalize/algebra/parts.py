@@ -170,10 +170,12 @@ def merge_slices(m: Match, build: Builder) -> Replacement:
 )
 def merge_parts(m: Match, build: Builder) -> Replacement:
     """A part of a part, along one axis, is taken from the whole."""
-    inner, outer = part_of(m["inner"]), part_of(m.root.output)
+    require(len(m["inner"].uses) == 1, "the first part is needed anyway")
+    inner = part_of(m["inner"])
+    outer = inner and part_of(m.root.output)
     if inner is None or outer is None or inner.drops_axis or inner.axis != outer.axis:
         return None
-    require(len(m["inner"].uses) == 1 and len(outer.positions) <= MOST_INDICES, "the first part is needed anyway")
+    require(len(outer.positions) <= MOST_INDICES, "it would list too many positions")
     positions = _as_run([inner.positions[position] for position in outer.positions])
     is_listed = not isinstance(inner.positions, range) or not isinstance(outer.positions, range)
     require(is_listed or isinstance(positions, range), "a Gather would be slower")

@@ -14,10 +14,12 @@ from untranspose.ir.sizes import Shape, may_be_zero
 from untranspose.ir.tensor import Array
 from untranspose.passes.fuse.weights.arithmetic import FLOATS, Rounded, exact
 from untranspose.passes.fuse.weights.padding import averages_zeros, fill_of, is_padded, pads_of
-from untranspose.rewrite import Builder, DeclinedError, parameter, require
+from untranspose.rewrite import ANY, CONSTANT, Builder, DeclinedError, op, parameter, require
 from untranspose.rewrite.traits import RESHAPES, names
 
 STEPS = names("Add BatchNormalization Div Mul Neg Sub")
+_ARITHMETIC = op("Add", "Div", "Mul", "Sub")
+STEP = _ARITHMETIC(ANY, CONSTANT) | op.Sub(CONSTANT, ANY) | op("BatchNormalization", "Neg")(...)
 
 LARGEST = 2.0**20  # beyond it a constant is a mask, or rounds on purpose, and is no real number to compute with
 LARGEST_OFFSET = 256.0  # a shift that later arithmetic must cancel costs as many digits

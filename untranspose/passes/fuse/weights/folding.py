@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from untranspose.passes.fuse.weights.absorbing import NORMALIZATIONS, absorbed_above, absorbed_below
-from untranspose.passes.fuse.weights.affine import STEPS, as_batch_norm
+from untranspose.passes.fuse.weights.affine import STEP, as_batch_norm
 from untranspose.passes.fuse.weights.kept import movable_step
 from untranspose.passes.fuse.weights.layers import LAYERS
-from untranspose.rewrite import ANY, Builder, Match, Replacement, const, op, require, rule
+from untranspose.rewrite import Builder, Match, Replacement, const, op, require, rule
 from untranspose.rewrite.rounding import is_magnified
 from untranspose.rewrite.work import built_for
 
-STEP = op(STEPS)(ANY, ...)
 _NORM = "weight[6] g, weight[6] b, weight[6] m, positive[6] v"
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from onnx import TensorProto
 
 from untranspose.ir import Value
-from untranspose.passes.fuse.weights.affine import STEPS, as_batch_norm
+from untranspose.passes.fuse.weights.affine import STEP, STEPS, as_batch_norm
 from untranspose.passes.fuse.weights.kept import movable_step, require_editable
 from untranspose.rewrite import ANY, Builder, Match, Replacement, op, require, rule
 from untranspose.rewrite.rounding import is_magnified
 
-_STEP = op(STEPS)(ANY, ...).named("first")
+_STEP = STEP.named("first")
 
 
 @rule(
