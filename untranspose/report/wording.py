@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from untranspose.verify import Verification
 
 _LISTED = 6
+_LONGEST_SIZE = 48  # letters
 
 
 class Row(NamedTuple):
@@ -46,8 +47,9 @@ def counted(count: int, noun: str) -> str:
 
 
 def bracketed(items: Iterable[object]) -> str:
-    """A size that only the data tells has a long formula of value names, which would hide the others."""
-    return f"[{','.join('?' if '?' in text else text for text in map(str, items))}]"
+    """A size that only the data tells, or whose formula would hide the others, is a question mark."""
+    texts = ("?" if "?" in text or len(text) > _LONGEST_SIZE else text for text in map(str, items))
+    return f"[{','.join(texts)}]"
 
 
 def listed(items: Sequence[str]) -> str:
