@@ -113,6 +113,23 @@ def test_a_gain_in_a_region_must_hold_in_the_whole_model(model, judge):
     assert (tuning.kept, max(each.speedup for each in tuning.trials) > 1.5) == ("untuned", True)
 
 
+def test_a_narrow_winner_that_loses_in_the_whole_model_does_not_take_a_clear_one_with_it(model, judge):
+    def price(seen):
+        narrow = seen[36 * 8, 24, 1, 1]
+        return 100 - 50 * seen[16 * 24, 16, 1, 1] + (80 if seen["Shape"] else -5) * narrow
+
+    judge.price = price
+    tuning = tuned(model).report.tuning
+    assert [each.region for each in tuning.choices.items] == [WIDE]
+    assert [each.choices[0].region for each in tuning.trials if each.is_whole][:2] == [WIDE, NARROW]
+
+
+def test_one_unlucky_load_does_not_bring_the_original_back(model, judge):
+    lucky = iter([50])
+    judge.price = lambda seen: next(lucky, 100) if seen["Identity"] else 100
+    assert tuned(model).report.tuning.kept == "untuned"
+
+
 def test_the_original_is_kept_if_it_is_fastest_and_that_is_replayed(model, judge, workdir):
     judge.price = lambda seen: 50 if seen["Identity"] else 100
     result = tuned(model, save_choices="c.json")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -25,8 +25,9 @@ from untranspose.tune.judge import Bench, Judge, Meter, Outcome, duel
 from untranspose.tune.record import Trial, Tuning
 from untranspose.tune.regions import cut_out, find_regions
 
-_REGION, _WHOLE, _FINAL = Effort(0.06, 9), Effort(0.5, 15), Effort(1.2, 31)
+_REGION, _WHOLE, _FINAL = Effort(0.1, 11), Effort(1, 21), Effort(1.5, 31)
 _LEAST_SHARE = 0.005  # of the model's time, for a kind of region to be worth a trial
+_CLEAR_RATIO = 0.85  # a region that gains less may owe that to chance, or to a cache that it has to itself
 _REGIONS_SHARE = 0.45  # of the budget
 _TRIALS_AHEAD = 2.5  # a trial of the whole model needs time for itself and for the last measurement
 _GROWTH, _GROWTH_BYTES = 1.1, 32768
@@ -77,7 +78,7 @@ class Tuner:
         untuned = self._candidate(record.choices, context=record)
         self._whole_seconds = self._elapsed()
         best = self._with_regions(untuned)
-        best = self._one_by_one(best, whole_model_choices(untuned.model, self.pipeline, record))
+        best = self._in_turn(best, ([each] for each in whole_model_choices(untuned.model, self.pipeline, record)))
         if best is not untuned:
             self._tell("checking the best model's results")
             if not self.is_right(best.model):
@@ -86,20 +87,22 @@ class Tuner:
         return self._final(untuned, best)
 
     def _with_regions(self, untuned: Candidate) -> Candidate:
-        """What gained in its region is tried on the whole model, one by one unless all of it gains together."""
+        """What gained in its region is tried on the whole model: clear gains together, and then slight ones."""
         won = self._regional_choices(untuned.looped)
-        best = self._better(untuned, won) if won else untuned
-        return self._one_by_one(best, won) if best is untuned and len(won) > 1 else best
+        clear = [choice for choice, outcome in won if outcome.ratio <= _CLEAR_RATIO]
+        slight = [choice for choice, outcome in won if outcome.ratio > _CLEAR_RATIO]
+        first, *others = [bundle for bundle in (clear, slight) if bundle] or [[]]
+        return self._in_turn(self._better(untuned, first) if first else untuned, others)
 
-    def _one_by_one(self, best: Candidate, choices: Sequence[Choice]) -> Candidate:
-        for choice in choices:
+    def _in_turn(self, best: Candidate, bundles: Iterable[Sequence[Choice]]) -> Candidate:
+        for bundle in bundles:
             if self._elapsed() + _TRIALS_AHEAD * self._whole_seconds < self.budget:
-                best = self._better(best, [choice])
+                best = self._better(best, bundle)
             else:
                 self._untried += 1
         return best
 
-    def _regional_choices(self, model: ir.Model) -> list[Choice]:
+    def _regional_choices(self, model: ir.Model) -> list[tuple[Choice, Outcome]]:
         """For each kind of region, the best of the rules that are off unless chosen."""
         sizes, passes = self.context.sizes, (*self.pipeline.loop, *self.pipeline.once)
         rules = [rule for each in passes for rule in each.rules if not rule.is_on]
@@ -107,7 +110,7 @@ class Tuner:
         regions = [region for region in find_regions(model, rules, sizes) if region.time >= _LEAST_SHARE * total]
         # A region's later rules add less than its first, so they wait for the first of smaller regions.
         queue = [(each.time / 4**at, each, rule) for each in regions for at, rule in enumerate(each.rules)]
-        best: dict[ir.Node, tuple[float, Choice]] = {}  # by root, as only one rule can replace that
+        best: dict[ir.Node, tuple[Choice, Outcome]] = {}  # by root, as only one rule can replace that
         for _, region, rule in sorted(queue, key=lambda entry: -entry[0]):
             if self._elapsed() >= _REGIONS_SHARE * self.budget:
                 self._untried += 1
@@ -118,9 +121,10 @@ class Tuner:
                 self._tell(str(choice))
                 outcome = self._challenge(plain, changed, feed, [choice], is_whole=False)
                 self._bench.unload(plain, changed)
-                if outcome.is_gain and outcome.saved > best.get(region.match.root, (0,))[0]:
-                    best[region.match.root] = outcome.saved, choice
-        return [choice for _, choice in best.values()]
+                rival = best.get(region.match.root)
+                if outcome.is_gain and (rival is None or outcome.saved > rival[1].saved):
+                    best[region.match.root] = choice, outcome
+        return list(best.values())
 
     def _applies(self, rule: Rule, choice: Choice, model: ir.Model) -> bool:
         home = tuple(each for each in (*self.pipeline.loop, *self.pipeline.once) if rule in each.rules)
@@ -144,8 +148,12 @@ class Tuner:
         except PassError as error:
             self.context.note(f"tuning left a choice out: {error}")
             return best
-        if _outline(other.model) != _outline(best.model) and _file_size(other.model) <= self._size_limit:
-            if self._challenge(best.model, other.model, self.feed, choices, is_whole=True).is_gain:
+        if _file_size(other.model) > self._size_limit:
+            return self._better(best, choices[: len(choices) // 2]) if len(choices) > 1 else best
+        if _outline(other.model) != _outline(best.model):
+            outcome = self._challenge(best.model, other.model, self.feed, choices, is_whole=True)
+            # Regions have shown their gain more exactly than the whole model can, so it need only agree.
+            if outcome.is_gain or (choices[0].region and outcome.ratio < 1):
                 best, other = other, best
             self._bench.unload(other.model)
         self._whole_seconds = max(self._whole_seconds, time.monotonic() - began)
@@ -170,16 +178,22 @@ class Tuner:
         finalists = {"untuned": untuned} | ({} if best is untuned else {"tuned": best})
         if self._elapsed() + self._whole_seconds < self.budget:
             self._bench.unload(best.model)  # where its buffers landed is luck too
+        kept, ratios = self._ranked(original, finalists)
+        if kept == "original":  # which gives up all that the passes did, so chance must not decide it
+            self._bench.close()
+            kept, ratios = self._ranked(original, finalists)
+        speedups = {name: 1 / ratio for name, ratio in ratios.items()} if "original" in ratios else {}
+        choices = {"original": original, **finalists}[kept].choices
+        return Tuning(kept, choices, speedups, tuple(self._trials), self._untried, self._elapsed())
+
+    def _ranked(self, original: Candidate, finalists: Mapping[str, Candidate]) -> tuple[str, dict[str, float]]:
+        """The name of the one to keep, and the costs of all."""
         meters = {name: self._bench.meter(each.model, self.feed) for name, each in finalists.items()}
         with suppress(RunError):  # a compiler may take only what the passes make of it
             meters = {"original": self._bench.meter(original.model, self.feed), **meters}
         ratios = _relative_costs(self.judge, meters)
-        kept = "tuned" if ratios.get("tuned", math.inf) < ratios["untuned"] else "untuned"
-        if ratios[kept] > ratios.get("original", math.inf) * (1 + LEAST_NOISE):
-            kept = "original"
-        speedups = {name: 1 / ratio for name, ratio in ratios.items()} if "original" in ratios else {}
-        choices = {"original": original, **finalists}[kept].choices
-        return Tuning(kept, choices, speedups, tuple(self._trials), self._untried, self._elapsed())
+        kept = min(finalists, key=ratios.__getitem__)
+        return "original" if ratios[kept] > ratios.get("original", math.inf) * (1 + LEAST_NOISE) else kept, ratios
 
     def _candidate(
         self,
