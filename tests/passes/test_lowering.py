@@ -107,11 +107,11 @@ def test_the_flag_that_pins_shapes_is_named():
 
 
 def test_tokens_become_an_image_once_for_a_whole_block():
-    text = """float[2,96,8] x, weight[8] s, weight[8,12] w, weight[12] b, weight[12,8] u:
+    text = """float[2,96,8] x, weight[8] s, weight[8,40] w, weight[40] b, weight[40,8] u:
     n = LayerNormalization(x, s, s)  p = MatMul(n, w)  q = Add(p, b)  r = Relu(q)  t = MatMul(r, u)  y = Add(t, x)"""
     after, _ = lowered(text, target="npu")
     assert ops(after).count("Reshape") == 2
-    assert [1, 8, 24, 12] in shapes(after, "MatMul")
+    assert [1, 8, 24, 40] in shapes(after, "MatMul")
     assert "Reshape" not in ops(lowered(text)[0])
     assert "Reshape" not in ops(lowered(text, target="npu", max_rank=3)[0])
 

@@ -26,6 +26,7 @@ from untranspose.targets import Target
 from untranspose.tune.stored import Stored, fingerprint, read_choices
 
 if TYPE_CHECKING:
+    from untranspose.runtime.qnn import Compilation
     from untranspose.runtime.timing import Timing
     from untranspose.tune.record import Tuning
     from untranspose.verify import Verification, VerifyOptions
@@ -88,6 +89,7 @@ class Run:
         self.edges: list[interface.EdgeChange] = []
         self.steps: list[passes.Step] = []
         self.inference: Timing | None = None
+        self.compilation: Compilation | None = None
         self.tuning: Tuning | None = None
         self.fingerprint = fingerprint(model)
         for each in recipe.stored:
@@ -171,6 +173,7 @@ class Run:
             assumptions=tuple(self.assumed) if any(step.changed for step in self.steps[1:]) or self.edges else (),
             inference=self.inference,
             tuning=self.tuning,
+            compilation=self.compilation,
         )
 
 

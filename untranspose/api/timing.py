@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from untranspose import ir
 from untranspose.api.arguments import Source
+from untranspose.api.compiling import compile_both, is_for_compiler, why_not_compiled
 from untranspose.api.rewriting import Run
 from untranspose.errors import BadInputError, CannotVerifyError
 from untranspose.names import choose
@@ -34,12 +35,19 @@ def read_settings(given: OptimizeOptions) -> Settings:
 def measure(
     run: Run, original: Source | ir.Model, file_size: int, options: VerifyOptions, settings: Settings, is_asked: bool
 ) -> None:
-    """Give `run` its inference time, or a note that says why it has none."""
+    """Give `run` its inference time or its compiler's estimates, or a note that says why it has none."""
     from untranspose.tune.stopwatch import BRIEF, LONG, time_models
 
     if file_size > LARGEST_TIMED_UNASKED and not is_asked:
         run.context.note("not timed, as both models would be in memory at once; --time does it all the same")
         return
+    if is_for_compiler(run, settings):
+        if reason := why_not_compiled(run):
+            run.context.note(f"no cycles are estimated: {reason}")
+        else:
+            compile_both(run, original, is_asked)
+        if not is_asked:  # the time on a CPU says nothing of the target
+            return
     try:
         effort = LONG if is_asked else BRIEF
         run.inference = time_models(original, run.model, options, settings, run.sizes, run.edges, effort)

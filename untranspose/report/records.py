@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from untranspose.ir.assumptions import Assumption
     from untranspose.layout.explain import KeptTranspose, LayoutExplanation, MixedConcat, RegionSummary
     from untranspose.passes import Step
+    from untranspose.runtime.qnn import Compilation
     from untranspose.runtime.timing import Timing
     from untranspose.tune.record import Tuning
     from untranspose.verify import Verification
@@ -58,6 +59,7 @@ class Report:
     assumptions: tuple[Assumption, ...] = ()  # of the inputs; the result may refuse an input that breaks one
     inference: Timing | None = None
     tuning: Tuning | None = None
+    compilation: Compilation | None = None
 
     def to_dict(self) -> Document:
         return {
@@ -76,6 +78,7 @@ class Report:
             "assumptions": _pick_each(self.assumptions, "kind name dims"),
             "inference": self.inference and _pick(self.inference, _TIMING),
             "tuning": self.tuning and _tuning(self.tuning),
+            "compilation": self.compilation and _compilation(self.compilation),
         }
 
 
@@ -149,6 +152,12 @@ def _verification(verification: Verification) -> Document:
         "warnings": list(verification.warnings),
         "untried": list(verification.untried),
     }
+
+
+def _compilation(compilation: Compilation) -> Document:
+    sides = {"before": compilation.before, "after": compilation.after}
+    fields = "nodes_on_cpu cpu_operators cycles is_complete"
+    return _pick(compilation, "compiler") | {name: side and _pick(side, fields) for name, side in sides.items()}
 
 
 def _tuning(tuning: Tuning) -> Document:

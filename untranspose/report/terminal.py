@@ -37,6 +37,8 @@ class Terminal:
         self.verification(report.verification)
         if report.tuning:
             self.line(wording.tuned(report.tuning))
+        for text in wording.compiled(report.compilation) if report.compilation else ():
+            self.line(text)
         if timing := report.inference:
             self.line((wording.inference(timing), "yellow" if timing.verdict == "slower" else ""))
             self.line((wording.how_timed(timing), "dim"))

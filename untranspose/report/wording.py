@@ -11,6 +11,7 @@ from untranspose.report.records import Remedy, Report
 if TYPE_CHECKING:
     from untranspose.interface import EdgeChange
     from untranspose.layout.explain import KeptTranspose, MixedConcat, RegionSummary
+    from untranspose.runtime.qnn import Compilation, Estimate
     from untranspose.runtime.timing import Timing
     from untranspose.tune.record import Tuning
     from untranspose.verify import Verification
@@ -146,6 +147,24 @@ def inference(timing: Timing) -> str:
 def how_timed(timing: Timing) -> str:
     shapes = listed([f"{name} {bracketed(shape)}" for name, shape in timing.input_shapes.items()])
     return f"Timed in onnxruntime on {timed_on(timing)}" + f", at {shapes}" * bool(shapes) + "."
+
+
+def compiled(compilation: Compilation) -> list[str]:
+    """The nodes on the CPU, the cycles, and where those come from."""
+    old, new = compilation.before, compilation.after
+
+    def both(write: Callable[[Estimate], str]) -> str:
+        return f"{write(old) if old else 'unknown'} before, {write(new) if new else 'unknown'} after"
+
+    left = (
+        f" ({listed([f'{count} {op}' for op, count in new.cpu_operators.items()])})" if new and new.nodes_on_cpu else ""
+    )
+    ratio = f": {new.cycles / old.cycles:.2f}x as many" if old and new and old.is_complete and new.is_complete else ""
+    return [
+        f"Nodes on the CPU: {both(lambda side: f'{side.nodes_on_cpu:,}')}{left}.",
+        f"Cycles: {both(lambda side: 'at least ' * (not side.is_complete) + f'{side.cycles:,}')}{ratio}.",
+        "Estimated by Qualcomm's compiler. No device was timed.",
+    ]
 
 
 def tuned(tuning: Tuning) -> str:

@@ -65,6 +65,20 @@ class Server:
         if settings["provider"] not in self.session.get_providers():  # onnxruntime only warns, and takes the CPU
             raise RuntimeError(f"{settings['provider']} did not start")
 
+    def compile(self, path: Path, compiled: Path, settings: dict[str, str]) -> None:
+        """Have Qualcomm's compiler write the model with one node for each part that it takes."""
+        import onnxruntime_qnn as qnn
+
+        ort.register_execution_provider_library(qnn.EP_NAME, qnn.get_library_path())
+        options = ort.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        options.add_session_config_entry("ep.context_enable", "1")
+        options.add_session_config_entry("ep.context_file_path", os.fspath(compiled))
+        devices = [device for device in ort.get_ep_devices() if device.ep_name == qnn.EP_NAME]
+        options.add_provider_for_devices(devices, settings | {"backend_path": qnn.get_qnn_htp_path()})
+        os.chdir(compiled.parent)  # it may write logs where it runs
+        ort.InferenceSession(os.fspath(path), options, enable_fallback=False)
+
     def providers(self) -> list[str]:
         return list(ort.get_available_providers())
 

@@ -87,6 +87,9 @@ def _checked(key: str, value: Any, inherited: Any) -> Any:
         expect(value is False or (type(value) is int and value >= 2), "a whole number from 2 up, or false")
     elif key.startswith("ranks."):
         expect(type(value) is int and value >= 2, "a whole number from 2 up")
+    elif key == "compiler":
+        expect(isinstance(value, str) and value.strip().lower() in ("", "qnn"), '"qnn", or "" for none')
+        return value.strip().lower()
     elif key == "lacks_types":
         expect(isinstance(value, list) and all(isinstance(each, str) for each in value), 'a list such as ["double"]')
         return frozenset(map(_element_type, value))

@@ -45,6 +45,7 @@ class Target:
     lacks: frozenset[str]
     lacks_types: frozenset[str]
     fixed_shapes: bool
+    compiler: str
     channels_last: bool
     image_tiles: bool
     slow_operators: frozenset[str]

@@ -14,6 +14,9 @@ from untranspose.layout.memory.codes import SizeCodes
 from untranspose.layout.rules import port_groups
 from untranspose.passes import Context, Pipeline
 from untranspose.passes.choices import Choice
+from untranspose.passes.lower.channels_last import MoveChannelsLast
+from untranspose.passes.lower.fill_tiles import FillTiles
+from untranspose.passes.lower.fold_rows import FoldRows
 from untranspose.rewrite.work import running, total_work, work
 from untranspose.shapes import SizeWriter
 from untranspose.targets import TARGETS, Target
@@ -27,14 +30,17 @@ _FORM_PROMISES = {
     "turned-window": 0.01,
 }
 _RULE_PROMISE = 0.03
-_LAYOUT_PROMISE = 0.01  # of the whole model
+_LAYOUT_PROMISE, _TILE_PROMISE = 0.01, 0.1  # of the whole model
 _LEAST_PROMISE = 0.005
+_FOR_TILES = (FillTiles, FoldRows, MoveChannelsLast)
 
 
 def whole_model_choices(untuned: Model, pipeline: Pipeline, context: Context) -> list[Choice]:
     """`context` is the one in which `pipeline` made the model, with a record of what the rules touched."""
     total = max(total_work(untuned, context.sizes).time, 1)
     promises = {Choice(each.name, False): _LAYOUT_PROMISE for each in pipeline.loop if each.costly}
+    if context.target.compiler:
+        promises |= {Choice(each.name, False): _TILE_PROMISE for each in pipeline.once if isinstance(each, _FOR_TILES)}
     for name, time in _time_by_form(untuned, context.target, context.sizes).items():
         promises[Choice(name, True)] = _FORM_PROMISES.get(name, 0) * time / total
     for name, time in (context.touched or {}).items():

@@ -14,7 +14,9 @@ from untranspose import ir
 from untranspose.ir.write import skeleton
 from untranspose.passes import Context, PassError, Pipeline, Step
 from untranspose.passes.choices import ALL_PASSES, Choice, Choices
+from untranspose.passes.lower.leftovers import NameLeftovers
 from untranspose.passes.lower.limit_rank import LimitRank
+from untranspose.passes.lower.spell_out import SpellOut
 from untranspose.rewrite import Rule
 from untranspose.rewrite.work import total_work
 from untranspose.runtime import Feed, RunError
@@ -31,7 +33,8 @@ _CLEAR_RATIO = 0.85  # a region that gains less may owe that to chance, or to a 
 _REGIONS_SHARE = 0.45  # of the budget
 _TRIALS_AHEAD = 2.5  # a trial of the whole model needs time for itself and for the last measurement
 _GROWTH, _GROWTH_BYTES = 1.1, 32768
-_ORIGINAL = (Choice(ALL_PASSES, False), Choice(LimitRank.name, True))  # a limit on ranks is a demand, not a choice
+_DEMANDS = (SpellOut, LimitRank, NameLeftovers)  # what a target cannot run is no choice
+_ORIGINAL = (Choice(ALL_PASSES, False), *(Choice(each.name, True) for each in _DEMANDS))
 
 
 class _OutOfTimeError(Exception):
@@ -64,6 +67,7 @@ class Tuner:
         self._trials: list[Trial] = []
         self._untried = 0
         self._late = {rule.name for each in self.pipeline.once for rule in each.rules}
+        self._late |= {each.name for each in self.pipeline.once}
         self._size_limit = _GROWTH * _file_size(self.start) + _GROWTH_BYTES
         self._whole_seconds = 0.0  # the longest that a trial of the whole model has taken
 

@@ -15,7 +15,7 @@ from untranspose.layout.ranks import Fit, before_reshapes, fits, refit, skip_res
 from untranspose.layout.rules import OLDEST_OPSET
 from untranspose.layout.solver.costs import Pricing
 from untranspose.passes.base import Context, Pass
-from untranspose.passes.lower.fill_tiles import TILE_SIDE, tiles
+from untranspose.passes.lower.fill_tiles import TILE_DEPTH, TILE_SIDE, tiles
 from untranspose.rewrite.traits import ELEMENTWISE, REDUCTIONS, names
 from untranspose.shapes import infer_shapes
 
@@ -100,5 +100,6 @@ def _regions(nodes: Collection[Node]) -> Iterator[set[Node]]:
 
 
 def _is_worth_folding(region: Collection[Node], known: Sides) -> bool:
-    """Only dense layers repay new Reshapes. Rows that come from an image lose theirs."""
-    return any(node.op == "MatMul" or math.prod(_static(node.output)[:-1]) in known for node in region)
+    """Only dense layers that are deeper than a tile repay new Reshapes. Rows that come from an image lose theirs."""
+    is_deep = any(node.op == "MatMul" and max(_static(node.operand(1))) > TILE_DEPTH for node in region)
+    return is_deep or any(math.prod(_static(node.output)[:-1]) in known for node in region)
