@@ -221,6 +221,11 @@ def test_onnxruntime_as_the_judge_gives_a_right_model(wrapped, monkeypatch):
     untranspose.compare(untranspose.optimize(wrapped, verify=False, input_layout="NHWC-to-NCHW").model, result.model)
 
 
+def test_an_original_that_onnxruntimes_optimizer_breaks_is_tuned_all_the_same(judge):
+    given = example_model("float[N,3] x: a = Dropout(x)  k = Div(1.0, 1.0)  y = Mul(a, k)")
+    assert_same(given, tuned(given, test_input_shape=None).model)
+
+
 def test_a_model_that_does_not_run_cannot_be_tuned(wrapped):
     wrapped.graph.node[3].op_type, wrapped.graph.node[3].domain = "Mystery", "mine"
     wrapped.opset_import.add(domain="mine", version=1)

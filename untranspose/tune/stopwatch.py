@@ -64,8 +64,16 @@ def find_feed(
     """The inputs at which `time_models` times, for a model whose sizes may be pinned and whose `edges` are changed."""
     old = StagedModel(original, options.seed)
     inputs = old.interface.narrowed_to(Interface.of_graph(changed).before(edges)).inputs
-    with Runner(old, options, settings=settings) as runner:
-        return feed_after(edges, _usual_feed(InputSpace(as_graph(original), inputs, options), runner, sizes))
+    space = InputSpace(as_graph(original), inputs, options)
+
+    def feed_with(settings: Settings) -> Feed:
+        with Runner(old, options, settings=settings) as runner:
+            return feed_after(edges, _usual_feed(space, runner, sizes))
+
+    try:
+        return feed_with(settings)
+    except (RunError, CannotVerifyError):  # onnxruntime's optimizer breaks some originals whose results it runs
+        return feed_with(replace(settings, optimized=False))
 
 
 def _usual_feed(space: InputSpace, runner: Runner, sizes: Mapping[str, int]) -> Feed:
