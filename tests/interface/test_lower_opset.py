@@ -27,6 +27,7 @@ def converted(before, opset):
         "a = ReduceSum<keepdims=0>(x, [1])  b = Unsqueeze(a, [-1])  d = ReduceMax(b, [1])  y = Squeeze(d, [1])",
         "y = Softmax<axis=1>(x)",
         "y = LogSoftmax(x)",
+        "s = Shape(x)  a = Clip(s, 3, 5)  b = Min(a, i, [30])  y = Max(b, [4])",
         "a, y = Split<axis=2, num_outputs=2>(x)",
         "y = Pad(x, [1, 0, 2, 1], , [-1, 1])",
         'y = Resize<mode="linear", axes=[3, 2]>(x, , [2.0, 1.5])',

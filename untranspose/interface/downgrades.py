@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import numpy as np
+from onnx import TensorProto
 
 from untranspose import ir
 from untranspose.interface.upgrades import UnconvertibleError
@@ -101,6 +102,20 @@ def _dropout_outside_training(node: Node) -> None:
     _require(not any(value.uses for value in node.outputs[1:]), "its mask is read")
     node.set_inputs(node.inputs[:1])
     node.set_attributes(seed=None)
+
+
+@below(12, "Clip Max Min")
+def _select_integers(node: Node) -> None:
+    """They took only floats, and sizes are integers."""
+    result = node.operand()
+    if result.dtype in (TensorProto.INT32, TensorProto.INT64):
+        for position, other in enumerate(node.inputs[1:], 1):
+            if other is not None:
+                is_floor = node.op == "Max" or (node.op, position) == ("Clip", 1)
+                result = _add(
+                    node, "Where", _add(node, "Less" if is_floor else "Greater", result, other), other, result
+                )
+        ir.substitute(node.output, result, is_new=result is not node.operand())
 
 
 @below(12, "Pow")
