@@ -123,3 +123,10 @@ def test_a_channel_shuffle_stays_channels_last():
     after, notes = lowered(text, target="npu", passes="move-channels-last,limit-rank")
     assert [1, 3, 5, 3, 2] in shapes(after, "Transpose")
     assert not notes
+
+
+@pytest.mark.parametrize(("opset", "expected"), [(13, "Conv Add Clip Mul Mul Conv"), (14, "Conv HardSwish Conv")])
+def test_a_hard_swish_keeps_its_sixth_out_of_the_next_conv(opset, expected):
+    text = f"""opset {opset}; float[1,4,5,6] x, weight[4,4,3,3] w, weight[2,4,1,1] u: a = Conv(x, w)  b = Add(a, 3.0)
+    c = Clip(b, 0.0, 6.0)  d = Mul(a, c)  e = Div(d, 6.0)  y = Conv(e, u)"""
+    assert ops(lowered(text, target="npu")[0]) == expected.split()

@@ -8,7 +8,7 @@ import numpy as np
 
 from untranspose.ir import Value
 from untranspose.passes.fuse.standard import require_operator
-from untranspose.rewrite import Builder, Match, Replacement, const, op, parameter, require, rule
+from untranspose.rewrite import Builder, Match, Replacement, const, find, op, parameter, require, rule
 from untranspose.rewrite.idioms import activations as spelled
 from untranspose.rewrite.idioms.normalizations import LOG_SOFTMAX, SOFTMAX, reduced_axes
 from untranspose.rewrite.patterns import is_close, number_in
@@ -39,6 +39,26 @@ def _hard_sigmoid(m: Match, build: Builder) -> tuple[Value, float]:
     require(2**-10 <= top <= 2**10, "its upper bound is out of range")
     shift = 0.0 if m.get("shift") is None else m.number("shift")
     return build.HardSigmoid(m["x"], alpha=m.number("slope") / top, beta=shift / top), top
+
+
+@rule(
+    spelled.GATED_BY_RAMP,
+    "opset 12; float[N,3] x: a = Add(x, 3.0)  b = Clip(a, 0.0, 6.0)  c = Mul(x, b)  y = Div(c, 6.0)",
+    "float[N,3] x: a = Add(x, 3.0)  b = Clip(a, 0.0, 6.0)  c = Mul(b, 0.16666667)  y = Mul(x, c)",
+)
+def hard_swish_without_hard_sigmoid(m: Match, build: Builder) -> Replacement:
+    """Where HardSigmoid is slow, a hard-swish is a HardSwish at once, or else gets the spelling that is fused."""
+    require("HardSigmoid" in build.target.slow_operators, "the target reaches it by way of HardSigmoid")
+    require(m.get("clip") and m.get("shift"), "it is no shifted Clip")
+    bounds = [np.ravel(parameter(m.node("clip"), name, math.nan))[0] for name in ("min", "max")]
+    is_sixth = is_close(m.number("gain"), 1 / 6, m["x"].dtype)
+    require(is_sixth and (m.number("slope"), m.number("shift"), *bounds) == (1, 3, 0, 6), "it has other constants")
+    if build.has("HardSwish"):
+        require_operator(m, build, "HardSwish")
+        return build.HardSwish(m["x"])
+    require_operator(m, build, "Clip")
+    require(m.root.operand() is not m["x"] or not any(find(spelled.SIXTH_OF_CLIP, m.root)), "it is spelled so already")
+    return build.Mul(m["x"], build.Mul(build.Clip(build.Add(m["x"], 3.0), min=0.0, max=6.0), 1 / 6))
 
 
 @rule(

@@ -26,6 +26,8 @@ _RAMP = either(
 )
 HARD_SIGMOID = product(_RAMP, coefficient="gain") | _RAMP
 GATED_BY_RAMP = product(_X, _RAMP, coefficient="gain")
+# The one spelling of a hard-swish that Qualcomm's compiler fuses, if x is the first factor and the Clip is from 0 to 6.
+SIXTH_OF_CLIP = _X * (op.Clip(_X + 3.0, ...) * (1 / 6))
 HARD_SWISH = product(_X, op.HardSigmoid(_X).named("gate"))
 
 # max(x, 0) + slope * min(x, 0). Where the match has `negated`, the slope is that of -x.

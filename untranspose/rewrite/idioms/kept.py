@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from untranspose.ir import Model, Node, Value, analysis
-from untranspose.rewrite.idioms.activations import GELU
+from untranspose.rewrite.idioms.activations import GELU, SIXTH_OF_CLIP
 from untranspose.rewrite.idioms.normalizations import fusable_normalizations
 from untranspose.rewrite.patterns import is_close, number_in, occurrences
 from untranspose.rewrite.schemas import schema_of
@@ -43,6 +43,8 @@ def kept_nodes(model: Model, target: Target) -> set[Node]:
     kept = kept_blocks(model, target)
     if _stays_spelled("LayerNormalization", model, target):
         kept.update(node for m in fusable_normalizations(model) if m.get("centred") for node in m.nodes)
+    if "HardSigmoid" in target.slow_operators and _stays_spelled("HardSwish", model, target):
+        kept.update(node for m in occurrences(model, SIXTH_OF_CLIP) if m.root.operand() is m["x"] for node in m.nodes)
     return kept | _gelus(model) if _stays_spelled("Gelu", model, target) else kept
 
 

@@ -28,7 +28,7 @@ def _gelu(x: Value, given: Given, build: Builder) -> Value:
 
 
 def _hard_swish(x: Value, given: Given, build: Builder) -> Value:
-    return build.Div(build.Mul(x, build.Clip(build.Add(x, 3.0), min=0.0, max=6.0)), 6.0)
+    return build.Mul(x, build.Mul(build.Clip(build.Add(x, 3.0), min=0.0, max=6.0), 1 / 6))
 
 
 def _hard_sigmoid(x: Value, given: Given, build: Builder) -> Value:
