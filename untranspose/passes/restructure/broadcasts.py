@@ -43,19 +43,14 @@ def _only_repeats_units(before: Shape, after: Shape) -> bool:
 
 _SHARED = op(RESHAPES)(_REPEAT.named("expanded"), ...).named("heads")
 _TURNED = op.Transpose(product(_SHARED, coefficient="early")).named("turned")
-# PyTorch merges the batch and the heads around the Transpose.
-_TURNED_FLAT = op.Reshape(op.Transpose(op.Reshape(_SHARED, ...).named("flat"), perm=(0, 2, 1)), ...).named("unflat")
 
 
 @rule(
-    op.MatMul("a", product(_TURNED | _TURNED_FLAT | _SHARED, coefficient="late")),
+    op.MatMul("a", product(_TURNED | _SHARED, coefficient="late")),
     """float[2,6,S,4] q, float[2,2,4,T] k: u = Unsqueeze(k, [2])  e = Expand(u, [2, 2, 3, 4, 1])
     r = Reshape(e, [2, 6, 4, -1])  s = Mul(r, 0.5)  y = MatMul(q, s)""",
     """float[2,6,S,4] q, float[2,2,5,4] k: u = Unsqueeze(k, [2])  e = Expand(u, [2, 2, 3, 5, 4])
     r = Reshape(e, [2, 6, 5, 4])  t = Transpose<perm=[0,1,3,2]>(r)  y = MatMul(q, t)""",
-    """float[2,6,S,4] q, float[2,2,5,4] k: u = Unsqueeze(k, [2])  e = Expand(u, [2, 2, 3, 5, 4])
-    r = Reshape(e, [2, 6, 5, 4])  f = Reshape(r, [12, 5, 4])  t = Transpose<perm=[0,2,1]>(f)
-    b = Reshape(t, [2, 6, 4, 5])  y = MatMul(q, b)""",
 )
 def group_query_heads(m: Match, build: Builder) -> Replacement:
     """Query heads that share a key or value head become more rows of one product, so that head is not copied."""
@@ -67,12 +62,8 @@ def group_query_heads(m: Match, build: Builder) -> Replacement:
     require(heads == (*repeated[:-4], size_of(repeated[-4:-2]), *repeated[-2:]), "the copies do not become heads")
     require(isinstance(repeated[-3], int) and exact_div(heads[-3], repeated[-3]), "the groups have no fixed size")
     shared = build.reshape(_unviewed(m["x"]), (*single[:-3], *single[-2:]))
-    swap = (*range(rank - 2), rank - 1, rank - 2)
-    if m.get("flat") is not None:
-        is_swap = m.shape("flat")[1:] == heads[-2:] and m.shape("unflat") == tuple(heads[axis] for axis in swap)
-        require(is_swap, "the Reshapes around the Transpose touch its matrices")
-        shared = build.Transpose(shared, perm=swap)
-    elif m.get("turned") is not None:
+    if m.get("turned") is not None:
+        swap = (*range(rank - 2), rank - 1, rank - 2)
         require(m.node("turned").attributes.get("perm") == swap, "the heads are moved")
         shared = build.Transpose(shared, perm=swap)
     scale = m.number("late") * m.bound.get("early", 1.0)
