@@ -40,6 +40,8 @@ def has_kernel(op: str, dtype: int) -> bool:
         return True
     if op == "Resize":
         return dtype in (Type.INT8, Type.UINT8)
+    if op == "Clip":
+        return dtype == Type.INT64
     if op in _ARITHMETIC:
         return dtype in (Type.INT64, Type.INT32)
     return op in _ANY_TYPE and dtype in (Type.BOOL, Type.DOUBLE, Type.INT8, Type.UINT8, Type.INT32, Type.INT64)

@@ -1,7 +1,7 @@
 """The pass `spell-out`."""
 
 from untranspose.passes.base import RulePass
-from untranspose.passes.lower.spell_out import definitions, elementwise, normalizations, structured
+from untranspose.passes.lower.spell_out import definitions, elementwise, normalizations, spellings, structured
 from untranspose.rewrite import rules_in
 
 
@@ -10,7 +10,7 @@ class SpellOut(RulePass):
 
     name = "spell-out"
     phase = "lower"
-    rules = rules_in(elementwise, normalizations, structured, definitions)
+    rules = rules_in(elementwise, normalizations, structured, spellings, definitions)
 
     @property
     def after_loop(self) -> bool:

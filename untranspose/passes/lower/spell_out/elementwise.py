@@ -12,13 +12,11 @@ from onnx import TensorProto
 from untranspose.ir import Value
 from untranspose.passes.lower.spell_out.lacking import magnitude, require_lacking
 from untranspose.rewrite import Builder, Match, Replacement, op, parameter, require, rule
-from untranspose.rewrite.idioms.activations import GELU
-from untranspose.rewrite.patterns import is_close
 
 Given = Callable[[str], Any]  # an attribute by its name
 
 
-def _gelu(x: Value, given: Given, build: Builder) -> Value:
+def gelu(x: Value, given: Given, build: Builder) -> Value:
     if given("approximate") == "tanh":
         cubic = build.Add(x, build.Mul(build.Pow(x, 3.0), 0.044715))
         gate = build.Tanh(build.Mul(cubic, math.sqrt(2 / math.pi)))
@@ -68,7 +66,7 @@ _FORMULAS: dict[str, Callable[[Value, Given, Builder], Value]] = {
     "Abs": lambda x, given, build: magnitude(x, build),
     "Celu": _celu,
     "Elu": lambda x, given, build: _elu(x, given("alpha"), build),
-    "Gelu": _gelu,
+    "Gelu": gelu,
     "HardSigmoid": _hard_sigmoid,
     "HardSwish": _hard_swish,
     "LeakyRelu": lambda x, given, build: _rectifier(x, given("alpha"), build),
@@ -92,19 +90,6 @@ def spell_activation(m: Match, build: Builder) -> Replacement:
     is_float = m["x"].dtype in (TensorProto.FLOAT, TensorProto.FLOAT16)
     require(is_float or m.root.op in ("Abs", "Neg"), "it is neither float32 nor float16")
     return _FORMULAS[m.root.op](m["x"], partial(parameter, m.root), build)
-
-
-@rule(
-    GELU,
-    """float[N,3] x: n = Neg(x)  a = Mul(n, 0.70710678)  b = Erf(a)  c = Sub(1.0, b)  h = Mul(x, 0.5)  y = Mul(h, c)""",
-    keeps_spelling=True,
-)
-def respell_mirrored_gelu(m: Match, build: Builder) -> Replacement:
-    """A Gelu that is written with 1 - erf(-x) gets the usual spelling, the only place where a compiler takes an Erf."""
-    require(build.target.compiler and not build.has("Gelu"), "the target has no compiler, or a Gelu to fuse it into")
-    require(any(node.op == "Sub" for node in m.nodes), "it is not mirrored")
-    require(is_close(m.number("gain"), 0.5, m["x"].dtype), "it is scaled")
-    return _gelu(m["x"], lambda name: "none", build)
 
 
 @rule(op.PRelu("x", "slope"), "float[N,3] x, weight[3] w: y = PRelu(x, w)")

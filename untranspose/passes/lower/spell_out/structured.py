@@ -1,4 +1,4 @@
-"""Products, masks, windows and recurrent layers in terms of simpler ones."""
+"""Products, masks and windows in terms of simpler ones."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from untranspose.passes.lower.spell_out.lacking import require_lacking
 from untranspose.rewrite import Builder, Match, Replacement, op, optional, parameter, require, rule
 
 _SPARE_LABELS = "0123456789"  # for the axes of an ellipsis
-_DEFAULT_ACTIVATIONS = {"GRU": ("Sigmoid", "Tanh"), "LSTM": ("Sigmoid", "Tanh", "Tanh")}
 
 
 def _transposed(x: Value, labels: str, wanted: str, build: Builder) -> Value:
@@ -133,15 +132,3 @@ def pool_volume_by_planes(m: Match, build: Builder) -> Replacement:
     if (kernel[0], strides[0], pads[0], pads[3]) != (1, 1, 0, 0):
         x = pooled(x, (*shape[:3], result[3] * result[4]), (0, 3))
     return build.reshape(x, result)
-
-
-@rule(
-    op(_DEFAULT_ACTIVATIONS)(...),
-    'float[5,N,3] x, weight[1,6,3] w, weight[1,6,2] r: y = GRU<hidden_size=2, activations=["Sigmoid","Tanh"]>(x, w, r)',
-)
-def drop_default_activations(m: Match, build: Builder) -> Replacement:
-    """An LSTM or GRU that lists its default activations leaves them out, as a compiler refuses any list."""
-    require(build.target.compiler, "the target has no compiler")
-    node, default = m.root, _DEFAULT_ACTIVATIONS[m.root.op]
-    require(node.attributes.get("activations") in (default, default * 2), "it does not list the default activations")
-    return build.node(node.op, node.inputs, len(node.outputs), **{**node.attributes, "activations": None}).outputs
