@@ -16,7 +16,7 @@ def _cast(x: Value, dtype: int, build: Builder) -> Value:
 
 @rule(
     op("LayerNormalization", "RMSNormalization")("x", "scale", optional("bias")),
-    "float[N,3,4] x, weight[3,4] w, weight[4] b: y = LayerNormalization<axis=1, epsilon=0.1>(x, w, b)",
+    "float[N,3,4] x, weight[3,4] w, weight[3,4] b: y = LayerNormalization<axis=1, epsilon=0.1>(x, w, b)",
     "opset 23; float[N,3,4] x, weight[4] w: y = RMSNormalization(x, w)",
 )
 def spell_layer_norm(m: Match, build: Builder) -> Replacement:

@@ -28,7 +28,7 @@ def _common(labels: str, among: str, without: str = "") -> str:
     op.Einsum("a", optional("b")),
     'float[N,5,2,3] q, float[N,4,2,3] k: y = Einsum<equation="bqhd,bkhd->bhqk">(q, k)',
     'float[N,5,2,3] x, weight[2,3,4,6] w: y = Einsum<equation="...hd,hdoz->...o">(x, w)',
-    'float[N,5,2] x: y = Einsum<equation="abc->ca">(x)',
+    'float[N,5,2] x: y = Einsum<equation="abc->ba">(x)',
 )
 def spell_einsum(m: Match, build: Builder) -> Replacement:
     """An Einsum of one or two operands is a sum or a MatMul between Transposes."""
