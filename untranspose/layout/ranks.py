@@ -21,7 +21,13 @@ from untranspose.layout.solver.costs import Pricing
 from untranspose.rewrite.traits import RESHAPES
 from untranspose.shapes import UnwritableError
 
+TILE_SIDE, TILE_DEPTH = 8, 32  # pixels and channels, for a target with `image_tiles`
+
 _MOST_SHAPES = 64  # that are tried for one operator
+
+
+def tiles(size: int, step: int = TILE_SIDE) -> int:
+    return -(-size // step)
 
 
 def rank_of(node: Node) -> int:
@@ -150,5 +156,10 @@ def _shapes_to_try(value: Value, limit: int, pricing: Pricing) -> Iterator[Dims]
     options = []
     for cuts in islice(combinations(range(len(dims) - 1, 0, -1), min(limit, len(dims)) - 1), _MOST_SHAPES):
         options.append(tuple(math.prod(dims[start:end]) for start, end in pairwise((0, *cuts[::-1], len(dims)))))
-    # Accelerators loop over the first axis, and fill their tiles from the others.
-    yield from sorted(options, key=lambda option: (option[1:].count(1), option[0] != dims[0]))
+
+    def drawbacks(option: Dims) -> tuple[int, ...]:
+        """Accelerators loop over the first axis, and fill their tiles from the others."""
+        sides = map(pricing.codes.nominal, option[1:-1] if pricing.target.image_tiles else ())
+        return option[1:].count(1), option[0] != dims[0], option[-1] != dims[-1], math.prod(map(tiles, sides))
+
+    yield from sorted(options, key=drawbacks)

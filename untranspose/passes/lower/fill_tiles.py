@@ -9,18 +9,13 @@ import numpy as np
 
 from untranspose.ir import Value
 from untranspose.ir.tensor import Array
+from untranspose.layout.ranks import TILE_DEPTH, tiles
 from untranspose.passes.base import RulePass
 from untranspose.passes.restructure.linear.gains import has_room, require_free_order
 from untranspose.passes.restructure.linear.maps import Window, computed, linear_map
 from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, const, op, require, rule
 
-TILE_SIDE, TILE_DEPTH = 8, 32
-
 _MOVE_TAPS = 24  # what moving the input into blocks costs, in taps of a kernel
-
-
-def tiles(size: int, step: int = TILE_SIDE) -> int:
-    return -(-size // step)
 
 
 def _cut_or_padded(x: Value, sides: list[int], wanted: list[int], build: Builder) -> Value:

@@ -11,11 +11,10 @@ from untranspose.ir import Model, Node, Value
 from untranspose.layout.forms.form import PinnedError
 from untranspose.layout.fusions import feeding_quantizers
 from untranspose.layout.memory.orders import Dims
-from untranspose.layout.ranks import Fit, before_reshapes, fits, refit, skip_reshapes
+from untranspose.layout.ranks import TILE_DEPTH, TILE_SIDE, Fit, before_reshapes, fits, refit, skip_reshapes, tiles
 from untranspose.layout.rules import OLDEST_OPSET
 from untranspose.layout.solver.costs import Pricing
 from untranspose.passes.base import Context, Pass
-from untranspose.passes.lower.fill_tiles import TILE_DEPTH, TILE_SIDE, tiles
 from untranspose.rewrite.traits import ELEMENTWISE, REDUCTIONS, names
 from untranspose.shapes import infer_shapes
 
