@@ -139,6 +139,17 @@ def test_pieces_that_agree_do_not_excuse_more_than_the_noise():
         verify_models(parse(text.format(0, body)), parse(text.format(1, body)))
 
 
+def test_noise_that_one_draw_misses_is_found_by_the_next():
+    def cancelling(weight):
+        # The two weights cancel, and so do their rounding steps in the first draw.
+        return parse(f"""g (bool[40] x) => (float[40] y) <float[2,1] w = {{{weight}, -1.5}}, float gain = {{4096}}> {{
+            s = ReduceSum<keepdims=0>(w)  e = Mul(s, gain)  f = Cast<to=1>(x)  p = Exp(f)  y = Add(p, e) }}""")
+
+    assert verify_models(cancelling(1.5), cancelling(1.5000001)).max_error > 4e-4
+    with pytest.raises(ResultsDifferError):
+        verify_models(cancelling(1.5), cancelling(1.50001))
+
+
 def test_an_excused_difference_is_not_called_identical():
     head = "g (float[9,9] x) => (float[9,9] y) <int64[1] a = {1}>"
     spelled = parse(head + "{ e = Exp(x)  s = ReduceSum(e, a)  y = Div(e, s) }")

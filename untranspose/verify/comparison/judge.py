@@ -163,8 +163,11 @@ class Judge:
                     if any(nudged[name] is not data and (nudged[name] != data).any() for name, data in feed.items()):
                         with suppress(RunError):
                             dispute.nudged.append(runner.run(nudged))
-        disputes = list(self._open_disputes())
-        if disputes and (shaken := _with_nudged_weights(self._source)) is not None:
+        # Where rounding is amplified in a few places, one draw says little about each place.
+        for seed in range(_NUDGES):
+            disputes = list(self._open_disputes())
+            if not disputes or (shaken := _with_nudged_weights(self._source, seed)) is None:
+                return
             with suppress(RunError), Runner(StagedModel(shaken, like=self._original), self._options) as runner:
                 for dispute in disputes:
                     with suppress(RunError):
@@ -194,11 +197,13 @@ class Judge:
         return self._pieces_agreed
 
 
-def _with_nudged_weights(source: Source) -> ir.Model | None:
+def _with_nudged_weights(source: Source, seed: int) -> ir.Model | None:
     """A copy whose float matrices are moved by one rounding step, or None if it has none."""
     model = ir.clone(source) if isinstance(source, ir.Model) else ir.load(source)
     weights = model.graph.initializers
     matrices = [value for value, tensor in weights.items() if len(tensor.shape) > 1 and tensor.dtype in _FLOATS]
     for value in matrices:
-        weights[value] = weights[value].derive(weights[value].shape, lambda data: nudge(data, np.random.default_rng(0)))
+        weights[value] = weights[value].derive(
+            weights[value].shape, lambda data: nudge(data, np.random.default_rng(seed))
+        )
     return model if matrices else None
