@@ -1,4 +1,4 @@
-"""Compare untranspose with its peers on bytes moved, inference time, optimizer time and peak memory."""
+"""Compare untranspose with its peers on inference time, nodes, bytes moved, optimizer time and peak memory."""
 
 import argparse
 import json
@@ -7,10 +7,11 @@ import platform
 import statistics
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
 import measure
 from generate import GENERATORS
@@ -27,6 +28,7 @@ class Row:
     """One tool on one model. What was not measured is None."""
 
     moved: int | None = None
+    nodes: int | None = None
     inference: float | None = None
     seconds: float | None = None
     peak: int | None = None
@@ -74,7 +76,7 @@ def compare_model(source: Path, options: argparse.Namespace) -> dict[str, Row]:
         sessions = {ORIGINAL: measure.warm_session(source, feed)}
     except Exception as error:  # onnxruntime's errors have no base class of their own
         return {ORIGINAL: Row(fault=f"does not run; give input shapes in manifest.toml ({error})")}
-    rows = {ORIGINAL: Row(moved=measure.bytes_moved(original, original))}
+    rows = {ORIGINAL: Row(moved=measure.bytes_moved(original, original), nodes=measure.node_count(source))}
     with tempfile.TemporaryDirectory() as folder:
         for name, command in tools(options).items():
             row, out = optimize(command, source, Path(folder), options, options.repeats)
@@ -87,7 +89,7 @@ def compare_model(source: Path, options: argparse.Namespace) -> dict[str, Row]:
                     row.fault = f"results differ by {difference:.2g} of the peak"
                     continue
                 sessions[name] = measure.warm_session(out, feed)
-                row.moved = measure.bytes_moved(written, original)
+                row.moved, row.nodes = measure.bytes_moved(written, original), measure.node_count(out)
             except Exception as error:
                 row.fault = f"its output does not run ({error})"
         for name, seconds in measure.inference_seconds(sessions, feed, options.seconds).items():
@@ -106,21 +108,30 @@ def compare_generated(kind: str, size: float, options: argparse.Namespace) -> di
     return rows
 
 
-def ratios(rows: Rows, tool: str) -> list[float | None]:
-    """Bytes moved and speed against the original; the optimizer's time and memory against untranspose's."""
+class Ratios(NamedTuple):
+    """The first three are against the original, and the optimizer's time and memory against untranspose's."""
 
+    speed: float | None = None
+    nodes: float | None = None
+    moved: float | None = None
+    seconds: float | None = None
+    peak: float | None = None
+
+
+def ratios(rows: Rows, tool: str) -> Ratios:
     def over(top: float | None, bottom: float | None) -> float | None:
         return top / bottom if top is not None and bottom else None
 
     row, original, ours = (rows.get(name, Row()) for name in (tool, ORIGINAL, OURS))
     if row.fault:
-        return [None] * 4
-    return [
-        over(row.moved, original.moved),
+        return Ratios()
+    return Ratios(
         over(original.inference, row.inference),
+        over(row.nodes, original.nodes),
+        over(row.moved, original.moved),
         over(row.seconds, ours.seconds),
         over(row.peak, ours.peak),
-    ]
+    )
 
 
 def print_line(*cells: str) -> None:
@@ -134,10 +145,12 @@ def print_header(title: str, *columns: str) -> None:
 
 
 def print_model(name: str, rows: Rows) -> None:
-    print_header(name, "MB moved", "ms to infer (speed)", "s to optimize", "peak MB")
+    print_header(name, "ms to infer (speed)", "nodes", "MB moved", "s to optimize", "peak MB")
     for tool, row in rows.items():
-        figures = zip((row.moved, row.inference, row.seconds, row.peak), (1e-6, 1e3, 1, 1e-6), strict=True)
-        cells = ["" if figure is None else f"{figure * unit:.2f}" for figure, unit in figures]
+        figures = zip(
+            (row.inference, row.nodes, row.moved, row.seconds, row.peak), (1e3, 1, 1e-6, 1, 1e-6), strict=True
+        )
+        cells = ["" if figure is None else f"{figure * unit:.5g}" for figure, unit in figures]
         print_line(
             tool,
             *(c + (f" ({r:.2f}×)" if r is not None else "") for c, r in zip(cells, ratios(rows, tool), strict=True)),
@@ -154,19 +167,22 @@ def mean(shares: Iterable[float | None]) -> str:
 
 def against_best_peer(rows: Rows, tool: str) -> float | None:
     """Bytes moved over the least that the original or any peer moves."""
-    shares = {name: max(share, LEAST_SHARE) for name in rows if (share := ratios(rows, name)[0]) is not None}
+    shares = {name: max(share, LEAST_SHARE) for name in rows if (share := ratios(rows, name).moved) is not None}
     others = [share for name, share in shares.items() if not name.startswith(OURS)]
     return shares[tool] / min(others) if tool in shares else None
 
 
-def print_summary(results: Mapping[str, Rows], names: Iterable[str]) -> None:
-    ran = [rows for rows in results.values() if not rows[ORIGINAL].fault]
-    columns = ("bytes moved", "against best peer", "inference speed", "optimizer time", "peak memory", "failures")
-    print_header(f"Geometric means over {len(ran)} models", *columns)
+def print_summary(results: Mapping[str, Rows], names: Collection[str]) -> None:
+    ran = {model: rows for model, rows in results.items() if not rows[ORIGINAL].fault}
+    print_header("Inference speed", *names)
+    for model, rows in ran.items():
+        print_line(model, *(mean([ratios(rows, tool).speed]) or "failed" for tool in names))
+    columns = ("inference speed", "nodes", "bytes moved", "optimizer time", "peak memory")
+    print_header(f"Geometric means over {len(ran)} models", *columns, "bytes to best peer", "failures")
     for tool in names:
-        moved, *rest = (mean(ratios(rows, tool)[column] for rows in ran) for column in range(4))
-        failures = sum(bool(rows[tool].fault) for rows in ran)
-        print_line(tool, moved, mean(against_best_peer(rows, tool) for rows in ran), *rest, str(failures))
+        means = map(mean, zip(*(ratios(rows, tool) for rows in ran.values()), strict=True))
+        failures = sum(bool(rows[tool].fault) for rows in ran.values())
+        print_line(tool, *means, mean(against_best_peer(rows, tool) for rows in ran.values()), str(failures))
 
 
 def read_options() -> argparse.Namespace:

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,16 @@ def process_cost(command: Sequence[str | Path], timeout: float) -> tuple[float, 
         raise ToolFailedError(" ".join(done.stderr.strip().splitlines()[-2:]))
     seconds, peak = done.stdout.split()
     return float(seconds), int(peak)
+
+
+def node_count(path: Path) -> int:
+    """Without Constants, and with the nodes of subgraphs and functions."""
+
+    def count(nodes: Iterable[onnx.NodeProto]) -> int:
+        return sum((node.op_type != "Constant") + sum(count(each.g.node) for each in node.attribute) for node in nodes)
+
+    model = onnx.load(path, load_external_data=False)
+    return sum(count(body.node) for body in (model.graph, *model.functions))
 
 
 def make_feed(path: Path) -> Feed:

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-PEERS = ("onnxruntime", "onnxsim", "onnxslim", "onnxscript")
+PEERS = ("onnxruntime", "ort-transformers", "onnxsim", "onnxslim", "onnxscript")
 
 
 def optimize(peer: str, source: str, target: str) -> None:
@@ -19,6 +19,11 @@ def optimize(peer: str, source: str, target: str) -> None:
             if data:
                 options.add_session_config_entry("session.optimized_model_external_initializers_file_name", data)
             ort.InferenceSession(source, options)
+        case "ort-transformers":
+            from onnxruntime.transformers.optimizer import optimize_model
+
+            # Level 0 is its fusions alone. The next needs PyTorch, and adds what every session does anyway.
+            optimize_model(source, opt_level=0).save_model_to_file(target, use_external_data_format=bool(data))
         case "onnxsim":
             import onnx
             import onnxsim

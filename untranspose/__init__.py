@@ -1,4 +1,4 @@
-"""A layout optimizer for ONNX: removes Transposes and proves the result with onnxruntime."""
+"""An ONNX optimizer: makes models faster and smaller, and proves the result with onnxruntime."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

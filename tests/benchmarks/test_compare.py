@@ -38,8 +38,8 @@ def test_moves_disguises_and_wrong_results_are_told_apart(compare, tmp_path, mon
     assert [row.moved for row in rows.values()] == [120, 0, 120, None, None]
     assert "results differ" in rows["wrong"].fault and "No such file" in rows["absent"].fault
     assert compare.against_best_peer(rows, "untranspose") == compare.LEAST_SHARE
-    assert compare.ratios(rows, "untranspose")[2:] == [1, 1]
-    assert compare.ratios(rows, "wrong") == [None] * 4
+    assert compare.ratios(rows, "untranspose")[1:] == (1 / 3, 0, 1, 1)
+    assert set(compare.ratios(rows, "wrong")) == {None}
 
 
 @pytest.mark.parametrize(("kind", "size"), [("chain", 20), ("heavy", 0.01)])

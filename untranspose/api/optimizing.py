@@ -32,7 +32,7 @@ class OptimizeCall(PageOptions, TimeOptions, OptimizeOptions):
 
 @called_with(OptimizeCall)
 def optimize(call: OptimizeCall) -> Result:
-    """Rewrite a model to move less data, prove the result with onnxruntime, and save it to `output` if that is given.
+    """Make a model faster and smaller, prove the result with onnxruntime, and save it to `output` if that is given.
 
     The model that is passed in stays as it is, and so does `output` on any failure. Each keyword is the flag of the
     same name, and `progress` is called with a phrase for each stage.

@@ -40,7 +40,7 @@ def _options(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
     ] = False,
 ) -> None:
-    """A layout optimizer for ONNX: removes Transposes and proves the result with onnxruntime."""
+    """An ONNX optimizer: makes models faster and smaller, and proves the result with onnxruntime."""
 
 
 def run(arguments: Sequence[str]) -> int:

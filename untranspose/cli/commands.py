@@ -23,7 +23,7 @@ def optimize(
     output: Annotated[str, Argument(metavar="OUT", help="Where to write the result. It may be IN.")],
     keywords: Keywords,
 ) -> None:
-    """Rewrite a model to move less data, and prove the result."""
+    """Make a model faster and smaller, and prove the result."""
     with _working_on(source) as tell:
         result = untranspose.optimize(source, output, progress=tell, **keywords)
     _terminal().report(result.report)
