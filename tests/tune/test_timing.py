@@ -71,6 +71,13 @@ def test_sizes_are_nominal_unless_the_model_refuses_them():
     assert untranspose.optimize(fussy).report.inference.input_shapes["x"][1] == 3
 
 
+def test_nominal_sizes_that_would_take_long_are_not_run(monkeypatch):
+    monkeypatch.setattr("untranspose.tune.stopwatch._LONGEST_RUN", 0)
+    model = parse("g (float[1,4,height,width] x) => (float[1,4,height,width] y) { y = Relu(x) }")
+    report = untranspose.optimize(model).report
+    assert report.inference.input_shapes["x"][2] < report.sizes["height"]
+
+
 def test_a_model_that_does_not_load_is_noted(wrapped):
     wrapped.graph.node[3].op_type, wrapped.graph.node[3].domain = "Mystery", "mine"
     wrapped.opset_import.add(domain="mine", version=1)

@@ -25,6 +25,7 @@ from untranspose.verify.staging import Source, StagedModel, as_graph
 BRIEF, LONG = Effort(seconds=1, rounds=11), Effort(seconds=2, rounds=1000)
 
 _COLD_SECONDS = 0.02  # a shorter run is slowed by the caches that the other model left
+_LONGEST_RUN = 10  # seconds; the nominal size of an image is far too large for a decoder of latents
 _TICK = 1e-7  # for a clock that stood still
 
 
@@ -77,13 +78,14 @@ def find_feed(
 
 
 def _usual_feed(space: InputSpace, runner: Runner, sizes: Mapping[str, int]) -> Feed:
-    """Inputs of the user's shapes, and else of the nominal `sizes`. If the model refuses those, any that it takes."""
+    """Inputs of the user's shapes, and else of the nominal `sizes`, unless the model refuses those or takes long."""
+    first = find_first(space, runner)
     nominal = space.resized([_at_sizes(port, sizes) for port in space.ports])
-    if nominal.elements(Guess((1,) * len(nominal.free), ())) <= MOST_ELEMENTS and (
-        found := Search(nominal, runner, nominal.settings()[0], 0).find(GLANCE)
-    ):
-        return found.feed
-    return find_first(space, runner).feed
+    guess = Guess((1,) * len(nominal.free), ())
+    shapes = nominal.shapes(guess)
+    if shapes == first.shapes or nominal.elements(guess) > MOST_ELEMENTS or first.estimate(shapes) > _LONGEST_RUN:
+        return first.feed
+    return (Search(nominal, runner, nominal.settings()[0], 0).find(GLANCE) or first).feed
 
 
 def seconds_of(runner: Runner, feed: Feed) -> float:
