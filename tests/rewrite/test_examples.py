@@ -25,7 +25,8 @@ CASES = [pytest.param(rule, text, id=f"{rule.name}-{at}") for rule in RULES for 
 def applied(rule, before):
     """The model after the rule, on the first target where it fires, and how often it did."""
     lacking = replace(TARGETS["portable"], lacks=rule.pattern.roots & set(ops(before)))
-    for target in [*TARGETS.values(), *[lacking] * (rule in SpellOut.rules)]:
+    fusing = replace(TARGETS["portable"], slow_operators=frozenset())  # as a user's target may be
+    for target in [*TARGETS.values(), fusing, *[lacking] * (rule in SpellOut.rules)]:
         model = load(before)
         infer_shapes(model)
         if fired := apply_rules(model, [rule], target, Context().sizes).total():

@@ -20,7 +20,7 @@ def test_every_model_is_pinned_licensed_and_in_the_baseline():
 
 
 def test_every_committed_model_has_a_recipe_and_an_entry():
-    recipes = "".join(path.read_text("utf-8") for path in (MODELS / "recipes").glob("*.py"))
+    recipes = "".join(path.read_text("utf-8") for path in (MODELS / "recipes").glob("*_models.py"))
     files = sorted(path.stem for path in MODELS.glob("*.onnx"))
     assert files == sorted(re.findall(r'"(\w+)": lambda', recipes))
     assert files == [job.name for job in read_zoo(MODELS / "manifest.toml") if job.source.is_local]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import NamedTuple
 
-from untranspose.ir import Node, Value
+from untranspose.ir import Node
 
 STORED, INPUT = "<constant>", "<input>"
 _WIDEST = 4  # inputs
@@ -16,15 +17,18 @@ class Outline(NamedTuple):
 
 
 _STORED, _INPUT = Outline(STORED), Outline(INPUT)
+_outline = lru_cache(maxsize=1 << 14)(Outline)  # few are distinct, and looking one up is quicker than making it
 
 
 def outline_of(node: Node, depth: int = 2) -> Outline:
     if not depth or len(node.inputs) > _WIDEST:
-        return Outline(node.op)
-    return Outline(node.op, tuple([_outline(value, depth - 1) if value else None for value in node.inputs]))
-
-
-def _outline(value: Value, depth: int) -> Outline:
-    if value.tensor is not None:
-        return _STORED
-    return _INPUT if value.producer is None else outline_of(value.producer, depth)
+        return _outline(node.op)
+    inputs: list[Outline | None] = []
+    for value in node.inputs:
+        if value is None:
+            inputs.append(None)
+        elif value.tensor is not None:
+            inputs.append(_STORED)
+        else:
+            inputs.append(_INPUT if value.producer is None else outline_of(value.producer, depth - 1))
+    return _outline(node.op, tuple(inputs))

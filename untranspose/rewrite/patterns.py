@@ -105,19 +105,25 @@ def find(pattern: Pattern, node: Node, trace: Trace | None = None) -> Matches:
 
 
 def occurrences(model: Model, pattern: Pattern, after: Collection[str] = ()) -> Matches:
-    """The first match at each node. One may lie within another that ends further on.
+    """The first match at each node. One may lie within another that ends further on."""
+    return (match for node in likely_roots(model, pattern, after) for match in islice(find(pattern, node), 1))
+
+
+def likely_roots(model: Model, pattern: Pattern, after: Collection[str] = ()) -> Iterator[Node]:
+    """The nodes at which `pattern` is worth trying.
 
     To save time, `after` names operators of which each match has one, a few nodes ahead of its root.
     """
     roots, may_match = pattern.roots, cache(pattern.may_match)
     reach: dict[Node | None, int] = {}  # how much further on a root may lie
     for node in model.graph.walk():
-        if node.op in after or not after:
+        op = node.op
+        if op in after or not after:
             reach[node] = _LONGEST_TAIL
-        elif node.op in ELEMENTWISE:
+        elif op in ELEMENTWISE:
             reach[node] = max(reach.get(value.producer, 0) for value in node.inputs if value) - 1
-        if node.op in roots and reach.get(node, 0) > 0 and may_match(outline_of(node)):
-            yield from islice(find(pattern, node), 1)
+        if op in roots and reach.get(node, 0) > 0 and may_match(outline_of(node)):
+            yield node
 
 
 class _Anything(Pattern):

@@ -18,9 +18,10 @@ from untranspose.rewrite.patterns import (
     Pattern,
     const,
     either,
+    find,
     is_close,
+    likely_roots,
     number_in,
-    occurrences,
     op,
     scalar,
     var,
@@ -90,12 +91,14 @@ LOG_SOFTMAX = _SHIFTED - _restored(op.Log(_TOTAL))
 @analysis
 def fusable_normalizations(model: Model) -> list[Match]:
     """The layer and RMS normalizations that onnxruntime fuses as it loads a model, with their scales and biases."""
-    longest: dict[Value, Match] = {}
-    for match in occurrences(model, _NORMALIZATION, after=["Sqrt"]):
+    found: list[Match] = []
+    covered: set[Node] = set()
+    for node in reversed(list(likely_roots(model, _NORMALIZATION, after=["Sqrt"]))):  # the longest match comes first
         with suppress(DeclinedError):
-            if is_fusable(match):
-                longest[match["unit"]] = match
-    return list(longest.values())
+            if node not in covered and (match := next(find(_NORMALIZATION, node), None)) and is_fusable(match):
+                found.append(match)
+                covered.update(match.nodes)
+    return found[::-1]
 
 
 def is_fusable(m: Match) -> bool:
