@@ -34,6 +34,10 @@ FORMS = {
         between(FIRST, "BatchNormalization(a, w, w, w, w)", LAST, [1, 5, 6, 4], w=(4,)),
         "Mul",
     ),
+    "channels-last-resize": (
+        between(FIRST, 'Resize<mode="linear">(a, , by)', LAST, [1, 5, 6, 4], by=np.float32([1, 1, 2, 2])),
+        None,
+    ),
     "conv-as-matmul": (between(FIRST, "Conv(a, w)", LAST, [1, 5, 6, 4], w=(3, 4, 1, 1)), "MatMul"),
     "dense-as-conv": (between(LAST, "MatMul(a, w)", FIRST, [1, 4, 5, 6], w=(4, 3)), "Conv"),
     "einsum-as-matmul": (
@@ -77,6 +81,12 @@ def test_a_form_is_used_only_if_the_target_allows_it_and_has_its_operators(form,
     if introduced:
         assert introduced in set(allowed) - set(forbidden)
         assert optimized(model, forms=(form,), prices={form: -0.5}, lacks=frozenset([introduced])) == forbidden
+
+
+@pytest.mark.parametrize(("target", "transposes"), [("portable", 2), ("ort-cpu", 0)])
+def test_only_onnxruntime_gets_a_bilinear_resize_with_its_channels_last(target, transposes):
+    model, _ = FORMS["channels-last-resize"]
+    assert untranspose.optimize(model, verify=False, target=target).report.after.transposes == transposes
 
 
 @pytest.mark.parametrize(("price", "expected"), [(1.9, ["Conv"]), (2.1, ["Transpose", "MatMul", "Transpose"])])

@@ -139,13 +139,17 @@ def resize(op: Op) -> Sequence[Form]:
     if (mode == "nearest" or len(axes) < 4) and not op.target.channels_last:
         return [Form([data], [output], Axes(along=scaled, rigid=True), rewrite)]
     require(len(axes) == 4 and axes[0] not in scaled, "interpolates, which needs this layout")
-    forms, kernels = [], ["ncs"] if op.target.channels_last else ["ncs", "nsc"]  # its compiler treats it as a Conv
-    for channels in (axes[1], axes[3]):
-        if channels not in scaled:
-            rule = Axes(zoned(n=axes[0], c=channels), single="nc", rigid=True)
-            forms += [
-                Form([data._replace(zones=zones)], [output._replace(zones=zones)], rule, rewrite) for zones in kernels
-            ]
+    forms = []
+    for channels in (axis for axis in (axes[1], axes[3]) if axis not in scaled):
+        rule = Axes(zoned(n=axes[0], c=channels), single="nc", rigid=True)
+        first, last = (
+            Form([data._replace(zones=zones)], [output._replace(zones=zones)], rule, rewrite)
+            for zones in ("ncs", "nsc")
+        )
+        forms.append(first)
+        if not op.target.channels_last:  # such a compiler treats it as a Conv
+            is_present = channels == axes[3] and axes[1] in scaled
+            forms += [last] if is_present else op.alternative("channels-last-resize", last)
     require(forms, "interpolates, which needs this layout")
     return forms
 
