@@ -2,7 +2,6 @@
 
 import json
 import math
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -122,13 +121,13 @@ def warm_session(path: Path, feed: Feed) -> ort.InferenceSession:
 
 
 def inference_seconds(sessions: Mapping[str, ort.InferenceSession], feed: Feed, budget: float) -> dict[str, float]:
-    """The median time of each. They take turns in a shuffled order, so that drift and neighbours hit all alike."""
+    """The shortest time of each. They take turns in a shuffled order, so that drift and neighbours hit all alike."""
     samples: dict[str, list[float]] = {name: [] for name in sessions}
     rng, end, rounds = np.random.default_rng(0), time.perf_counter() + budget * len(sessions), 0
-    while rounds < 5 or time.perf_counter() < end:
+    while rounds < 9 or time.perf_counter() < end:
         rounds += 1
         for name in rng.permutation(list(sessions)):
             start = time.perf_counter()
             sessions[name].run(None, feed)
             samples[name].append(time.perf_counter() - start)
-    return {name: statistics.median(times) for name, times in samples.items()}
+    return {name: min(times) for name, times in samples.items()}

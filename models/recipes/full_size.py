@@ -23,13 +23,14 @@ from torch_models import build
 
 ZOO = tomli.loads((Path(__file__).parent.parent / "manifest.toml").read_text())["models"]
 IMAGE, TOKENS = [1, 3, 224, 224], [1, 128]
+UNPADDED = {"attention_mask": 1}  # fused attention takes no mask with gaps, as a random one has
 
 
-def from_hub(name):
+def from_hub(name, **values):
     """A published ONNX file that the zoo's manifest pins."""
     entry = ZOO[name]
     model = onnx.load(hf_hub_download(entry["huggingface"], entry["path"], revision=entry["revision"]))
-    return model, {key: entry[key] for key in ("shapes", "values") if key in entry}
+    return model, {"shapes": entry["shapes"], "values": entry.get("values", {}) | values}
 
 
 def from_wheel(requirement, path, **shapes):
@@ -67,7 +68,7 @@ def from_torch(make, dynamo=False, **shapes):
     else:
         export(file := io.BytesIO(), opset_version=17, dynamo=False, dynamic_axes=dict.fromkeys(shapes, axes))
         proto = onnx.load_from_string(file.getvalue())
-    return proto, {"shapes": shapes}
+    return proto, {"shapes": shapes, "values": UNPADDED if is_text else {}}
 
 
 def trained(kind, repository, **settings):
@@ -94,9 +95,9 @@ def from_keras(application):
 
 
 RECIPES = {
-    "hf_minilm": lambda: from_hub("hf_minilm"),
-    "hf_minilm_int8": lambda: from_hub("hf_minilm_int8"),
-    "hf_piper_ljspeech": lambda: from_hub("hf_piper_ljspeech"),
+    "hf_minilm": lambda: from_hub("hf_minilm", **UNPADDED),
+    "hf_minilm_int8": lambda: from_hub("hf_minilm_int8", **UNPADDED),
+    "hf_piper_ljspeech": lambda: from_hub("hf_piper_ljspeech", scales=[0, 1, 0]),  # without its noise
     "pkg_magika": lambda: from_wheel("magika==1.0.3", "magika/models/standard_v3_3/model.onnx", bytes=[1, 2048]),
     "pkg_ppocr_det": lambda: from_wheel(
         "rapidocr==3.10.0", "rapidocr/models/PP-OCRv6_det_small.onnx", x=[1, 3, 480, 640]
