@@ -234,14 +234,31 @@ add("MaxPool AveragePool LpPool", "nch5w6 -> nchw", "ncwh nCchw", kernel_shape=[
 add("MaxPool AveragePool", "nch6w5 -> nchw", "ncwh", kernel_shape=[3, 2], strides=[2, 2], ceil_mode=1, dilations=[1, 2])
 add("MaxPool", "nch5w6 -> nchw nchw", "", kernel_shape=[3, 2])
 add("Upsample", "nch3w4 -> nchw", "*", scales=floats(1, 1, 2, 3))
-add("Upsample", "nch3w4 -> nchw", "nhwc ncwh", computed=False, scales=floats(1, 1, 2, 3), mode="linear")
+add(
+    "Upsample",
+    "nch3w4 -> nchw",
+    "nhwc ncwh",
+    computed=False,
+    scales=floats(1, 1, 2, 3),
+    mode="linear",
+    target=FEWEST_BYTES,
+)
 NO_CROP = {"roi": floats()}
 add("Resize", "nch3w4 -> nchw", "*", until=10, scales=floats(1, 1, 2, 1.5))
-add("Resize", "nch3w4 -> nchw", "nhwc", until=10, computed=False, scales=floats(1, 1, 2, 0.5), mode="linear")
+add(
+    "Resize",
+    "nch3w4 -> nchw",
+    "nhwc",
+    until=10,
+    computed=False,
+    scales=floats(1, 1, 2, 0.5),
+    mode="linear",
+    target=FEWEST_BYTES,
+)
 add("Resize", "nch3w4 -> nchw", "*", scales=floats(1, 1, 2, 2), nearest_mode="ceil", **NO_CROP)
 add("Resize", "n2c3h4w5 -> nchw", "*", until=12, scales=floats(), sizes=[2, 3, 7, 2], **NO_CROP)
 add("Resize", "n2h4w5c3 -> nhwc", "nchw nwhc", since=13, computed=False, sizes=[2, 7, 3, 3], mode="linear")
-add("Resize", "nch3w4 -> nchw", "nhwc", scales=floats(2, 3), axes=[-1, 2], mode="linear")
+add("Resize", "nch3w4 -> nchw", "nhwc", scales=floats(2, 3), axes=[-1, 2], mode="linear", target=FEWEST_BYTES)
 add("Resize", "nch3w4 -> nchw", "*", sizes=[9, 5], axes=[3, 2], keep_aspect_ratio_policy="not_larger")
 add("Resize", "n2c3h4w5 -> nchw", "*", since=13, sizes=[2, 3, 7, 2])
 add("Resize", "nct4 -> nct", "*", since=13, scales=floats(1, 1, 2.5), mode="linear")
