@@ -121,13 +121,14 @@ def warm_session(path: Path, feed: Feed) -> ort.InferenceSession:
 
 
 def inference_seconds(sessions: Mapping[str, ort.InferenceSession], feed: Feed, budget: float) -> dict[str, float]:
-    """The shortest time of each. They take turns in a shuffled order, so that drift and neighbours hit all alike."""
+    """The CPU time of each: the first's median, times the median ratio to it within a round, in which drift cancels."""
     samples: dict[str, list[float]] = {name: [] for name in sessions}
     rng, end, rounds = np.random.default_rng(0), time.perf_counter() + budget * len(sessions), 0
-    while rounds < 9 or time.perf_counter() < end:
+    while rounds < 15 or time.perf_counter() < end:
         rounds += 1
         for name in rng.permutation(list(sessions)):
-            start = time.perf_counter()
+            start = time.process_time()
             sessions[name].run(None, feed)
-            samples[name].append(time.perf_counter() - start)
-    return {name: min(times) for name, times in samples.items()}
+            samples[name].append(max(time.process_time() - start, 1e-9))
+    first = np.array(next(iter(samples.values())))
+    return {name: float(np.median(first) * np.median(times / first)) for name, times in samples.items()}
