@@ -6,7 +6,7 @@ import json
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from untranspose.api.arguments import Source, path_of
@@ -55,6 +55,8 @@ def _require_writable(file: File, in_place: bool) -> None:
     """A model is put in place by renaming, which needs its folder; a report may also go to a pipe or a device."""
     path = Path(file)
     with _writing(file):
+        with suppress(FileNotFoundError, NotADirectoryError):
+            path.lstat()  # from Python 3.14 on, is_dir and exists hide a name that is too long or a closed folder
         if path.is_dir() or os.fspath(file).endswith(("/", os.sep)):
             raise BadInputError(f"cannot write {os.fspath(file)!r}: it is a folder; name a file")
         if not in_place and path.exists() and not path.is_file():
