@@ -81,3 +81,19 @@ def test_heads_that_are_repeated_in_another_way_stay(heads):
         f"float[2,6,4,4] q, float[2,2,4,5] k: {heads}  y = MatMul({'r2, q' if 'r2' in heads else 'q, r'})"
     )
     assert not moved(before)[1]
+
+
+@pytest.mark.parametrize(
+    ("merged", "perm", "is_swap"),
+    [
+        ("12, 5, 4", "0,2,1", True),
+        ("12, 4, 5", "0,2,1", False),
+        ("6, 10, 4", "0,2,1", False),
+        ("5, 12, 4", "1,2,0", False),
+    ],
+)
+def test_shared_keys_may_be_transposed_with_their_heads_merged(merged, perm, is_swap):
+    before = example_model(f"""float[2,6,3,4] q, float[2,2,5,4] k: u = Unsqueeze(k, [2])  e = Expand(u, [2, 2, 3, 5, 4])
+        r = Reshape(e, [2, 6, 5, 4])  f = Reshape(r, [{merged}])  t = Transpose<perm=[{perm}]>(f)
+        b = Reshape(t, [2, 6, 4, 5])  y = MatMul(q, b)""")
+    assert moved(before)[1] == is_swap

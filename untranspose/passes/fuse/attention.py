@@ -24,7 +24,7 @@ from untranspose.rewrite import (
     require,
     rule,
 )
-from untranspose.rewrite.idioms.attention import ROTATION, SCALED_ATTENTION, repeated_heads
+from untranspose.rewrite.idioms.attention import ROTATION, SCALED_ATTENTION, before_swap, repeated_heads
 from untranspose.rewrite.idioms.normalizations import padded_shape
 from untranspose.rewrite.patterns import number_in
 from untranspose.rewrite.traits import RESHAPES, VIEWS
@@ -73,12 +73,7 @@ def _untransposed(build: Builder, key: Value) -> Value:
     if perm and moves[0] is chain[0]:
         source, combined = chain[0].operand(), [perm[axis] for axis in swap]
         return source if combined == sorted(combined) else build.Transpose(source, perm=combined)
-    # PyTorch's dynamo exporter merges the batch and the heads around the Transpose.
-    if [node.op for node in chain[:3]] == ["Reshape", "Transpose", "Reshape"] and tuple(perm) == (0, 2, 1):
-        whole = chain[2].operand()
-        if whole.shape == tuple(shape[axis] for axis in swap) and (chain[1].output.shape or ())[1:] == shape[-2:]:
-            return whole
-    return build.Transpose(key, perm=swap)
+    return before_swap(key) or build.Transpose(key, perm=swap)
 
 
 _GROUPED = "opset 23; float[2,6,3,4] q, float[2,2,5,4] k: u = Unsqueeze(k, [2])  e = Expand(u, [1, 1, 3, 1, 1])"

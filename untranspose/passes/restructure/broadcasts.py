@@ -9,6 +9,7 @@ from untranspose.ir.sizes import Shape, exact_div
 from untranspose.ir.sizes import product as size_of
 from untranspose.layout.fusions import feeding_quantizers
 from untranspose.rewrite import ANY, Builder, Match, Replacement, either, op, product, require, rule
+from untranspose.rewrite.idioms.attention import swapped
 from untranspose.rewrite.traits import ELEMENTWISE, RESHAPES
 from untranspose.shapes.rules import broadcast_shapes
 
@@ -42,7 +43,7 @@ def _only_repeats_units(before: Shape, after: Shape) -> bool:
 
 
 _SHARED = op(RESHAPES)(_REPEAT.named("expanded"), ...).named("heads")
-_TURNED = op.Transpose(product(_SHARED, coefficient="early")).named("turned")
+_TURNED = swapped(product(_SHARED, coefficient="early")).named("turned")
 
 
 @rule(
@@ -51,6 +52,9 @@ _TURNED = op.Transpose(product(_SHARED, coefficient="early")).named("turned")
     r = Reshape(e, [2, 6, 4, -1])  s = Mul(r, 0.5)  y = MatMul(q, s)""",
     """float[2,6,S,4] q, float[2,2,5,4] k: u = Unsqueeze(k, [2])  e = Expand(u, [2, 2, 3, 5, 4])
     r = Reshape(e, [2, 6, 5, 4])  t = Transpose<perm=[0,1,3,2]>(r)  y = MatMul(q, t)""",
+    """float[2,6,S,4] q, float[2,2,5,4] k: u = Unsqueeze(k, [2])  e = Expand(u, [2, 2, 3, 5, 4])
+    r = Reshape(e, [2, 6, 5, 4])  f = Reshape(r, [12, 5, 4])  t = Transpose<perm=[0,2,1]>(f)
+    b = Reshape(t, [2, 6, 4, 5])  y = MatMul(q, b)""",
 )
 def group_query_heads(m: Match, build: Builder) -> Replacement:
     """Query heads that share a key or value head become more rows of one product, so that head is not copied."""
@@ -63,9 +67,7 @@ def group_query_heads(m: Match, build: Builder) -> Replacement:
     require(isinstance(repeated[-3], int) and exact_div(heads[-3], repeated[-3]), "the groups have no fixed size")
     shared = build.reshape(_unviewed(m["x"]), (*single[:-3], *single[-2:]))
     if m.get("turned") is not None:
-        swap = (*range(rank - 2), rank - 1, rank - 2)
-        require(m.node("turned").attributes.get("perm") == swap, "the heads are moved")
-        shared = build.Transpose(shared, perm=swap)
+        shared = build.Transpose(shared, perm=(*range(rank - 2), rank - 1, rank - 2))
     scale = m.number("late") * m.bound.get("early", 1.0)
     require(scale == 1 or m["a"].dtype == TensorProto.FLOAT, "only in float32 may the scale move to the queries")
     rows = m["a"] if scale == 1 else build.Mul(m["a"], scale)

@@ -41,6 +41,30 @@ SCALED_ATTENTION = op.MatMul(_SHARES | op.Where(op.IsNaN(_SHARES), 0.0, _SHARES)
 ROTATION = var("x") * "cos" + op.Concat(-var("upper"), "lower").named("turned") * "sin"
 
 
+def swapped(inner: Pattern) -> Pattern:
+    """`inner` with its last two axes swapped."""
+    spellings = op.Transpose(inner) | op.Reshape(op.Transpose(op.Reshape(inner, ...)), ...)
+    return spellings.where(before_swap, "is no swap of the last two axes")
+
+
+def before_swap(value: Value) -> Value | None:
+    """What `value` is made from by swapping the last two axes. The dynamo exporter merges the others around that."""
+    node, shape = value.producer, value.shape or ()
+    if node is None or len(shape) < 2:
+        return None
+    if node.op == "Transpose":
+        is_swap = node.attributes.get("perm") == (*range(len(shape) - 2), len(shape) - 1, len(shape) - 2)
+        return node.operand() if is_swap else None
+    if node.op != "Reshape" or (move := node.operand().producer) is None or move.op != "Transpose":
+        return None
+    merged = before_swap(move.output)
+    if merged is None or merged.producer is None or merged.producer.op != "Reshape":
+        return None
+    whole = merged.producer.operand()
+    keeps_matrices = whole.shape == (*shape[:-2], shape[-1], shape[-2]) and (move.output.shape or ())[-2:] == shape[-2:]
+    return whole if keeps_matrices else None
+
+
 def repeated_heads(name: str) -> Pattern:
     """A value whose heads, on axis 1, each stand several times in a row."""
     spread = op(RESHAPES)(name, ...).shared().where(_has_room_after_heads, "has no new axis after its heads")
