@@ -151,6 +151,7 @@ def _verification(verification: Verification) -> Document:
         "input_shapes": [{name: list(shape) for name, shape in run.items()} for run in verification.input_shapes],
         "warnings": list(verification.warnings),
         "untried": list(verification.untried),
+        "edge_case": verification.edge_case,
     }
 
 

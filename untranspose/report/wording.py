@@ -118,7 +118,8 @@ def verdict(verification: Verification | None) -> str:
     if not verification.max_error:
         where = "" if verification.is_complete else " wherever they were compared"
         return f"Verified in onnxruntime on {runs}: the results are identical{where}."
-    return f"Verified in onnxruntime on {runs}: {error(verification.max_error, verification.relative_error)}."
+    where = f", with {verification.edge_case}" if verification.edge_case else ""
+    return f"Verified in onnxruntime on {runs}: {error(verification.max_error, verification.relative_error)}{where}."
 
 
 def duration(seconds: float) -> str:

@@ -12,6 +12,7 @@ class OutputCheck:
     name: str
     max_error: float
     relative_error: float  # as a share of the output's largest finite magnitude
+    edge_case: str = ""  # the run that gave this error, if it was no ordinary one
 
 
 @dataclass(frozen=True)
@@ -31,3 +32,8 @@ class Verification:
     @property
     def relative_error(self) -> float:
         return max((output.relative_error for output in self.outputs), default=0.0)
+
+    @property
+    def edge_case(self) -> str:
+        """The run that gave the worst relative error, if it was no ordinary one."""
+        return next((output.edge_case for output in self.outputs if output.relative_error == self.relative_error), "")

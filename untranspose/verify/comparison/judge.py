@@ -70,7 +70,7 @@ class Judge:
         self._options = options
         self._edges = edges
         self._names = [port.name for port in original.interface.outputs]
-        self._worst = [Comparison()] * len(self._names)
+        self._worst = [OutputCheck(name, 0.0, 0.0) for name in self._names]
         self._disputes: list[_Dispute] = []
         self._pieces_agreed = False
 
@@ -101,11 +101,11 @@ class Judge:
                 if trial.is_scaled and self._noise_share(trial, position, noise) > _CHAOTIC:
                     self.is_complete = False  # the original has no meaningful answer to such values
                 elif trial.is_scaled and noise and is_within_noise(trial.outputs[position], actual, noise):
-                    self._count(position, comparison)
+                    self._count(trial, position, comparison)
                 elif self._is_amplified_noise(trial, position, actual, noise) and self._pieces_agree(
                     trial, candidate, progress
                 ):
-                    self._count(position, comparison)
+                    self._count(trial, position, comparison)
                     self.warnings.append(
                         f"output {name!r} differs, but about as much as the original's does after one rounding step "
                         "in its inputs; the models were also compared piece by piece, and every piece agrees"
@@ -113,8 +113,7 @@ class Judge:
                 else:
                     where = f" (with {trial.purpose})" if trial.purpose else ""
                     raise MismatchError(comparison.problem + where, feed_after(self._edges, trial.feed), name)
-        pairs = zip(self._names, self._worst, strict=True)
-        return tuple(OutputCheck(name, worst.error, worst.relative_error) for name, worst in pairs)
+        return tuple(self._worst)
 
     def _tolerance(self, trial: Trial, position: int) -> Tolerance:
         # On small values the biases dominate, and a variance loses digits that no single rounding step reveals.
@@ -125,12 +124,13 @@ class Judge:
     def _compare(self, trial: Trial, position: int, actual: Any, noise: Sequence[Any] | None = None) -> Comparison:
         comparison = compare(trial.outputs[position], actual, self._tolerance(trial, position), noise)
         if not comparison.problem:
-            self._count(position, comparison)
+            self._count(trial, position, comparison)
         return comparison
 
-    def _count(self, position: int, comparison: Comparison) -> None:
+    def _count(self, trial: Trial, position: int, comparison: Comparison) -> None:
         """Keep the error that is the largest share of its peak: runs differ in scale."""
-        self._worst[position] = max(self._worst[position], comparison, key=lambda one: one.relative_error)
+        check = OutputCheck(self._names[position], comparison.error, comparison.relative_error, trial.purpose)
+        self._worst[position] = max(self._worst[position], check, key=lambda one: one.relative_error)
 
     def _excuse_overflow(self, name: str, expected: Any, actual: Any) -> Any:
         """On large values, the new model may give a number where the original overflows, as a fused Softmax does."""
