@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import onnx
@@ -71,22 +72,30 @@ def _highest_that_runs(model: Model, context: Context, opset: int) -> int:
     return last
 
 
-def _raise_graph(model: Model, opset: int) -> None:
-    infer_shapes(model)
+def _convert_nodes(model: Model, opset: int, convert: Callable[[Node, int], None]) -> None:
+    """Give the model `opset`, and call `convert` with each standard node and the opset that it had."""
     old, model.opsets[""] = model.opset, opset
     _set_import(model.proto, opset)
     model.note_edit()
     for node in [node for node in model.graph.walk() if "::" not in node.op]:
         name = f"{node.op} {node.label!r}"
         try:
-            if node.op not in _RUNTIME_EXTRAS:
-                if not defs.has(node.op, old):
-                    raise UnconvertibleError("it is no standard operator there")
-                upgrade(node, old, opset)
-                _require_valid(node, old, opset)
+            convert(node, old)
         except UnconvertibleError as error:
             raise UnconvertibleError(f"{name} cannot be converted from opset {old}: {error}") from None
+
+
+def _raise_graph(model: Model, opset: int) -> None:
+    def convert(node: Node, old: int) -> None:
+        if node.op not in _RUNTIME_EXTRAS:
+            if not defs.has(node.op, old):
+                raise UnconvertibleError("it is no standard operator there")
+            upgrade(node, old, opset)
+            _require_valid(node, old, opset)
         node.touch()
+
+    infer_shapes(model)
+    _convert_nodes(model, opset, convert)
 
 
 def _lower_graph(model: Model, context: Context, opset: int) -> None:
@@ -99,21 +108,16 @@ def _lower_graph(model: Model, context: Context, opset: int) -> None:
     Pipeline((FoldShapes(), RemoveDead(), RemoveNoOps(), FoldConstants(), SpellOut())).run(model, inner)
     reasons = why_not_spelled(model, inner)
 
-    old, model.opsets[""] = model.opset, opset
-    _set_import(model.proto, opset)
-    model.note_edit()
-    for node in [node for node in model.graph.walk() if "::" not in node.op]:
-        name = f"{node.op} {node.label!r}"
-        try:
-            if node in reasons:
-                raise UnconvertibleError(f"opset {opset} does not have it, and {reasons[node]}")
-            if (before := schema_of(node.op, old)) and (after := schema_of(node.op, opset)) and node in node.graph:
-                downgrade(node, old, opset, before, after)
-                if node in node.graph:
-                    _require_valid(node, old, opset)
-                    node.touch()
-        except UnconvertibleError as error:
-            raise UnconvertibleError(f"{name} cannot be converted from opset {old}: {error}") from None
+    def convert(node: Node, old: int) -> None:
+        if node in reasons:
+            raise UnconvertibleError(f"opset {opset} does not have it, and {reasons[node]}")
+        if (before := schema_of(node.op, old)) and (after := schema_of(node.op, opset)) and node in node.graph:
+            downgrade(node, old, opset, before, after)
+            if node in node.graph:
+                _require_valid(node, old, opset)
+                node.touch()
+
+    _convert_nodes(model, opset, convert)
     RemoveDead().run(model, inner)
     infer_shapes(model)
 

@@ -60,7 +60,7 @@ class Pattern:
         return outline is not None
 
     def named(self, name: str) -> Pattern:
-        return _Named(name, self)
+        return _Named(self, name)
 
     def where(self, test: Callable[[Value], object], otherwise: str) -> Pattern:
         """The same, for values that pass `test`. `otherwise` completes a sentence about one that does not."""
@@ -135,8 +135,9 @@ class _Anything(Pattern):
 
 
 @dataclass(frozen=True)
-class _Named(Pattern):
-    name: str
+class _Wrapper(Pattern):
+    """Matches no more than `inner` does."""
+
     inner: Pattern
 
     @property
@@ -145,6 +146,11 @@ class _Named(Pattern):
 
     def may_match(self, outline: Outline | None) -> bool:
         return self.inner.may_match(outline)
+
+
+@dataclass(frozen=True)
+class _Named(_Wrapper):
+    name: str
 
     def matches(self, value: Value | None, reader: Node | None, match: Match, trace: Trace | None) -> Matches:
         if self.name not in match.bound:
@@ -156,17 +162,9 @@ class _Named(Pattern):
 
 
 @dataclass(frozen=True)
-class _Tested(Pattern):
-    inner: Pattern
+class _Tested(_Wrapper):
     test: Callable[[Value], object]
     otherwise: str
-
-    @property
-    def roots(self) -> frozenset[str]:
-        return self.inner.roots
-
-    def may_match(self, outline: Outline | None) -> bool:
-        return self.inner.may_match(outline)
 
     def matches(self, value: Value | None, reader: Node | None, match: Match, trace: Trace | None) -> Matches:
         for longer in self.inner.matches(value, reader, match, trace):

@@ -8,24 +8,19 @@ from untranspose.ir import Model
 from untranspose.layout import tidy
 from untranspose.layout.fusions import attention_operands
 from untranspose.layout.solver.costs import Pricing
-from untranspose.passes.base import Context, Pass
+from untranspose.passes.base import Context
+from untranspose.passes.layout.tidying import TidyingPass
 from untranspose.rewrite.idioms.kept import kept_blocks
 
 
 @dataclass
-class FoldFlattenable(Pass):
+class FoldFlattenable(TidyingPass):
     """Merge the axes of a Transpose that travel together, and shorten each chain of Reshapes and Transposes.
 
     The rank of a Transpose that must stay is lowered only where that adds no node, or with `always=true` everywhere.
     """
 
     name = "fold-flattenable"
-    phase = "layout"
-    always: bool = False
-
-    @property
-    def after_loop(self) -> bool:
-        return self.always
 
     def run(self, model: Model, context: Context) -> None:
         if model.opset < 5:

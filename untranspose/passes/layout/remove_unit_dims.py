@@ -7,24 +7,19 @@ from dataclasses import dataclass
 from untranspose.ir import Model, substitute
 from untranspose.layout import tidy
 from untranspose.layout.solver.costs import Pricing
-from untranspose.passes.base import Context, Pass
+from untranspose.passes.base import Context
+from untranspose.passes.layout.tidying import TidyingPass
 from untranspose.rewrite.idioms.kept import kept_blocks
 
 
 @dataclass
-class RemoveUnitDims(Pass):
+class RemoveUnitDims(TidyingPass):
     """Drop axes of size 1 from Transposes; one that moves no data becomes a Reshape, or nothing.
 
     The rank of a Transpose that must stay is lowered only where that adds no node, or with `always=true` everywhere.
     """
 
     name = "remove-unit-dims"
-    phase = "layout"
-    always: bool = False
-
-    @property
-    def after_loop(self) -> bool:
-        return self.always
 
     def run(self, model: Model, context: Context) -> None:
         transposes = [node for node in model.graph.walk() if node.op == "Transpose"]
