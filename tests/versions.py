@@ -21,7 +21,8 @@ needs_newest = pytest.mark.skipif(not IS_NEWEST, reason="needs the newest onnx a
 # Tests that the oldest libraries themselves fail, by patterns of their ids.
 FAULTS_OF_OLDER_LIBRARIES = {
     "onnxruntime fails on the original": [
-        r"test_moves_pass_through\[(GroupNormalization|LayerNormalization|ReduceL2)\]",
+        r"test_moves_pass_through\[(GroupNormalization|LayerNormalization|ReduceL2|ReduceSum|Resize)\]",
+        r"test_reaches_the_best_form\[nms_finds_nothing",
         r"test_a_damaged_node_crashes_no_rule\[Resize",
         "test_an_einsum_that_may_get_nothing",
         r"test_operators_fold_to_what_onnxruntime_computes\[ReduceSum<noop",
@@ -34,11 +35,14 @@ FAULTS_OF_OLDER_LIBRARIES = {
     ],
     "onnxruntime sizes some pools differently": [
         r"test_inference.py::test_(shapes.*Pool|random_chains)",
+        r"test_the_result_stays\[a shift after such a pool",
         "test_sides_that_must_be_multiples",
         r"test_no_rewrite_relies_on_a_disputed_size\[MaxPool-False",
         r"test_folding_a_shape_shows_inference_nothing_that_it_gets_wrong\[MaxPool<ceil",
     ],
     "onnx lets Erf take integers at every opset": ["test_what_cannot_be_converted_is_named.*Erf"],
+    "onnx crashes on an Einsum whose operands have the wrong rank": [r"test_a_damaged_node_crashes_no_rule\[Einsum"],
+    "onnxruntime fuses less of these exports": [r"test_no_fusion_is_lost\[(bert sdpa|vit)"],
     "onnxruntime has other quirks": [r"^tests/test_quirks.py"],
     "typer imports rich at once": ["test_commands_import_only_what_they_need"],
     "onnxruntime confuses the overloads of a function": ["test_inline_functions.py::test_overloads"],
@@ -60,6 +64,12 @@ def skip_if_too_new(model):
     for entry in model.opset_import:
         if not IS_NEWEST and entry.domain == "" and entry.version > 21 and not runs_opset(entry.version):
             pytest.skip(f"needs an onnx and an onnxruntime that have opset {entry.version}")
+
+
+def skip_if_resize_counts_from_the_end(model):
+    axes = (each.ints for node in model.graph.node if node.op_type == "Resize" for each in node.attribute)
+    if not IS_NEWEST and any(axis < 0 for some in axes for axis in some):
+        pytest.skip("an older onnxruntime crashes now and then on a Resize with negative axes")
 
 
 def skip_what_older_libraries_fail(item):

@@ -4,6 +4,8 @@ import onnx
 import pytest
 
 import untranspose
+from untranspose.passes import available_passes
+from untranspose.rewrite.examples import example_model
 
 from support import parse
 
@@ -25,6 +27,15 @@ def test_too_new_for_onnx():
     [note] = untranspose.optimize(parse(TEXT, opset + 1), verify=False).report.notes
     assert f"opset {opset + 1} is too new for onnx {onnx.__version__}" in note
     assert note.endswith("upgrade onnx")
+
+
+@pytest.mark.parametrize("target", ["portable", "npu"])
+def test_no_rule_guesses_at_an_opset_that_onnx_does_not_know(target):
+    rules = [rule for kind in available_passes().values() for rule in kind.rules]
+    for model in (example_model(rule.examples[0]) for rule in rules):
+        model.opset_import[0].version = onnx.defs.onnx_opset_version() + 1
+        steps = untranspose.optimize(model, verify=False, target=target).report.steps
+        assert not any(step.rules for step in steps)
 
 
 def test_a_type_too_new_for_onnx():

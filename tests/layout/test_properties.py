@@ -5,12 +5,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import onnx
 import pytest
 
 from layout_oracle import Setup, assert_sound, assert_sound_apart, rewritten
 from quirky_graphs import quirky_case
 from random_graphs import random_case, sandwich
 from support import FEWEST_BYTES, ops
+from versions import skip_if_resize_counts_from_the_end
 
 COUNT = int(os.environ.get("UNTRANSPOSE_RANDOM_GRAPHS", "150"))
 SETUPS = [
@@ -38,6 +40,7 @@ def test_random_graph(seed):
 @pytest.mark.parametrize("seed", range(COUNT // 3))
 def test_random_graph_around_the_runtimes_quirks(seed):
     case, setup = quirky_case(seed), SETUPS[seed % len(SETUPS)]
+    skip_if_resize_counts_from_the_end(case.model)
     if setup.passes not in (None, "normalize-permutations"):
         setup = setup._replace(passes=f"avoid-quirks,{setup.passes}")
     if assert_sound_apart(case.model, case.feeds, setup, case.rank) is None:
@@ -45,10 +48,12 @@ def test_random_graph_around_the_runtimes_quirks(seed):
 
 
 def test_operators_between_a_transpose_and_its_inverse_need_neither():
+    models = {seed: sandwich(seed).model for seed in range(COUNT)}
     kept = [
         seed
-        for seed in range(COUNT)
-        if "Transpose" in ops(rewritten(sandwich(seed).model, Setup(target=FEWEST_BYTES))[0])
+        for seed, model in models.items()
+        if model.opset_import[0].version <= onnx.defs.onnx_opset_version()
+        and "Transpose" in ops(rewritten(model, Setup(target=FEWEST_BYTES))[0])
     ]
     assert not kept
 

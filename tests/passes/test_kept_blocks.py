@@ -17,6 +17,7 @@ from untranspose.shapes import infer_shapes
 from untranspose.targets import PORTABLE, TARGETS
 
 from support import assert_same, ops, random_feed, run
+from versions import needs_newest
 
 
 class Export:
@@ -164,6 +165,7 @@ def test_only_a_block_that_would_be_fused_is_kept():
     assert not kept(bert(17), replace(TARGETS["portable"], keeps_spellings=False))
 
 
+@needs_newest
 def test_the_standard_operator_takes_the_place_of_a_kept_block():
     before = bert(17)
     after = untranspose.optimize(

@@ -12,6 +12,7 @@ from untranspose.shapes import infer_shapes
 from untranspose.targets import PORTABLE, Target
 
 from support import assert_same, ops
+from versions import needs_newest
 
 x = var("x")
 
@@ -165,6 +166,7 @@ def test_the_rule_at_fault_is_named(tmp_path):
     assert (caught.value.fault.pass_name, caught.value.fault.rule) == ("both", "wrong")
 
 
+@needs_newest
 def test_a_copied_node_and_the_node_after_it_do_not_share_a_name():
     @rule(op.Abs(op.Neg(x).shared().named("inner")))
     def lengthen(m, build):

@@ -6,6 +6,8 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 
+from onnx import defs
+
 from untranspose.errors import UntransposeError
 from untranspose.ir import Model, Node, Value, clone, substitute
 from untranspose.rewrite.builder import Builder
@@ -95,6 +97,7 @@ def _attempt(rule: Rule, node: Node, build: Builder, trace: Trace | None = None)
         build.start(match)
         kept = frozenset() if rule.keeps_spelling else build.kept
         try:
+            require(build.opset <= defs.onnx_opset_version(), "the installed onnx does not know the model's opset")
             require(kept.isdisjoint(set(match.nodes) - {*match.shared} | {node}), _KEPT)
             changes = _changes(match, rule.function(match, build))
             require(kept.isdisjoint(value.producer for value in changes), _KEPT)
