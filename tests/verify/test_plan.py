@@ -9,6 +9,8 @@ from untranspose.errors import ResultsDifferError
 from untranspose.ir.assumptions import Assumption
 from untranspose.report import wording
 from untranspose.verify import Reference, VerifyOptions, verify_models
+from untranspose.verify.inputs.edges import Edges
+from untranspose.verify.interface import Interface
 
 from support import parse
 
@@ -34,7 +36,11 @@ def branches(test, limit, then="Neg"):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"budget": 0}, {"test_input_shapes": {"x": (2, 3, 4), "past": (2, 5, 4), "mask": (2, 8)}}],
+    [
+        {},
+        {"budget": 0},
+        {"test_input_shapes": {"x": (2, 3, 4), "past": (2, 5, 4), "mask": (2, 8)}},
+    ],
 )
 def test_a_cache_may_be_empty_and_its_mask_shrinks_with_it(options):
     names, reference = refuted(DECODER, "nonempty", "BSP", **options)
@@ -43,10 +49,40 @@ def test_a_cache_may_be_empty_and_its_mask_shrinks_with_it(options):
     assert any(run["past"][1] == 0 and run["mask"][1] == run["x"][1] for run in runs)
 
 
+@pytest.mark.parametrize("size", [1, 5])
+def test_sizes_that_are_equal_by_chance_do_not_hide_an_empty_cache(size):
+    shapes = {"x": (size, size, 4), "past": (size, size, 4), "mask": (size, 2 * size)}
+    assert refuted(DECODER, "nonempty", "BSP", test_input_shapes=shapes)[0] == ["P"]
+
+
+def test_sizes_of_1_on_other_axes_do_not_follow():
+    ports = Interface.of_graph(ir.load(parse(DECODER))).inputs
+    edges = Edges(ports, {"x": (1, 1, 4), "past": (1, 5, 4), "mask": (1, 6)})
+    assert next(edges.resized(edges.groups["S"], 0)) == {"x": (1, 0, 4), "past": (1, 5, 4), "mask": (1, 5)}
+
+
 def test_one_of_several_dims_with_a_name_may_be_empty_alone():
     text = """g (float[N,3] a, float[N,3] b) => (float[N,3] y) <int64[1] z = {0}> {
         s = ReduceSum(b, z)  y = Add(a, s) }"""
     assert refuted(text, "nonempty", "N")[0] == ["N"]
+
+
+def test_a_run_refutes_every_assumption_that_it_breaks():
+    # The index is in range only where b has rows, and a has as many or none.
+    model = parse("""g (float[N,3] a, float[N,3] b) => (float[] y) {
+        n = Shape<end=1>(a)  m = Shape<end=1>(b)  d = Sub(n, m)  p = Mul(d, n)  q = Mul(p, p)
+        far = Constant<value_ints=[1000]>()  i = Mul(q, far)  y = Gather(b, i) }""")
+    assumptions = [Assumption("equal", "N", (("a", 0), ("b", 0))), Assumption("nonempty", "N")]
+    options = VerifyOptions(test_input_shapes={"a": (4, 3), "b": (4, 3)})
+    assert Reference(model, options).refuted(assumptions, ir.load(model)) == assumptions
+
+
+def test_a_run_that_keeps_to_an_assumption_does_not_refute_it():
+    model = parse("""g (float[N,3] a, float[N,3] b) => (float[] y) {
+        s = Add(a, b)  shape = Shape(a)  y = Reshape(s, shape) }""")
+    assumption = Assumption("broadcast", "N", (("a", 0), ("b", 0)))
+    options = VerifyOptions(test_input_shapes={"a": (1, 3), "b": (1, 3)})
+    assert not Reference(model, options).refuted([assumption], ir.load(model))
 
 
 def test_dims_without_names_in_many_alike_inputs():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,6 +61,7 @@ class Probe(NamedTuple):
     shapes: Iterable[Shapes]
     values: Values = Values()
     is_generous: bool = False  # smaller shapes follow, so a costly one can be passed over
+    needs_answer: bool = False  # empty results do not count, as they may come of a size that followed by chance
 
 
 class Plan:
@@ -88,27 +89,24 @@ class Plan:
         for base in self._bases:
             self._keep_found(runner, base)
 
-    def add_empty(self, runner: Runner, terms: Sequence[Sequence[Dim]]) -> bool:
-        """Whether the original gives an answer with a size at 0: one of a name's dims, or a sum of several names."""
+    def add_empty(self, runner: Runner, terms: Sequence[Sequence[Dim]]) -> None:
+        """Try the original with a size at 0, one of a name's dims or a sum of several names, until it answers."""
         for base in self._bases:
             edges = base.edges_of_all
-            if all(any(_size(base, dim) == 0 for dim in dims) for dims in terms) and not is_empty(base.outputs):
-                return True
             free = [dim for dims in terms for dim in dims if dim in edges.group_of]
             names = dict.fromkeys(map(edges.group_of.__getitem__, free))
             probes = [probe for name in names for probe in _emptied(base, edges, name)]
             if len(terms) > 1 and free:
                 probes = [Probe(f"{' and '.join(names)} at 0", base, edges.resized(free, 0))]
-            if self._answers(runner, probes):
-                return True
-        return False
+            self._try_until(runner, probes, lambda: self.answers_empty(terms))
 
-    def add_apart(self, runner: Runner, dims: Sequence[Dim], may_be_one: bool) -> bool:
-        """Whether the original gives an answer with `dims` at different sizes. The last `may_be_one` regardless."""
+    def answers_empty(self, terms: Sequence[Sequence[Dim]]) -> bool:
+        return any(all(0 in _sizes(feed, dims) for dims in terms) for feed in self._answered())
+
+    def add_apart(self, runner: Runner, dims: Sequence[Dim], may_be_one: bool) -> None:
+        """Try the original with `dims` at different sizes until it answers. The last `may_be_one` regardless."""
         for base in self._bases:
-            edges, sizes = base.edges_of_all, [_size(base, dim) for dim in dims]
-            if len(set(sizes)) > 1 and not (may_be_one and sizes[-1] == 1):
-                return True
+            edges = base.edges_of_all
             free = [dim for dim in dims if dim in edges.sizes]
             parts = edges.parts(free)
             parts += [rest for part in parts if (rest := tuple(dim for dim in free if dim not in part)) not in parts]
@@ -118,12 +116,18 @@ class Plan:
                 for size in (1, edges.sizes[part[0]] + 3)
                 if size != edges.sizes[part[0]] and not (may_be_one and size == 1 and dims[-1] in part)
             )
-            if self._answers(runner, probes):
-                return True
-        return False
+            self._try_until(runner, probes, lambda: self.answers_apart(dims, may_be_one))
 
-    def _answers(self, runner: Runner, probes: Iterable[Probe]) -> bool:
-        return any((trial := self._try(runner, probe)) and not is_empty(trial.outputs) for probe in probes)
+    def answers_apart(self, dims: Sequence[Dim], may_be_one: bool) -> bool:
+        runs = (_sizes(feed, dims) for feed in self._answered())
+        return any(len(set(sizes)) > 1 and not (may_be_one and sizes[-1] == 1) for sizes in runs)
+
+    def _answered(self) -> Iterator[Feed]:
+        return (trial.feed for trial in self.trials if not is_empty(trial.outputs))
+
+    def _try_until(self, runner: Runner, probes: Iterable[Probe], is_done: Callable[[], bool]) -> None:
+        for probe in itertools.takewhile(lambda _: not is_done(), probes):
+            self._try(runner, probe._replace(needs_answer=True))
 
     def add_higher_rank(self, runner: Runner, name: str) -> bool:
         """Whether the original gives an answer with the input `name`, a declared scalar, at a higher rank."""
@@ -236,7 +240,8 @@ class Plan:
                 feed = base.space.feed(base.guess, base.settings, base.run, shapes, probe.values)
                 limit = None if deadline == math.inf else max(left, _LEAST_LIMIT)
                 self._outcomes[key] = self._run(runner, feed, probe.purpose, probe.values.gain, limit)
-            if isinstance(outcome := self._outcomes[key], Trial):
+            outcome = self._outcomes[key]
+            if isinstance(outcome, Trial) and not (probe.needs_answer and is_empty(outcome.outputs)):
                 return outcome
             is_late = isinstance(outcome, HangError)
             if isinstance(outcome, CrashError | HangError | _UnwrittenError):
@@ -287,9 +292,9 @@ def _compared(base: Found, sizes: Sequence[int]) -> Iterator[Probe]:
         yield Probe(f"{name}={size}", base, base.edges.resized(dims, size))
 
 
-def _size(base: Found, dim: Dim) -> int | None:
-    shape = np.shape(data) if isinstance(data := base.feed.get(dim.input), np.ndarray) else ()
-    return shape[dim.axis] if dim.axis < len(shape) else None
+def _sizes(feed: Feed, dims: Sequence[Dim]) -> list[int | None]:
+    shapes = (np.shape(data) if isinstance(data := feed.get(dim.input), np.ndarray) else () for dim in dims)
+    return [shape[dim.axis] if dim.axis < len(shape) else None for dim, shape in zip(dims, shapes, strict=True)]
 
 
 def _elements(shapes: Shapes) -> int:

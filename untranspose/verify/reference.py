@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -70,19 +70,12 @@ class Reference:
 
         `narrowed` is the model with its sizes pinned, in the original's layout. The clock plays no part in this.
         """
-        false, self._may_refuse_empty = [], True
+        self._may_refuse_empty = True
         with self._planning(Interface.of_graph(narrowed)) as (plan, runner):
             named = self._dims_by_name()
-            for assumption in assumptions:
-                kind, name, dims = assumption
-                if kind == "nonempty":
-                    terms = [named.get(term, []) for term in ([name] if name in named else name.split(TOTAL))]
-                    is_false = not all(terms) or plan.add_empty(runner, terms)
-                elif dims:
-                    is_false = plan.add_apart(runner, [Dim(*dim) for dim in dims], may_be_one=kind == "broadcast")
-                else:
-                    is_false = kind == "scalar" and plan.add_higher_rank(runner, name)
-                false += [assumption] * is_false
+            tests = {assumption: _try_without(assumption, plan, runner, named) for assumption in assumptions}
+            # Only now, since a run that was made to break one assumption may break others too.
+            false = [assumption for assumption, is_false in tests.items() if is_false()]
             plan.add_edges(runner, self._sizes_to_try)
         return false
 
@@ -247,6 +240,25 @@ class Reference:
         ports = self._original.interface.inputs.values()
         arrays = ((port.name, trial.feed.get(port.name)) for port in ports if not port.has_default)
         return {name: data.shape for name, data in arrays if isinstance(data, np.ndarray)}
+
+
+def _try_without(
+    assumption: Assumption, plan: Plan, runner: Runner, named: Mapping[str, Sequence[Dim]]
+) -> Callable[[], bool]:
+    """Run the original with `assumption` broken. The result tells whether any run of `plan` shows it to be false."""
+    kind, name, places = assumption
+    if kind == "nonempty":
+        terms = [named.get(term, []) for term in ([name] if name in named else name.split(TOTAL))]
+        if not all(terms):
+            return lambda: True
+        plan.add_empty(runner, terms)
+        return lambda: plan.answers_empty(terms)
+    if places:
+        dims, may_be_one = [Dim(*place) for place in places], kind == "broadcast"
+        plan.add_apart(runner, dims, may_be_one)
+        return lambda: plan.answers_apart(dims, may_be_one)
+    is_false = kind == "scalar" and plan.add_higher_rank(runner, name)
+    return lambda: is_false
 
 
 def _some(items: Collection[str], most: int) -> str:

@@ -56,7 +56,8 @@ class Edges:
         """
         old, change, held = self.sizes[dims[0]], dict.fromkeys(dims, size), set(held)
         others = {dim: was for dim, was in self.sizes.items() if dim not in change and dim not in held}
-        equal = {dim: size for dim, was in others.items() if was == old}
+        # Sizes of 1 are mostly equal by chance, as the batch and the new tokens of a decoder's step are.
+        equal = {dim: size for dim, was in others.items() if was == old and (old != 1 or dim.axis == dims[0].axis)}
         terms = set(self.sizes.values())
         larger = sorted({was for was in others.values() if was > old}, key=lambda was: was - old not in terms)
         sums = sum(was - old in terms for was in larger)
