@@ -36,11 +36,7 @@ def branches(test, limit, then="Neg"):
 
 @pytest.mark.parametrize(
     "options",
-    [
-        {},
-        {"budget": 0},
-        {"test_input_shapes": {"x": (2, 3, 4), "past": (2, 5, 4), "mask": (2, 8)}},
-    ],
+    [{}, {"budget": 0}, {"test_input_shapes": {"x": (2, 3, 4), "past": (2, 5, 4), "mask": (2, 8)}}],
 )
 def test_a_cache_may_be_empty_and_its_mask_shrinks_with_it(options):
     names, reference = refuted(DECODER, "nonempty", "BSP", **options)

@@ -223,7 +223,7 @@ class Plan:
         if feeds and not any(isinstance(self._run(runner, feed, ""), Trial) for feed in feeds):
             self.warnings.append("the original does not run with other values for its overridable weights")
 
-    def _try(self, runner: Runner, probe: Probe, deadline: float = math.inf) -> Trial | None:
+    def _try(self, runner: Runner, probe: Probe, deadline: float = math.inf) -> None:
         """An edge that the original refuses, or crashes on, is dropped. One that takes too long is noted."""
         base, is_late = probe.base, False
         for shapes in probe.shapes:
@@ -242,13 +242,12 @@ class Plan:
                 self._outcomes[key] = self._run(runner, feed, probe.purpose, probe.values.gain, limit)
             outcome = self._outcomes[key]
             if isinstance(outcome, Trial) and not (probe.needs_answer and is_empty(outcome.outputs)):
-                return outcome
+                return
             is_late = isinstance(outcome, HangError)
             if isinstance(outcome, CrashError | HangError | _UnwrittenError):
                 break
         if is_late:
             self.untried.append(probe.purpose)
-        return None
 
     def _run(
         self, runner: Runner, feed: Feed, purpose: str, gain: float = 1, limit: float | None = None
