@@ -19,6 +19,7 @@ from untranspose.verify import FaultError, options, reference
 from untranspose.verify.fault import shrink
 
 from support import parse
+from versions import needs_newest
 
 CRASHES = Path(__file__).with_name("crashes_at_1x1x3.onnx")
 COUNTING = """g (float[N] x) => (float[N] y) <int64 n = {ROUNDS}> {
@@ -94,6 +95,25 @@ def test_a_hang_of_the_result_names_the_pass(workdir, monkeypatch):
     monkeypatch.setattr(shrink, "_MOST_SECONDS", 0)
     with pytest.raises(FaultError, match=r"(?s)at fault is endless.*no answer"):
         untranspose.optimize(parse(COUNTING.replace("ROUNDS", "2")), passes=[Endless])
+
+
+@needs_newest
+def test_a_crash_of_the_result_names_the_pass(workdir, monkeypatch):
+    class Fatal(untranspose.passes.Pass):
+        """Gives the same result, in the spelling of the quirk matmul-cast-transpose."""
+
+        name = "fatal"
+
+        def run(self, model, context):
+            for node in list(model.graph):
+                if node.op == "MatMul" and node.operand().producer.op == "Abs":
+                    node.set_input(0, node.operand().producer.operand())
+
+    model = parse("""g (bool[2,3,4] x, float[4,5] w) => (float[3,2,5] y) {
+        t = Transpose<perm=[1,0,2]>(x)  c = Cast<to=1>(t)  a = Abs(c)  y = MatMul(a, w) }""")
+    monkeypatch.setattr(shrink, "_MOST_SECONDS", 0)
+    with pytest.raises(FaultError, match=r"(?s)at fault is fatal.*crashed"):
+        untranspose.optimize(model, passes=[Fatal, "remove-dead"])
 
 
 @pytest.mark.skipif(os.name == "nt", reason="POSIX signals")
