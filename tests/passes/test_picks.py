@@ -13,7 +13,7 @@ from untranspose.rewrite.examples import example_model
 
 from rule_examples import EXAMPLES
 from rule_models import REFUSALS, Instance, applies, letters_of
-from support import assert_same, ops, run
+from support import assert_same, ops, random_feed, run
 
 
 def moved(model):
@@ -97,3 +97,13 @@ def test_shared_keys_may_be_transposed_with_their_heads_merged(merged, perm, is_
         r = Reshape(e, [2, 6, 5, 4])  f = Reshape(r, [{merged}])  t = Transpose<perm=[{perm}]>(f)
         b = Reshape(t, [2, 6, 4, 5])  y = MatMul(q, b)""")
     assert moved(before)[1] == is_swap
+
+
+@pytest.mark.parametrize("batch", [3, "N"])
+def test_a_pick_within_a_merged_axis_raises_no_rank_above_five(batch):
+    before = example_model(f"""float[{batch},4,8,48] x, weight[8,64] w:
+        r = Reshape(x, [0, 32, 6, 8])  m = MatMul(r, w)  y = Slice(m, [1], [2], [2])""")
+    after, has_moved = moved(before)
+    assert has_moved
+    assert max(len(value.type.tensor_type.shape.dim) for value in after.graph.value_info) <= 5
+    assert_same(before, after, random_feed(before, N=2))

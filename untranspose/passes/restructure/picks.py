@@ -16,6 +16,7 @@ from untranspose.ir.sizes import Shape, Size, exact_div, lowest, nominal, produc
 from untranspose.layout.fusions import feeding_quantizers
 from untranspose.layout.independence import aligned_axes
 from untranspose.layout.memory.codes import SizeCodes
+from untranspose.layout.solver.costs import SAFE_RANK
 from untranspose.rewrite import Builder, Match, Replacement, const, op, parameter, require, rule
 from untranspose.rewrite.traits import COPIES, RESHAPES
 from untranspose.rewrite.work import require_less_work
@@ -161,8 +162,11 @@ def _taken(value: Value, place: _Place, pick: _Pick, build: Builder) -> Value:
     shape, axis = value.shape or (), place.axis
     inner = exact_div(shape[axis], place.outer * pick.length)
     assert inner is not None
-    split = build.reshape(value, (*shape[:axis], place.outer, pick.length, inner, *shape[axis + 1 :]))
-    return build.reshape(pick.take(split, axis + 1), pick.narrowed(shape, place))
+    ahead, behind = (*shape[:axis], place.outer), (inner, *shape[axis + 1 :])
+    if len(ahead) + 1 + len(behind) > SAFE_RANK:
+        ahead, behind = (product(ahead),), (product(behind),)
+    split = build.reshape(value, (*ahead, pick.length, *behind))
+    return build.reshape(pick.take(split, len(ahead)), pick.narrowed(shape, place))
 
 
 def _codes(model: Model) -> SizeCodes:
