@@ -38,6 +38,16 @@ def test_a_transpose_does_not_end_at_a_cast_before_a_matmul(setup):
     assert ops(sound(model, setup))[-3:] == ["Reshape", "Cast", "MatMul"]
 
 
+@pytest.mark.parametrize("setup", [Setup(target="npu"), Setup(max_rank=4)], ids=str)
+def test_nor_does_it_once_its_rank_is_lowered(setup):
+    model = parse("""g (float16[1,3,4,5,8] x, float[8,6] w) => (float[?,?,?,?,?] y) {
+        t = Transpose<perm=[0,2,3,1,4]>(x)
+        wide = Cast<to=1>(t)
+        y = MatMul(wide, w)
+    }""")
+    sound(model, setup)
+
+
 def test_a_transpose_stays_at_a_float16_matmul_of_equal_ranks():
     model = parse("""g (float16[2,3,4] x, float16[3,4,5] w) => (float16[?,?,?] y) {
         t = Transpose<perm=[1,0,2]>(x)

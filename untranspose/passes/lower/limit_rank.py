@@ -37,10 +37,14 @@ class LimitRank(Pass):
         target = context.target
         if model.opset < 5 or not (limits := [limit for limit in (target.max_rank, *target.ranks.values()) if limit]):
             return
+        lowered_from = model.revision
         for step in (_split_transposes, _merge_axes, _skip_reshapes):
             if any(rank_of(node) > min(limits) for node in model.graph.walk()):
                 step(model, Pricing(model, target, context.sizes))
                 infer_shapes(model)
+        if model.revision != lowered_from:  # without the Reshapes between them, operators can meet in a fatal way
+            tidy.avoid_quirks(model, Pricing(model, target, context.sizes))
+            infer_shapes(model)
         for text in _leftovers(model, Pricing(model, target, context.sizes)):
             context.note(text)
 
