@@ -117,7 +117,7 @@ def crashes_matmul(value: Value, perm: Sequence[int] | None = None) -> bool:
     if rank < 3 or not moves_batch:
         return False
     is_cast = False
-    for read, reader in reached(value, lambda node: node.op in _SCALES):
+    for read, reader in reached(value, lambda node: node.op in _SCALES or _gathers_transposes(node)):
         is_cast = is_cast or reader.op.startswith("Cast") or read.dtype == TensorProto.FLOAT16
         is_product = reader.op in ("MatMul", "com.microsoft::FusedMatMul")
         if is_cast and is_product and any(len(each.shape or ()) != rank for each in filter(None, reader.inputs)):
@@ -148,3 +148,8 @@ def may_join_normalization(node: Node) -> bool:
 
 def _lets_transposes_pass(node: Node) -> bool:
     return node.op not in _STOP_TRANSPOSES and node.op != "Reshape"
+
+
+def _gathers_transposes(node: Node) -> bool:
+    """The optimizer trades the Transposes of several operands for one of the result, even if they are one node."""
+    return _lets_transposes_pass(node) and sum(each.tensor is None for each in filter(None, node.inputs)) > 1

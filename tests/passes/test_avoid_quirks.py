@@ -48,6 +48,18 @@ def test_nor_does_it_once_its_rank_is_lowered(setup):
     sound(model, setup)
 
 
+@every_setup
+@pytest.mark.parametrize("join", ["Concat<axis=0>(x, x)", "Add(x, x)", "Max(x, x)"])
+def test_nor_at_a_join_through_which_onnxruntime_pushes_it(join, setup):
+    ones = ",".join(["15360"] * 32)
+    text = f"""g (float16[4,n,2] x) => (float16[?,?,?] y) <float16[2,16] w = {{{ones}}}> {{
+        joined = {join}
+        h = MatMul(joined, w)
+        y = Transpose<perm=[1,0,2]>(h)
+    }}"""
+    sound(parse(text), setup)
+
+
 def test_a_transpose_stays_at_a_float16_matmul_of_equal_ranks():
     model = parse("""g (float16[2,3,4] x, float16[3,4,5] w) => (float16[?,?,?] y) {
         t = Transpose<perm=[1,0,2]>(x)
