@@ -61,7 +61,8 @@ class NodeEditor:
         places = self.arrange(range(count), labels, -1)
         picks = [part * count + place if place >= 0 else parts * count for part in range(parts) for place in places]
         if value.tensor is not None:
-            self.set_constant(position, np.append(value.tensor.numpy(), fill)[picks].tolist(), value)
+            entries = [*value.tensor.numpy().ravel().tolist(), fill]
+            self.set_constant(position, [entries[pick] for pick in picks], value)
         elif picks != list(range(parts * count)):
             if -1 in places:
                 self.node.set_input(position, self.add("Concat", value, self.scalar([fill], value), axis=0))

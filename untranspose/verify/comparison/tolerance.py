@@ -88,7 +88,8 @@ def _distances(old: Array, new: Array) -> Array:
         return np.ravel(old != new).astype(float)
     first, second = (np.ravel(array).astype(complex if old.dtype.kind == "c" else float) for array in (old, new))
     with np.errstate(all="ignore"):
-        distances = np.where((first == second) | (np.isnan(first) & np.isnan(second)), 0, np.abs(first - second))
+        is_same = (first == second) | (np.isnan(first) & np.isnan(second))
+        distances: Array = np.where(is_same, 0, np.abs(first - second))
     return np.where(np.isfinite(distances), distances, peak_of(old) or 1.0)
 
 
