@@ -141,6 +141,17 @@ def test_no_transpose_is_pushed_through_what_names_its_axes(node, setup):
     sound(model, setup, axes=np.array([-1]))
 
 
+def test_nor_one_that_a_lowering_wrote():
+    model = parse("""g (float[12,16,6] x) => (float[?,?,?,?] y) <int64[4] to = {64,3,1,6}, float[1] by = {2}> {
+        t = Transpose<perm=[1,0,2]>(x)
+        r = Reshape(t, to)
+        u = Transpose<perm=[1,3,2,0]>(r)
+        v = Resize<axes=[2]>(u, "", by)
+        y = Transpose<perm=[3,0,2,1]>(v)
+    }""")
+    sound(model, Setup(target="npu"))
+
+
 @pytest.mark.parametrize("keepdims", [2, -1])
 def test_only_a_keepdims_of_one_keeps(keepdims):
     model = parse(f"""g (float[2,3,4] x) => (float[?,?] y) <int64[1] axes = {{1}}> {{

@@ -13,6 +13,7 @@ from untranspose.errors import BadInputError, UntransposeError
 from untranspose.ir import Model, check
 from untranspose.ir.check import InvariantError
 from untranspose.passes.base import Context, Pass
+from untranspose.passes.canonicalize.avoid_quirks import keep_clear_of_quirks
 from untranspose.passes.choices import ALL_PASSES, Choices
 from untranspose.passes.growth import size_limit
 from untranspose.passes.overridable import overridable_note
@@ -122,6 +123,8 @@ def _run_pass(each: Pass, model: Model, context: Context, previous: Step, domain
         each.run(model, context)
         changed, has_run = model.revision != revision, True
         infer_shapes(model)
+        if changed and each.phase == "lower":  # no layout pass follows, which would see to it
+            keep_clear_of_quirks(model, context)
         seconds = time.perf_counter() - started
         figures = _figures(model, context) if changed else {}
         if changed and (missing := sorted(_unimported_domains(model) - domains)):

@@ -11,6 +11,8 @@ import numpy as np
 
 from untranspose import quirks
 from untranspose.ir import Model, Node, Value, clone, remove_unused
+from untranspose.layout import tidy
+from untranspose.layout.solver.costs import Pricing
 from untranspose.passes.base import Context, Pass
 from untranspose.shapes import infer_shapes
 from untranspose.shapes.disputes import is_disputed
@@ -42,6 +44,15 @@ class AvoidQuirks(Pass):
             # An output that is declared with the size that inference gave must not be contradicted.
             if all(map(_is_as_declared, trial.graph.outputs)):
                 _settle_disputes(model, context)
+
+
+def keep_clear_of_quirks(model: Model, context: Context) -> None:
+    """Call it after placing Transposes with no regard to where onnxruntime cannot bear one."""
+    infer_shapes(model)
+    AvoidQuirks().run(model, context)
+    infer_shapes(model)
+    tidy.avoid_quirks(model, Pricing(model, context.target, context.sizes))
+    infer_shapes(model)
 
 
 def _respell_pad(node: Node, *, is_exposed: bool) -> None:

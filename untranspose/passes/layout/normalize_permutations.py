@@ -5,15 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from untranspose.ir import Model
-from untranspose.layout import tidy
 from untranspose.layout.memory.orders import Order
 from untranspose.layout.rules import OLDEST_OPSET
-from untranspose.layout.solver.costs import Pricing
 from untranspose.layout.solver.emit import emit
 from untranspose.layout.solver.plan import Plan
 from untranspose.layout.solver.sites import Endpoint
 from untranspose.passes.base import Context, Pass
-from untranspose.passes.canonicalize.avoid_quirks import AvoidQuirks
+from untranspose.passes.canonicalize.avoid_quirks import keep_clear_of_quirks
 from untranspose.rewrite.traits import MOVERS
 from untranspose.shapes import infer_shapes
 
@@ -48,16 +46,8 @@ class NormalizePermutations(Pass):
             emit(plan)
             if not plan.limited and not plan.takes_other_forms:  # a second solution would be the same
                 context.solved_revision = model.revision
-            if model.revision != revision:
-                _keep_clear_of_quirks(model, context)
-
-
-def _keep_clear_of_quirks(model: Model, context: Context) -> None:
-    """The solver does not know where onnxruntime cannot bear a Transpose, and this pass may be the only one to run."""
-    infer_shapes(model)
-    AvoidQuirks().run(model, context)
-    infer_shapes(model)
-    tidy.avoid_quirks(model, Pricing(model, context.target, context.sizes))
+            if model.revision != revision:  # this pass may be the only one to run
+                keep_clear_of_quirks(model, context)
 
 
 def _part_dequantizers(plan: Plan) -> bool:

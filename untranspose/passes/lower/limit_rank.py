@@ -14,6 +14,7 @@ from untranspose.layout.ranks import before_reshapes, fit_within, rank_of, refit
 from untranspose.layout.rules import OLDEST_OPSET
 from untranspose.layout.solver.costs import Pricing
 from untranspose.passes.base import Context, Pass
+from untranspose.passes.canonicalize.avoid_quirks import keep_clear_of_quirks
 from untranspose.passes.lower.channels_last import is_channel_shuffle
 from untranspose.passes.lower.leftovers import MOST_NAMED
 from untranspose.rewrite.traits import MEASURES, RESHAPES, VIEWS
@@ -42,9 +43,8 @@ class LimitRank(Pass):
             if any(rank_of(node) > min(limits) for node in model.graph.walk()):
                 step(model, Pricing(model, target, context.sizes))
                 infer_shapes(model)
-        if model.revision != lowered_from:  # without the Reshapes between them, operators can meet in a fatal way
-            tidy.avoid_quirks(model, Pricing(model, target, context.sizes))
-            infer_shapes(model)
+        if model.revision != lowered_from:  # ahead of the manager, as it may raise a rank that a note must name
+            keep_clear_of_quirks(model, context)
         for text in _leftovers(model, Pricing(model, target, context.sizes)):
             context.note(text)
 
