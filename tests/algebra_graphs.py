@@ -6,6 +6,8 @@ import numpy as np
 from onnx import TensorProto as Type
 from onnx import helper, numpy_helper
 
+from versions import IS_NEWEST
+
 END = 2**63 - 1
 
 
@@ -15,7 +17,7 @@ class AlgebraGraph:
     def __init__(self, seed):
         self.rng = np.random.default_rng(seed)
         self.opset = self.pick(11, 13, 17, 18, 21)
-        self.nodes, self.constants = [], []
+        self.nodes, self.constants, self.crops = [], [], False
         shape = [self.pick(1, 2, 3, 4, 6) for _ in range(self.pick(1, 2, 3, 3))] + [48] * self.chance(0.15)
         self.symbolic = self.pick(None, None, 0, len(shape) - 1)
         self.shape, values = tuple(shape), [("x", tuple(shape))]
@@ -37,7 +39,9 @@ class AlgebraGraph:
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=10)
 
     def feeds(self):
-        for size in (None, 1, 9) if self.symbolic is not None else (None,):
+        # Where a Pad crops all that an axis had, an older onnxruntime leaves the padding uninitialized.
+        sizes = (None, 9) if self.crops and not IS_NEWEST else (None, 1, 9)
+        for size in sizes if self.symbolic is not None else (None,):
             shape = [size if size and axis == self.symbolic else old for axis, old in enumerate(self.shape)]
             yield {"x": (self.rng.integers(-24, 24, shape) / 8).astype(np.float32)}
 
@@ -229,4 +233,5 @@ class AlgebraGraph:
         pads = [0] * 2 * rank
         pads[axis], pads[rank + axis] = self.pick(0, 1, -1) if shape[axis] > 1 else 1, self.pick(0, 2)
         new[axis] += pads[axis] + pads[rank + axis]
+        self.crops |= pads[axis] < 0
         return self.add("Pad", x, pads, self.pick("", 0.0, 1.0)), new
