@@ -88,6 +88,18 @@ def test_the_meaning_stays(old, text):
             assert_same(model, raised(model, opset))
 
 
+@pytest.mark.parametrize("opset", [13, 14])
+@pytest.mark.parametrize("axis", [0, 1, -2])
+@pytest.mark.parametrize("dims", ["2,3,4,K", "N,3,4,K", "N,3,K,K", "2,3,4,0"])
+def test_a_softmax_over_several_axes_still_takes_an_empty_tensor(dims, axis, opset):
+    """The total is never empty, so no size may be assumed to be at least 1."""
+    text = f"g (float[{dims}] x) => (float[] y, int64 total) {{ y = Softmax<axis={axis}>(x) total = Size(y) }}"
+    model = parse(text, 11)
+    after = untranspose.optimize(model, opset=opset, verify=False).model
+    for batch, length in ((2, 5), (2, 0), (0, 5), (0, 0)):
+        assert_same(model, after, N=batch, K=length)
+
+
 def test_a_softmax_over_one_real_axis_stays_one_node():
     assert ops(raised(parse(graph("y = Softmax(x)", x="float[N,4,1,1]"), 11), 13)) == ["Softmax"]
 

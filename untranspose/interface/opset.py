@@ -91,6 +91,8 @@ def _raise_graph(model: Model, opset: int) -> None:
             if not defs.has(node.op, old):
                 raise UnconvertibleError("it is no standard operator there")
             upgrade(node, old, opset)
+            if node not in node.graph:
+                return
             _require_valid(node, old, opset)
         node.touch()
 

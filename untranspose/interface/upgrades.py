@@ -7,13 +7,16 @@ are written in the final opset, which the model already has.
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 from onnx import TensorProto
 
-from untranspose.ir import Node, Value, remove_unused, replace
+from untranspose.ir import Node, Value, remove_unused, substitute
 from untranspose.ir.elements import numpy_dtype
+from untranspose.ir.sizes import may_be_zero, product
 from untranspose.rewrite import parameter
+from untranspose.shapes import SizeWriter, UnwritableError
 
 Upgrade = Callable[[Node], None]
 
@@ -226,13 +229,20 @@ def _softmax_over_one_axis(node: Node) -> None:
         if len(long := [each for each in axes if data.shape[each] != 1]) <= 1:
             node.set_attributes(axis=(long or [-1])[0])
             return
-    node.set_input(0, _add(node, "Flatten", data, axis=axis))
-    node.set_attributes(axis=-1)
-    restored = _add(node, "Reshape", None, _add(node, "Shape", data), allowzero=node.graph.model.opset >= 14 or None)
-    replace(node.output, restored)
-    assert restored.producer is not None
-    restored.producer.set_input(0, node.output)
-    node.output.declared = None
+    rows = _add(node, node.op, _add(node, "Flatten", data, axis=axis), axis=-1)
+    substitute(node.output, _unflattened(node, rows, axis), is_new=True)
+
+
+def _unflattened(node: Node, rows: Value, axis: int) -> Value:
+    """`rows` in the shape of the node's input. Before opset 14, a 0 in a Reshape's target cannot stand for itself."""
+    data, model = node.operand(), node.graph.model
+    if model.opset < 14 and data.shape and any(map(may_be_zero, data.shape)):
+        rows.dtype, rows.shape = data.dtype, (product(data.shape[:axis]), product(data.shape[axis:]))
+        writer = SizeWriter(model)
+        writer.offer(data)
+        with suppress(UnwritableError):
+            return writer.reshape(node.graph, rows, data.shape)
+    return _add(node, "Reshape", rows, _add(node, "Shape", data), allowzero=model.opset >= 14 or None)
 
 
 @at(16, "RoiAlign")
