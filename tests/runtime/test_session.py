@@ -122,7 +122,12 @@ def test_a_signal_during_a_hang_leaves_no_file_and_no_process(saved, tmp_path, n
     path, temporary = saved(ENDLESS), tmp_path / "temporary"
     temporary.mkdir()
     command = [sys.executable, "-m", "untranspose", "optimize", path, tmp_path / "out.onnx"]
-    with psutil.Popen(command, env=os.environ | {"TMPDIR": str(temporary)}, stderr=subprocess.PIPE) as process:
+    with psutil.Popen(
+        command,
+        env=os.environ | {"TMPDIR": str(temporary)},
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),  # a shell's background job ignores SIGINT
+    ) as process:
         try:
             while not any(child.cpu_times().user > 0.6 for child in process.children()):
                 assert process.poll() is None
