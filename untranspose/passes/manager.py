@@ -122,9 +122,9 @@ def _run_pass(each: Pass, model: Model, context: Context, previous: Step, domain
     try:
         each.run(model, context)
         changed, has_run = model.revision != revision, True
-        infer_shapes(model)
         if changed and each.phase == "lower":  # no layout pass follows, which would see to it
             keep_clear_of_quirks(model, context)
+        infer_shapes(model)
         seconds = time.perf_counter() - started
         figures = _figures(model, context) if changed else {}
         if changed and (missing := sorted(_unimported_domains(model) - domains)):

@@ -52,7 +52,6 @@ def keep_clear_of_quirks(model: Model, context: Context) -> None:
     AvoidQuirks().run(model, context)
     infer_shapes(model)
     tidy.avoid_quirks(model, Pricing(model, context.target, context.sizes))
-    infer_shapes(model)
 
 
 def _respell_pad(node: Node, *, is_exposed: bool) -> None:

@@ -45,6 +45,7 @@ class LimitRank(Pass):
                 infer_shapes(model)
         if model.revision != lowered_from:  # ahead of the manager, as it may raise a rank that a note must name
             keep_clear_of_quirks(model, context)
+            infer_shapes(model)
         for text in _leftovers(model, Pricing(model, target, context.sizes)):
             context.note(text)
 
