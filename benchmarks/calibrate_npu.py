@@ -10,8 +10,8 @@ import sys
 import onnx
 
 from untranspose import ir
+from untranspose.ops.traits import REDUCTIONS, names
 from untranspose.rewrite.examples import example_model
-from untranspose.rewrite.traits import REDUCTIONS, names
 from untranspose.runtime import RunError
 from untranspose.runtime.qnn import Estimate, is_installed
 from untranspose.targets import TARGETS

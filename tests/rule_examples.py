@@ -13,7 +13,7 @@ from collections import defaultdict
 import numpy as np
 import onnx
 
-from untranspose.rewrite.traits import ELEMENTWISE, REDUCTIONS
+from untranspose.ops.traits import ELEMENTWISE, REDUCTIONS
 
 from support import FEWEST_BYTES
 

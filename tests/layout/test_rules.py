@@ -14,7 +14,7 @@ from onnx import numpy_helper
 import untranspose
 from untranspose.errors import BadInputError
 from untranspose.layout.rules import GROUP_RULES, NEWEST_OPSET, PINNED, RULES
-from untranspose.rewrite.traits import ELEMENTWISE, MEASURES, VIEWS
+from untranspose.ops.traits import ELEMENTWISE, MEASURES, VIEWS
 
 from rule_examples import EXAMPLES
 from rule_models import REFUSALS, SIZES, Instance, applies, letters_of, splittable

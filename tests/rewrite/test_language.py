@@ -4,10 +4,10 @@ import pytest
 
 import untranspose
 from untranspose.ir import load, to_proto
+from untranspose.ops.traits import COPIES, ELEMENTWISE, REDUCTIONS, has_kernel
 from untranspose.passes import RulePass, build_pipeline
 from untranspose.rewrite import RuleError, apply_rules, const, find, op, optional, product, require, rule, var, why_not
 from untranspose.rewrite.examples import example_model
-from untranspose.rewrite.traits import COPIES, ELEMENTWISE, REDUCTIONS, has_kernel
 from untranspose.shapes import infer_shapes
 from untranspose.targets import PORTABLE, Target
 

@@ -17,7 +17,7 @@ from untranspose.ir import Node, Value
 from untranspose.ir.elements import numpy_dtype
 from untranspose.ir.sizes import may_be_zero
 from untranspose.ir.tensor import Array
-from untranspose.rewrite.schemas import Schema
+from untranspose.ops.schemas import Schema
 from untranspose.shapes import SizeWriter, UnwritableError
 
 LOWEST_OPSET = 11

@@ -15,6 +15,7 @@ from untranspose.interface.upgrades import UnconvertibleError, needs_upgrade, up
 from untranspose.ir import Model, Node
 from untranspose.ir.protos import DEFAULT_DOMAINS, function_key, nested_nodes, op_name
 from untranspose.ir.write import defined_values
+from untranspose.ops.schemas import schema_of
 from untranspose.passes import Context, Pipeline
 from untranspose.passes.canonicalize.fold_constants import FoldConstants
 from untranspose.passes.canonicalize.fold_shapes import FoldShapes
@@ -23,7 +24,6 @@ from untranspose.passes.canonicalize.remove_dead import RemoveDead
 from untranspose.passes.canonicalize.remove_no_ops import RemoveNoOps
 from untranspose.passes.lower.leftovers import why_not_spelled
 from untranspose.passes.lower.spell_out import SpellOut
-from untranspose.rewrite.schemas import schema_of
 from untranspose.shapes import infer_shapes
 
 # onnxruntime has these in the default domain at every opset, and its tools write them.

@@ -18,7 +18,7 @@ from untranspose.layout.rules import needs_of
 from untranspose.layout.solver.plan import Plan
 from untranspose.layout.solver.sites import Candidate, Endpoint, Net, Site
 from untranspose.layout.traffic import has_known_size, move_bytes
-from untranspose.rewrite.traits import ELEMENTWISE, VIEWS
+from untranspose.ops.traits import ELEMENTWISE, VIEWS
 from untranspose.targets import Target
 
 _SEARCHED_NETS = 500

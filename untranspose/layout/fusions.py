@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from onnx import TensorProto
 
 from untranspose.ir import Model, Node, Value, analysis
+from untranspose.ops.traits import COPIES, ELEMENTWISE, MEASURES, VIEWS
 from untranspose.rewrite.idioms.attention import ATTENTION
 from untranspose.rewrite.idioms.normalizations import fusable_normalizations
 from untranspose.rewrite.patterns import occurrences
 from untranspose.rewrite.rounding import truncates
-from untranspose.rewrite.traits import COPIES, ELEMENTWISE, MEASURES, VIEWS
 
 _ACTIVATIONS = (ELEMENTWISE | {"Clip", "BatchNormalization"}) - {"Cast"}
 _FUSING = _ACTIVATIONS | {"Conv", "ConvTranspose", "Gemm", "MatMul", "LayerNormalization"}

@@ -18,7 +18,7 @@ from untranspose.layout.memory.chains import Link
 from untranspose.layout.memory.orders import Dims
 from untranspose.layout.rules import port_groups
 from untranspose.layout.solver.costs import Pricing
-from untranspose.rewrite.traits import RESHAPES
+from untranspose.ops.traits import RESHAPES
 from untranspose.shapes import UnwritableError
 
 TILE_SIDE, TILE_DEPTH = 8, 32  # pixels and channels, for a target with `image_tiles`

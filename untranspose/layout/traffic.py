@@ -9,7 +9,7 @@ from untranspose.ir import Model, Node, Value
 from untranspose.ir.elements import element_bits
 from untranspose.ir.polynomial import atoms_of
 from untranspose.ir.sizes import Size, nominal
-from untranspose.rewrite.traits import MOVERS
+from untranspose.ops.traits import MOVERS
 
 
 def move_bytes(node: Node, sizes: Mapping[str, int]) -> int:

@@ -13,10 +13,10 @@ from untranspose.ir import Graph, Model, Node, Tensor, Value, remove_unused
 from untranspose.ir.elements import numpy_dtype
 from untranspose.ir.sizes import Size
 from untranspose.ir.tensor import Array
+from untranspose.ops.schemas import Schema, schema_of
+from untranspose.ops.traits import ELEMENTWISE, has_kernel
 from untranspose.rewrite.idioms.kept import kept_nodes
 from untranspose.rewrite.match import DeclinedError, Match, require
-from untranspose.rewrite.schemas import Schema, schema_of
-from untranspose.rewrite.traits import ELEMENTWISE, has_kernel
 from untranspose.shapes import SizeWriter, UnwritableError, infer_node
 from untranspose.targets import Target
 

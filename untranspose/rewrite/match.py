@@ -8,7 +8,7 @@ from typing import Any
 
 from untranspose.ir import Node, Tensor, Value
 from untranspose.ir.sizes import Shape
-from untranspose.rewrite.schemas import schema_of
+from untranspose.ops.schemas import schema_of
 
 
 class DeclinedError(Exception):

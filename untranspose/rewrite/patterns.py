@@ -20,9 +20,9 @@ import numpy as np
 from onnx import TensorProto
 
 from untranspose.ir import Model, Node, Value
+from untranspose.ops.traits import COMMUTATIVE, ELEMENTWISE
 from untranspose.rewrite.match import DeclinedError, Match, parameter
 from untranspose.rewrite.outline import STORED, Outline, outline_of
-from untranspose.rewrite.traits import COMMUTATIVE, ELEMENTWISE
 
 Operand: TypeAlias = "Pattern | str | float"
 Matches: TypeAlias = Iterator[Match]

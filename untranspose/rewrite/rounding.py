@@ -6,7 +6,7 @@ from onnx import TensorProto as Type
 
 from untranspose import quirks
 from untranspose.ir import Node, Value
-from untranspose.rewrite.traits import names
+from untranspose.ops.traits import names
 
 CASTS = ("Cast", "CastLike")
 FLOATS = (Type.FLOAT16, Type.FLOAT, Type.DOUBLE)

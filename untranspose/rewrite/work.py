@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from untranspose.ir import Model, Node, Value
 from untranspose.ir.elements import element_bits
 from untranspose.ir.sizes import nominal
+from untranspose.ops.traits import MEASURES, RANDOM, RESHAPES, names
 from untranspose.rewrite.builder import Builder
 from untranspose.rewrite.match import require
-from untranspose.rewrite.traits import MEASURES, RANDOM, RESHAPES, names
 
 # Times on one CPU core, counted in the multiply-adds that a large MatMul does meanwhile.
 _BYTE_TIME = 2

@@ -10,7 +10,7 @@ from untranspose.ir import Model, Node, Value
 from untranspose.layout.memory import orders
 from untranspose.layout.memory.codes import SizeCodes
 from untranspose.layout.memory.orders import Order, Perm
-from untranspose.rewrite.traits import VIEWS
+from untranspose.ops.traits import VIEWS
 
 
 def perm_of(node: Node, rank: int) -> Perm:

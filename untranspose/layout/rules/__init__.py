@@ -12,7 +12,7 @@ from untranspose.layout.rules import copies, einsum, indexing, normalizations, p
 from untranspose.layout.rules.control_flow import control_flow
 from untranspose.layout.rules.pointwise import cast_like, dropout, elementwise, last_axis_bias, on_inputs, quantize
 from untranspose.layout.rules.reductions import along
-from untranspose.rewrite.traits import ELEMENTWISE, MEASURES, REDUCTIONS, VIEWS, names
+from untranspose.ops.traits import ELEMENTWISE, MEASURES, REDUCTIONS, VIEWS, names
 from untranspose.shapes import Inferred, broadcast_rule, register_shape_rule
 
 OLDEST_OPSET = 7  # before it, broadcasting went by attributes

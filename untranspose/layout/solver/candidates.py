@@ -9,7 +9,7 @@ from untranspose.ir import Model
 from untranspose.layout.forms.frames import Layout
 from untranspose.layout.memory import orders
 from untranspose.layout.solver.sites import Candidate, Net, Site, Sites
-from untranspose.rewrite.traits import MOVERS
+from untranspose.ops.traits import MOVERS
 
 _MAX_CANDIDATES = 16
 _MAX_SHAPES = 3  # candidates that differ in the shapes alone

@@ -12,7 +12,7 @@ from untranspose.layout.forms.frames import Layout
 from untranspose.layout.memory import orders
 from untranspose.layout.solver.plan import Plan
 from untranspose.layout.solver.sites import Net, Site
-from untranspose.rewrite.traits import MEASURES
+from untranspose.ops.traits import MEASURES
 
 
 def emit(plan: Plan) -> None:

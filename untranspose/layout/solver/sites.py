@@ -18,8 +18,8 @@ from untranspose.layout.memory.views import ViewGroup, Views
 from untranspose.layout.rules import port_groups
 from untranspose.layout.rules.control_flow import same_order
 from untranspose.layout.solver.costs import FORBIDDEN, Pricing
+from untranspose.ops.traits import MEASURES, MOVERS
 from untranspose.rewrite.idioms.kept import kept_blocks
-from untranspose.rewrite.traits import MEASURES, MOVERS
 from untranspose.shapes.disputes import after_disputes
 
 # A shared constant is copied for each layout that it is wanted in. The file may grow by this much for that.

@@ -12,9 +12,9 @@ from onnx import TensorProto
 
 from untranspose.ir import Graph, Model, Node, Value, remove_unused, substitute
 from untranspose.ir.sizes import Size
+from untranspose.ops.traits import MEASURES
 from untranspose.passes.base import Context, Pass
 from untranspose.rewrite.idioms.kept import kept_blocks
-from untranspose.rewrite.traits import MEASURES
 from untranspose.shapes import SizeWriter, UnwritableError, infer_node, infer_shapes, integers_of
 from untranspose.shapes.contents import NUMPY_TYPES
 from untranspose.shapes.reshaping import measured_axes

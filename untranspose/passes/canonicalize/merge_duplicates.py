@@ -14,8 +14,8 @@ import onnx
 from untranspose.ir import Graph, Model, Node, Tensor, Value, replace
 from untranspose.ir.stored import StoredTensor
 from untranspose.ir.tensor import Array
+from untranspose.ops.traits import RANDOM
 from untranspose.passes.base import Context, Pass
-from untranspose.rewrite.traits import RANDOM
 
 COMPARED_ELEMENTS = 1024  # larger constants wait for `merge-weights`
 _HEAD_BYTES = 256

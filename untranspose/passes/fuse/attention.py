@@ -9,6 +9,7 @@ from onnx import TensorProto
 
 from untranspose.ir import Node, Value
 from untranspose.ir.sizes import Shape, may_be_zero
+from untranspose.ops.traits import RESHAPES, VIEWS
 from untranspose.passes.canonicalize.algebra.parts import joined_axis
 from untranspose.passes.fuse.masks import attention_mask
 from untranspose.passes.fuse.standard import require_operator
@@ -27,7 +28,6 @@ from untranspose.rewrite import (
 from untranspose.rewrite.idioms.attention import ROTATION, SCALED_ATTENTION, before_swap, repeated_heads
 from untranspose.rewrite.idioms.normalizations import padded_shape
 from untranspose.rewrite.patterns import number_in
-from untranspose.rewrite.traits import RESHAPES, VIEWS
 
 _INPUTS = "opset 23; float[2,4,3,6] q, float[2,4,7,6] k, float[2,4,7,5] v"
 _SCORES = "t = Transpose<perm=[0,1,3,2]>(k)  s = MatMul(q, t)"

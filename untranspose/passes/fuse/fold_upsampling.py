@@ -14,9 +14,9 @@ from untranspose.layout.memory import orders
 from untranspose.layout.memory.codes import SizeCodes
 from untranspose.layout.memory.orders import Dims
 from untranspose.layout.memory.views import move_of
+from untranspose.ops.traits import MEASURES, RESHAPES
 from untranspose.passes.base import RulePass
 from untranspose.rewrite import Builder, Match, Replacement, op, require, rule
-from untranspose.rewrite.traits import MEASURES, RESHAPES
 
 _REPEATERS = ("Tile", "Expand")
 _TYPES = (TensorProto.FLOAT, TensorProto.INT8, TensorProto.UINT8)

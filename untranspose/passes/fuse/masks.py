@@ -10,9 +10,9 @@ from onnx import TensorProto
 
 from untranspose.ir import Value
 from untranspose.ir.sizes import Size
+from untranspose.ops.traits import COPIES
 from untranspose.rewrite import Builder, DeclinedError, Match, require
 from untranspose.rewrite.patterns import number_in
-from untranspose.rewrite.traits import COPIES
 
 _LOWEST = np.finfo(np.float32).min
 _NEXT_LOWEST = float(np.nextafter(_LOWEST, np.float32(0)))

@@ -12,6 +12,7 @@ from untranspose.ir.elements import numpy_dtype
 from untranspose.ir.sizes import Shape
 from untranspose.ir.tensor import Array
 from untranspose.layout.fusions import feeding_quantizers
+from untranspose.ops.traits import RESHAPES
 from untranspose.passes.fuse.standard import require_operator
 from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, const, op, parameter, require, rule
 from untranspose.rewrite.idioms.normalizations import (
@@ -22,7 +23,6 @@ from untranspose.rewrite.idioms.normalizations import (
     padded_shape,
     reduced_axes,
 )
-from untranspose.rewrite.traits import RESHAPES
 
 
 class _Affine:

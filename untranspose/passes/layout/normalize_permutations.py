@@ -10,9 +10,9 @@ from untranspose.layout.rules import OLDEST_OPSET
 from untranspose.layout.solver.emit import emit
 from untranspose.layout.solver.plan import Plan
 from untranspose.layout.solver.sites import Endpoint
+from untranspose.ops.traits import MOVERS
 from untranspose.passes.base import Context, Pass
 from untranspose.passes.canonicalize.avoid_quirks import keep_clear_of_quirks
-from untranspose.rewrite.traits import MOVERS
 from untranspose.shapes import infer_shapes
 
 # Where the solver reaches a limit, each further round costs as much as the first and gains little.

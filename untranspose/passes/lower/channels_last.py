@@ -15,8 +15,8 @@ from untranspose.layout.memory.chains import Link, chain, route
 from untranspose.layout.memory.orders import Dims, Order
 from untranspose.layout.memory.views import perm_of
 from untranspose.layout.solver.costs import Pricing
+from untranspose.ops.traits import ELEMENTWISE, names
 from untranspose.passes.base import Context, Pass
-from untranspose.rewrite.traits import ELEMENTWISE, names
 
 TO_LAST, TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 _SHUFFLE = (0, 1, 2, 4, 3)

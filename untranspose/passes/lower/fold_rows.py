@@ -14,8 +14,8 @@ from untranspose.layout.memory.orders import Dims
 from untranspose.layout.ranks import TILE_DEPTH, TILE_SIDE, Fit, before_reshapes, fits, refit, skip_reshapes, tiles
 from untranspose.layout.rules import OLDEST_OPSET
 from untranspose.layout.solver.costs import Pricing
+from untranspose.ops.traits import ELEMENTWISE, REDUCTIONS, names
 from untranspose.passes.base import Context, Pass
-from untranspose.rewrite.traits import ELEMENTWISE, REDUCTIONS, names
 from untranspose.shapes import infer_shapes
 
 _ROW_WISE = (

@@ -13,11 +13,11 @@ from untranspose.layout.forms.form import PinnedError
 from untranspose.layout.ranks import before_reshapes, fit_within, rank_of, refit, skip_reshapes
 from untranspose.layout.rules import OLDEST_OPSET
 from untranspose.layout.solver.costs import Pricing
+from untranspose.ops.traits import MEASURES, RESHAPES, VIEWS
 from untranspose.passes.base import Context, Pass
 from untranspose.passes.canonicalize.avoid_quirks import keep_clear_of_quirks
 from untranspose.passes.lower.channels_last import is_channel_shuffle
 from untranspose.passes.lower.leftovers import MOST_NAMED
-from untranspose.rewrite.traits import MEASURES, RESHAPES, VIEWS
 from untranspose.shapes import infer_shapes
 from untranspose.targets import Target
 

@@ -8,9 +8,9 @@ from untranspose.ir import Value
 from untranspose.ir.sizes import Shape, exact_div
 from untranspose.ir.sizes import product as size_of
 from untranspose.layout.fusions import feeding_quantizers
+from untranspose.ops.traits import ELEMENTWISE, RESHAPES
 from untranspose.rewrite import ANY, Builder, Match, Replacement, either, op, product, require, rule
 from untranspose.rewrite.idioms.attention import swapped
-from untranspose.rewrite.traits import ELEMENTWISE, RESHAPES
 from untranspose.shapes.rules import broadcast_shapes
 
 _REPEAT = op("Expand", "Tile")("x", ANY)

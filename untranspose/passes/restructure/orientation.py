@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from untranspose.layout.fusions import feeding_quantizers
+from untranspose.ops.traits import RESHAPES, VIEWS
 from untranspose.passes.growth import replaceable
 from untranspose.rewrite import Builder, Match, Replacement, const, op, optional, require, rule
-from untranspose.rewrite.traits import RESHAPES, VIEWS
 
 
 @rule(

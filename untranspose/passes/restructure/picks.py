@@ -17,8 +17,8 @@ from untranspose.layout.fusions import feeding_quantizers
 from untranspose.layout.independence import aligned_axes
 from untranspose.layout.memory.codes import SizeCodes
 from untranspose.layout.solver.costs import SAFE_RANK
+from untranspose.ops.traits import COPIES, RESHAPES
 from untranspose.rewrite import Builder, Match, Replacement, const, op, parameter, require, rule
-from untranspose.rewrite.traits import COPIES, RESHAPES
 from untranspose.rewrite.work import require_less_work
 
 _MOST_NODES = 2000  # that one pick moves through at a time

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from untranspose.ir import Value
+from untranspose.ops.traits import RESHAPES
 from untranspose.rewrite.patterns import ANY, Pattern, either, op, product, scalar, var
-from untranspose.rewrite.traits import RESHAPES
 
 _AROUND_SOFTMAX = ("Add", "Cast", "Div", "Mul", "Where")  # scales, masks and conversions
 

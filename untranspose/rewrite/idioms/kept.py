@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from untranspose.ir import Model, Node, Value, analysis
+from untranspose.ops.schemas import schema_of
 from untranspose.rewrite.idioms.activations import GELU, SIXTH_OF_CLIP
 from untranspose.rewrite.idioms.normalizations import fusable_normalizations
 from untranspose.rewrite.patterns import is_close, number_in, occurrences
-from untranspose.rewrite.schemas import schema_of
 from untranspose.targets import Target
 
 Path = list[Node]

@@ -11,6 +11,7 @@ from contextlib import suppress
 
 from untranspose.ir import Model, Node, Value, analysis
 from untranspose.ir.sizes import Shape, Size
+from untranspose.ops.traits import REDUCTIONS, RESHAPES
 from untranspose.rewrite.idioms.activations import positive_part
 from untranspose.rewrite.match import DeclinedError, Match, parameter, require
 from untranspose.rewrite.patterns import (
@@ -26,7 +27,6 @@ from untranspose.rewrite.patterns import (
     scalar,
     var,
 )
-from untranspose.rewrite.traits import REDUCTIONS, RESHAPES
 
 _X = var("x")
 

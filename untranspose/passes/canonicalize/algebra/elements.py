@@ -9,9 +9,9 @@ from onnx import TensorProto as Type
 
 from untranspose.ir import Tensor, Value
 from untranspose.ir.elements import numpy_dtype
+from untranspose.ops.traits import RESHAPES
 from untranspose.passes.canonicalize.remove_no_ops import WIDER
 from untranspose.rewrite import ANY, Builder, Match, Replacement, op, require, rule, var
-from untranspose.rewrite.traits import RESHAPES
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Sum": 0, "Mul": 1, "Div": 1, "Pow": 1, "Max": -math.inf, "Min": math.inf}
 _NEUTRAL |= {"And": True, "Or": False, "Xor": False}

@@ -11,9 +11,9 @@ from onnx import TensorProto as Type
 from untranspose.ir import Value
 from untranspose.ir.sizes import Shape, Size, product
 from untranspose.ir.tensor import Array
+from untranspose.ops.traits import RESHAPES
 from untranspose.passes.canonicalize.algebra.parts import Part, Window, joined_axis, sliced
 from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, op, parameter, require, rule
-from untranspose.rewrite.traits import RESHAPES
 from untranspose.shapes import contents_of
 
 _MOST_STEPS = 8

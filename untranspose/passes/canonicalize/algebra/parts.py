@@ -9,8 +9,8 @@ import numpy as np
 
 from untranspose.ir import Node, Value
 from untranspose.ir.sizes import Size, lowest, product
+from untranspose.ops.traits import RESHAPES
 from untranspose.rewrite import ANY, Builder, DeclinedError, Match, Replacement, const, op, parameter, require, rule
-from untranspose.rewrite.traits import RESHAPES
 
 TO_THE_END = 2**63 - 1
 MOST_INDICES = 4096  # more are not listed, nor read

@@ -6,9 +6,9 @@ import numpy as np
 
 from untranspose.ir import Node
 from untranspose.ir.sizes import exact_div, lowest
+from untranspose.ops.traits import REDUCTIONS, RESHAPES
 from untranspose.passes.canonicalize.algebra.parts import FEW_READERS
 from untranspose.rewrite import ANY, Builder, Match, Replacement, const, op, parameter, require, rule
-from untranspose.rewrite.traits import REDUCTIONS, RESHAPES
 
 _LARGEST_SCALE = 64
 

@@ -11,13 +11,13 @@ from onnx import TensorProto
 
 from untranspose.ir import Node, Value
 from untranspose.ir.tensor import Array
+from untranspose.ops.traits import names
 from untranspose.passes.fuse.weights.affine import LARGEST, LONGEST_NEW_VECTOR, STEPS, Affine, across, as_arithmetic
 from untranspose.passes.fuse.weights.arithmetic import Rescaled, Rounded, exact
 from untranspose.passes.fuse.weights.kept import is_part_of_normalization, movable_step, require_editable
 from untranspose.passes.fuse.weights.layers import LAYERS, Layer
 from untranspose.passes.growth import replaceable
 from untranspose.rewrite import Builder, DeclinedError, parameter, require
-from untranspose.rewrite.traits import names
 
 NORMALIZATIONS = names(
     "BatchNormalization GroupNormalization InstanceNormalization LayerNormalization RMSNormalization"

@@ -12,10 +12,10 @@ from onnx import TensorProto
 from untranspose.ir import Node, Value
 from untranspose.ir.sizes import Shape, may_be_zero
 from untranspose.ir.tensor import Array
+from untranspose.ops.traits import RESHAPES, names
 from untranspose.passes.fuse.weights.arithmetic import FLOATS, Rounded, exact
 from untranspose.passes.fuse.weights.padding import averages_zeros, fill_of, is_padded, pads_of
 from untranspose.rewrite import ANY, CONSTANT, Builder, DeclinedError, op, parameter, require
-from untranspose.rewrite.traits import RESHAPES, names
 
 STEPS = names("Add BatchNormalization Div Mul Neg Sub")
 _ARITHMETIC = op("Add", "Div", "Mul", "Sub")

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 from untranspose.ir import Model, Node, Value
 from untranspose.layout.fusions import feeding_quantizers
+from untranspose.ops.traits import VIEWS
 from untranspose.passes.fuse.weights.affine import STEPS, Affine, step_of
 from untranspose.rewrite import Builder, require
 from untranspose.rewrite.idioms.attention import ATTENTION
 from untranspose.rewrite.idioms.normalizations import fusable_normalizations
 from untranspose.rewrite.patterns import occurrences
-from untranspose.rewrite.traits import VIEWS
 
 _REACH = 8  # nodes between a projection and attention's product
 

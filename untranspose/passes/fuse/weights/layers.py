@@ -9,12 +9,12 @@ import numpy as np
 
 from untranspose.ir import Node, Value
 from untranspose.ir.tensor import Array
+from untranspose.ops.traits import names
 from untranspose.passes.fuse.weights.affine import LARGEST_OFFSET, Affine
 from untranspose.passes.fuse.weights.arithmetic import Rescaled, Rounded, exact
 from untranspose.passes.fuse.weights.padding import is_padded
 from untranspose.passes.growth import replaceable
 from untranspose.rewrite import Builder, DeclinedError, parameter, require
-from untranspose.rewrite.traits import names
 
 LAYERS = names("Conv ConvTranspose Gemm MatMul")
 

@@ -10,6 +10,7 @@ import numpy as np
 from untranspose import quirks
 from untranspose.ir import Node, Value
 from untranspose.ir.sizes import Shape, may_be_zero
+from untranspose.ops.traits import VIEWS
 from untranspose.passes.fuse.weights.padding import fill_of, is_padded, kernel_of, pads_of
 from untranspose.rewrite import (
     Builder,
@@ -22,7 +23,6 @@ from untranspose.rewrite import (
     require,
     rule,
 )
-from untranspose.rewrite.traits import VIEWS
 
 _NO_PADS = (0, 0)
 _PAD = op.Pad("x", ...).shared().named("pad")

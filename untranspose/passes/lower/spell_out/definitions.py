@@ -9,9 +9,9 @@ from onnx import FunctionProto, NodeProto, TypeProto, defs, helper
 from untranspose.ir import Node, Value
 from untranspose.ir.read import Reader
 from untranspose.ir.stored import TensorReader
+from untranspose.ops.schemas import schema_of
 from untranspose.passes.lower.spell_out.lacking import require_lacking
 from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, op, require, rule
-from untranspose.rewrite.schemas import schema_of
 from untranspose.shapes import infer_node
 
 _DEFINED = (

@@ -6,9 +6,9 @@ import numpy as np
 
 from untranspose.ir import Value
 from untranspose.ir.sizes import highest, lowest, product
+from untranspose.ops.traits import RESHAPES
 from untranspose.passes.canonicalize.algebra.parts import MOST_INDICES, Part, joined_axis, part_of
 from untranspose.rewrite import ANY, Builder, Match, Replacement, op, require, rule
-from untranspose.rewrite.traits import RESHAPES
 
 _FEW_ELEMENTS = 256  # looking these up takes less time than starting a few nodes
 

@@ -18,6 +18,7 @@ import numpy as np
 from untranspose.ir import Node, Tensor, Value
 from untranspose.ir.sizes import product
 from untranspose.ir.tensor import Array
+from untranspose.ops.traits import RESHAPES
 from untranspose.passes.restructure.linear import resizes
 from untranspose.passes.restructure.linear.gains import has_room, require_free_order, take
 from untranspose.passes.restructure.linear.maps import (
@@ -30,7 +31,6 @@ from untranspose.passes.restructure.linear.maps import (
     rounded,
 )
 from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, const, op, parameter, require, rule
-from untranspose.rewrite.traits import RESHAPES
 from untranspose.rewrite.work import Work, built_for, bytes_of, work, work_of
 
 _FURTHEST = 8  # steps in one rewrite

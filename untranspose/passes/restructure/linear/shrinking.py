@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from untranspose.ir import Node, Value
 from untranspose.ir.sizes import lowest
+from untranspose.ops.traits import ELEMENTWISE
 from untranspose.passes.fuse.weights.padding import averages_zeros
 from untranspose.passes.restructure.linear.gains import require_free_order, take
 from untranspose.passes.restructure.linear.maps import (
@@ -17,7 +18,6 @@ from untranspose.passes.restructure.linear.maps import (
 )
 from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, op, parameter, require, rule
 from untranspose.rewrite.idioms.activations import GELU, SWISH
-from untranspose.rewrite.traits import ELEMENTWISE
 
 _MEANS = op("AveragePool", "GlobalAveragePool", "ReduceMean")
 _FURTHEST = 8  # nodes that a stride passes in one rewrite

@@ -27,6 +27,16 @@ VIEWS = RESHAPES | {"Transpose"}  # the same elements
 MOVERS = names("DepthToSpace SpaceToDepth Transpose")  # they do nothing but reorder memory
 MEASURES = names("Shape Size")  # they read the shape of their input, not its elements
 COPIES = VIEWS | names("Concat Expand Gather Slice Split Tile")  # each element of the result is one of an input
+CASTS = names("Cast CastLike")
+RESIZES = names("Resize Upsample")
+LAYERS = names("Conv ConvTranspose Gemm MatMul")  # the operators that apply float weights
+NORMALIZATIONS = names(
+    "BatchNormalization GroupNormalization InstanceNormalization LayerNormalization RMSNormalization"
+)
+QUANTIZERS = names("DynamicQuantizeLinear QuantizeLinear") | names(
+    "DynamicQuantizeLSTM DynamicQuantizeMatMul QuantizeBFP QuantizeLinear QuantizeWithOrder", "com.microsoft::"
+)
+DEQUANTIZERS = names("DequantizeLinear com.microsoft::DequantizeLinear")
 
 _ARITHMETIC = names(
     "Add Div Equal Greater GreaterOrEqual Less LessOrEqual MatMul Max Min Mul Neg Range ReduceMax ReduceSum Sub Where"
