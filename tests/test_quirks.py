@@ -43,6 +43,18 @@ def test_attention_mask_rows():
         result(ATTENTION, 23, x=np.ones((1, 1, 3, 2), "f"), m=np.zeros((1, 3), "f"))
 
 
+def test_attention_one_query():
+    text = """g (float[1,1,1,3] q, float[1,1,2,3] k, float[1,1,1,3] past) => (float[] y, float[] a, float[] b) {
+        y, a, b = Attention<is_causal=1>(q, k, k, "", past, past) }"""
+    rows = np.eye(3, dtype="f")[None, None]
+    assert result(text, 23, k=rows[:, :, 1:], past=rows[:, :, :1]).all()
+
+
+def test_mvn_no_epsilon():
+    text = "g (float[1,1,2,2] x) => (float[] y) { y = MeanVarianceNormalization(x) }"
+    assert np.isnan(result(text, x=np.zeros((1, 1, 2, 2), "f"))).all()
+
+
 def test_concat_skips_empty():
     text = "g (float[a,b] x, float[c,d] e) => (float[] y) { y = Concat<axis=0>(x, e) }"
     assert result(text, x=np.ones((2, 3), "f"), e=np.ones((0, 7), "f")).shape == (2, 3)

@@ -1,15 +1,13 @@
 """The lower phase: ranks, operators that a target lacks, and shapes that suit an accelerator."""
 
-import numpy as np
 import onnx
 import pytest
 
 import untranspose
-from untranspose.passes.lower.spell_out.elementwise import _FORMULAS
 from untranspose.rewrite.examples import example_model
 
-from support import assert_same, ops, random_feed
-from versions import needs_newest, skip_if_too_new
+from support import assert_same, ops
+from versions import skip_if_too_new
 
 
 def lowered(text, **options):
@@ -27,15 +25,6 @@ def shapes(model, op=None):
     known = {value.name: [dim.dim_value for dim in value.type.tensor_type.shape.dim] for value in values}
     nodes = [node for node in graph.node if node.op_type == op or (op is None and node.op_type != "Reshape")]
     return [known[name] for node in nodes for name in (*node.input, *node.output) if name in known]
-
-
-@pytest.fixture
-def lacking(tmp_path):
-    def target(*names):
-        (path := tmp_path / "mine.toml").write_text(f"format_version = 1\nlacks = {list(names)}")
-        return str(path)
-
-    return target
 
 
 @pytest.mark.parametrize("limit", [3, 4])
@@ -67,24 +56,6 @@ def test_the_default_target_writes_no_transpose_of_rank_6_where_a_lower_one_does
     text = """float[1,8,12,5] x: a = Reshape(x, [1, 2, 4, 3, 4, 5])  b = Transpose<perm=[0,1,3,2,4,5]>(a)
     y = Reshape(b, [6, 16, 5])"""
     assert max(map(len, shapes(lowered(text)[0], "Transpose"))) <= 4
-
-
-@pytest.mark.parametrize("name", sorted(_FORMULAS))
-def test_each_formula_holds_for_large_values_too(name, lacking):
-    before = example_model(f"opset {24 if name == 'Swish' else 20}; float[N,50] x: y = {name}(x)")
-    skip_if_too_new(before)
-    after = untranspose.optimize(before, verify=False, target=lacking(name, "Abs", "Elu", "Softplus")).model
-    assert name not in ops(after)
-    for scale in (1, 1 if name == "Tan" else 100):
-        assert_same(before, after, {"x": random_feed(before)["x"] * np.float32(scale)})
-
-
-@needs_newest
-@pytest.mark.parametrize("attributes", ["is_causal=1", "scale=0.3, softcap=2.0"])
-def test_attention_is_spelled_as_the_standard_defines_it(attributes, lacking):
-    text = f"opset 23; float[N,4,5,8] q, float[N,2,5,8] k, float[N,2,5,6] v: y = Attention<{attributes}>(q, k, v)"
-    after, notes = lowered(text, target=lacking("Attention"))
-    assert ("Attention" in ops(after), notes) == (False, ())
 
 
 def test_what_cannot_be_spelled_is_named_in_the_summary_and_in_explain():

@@ -1,7 +1,14 @@
 """The pass `spell-out`."""
 
 from untranspose.passes.base import RulePass
-from untranspose.passes.lower.spell_out import definitions, elementwise, normalizations, spellings, structured
+from untranspose.passes.lower.spell_out import (
+    attention,
+    definitions,
+    elementwise,
+    normalizations,
+    spellings,
+    structured,
+)
 from untranspose.rewrite import rules_in
 
 
@@ -10,7 +17,7 @@ class SpellOut(RulePass):
 
     name = "spell-out"
     phase = "lower"
-    rules = rules_in(elementwise, normalizations, structured, spellings, definitions)
+    rules = rules_in(elementwise, normalizations, structured, attention, spellings, definitions)
 
     @property
     def after_loop(self) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from onnx import FunctionProto, NodeProto, TypeProto, defs, helper
 
@@ -10,27 +10,23 @@ from untranspose.ir import Node, Value
 from untranspose.ir.read import Reader
 from untranspose.ir.stored import TensorReader
 from untranspose.ops.schemas import schema_of
-from untranspose.passes.lower.spell_out.lacking import require_lacking
+from untranspose.ops.traits import names
+from untranspose.passes.lower.spell_out.shared import cast, require_lacking, widened
 from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, op, require, rule
 from untranspose.shapes import infer_node
 
-_DEFINED = (
-    *("AffineGrid", "Attention", "BlackmanWindow", "CenterCropPad", "HammingWindow", "HannWindow", "LogSoftmax"),
-    *("MeanVarianceNormalization", "RotaryEmbedding", "Softmax", "SwiGLU"),
-)
+_DEFINED = names("BlackmanWindow CenterCropPad HammingWindow HannWindow LogSoftmax RotaryEmbedding Softmax SwiGLU")
+_SUMMING = ("LogSoftmax", "Softmax")
 _SPELLED_IN_TURN = {"CastLike", "GreaterOrEqual", "LessOrEqual", "Neg", "Reciprocal", "Swish", "Trilu"}
-_OLDEST_TRUSTED = 26  # the highest opset of an onnx; older ones define Attention differently from how runtimes run it
 
 
 @rule(op(_DEFINED)(...), "float[N,3,4] x: y = LogSoftmax<axis=1>(x)")
 def spell_by_definition(m: Match, build: Builder) -> Replacement:
-    """Attention, RotaryEmbedding and the like become the function by which the standard defines them."""
+    """RotaryEmbedding, Softmax and the like become the function by which the standard defines them."""
     require_lacking(m, build)
     node = m.root
-    is_trusted = node.op != "Attention" or defs.onnx_opset_version() >= _OLDEST_TRUSTED
-    require(is_trusted, "this version of onnx may define it wrongly; upgrade onnx")
-    require(not any(value.uses for value in node.outputs[3:]), "runtimes mask the scores that it returns differently")
-    function, version = _definition(node, build.opset)
+    inputs = [value and widened(value, build) if node.op in _SUMMING else value for value in node.inputs]
+    function, version = _definition(node, inputs, build.opset)
     body = list(_with_attributes(function, node))
     for step in body:
         old, new = schema_of(step.op_type, version), schema_of(step.op_type, build.opset)
@@ -39,7 +35,7 @@ def spell_by_definition(m: Match, build: Builder) -> Replacement:
         require(not is_lacking, f"its definition needs {step.op_type}")
         require(not any(each.HasField("g") for each in step.attribute), "its definition branches")
 
-    scope = {name: value for name, value in zip(function.input, node.inputs, strict=False) if value}
+    scope = {name: value for name, value in zip(function.input, inputs, strict=False) if value}
     for step in body:  # optional inputs that are left out
         step.input[:] = [name if name in scope or name not in function.input else "" for name in step.input]
     reader = Reader(build.model, TensorReader(None))
@@ -48,10 +44,10 @@ def spell_by_definition(m: Match, build: Builder) -> Replacement:
         added.touch()
         build.made += added.outputs
         infer_node(added)
-    return {old: scope[name] for name, old in zip(function.output, node.outputs, strict=False) if old.uses}
+    return cast(scope[function.output[0]], node.output.dtype, build)
 
 
-def _definition(node: Node, opset: int) -> tuple[FunctionProto, int]:
+def _definition(node: Node, operands: Sequence[Value | None], opset: int) -> tuple[FunctionProto, int]:
     """The function for this node's attributes and types, and the opset that it is written in."""
     require(schema_of(node.op, opset) and all(value.dtype for value in node.inputs if value), "its types are unknown")
     schema = defs.get_schema(node.op, opset)
@@ -63,7 +59,7 @@ def _definition(node: Node, opset: int) -> tuple[FunctionProto, int]:
     if version in fitted:
         inputs, outputs = ([value.name if value else "" for value in ends] for ends in (node.inputs, node.outputs))
         call = helper.make_node(node.op, inputs, outputs, **node.attributes).SerializeToString()
-        types = [_type_of(value).SerializeToString() for value in node.inputs]
+        types = [_type_of(value).SerializeToString() for value in operands]
         text = schema.get_context_dependent_function_with_opset_version(version, call, types)  # type: ignore[attr-defined]
     else:
         text = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]

@@ -10,19 +10,19 @@ from typing import Any
 from onnx import TensorProto
 
 from untranspose.ir import Value
-from untranspose.passes.lower.spell_out.lacking import magnitude, require_lacking
+from untranspose.passes.lower.spell_out.shared import cast, magnitude, require_lacking, widened
 from untranspose.rewrite import Builder, Match, Replacement, op, parameter, require, rule
 
 Given = Callable[[str], Any]  # an attribute by its name
 
 
-def gelu(x: Value, given: Given, build: Builder) -> Value:
+def _gelu(x: Value, given: Given, build: Builder) -> Value:
     if given("approximate") == "tanh":
         cubic = build.Add(x, build.Mul(build.Pow(x, 3.0), 0.044715))
         gate = build.Tanh(build.Mul(cubic, math.sqrt(2 / math.pi)))
     else:
         gate = build.Erf(build.Div(x, math.sqrt(2)))
-    return build.Mul(build.Mul(x, build.Add(gate, 1.0)), 0.5)
+    return build.Mul(build.Mul(x, 0.5), build.Add(gate, 1.0))  # halved first, or it might overflow
 
 
 def _hard_swish(x: Value, given: Given, build: Builder) -> Value:
@@ -34,8 +34,10 @@ def _hard_sigmoid(x: Value, given: Given, build: Builder) -> Value:
 
 
 def _softplus(x: Value, given: Given, build: Builder) -> Value:
-    """In this form the exponential cannot overflow."""
-    return build.Add(build.Relu(x), build.Log(build.Add(build.Exp(build.Mul(magnitude(x, build), -1.0)), 1.0)))
+    """In this form the exponential cannot overflow. Where 1 + t would lose t, log(1 + t) is taken as 2t / (2 + t)."""
+    t = build.Exp(build.Mul(magnitude(x, build), -1.0))
+    small = build.Div(t, build.Add(build.Mul(t, 0.5), 1.0))
+    return build.Add(build.Relu(x), build.Where(build.Less(t, 0.01), small, build.Log(build.Add(t, 1.0))))
 
 
 def _mish(x: Value, given: Given, build: Builder) -> Value:
@@ -50,7 +52,7 @@ def _elu(x: Value, alpha: float, build: Builder) -> Value:
 
 def _celu(x: Value, given: Given, build: Builder) -> Value:
     require(given("alpha") > 0, "its alpha is not positive")
-    return build.Mul(_elu(build.Div(x, given("alpha")), 1.0, build), given("alpha"))
+    return build.Add(build.Relu(x), _elu(build.Div(build.Min(x, 0.0), given("alpha")), given("alpha"), build))
 
 
 def _shrink(x: Value, given: Given, build: Builder) -> Value:
@@ -59,14 +61,14 @@ def _shrink(x: Value, given: Given, build: Builder) -> Value:
 
 
 def _rectifier(x: Value, slope: Value | float, build: Builder) -> Value:
-    return build.Add(build.Relu(x), build.Mul(build.Min(x, 0.0), slope))
+    return build.Where(build.Less(x, 0), build.Mul(x, slope), x)
 
 
 _FORMULAS: dict[str, Callable[[Value, Given, Builder], Value]] = {
     "Abs": lambda x, given, build: magnitude(x, build),
     "Celu": _celu,
     "Elu": lambda x, given, build: _elu(x, given("alpha"), build),
-    "Gelu": gelu,
+    "Gelu": _gelu,
     "HardSigmoid": _hard_sigmoid,
     "HardSwish": _hard_swish,
     "LeakyRelu": lambda x, given, build: _rectifier(x, given("alpha"), build),
@@ -81,22 +83,24 @@ _FORMULAS: dict[str, Callable[[Value, Given, Builder], Value]] = {
     "Tan": lambda x, given, build: build.Div(build.Sin(x), build.Cos(x)),
     "ThresholdedRelu": lambda x, given, build: build.Where(build.Greater(x, given("alpha")), x, 0.0),
 }
+_SAFE_IN_FLOAT16 = ("Abs", "Gelu", "HardSwish", "Neg", "Reciprocal", "Swish")  # and so spelled as runtimes fuse them
 
 
 @rule(op(_FORMULAS)("x"), "float[N,3] x: y = Softsign(x)", "opset 20; float[N,3] x: y = Gelu(x)")
 def spell_activation(m: Match, build: Builder) -> Replacement:
     """An activation, or another function of one float, becomes its formula."""
     require_lacking(m, build)
-    is_float = m["x"].dtype in (TensorProto.FLOAT, TensorProto.FLOAT16)
-    require(is_float or m.root.op in ("Abs", "Neg"), "it is neither float32 nor float16")
-    return _FORMULAS[m.root.op](m["x"], partial(parameter, m.root), build)
+    x, name = m["x"], m.root.op
+    types = (TensorProto.FLOAT, TensorProto.FLOAT16, *(TensorProto.INT32, TensorProto.INT64) * (name in ("Abs", "Neg")))
+    require(x.dtype in types, "runtimes may have no kernels for its formula in this type")
+    operand = x if name in _SAFE_IN_FLOAT16 else widened(x, build)
+    return cast(_FORMULAS[name](operand, partial(parameter, m.root), build), x.dtype, build)
 
 
 @rule(op.PRelu("x", "slope"), "float[N,3] x, weight[3] w: y = PRelu(x, w)")
 def spell_prelu(m: Match, build: Builder) -> Replacement:
-    """A PRelu is a Relu plus the scaled negative part."""
+    """A PRelu selects its input or the scaled one."""
     require_lacking(m, build)
-    require(build.opset >= 7, "its slope broadcasts by the rules of an opset before 7")
     return _rectifier(m["x"], m["slope"], build)
 
 
@@ -104,8 +108,8 @@ def spell_prelu(m: Match, build: Builder) -> Replacement:
 def spell_sum(m: Match, build: Builder) -> Replacement:
     """A Sum or a Mean is a row of Adds."""
     require_lacking(m, build)
-    total = reduce(build.Add, filter(None, m.root.inputs))
-    return build.Div(total, len(m.root.inputs)) if m.root.op == "Mean" else total
+    total = reduce(build.Add, (widened(value, build) for value in m.root.inputs if value))
+    return cast(build.Div(total, len(m.root.inputs)) if m.root.op == "Mean" else total, m.root.output.dtype, build)
 
 
 @rule(

@@ -4,14 +4,9 @@ from __future__ import annotations
 
 from onnx import TensorProto
 
-from untranspose.ir import Value
 from untranspose.ir.sizes import product
-from untranspose.passes.lower.spell_out.lacking import magnitude, require_lacking
+from untranspose.passes.lower.spell_out.shared import cast, magnitude, require_lacking, widened
 from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, op, optional, parameter, require, rule
-
-
-def _cast(x: Value, dtype: int, build: Builder) -> Value:
-    return x if x.dtype == dtype else build.Cast(x, to=dtype)
 
 
 @rule(
@@ -24,13 +19,26 @@ def spell_layer_norm(m: Match, build: Builder) -> Replacement:
     require_lacking(m, build)
     is_single = m["x"].dtype in (TensorProto.FLOAT, TensorProto.FLOAT16)
     require(is_single and parameter(m.root, "stash_type", 1) == TensorProto.FLOAT, "it does not compute in float32")
-    axis, x = parameter(m.root, "axis", -1), _cast(m["x"], TensorProto.FLOAT, build)
+    axis, x = parameter(m.root, "axis", -1), widened(m["x"], build)
     axes = range(axis if axis < 0 else axis - len(m.shape("x")), 0)
     if m.root.op == "LayerNormalization":
         x = build.Sub(x, build.ReduceMean(x, axes=axes))
     spread = build.Add(build.ReduceMean(build.Pow(x, 2.0), axes=axes), parameter(m.root, "epsilon", 1e-5))
-    result = build.Mul(_cast(build.Div(x, build.Sqrt(spread)), m["scale"].dtype, build), m["scale"])
+    result = build.Mul(cast(build.Div(x, build.Sqrt(spread)), m["scale"].dtype, build), m["scale"])
     return result if m.get("bias") is None else build.Add(result, m["bias"])
+
+
+@rule(op.MeanVarianceNormalization("x"), "float[N,3,4,5] x: y = MeanVarianceNormalization<axes=[0,2]>(x)")
+def spell_standardization(m: Match, build: Builder) -> Replacement:
+    """A MeanVarianceNormalization divides the centred values by their root mean square."""
+    require_lacking(m, build)
+    x, axes, rank = widened(m["x"], build), parameter(m.root, "axes"), len(m.shape("x"))
+    require(axes and all(-rank <= axis < rank for axis in axes), "it names no axis, or one that its input lacks")
+    axes = sorted({axis % rank for axis in axes})
+    # The standard's E[x²] - E[x]² cancels on a nearly flat image, and may fall below 0. See quirk mvn-no-epsilon too.
+    centred = build.Sub(x, build.ReduceMean(x, axes=axes))
+    deviation = build.Sqrt(build.ReduceMean(build.Mul(centred, centred), axes=axes))
+    return cast(build.Div(centred, deviation), m["x"].dtype, build)
 
 
 @rule(
@@ -41,16 +49,17 @@ def spell_group_norm(m: Match, build: Builder) -> Replacement:
     """A group normalization is an InstanceNormalization of the groups."""
     require_lacking(m, build)
     shape, groups = m.shape("x"), parameter(m.root, "num_groups")
-    require(m["x"].dtype == TensorProto.FLOAT, "it is not float32")
+    x, scale, bias = (widened(m[name], build) for name in ("x", "scale", "bias"))
     if not isinstance(channels := shape[1], int):
         raise DeclinedError("the number of channels is unknown")
-    grouped = build.reshape(m["x"], (shape[0], groups, product([channels // groups, *shape[2:]])))
+    grouped = build.reshape(x, (shape[0], groups, product([channels // groups, *shape[2:]])))
     epsilon = parameter(m.root, "epsilon", 1e-5)
     if build.opset < 21:  # it had one scale and one bias for each group
-        return build.reshape(build.InstanceNormalization(grouped, m["scale"], m["bias"], epsilon=epsilon), shape)
+        result = build.InstanceNormalization(grouped, scale, bias, epsilon=epsilon)
+        return cast(build.reshape(result, shape), m["x"].dtype, build)
     unit = build.reshape(build.InstanceNormalization(grouped, [1.0] * groups, [0.0] * groups, epsilon=epsilon), shape)
-    scale, bias = (build.reshape(m[name], (channels, *[1] * len(shape[2:]))) for name in ("scale", "bias"))
-    return build.Add(build.Mul(unit, scale), bias)
+    scale, bias = (build.reshape(each, (channels, *[1] * len(shape[2:]))) for each in (scale, bias))
+    return cast(build.Add(build.Mul(unit, scale), bias), m["x"].dtype, build)
 
 
 @rule(
@@ -61,9 +70,9 @@ def spell_group_norm(m: Match, build: Builder) -> Replacement:
 def spell_reduction(m: Match, build: Builder) -> Replacement:
     """A norm, a sum of squares or the logarithm of a sum is a ReduceSum between functions of each element."""
     require_lacking(m, build)
-    x, name, axes = m["x"], m.root.op, parameter(m.root, "axes")
+    x, name, axes = widened(m["x"], build), m.root.op, parameter(m.root, "axes")
     require(axes or not parameter(m.root, "noop_with_empty_axes"), "runtimes disagree on what it does with no axes")
-    require(x.dtype != TensorProto.FLOAT16, "its sum could overflow float16")
     terms = x if name == "ReduceLogSum" else magnitude(x, build) if name == "ReduceL1" else build.Mul(x, x)
     total = build.ReduceSum(terms, axes=axes or None, keepdims=parameter(m.root, "keepdims"))
-    return build.Sqrt(total) if name == "ReduceL2" else build.Log(total) if name == "ReduceLogSum" else total
+    result = build.Sqrt(total) if name == "ReduceL2" else build.Log(total) if name == "ReduceLogSum" else total
+    return cast(result, m["x"].dtype, build)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
+
 from onnx import TensorProto
 
-from untranspose.passes.lower.spell_out.elementwise import gelu
 from untranspose.rewrite import Builder, Match, Replacement, op, require, rule, scalar
 from untranspose.rewrite.idioms.activations import GELU
 from untranspose.rewrite.patterns import is_close
@@ -22,7 +23,8 @@ def respell_mirrored_gelu(m: Match, build: Builder) -> Replacement:
     require(build.target.compiler and not build.has("Gelu"), "the target has no compiler, or a Gelu to fuse it into")
     require(any(node.op == "Sub" for node in m.nodes), "it is not mirrored")
     require(is_close(m.number("gain"), 0.5, m["x"].dtype), "it is scaled")
-    return gelu(m["x"], lambda name: "none", build)
+    gate = build.Add(build.Erf(build.Div(m["x"], math.sqrt(2))), 1.0)
+    return build.Mul(build.Mul(m["x"], gate), 0.5)
 
 
 @rule(

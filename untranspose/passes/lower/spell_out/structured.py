@@ -10,7 +10,7 @@ from onnx import TensorProto
 from untranspose.ir import Value
 from untranspose.ir.sizes import Size, product
 from untranspose.layout.rules.einsum import terms_of
-from untranspose.passes.lower.spell_out.lacking import require_lacking
+from untranspose.passes.lower.spell_out.shared import positions, require_lacking
 from untranspose.rewrite import Builder, Match, Replacement, op, optional, parameter, require, rule
 
 _SPARE_LABELS = "0123456789"  # for the axes of an ellipsis
@@ -61,7 +61,9 @@ def spell_einsum(m: Match, build: Builder) -> Replacement:
         shape = [product([sizes[at][label] for label in labels]) for labels in (*batch, *sides)]
         return build.reshape(_transposed(values[at], terms[at], batch + "".join(sides), build), shape)
 
-    total, labels = build.MatMul(as_matrices(0, rows, summed), as_matrices(1, summed, columns)), batch + rows + columns
+    # An outer product sums nothing. As a MatMul, a table in it would look like a weight to a quantizer.
+    total = build.op("MatMul" if summed else "Mul", as_matrices(0, rows, summed), as_matrices(1, summed, columns))
+    labels = batch + rows + columns
     if len(rows) != 1 or len(columns) != 1:
         total = build.reshape(total, [sizes[-1][label] for label in labels])
     return _transposed(total, labels, result, build)
@@ -93,11 +95,10 @@ def spell_trilu(m: Match, build: Builder) -> Replacement:
     """A Trilu selects by a comparison of rows and columns."""
     require_lacking(m, build)
     x, shape = m["x"], m.shape("x")
-    rows, columns = (build.Range(0, build.Squeeze(build.vector([size], x), axes=[0]), 1) for size in shape[-2:])
-    diagonal = build.Unsqueeze(rows, axes=[1])
-    if m.get("k"):
-        diagonal = build.Add(diagonal, build.reshape(m["k"], ()))
-    is_dropped = build.Less(columns, diagonal) if parameter(m.root, "upper") else build.Less(diagonal, columns)
+    rows, columns = (positions(size, x, build) for size in shape[-2:])
+    diagonals = build.Sub(columns, build.Unsqueeze(rows, axes=[1]))  # k is added to nothing, as that might overflow
+    k = build.reshape(m["k"], ()) if m.get("k") else 0
+    is_dropped = build.op("Less" if parameter(m.root, "upper") else "Greater", diagonals, k)
     if x.dtype == TensorProto.BOOL:
         return build.And(x, build.Not(is_dropped))
     return build.Where(is_dropped, 0, x)

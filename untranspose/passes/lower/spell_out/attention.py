@@ -1,0 +1,152 @@
+"""Attention in matrix products. Where onnxruntime's kernel departs from the standard, this follows the kernel."""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+
+import numpy as np
+from onnx import TensorProto
+
+from untranspose.ir import Node, Value
+from untranspose.ir.elements import numpy_dtype
+from untranspose.ir.sizes import Shape, exact_div
+from untranspose.passes.lower.spell_out.shared import cast, measured, positions, require_lacking, widened
+from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, op, parameter, require, rule
+
+_MASK, _PAST_KEYS, _PAST_VALUES, _KEY_COUNTS = 3, 4, 5, 6  # among the inputs
+_LAST_KERNEL = 24  # from the next opset on, onnxruntime runs the standard's definition, which has no quirks
+_SWAP_HEADS = (0, 2, 1, 3)
+
+
+@rule(
+    op.Attention("queries", "keys", "values", ...),
+    "opset 23; float[N,4,5,8] q, float[N,2,7,8] k, float[N,2,7,6] v: y = Attention<is_causal=1>(q, k, v)",
+    """opset 23; float[N,5,8] q, float[N,7,8] k, float[N,7,6] v, bool[5,7] m:
+    y = Attention<q_num_heads=2, kv_num_heads=2, scale=0.3, softcap=2.0>(q, k, v, m)""",
+)
+def spell_attention(m: Match, build: Builder) -> Replacement:
+    """Attention becomes two MatMuls around a Softmax. A query whose keys are all masked gives zeros."""
+    require_lacking(m, build)
+    node = m.root
+    require(not any(value.uses for value in node.outputs[3:]), "runtimes mask the scores that it returns differently")
+    require(m["queries"].dtype == m["values"].dtype, "its queries and values differ in type")
+    queries = _by_heads(m["queries"], parameter(node, "q_num_heads"), build)
+    new_keys, new_values = (_by_heads(m[name], parameter(node, "kv_num_heads"), build) for name in ("keys", "values"))
+    keys, values = (
+        build.Concat(past, new, axis=2) if (past := node.input(at)) else new
+        for at, new in ((_PAST_KEYS, new_keys), (_PAST_VALUES, new_values))
+    )
+
+    turned = build.Transpose(_for_each_head(keys, queries, build), perm=(0, 1, 3, 2))
+    scores = build.MatMul(_scaled(node, queries, build), turned)
+    if (cap := parameter(node, "softcap", 0)) > 0:
+        scores = build.Mul(build.Tanh(build.Div(scores, cap)), cap)
+    result = build.MatMul(_shares(node, scores, build), _for_each_head(values, queries, build))
+    if len(m.shape("queries")) == 3:
+        batch, heads, length, depth = _shape(result)
+        result = build.reshape(build.Transpose(result, perm=_SWAP_HEADS), (batch, length, heads * depth))
+    return [result, keys, values]
+
+
+def _shape(value: Value) -> Shape:
+    if value.shape is None:
+        raise DeclinedError("the rank of an operand is unknown")
+    return value.shape
+
+
+def _by_heads(x: Value, heads: int | None, build: Builder) -> Value:
+    """As [batch, heads, tokens, depth]."""
+    if len(shape := _shape(x)) == 4:
+        return x
+    if not heads:
+        raise DeclinedError("it does not say how many heads it has")
+    return build.Transpose(build.reshape(x, (*shape[:2], heads, shape[2] // heads)), perm=_SWAP_HEADS)
+
+
+def _for_each_head(x: Value, queries: Value, build: Builder) -> Value:
+    """Keys or values with a copy of each head for every query head that shares it."""
+    (batch, heads, *rest), wanted = _shape(x), _shape(queries)[1]
+    if heads in (1, wanted):
+        return x
+    if isinstance(copies := exact_div(wanted, heads), int):
+        return build.reshape(build.Expand(build.Unsqueeze(x, axes=[2]), [1, 1, copies, 1, 1]), (batch, wanted, *rest))
+    group = build.Div(measured(wanted, queries, build), measured(heads, x, build))
+    return build.Gather(x, build.Div(positions(wanted, queries, build), group), axis=1)
+
+
+def _scaled(node: Node, queries: Value, build: Builder) -> Value:
+    """The scale goes ahead of the product, which might overflow without it."""
+    if (scale := parameter(node, "scale")) is not None:
+        return build.Mul(queries, scale)
+    if isinstance(depth := _shape(queries)[3], int):
+        return build.Div(queries, math.sqrt(depth))
+    return build.Div(queries, build.Sqrt(build.Cast(measured(depth, queries, build), to=queries.dtype)))
+
+
+def _shares(node: Node, scores: Value, build: Builder) -> Value:
+    """The Softmax of the masked scores."""
+    bias, limits = _mask_as_bias(node, scores, build), _out_of_reach(node, scores, build)
+    if limits:
+        zero = build.constant(np.zeros((), numpy_dtype(scores.dtype)))
+        bias = build.Where(reduce(build.Or, limits), -math.inf, bias or zero)
+    masked = build.Add(scores, bias) if bias else scores
+    if node.input(_KEY_COUNTS):  # the unused end of a cache may hold anything
+        masked = build.Where(limits[0], -math.inf, masked)
+    wide = widened(masked, build) if parameter(node, "softmax_precision") else masked
+    shares = cast(build.Softmax(wide, axis=3), scores.dtype, build)
+    if bias is None or not (node.input(_MASK) or node.input(_KEY_COUNTS) or _window(node, "left") is not None):
+        return shares
+    least_kept = np.finfo(numpy_dtype(scores.dtype)).min
+    if build.opset <= _LAST_KERNEL:  # quirk attention-lowest-mask: that masks a key as -inf does
+        least_kept = np.nextafter(least_kept, np.zeros_like(least_kept))
+    is_void = build.Less(build.ReduceMax(bias, axes=[len(_shape(bias)) - 1]), least_kept)
+    return build.Where(is_void, 0, shares)
+
+
+def _mask_as_bias(node: Node, scores: Value, build: Builder) -> Value | None:
+    if (mask := node.input(_MASK)) is None:
+        return None
+    shape, total = _shape(mask), _shape(scores)[3]
+    if mask.dtype == TensorProto.BOOL:
+        bias = build.Where(mask, build.constant(np.zeros((), numpy_dtype(scores.dtype))), -math.inf)
+    else:
+        bias = cast(mask, scores.dtype, build)
+    if shape[-1] == total:
+        return bias
+    missing = build.Sub(build.vector([total], scores), build.vector([shape[-1]], mask))  # those keys are masked
+    return build.Pad(bias, build.Concat([0] * (2 * len(shape) - 1), missing, axis=0), -math.inf)
+
+
+def _window(node: Node, side: str) -> int | None:
+    size = parameter(node, f"{side}_window_size", -1)
+    return size if size >= 0 else None
+
+
+def _out_of_reach(node: Node, scores: Value, build: Builder) -> list[Value]:
+    """Which keys each query may not see, for each limit on their positions. That of a cache's length comes first."""
+    _, _, length, total = _shape(scores)
+    left, right, is_causal = _window(node, "left"), _window(node, "right"), parameter(node, "is_causal")
+    past, counts = node.input(_PAST_KEYS), node.input(_KEY_COUNTS)
+    if not (counts or is_causal) and left is None and right is None:
+        return []
+    keys, limits = positions(total, scores, build), list[Value]()
+    own = build.Unsqueeze(positions(length, scores, build), axes=[1])  # each query's place among the keys
+    if past:
+        own = build.Add(own, measured(_shape(past)[2], past, build))
+    elif counts:
+        counts = build.Unsqueeze(counts, axes=[1, 2, 3])
+        limits.append(build.Not(build.Less(keys, counts)))
+        own = build.Add(own, build.Sub(counts, measured(length, scores, build)))
+    ahead = build.Sub(keys, own)
+    if left is not None:
+        limits.append(build.Less(ahead, -left))
+    if right is not None:
+        limits.append(build.Greater(ahead, right))
+    if is_causal:
+        limits.append(is_later := build.Greater(ahead, 0))
+        if past and _shape(node.operand(1))[-2] not in (1, length) and build.opset <= _LAST_KERNEL:
+            # Quirk attention-one-query: behind a cache that is not empty, a lone query sees all the new keys.
+            is_first = build.Equal(measured(_shape(past)[2], past, build), 0)
+            limits[-1] = build.And(is_later, build.Or(is_first, build.Greater(measured(length, scores, build), 1)))
+    return limits
