@@ -1,16 +1,21 @@
 """Fixtures for the tests of the library, the command line and the docs."""
 
 import logging
+import os
 import tempfile
 from types import SimpleNamespace
 
 import onnx
 import pytest
 
+from untranspose.api.config import STRICT_VARIABLE
 from untranspose.cli.app import run
 
 from support import parse
 from versions import skip_what_older_libraries_fail
+
+# No test may pass by going on without a faulty rule. Child processes inherit this.
+os.environ[STRICT_VARIABLE] = "1"
 
 # Two Convs, each wrapped in Transposes as a converter from a channels-last framework writes them.
 WRAPPED = """

@@ -24,7 +24,7 @@ FLAGS = {
 FIGURES = ["transposes", "bytes_moved", "unsized_moves", "nodes", "file_size"]
 REPORT = ["format_version", "source", "target", "sizes", "before", "after", "verification", "edges", "notes", "steps"]
 VERIFICATION = ["max_error", "relative_error", "outputs", "input_shapes", "warnings", "untried", "edge_case"]
-REPORT += ["assumptions", "inference", "tuning", "compilation"]
+REPORT += ["assumptions", "inference", "tuning", "compilation", "left_out"]
 
 
 def flags_of(command):

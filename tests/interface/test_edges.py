@@ -2,7 +2,6 @@ import numpy as np
 import onnx
 import pytest
 
-from untranspose import interface, passes
 from untranspose.errors import BadInputError
 from untranspose.interface import change_edges, pin_sizes
 from untranspose.interface.dim_order import channels_last, dense_order, order_of, strides_of
@@ -235,8 +234,3 @@ def test_a_layout_written_backwards_gets_a_note(shape, layout, is_noted):
     context = Context()
     change_edges(load(relu(shape)), context, [layout])
     assert any("did you mean" in note for note in context.notes) == is_noted
-
-
-@pytest.mark.parametrize("name", ["EdgeChange", "change_edges", "freeze_initializers", "pin_sizes"])
-def test_names_still_import_from_passes(name):
-    assert getattr(passes, name) is getattr(interface, name)

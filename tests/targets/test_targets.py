@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 import tomli
+from untranspose.verify.fault.reproducer import replay_command
 
 import untranspose
 from untranspose import BadInputError, layout
 from untranspose.targets import TARGETS, Costs, Target, load_target
 from untranspose.verify import VerifyOptions
-from untranspose.verify.fault.reproducer import replay_command
 from untranspose.zoo.journal import Journal
 from untranspose.zoo.plan import make_plan
 

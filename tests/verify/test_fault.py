@@ -138,7 +138,7 @@ def test_a_pass_that_raises_on_a_model_that_cannot_run(blame):
 def test_the_command_replays_and_names_stay_out_of_paths(blame, tmp_path):
     model = parse(CHAIN.replace(" m =", ' "../../m $(id)" =').replace("(m)", '("../../m $(id)")'))
     fault, _ = blame(model, "spoil{how=permute,once}", target="npu", max_rank=3, rtol=0.001)
-    assert sorted(path.name for path in fault.folder.iterdir()) == ["inputs.npz", "manifest.json", "model.onnx"]
+    assert sorted(os.listdir(fault.folder)) == ["choices.json", "inputs.npz", "manifest.json", "model.onnx"]  # noqa: PTH208
     assert np.load(fault.folder / "inputs.npz").files == ["arr_0"]
     assert all(flag in fault.command for flag in ("--target npu", "--max-rank 3", "--rtol 0.001"))
     command = [sys.executable, "-m", *shlex.split(fault.command)]

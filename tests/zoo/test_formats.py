@@ -25,7 +25,7 @@ def test_a_folder_gives_its_models_and_nothing_else(folder):
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).touch()
     (folder / "sub" / "loop").symlink_to(folder)
-    assert [job.name for job in read_zoo(folder)] == ["A", "b", "c.Onnx", "c.onnx", "sub/b"]
+    assert [job.name for job in read_zoo(folder).jobs] == ["A", "b", "c.Onnx", "c.onnx", "sub/b"]
 
 
 @pytest.mark.parametrize("newline", ["\r\n", "\r"])
@@ -41,7 +41,7 @@ def test_a_manifest_as_people_type_it_reads_like_a_clean_one(folder, newline):
         newline=newline,
     )
     assert read_zoo(folder / "zoo.toml") == expected
-    assert expected[0].source.path == str(folder / "a" / "m.onnx")
+    assert expected.jobs[0].source.path == str(folder / "a" / "m.onnx")
 
 
 @pytest.mark.parametrize(

@@ -12,13 +12,17 @@ import numpy as np
 import onnx
 
 from untranspose.errors import BadInputError
-from untranspose.options import CompareOptions, Dims, File, Shapes
+from untranspose.names import choose
+from untranspose.options import CompareOptions, Dims, File, OptimizeOptions, Shapes
 from untranspose.targets import Target, load_target
 
 if TYPE_CHECKING:
+    from untranspose.runtime import Settings
     from untranspose.verify import VerifyOptions
 
 Source = File | onnx.ModelProto
+
+_SUFFIX = "ExecutionProvider"
 
 
 def several(given: object) -> list[Any]:
@@ -72,6 +76,17 @@ def read_verify_options(given: CompareOptions) -> VerifyOptions:
     shapes, data = parse_test_shapes(given.test_input_shape), read_test_data(given.test_data)
     options = VerifyOptions(shapes, data, given.rtol, given.atol, given.seed, several(given.custom_ops))
     return options if given.verify_budget is None else replace(options, budget=given.verify_budget)
+
+
+def read_settings(given: OptimizeOptions) -> Settings:
+    from untranspose.runtime import Settings, available_providers
+
+    if not isinstance(given.threads, int) or not 0 <= given.threads <= 1024:
+        raise BadInputError(f"--threads {given.threads}: give a count up to 1024, or 0 for one on each core")
+    name = given.provider.strip()
+    name = name[: -len(_SUFFIX)] if name.lower().endswith(_SUFFIX.lower()) else name
+    names = ["CPU"] if name.upper() == "CPU" else [each.removesuffix(_SUFFIX) for each in available_providers()]
+    return Settings(threads=given.threads, provider=choose(name, names, "provider in this onnxruntime") + _SUFFIX)
 
 
 def shapes_of_test_data(options: VerifyOptions) -> dict[str, Sequence[int]]:

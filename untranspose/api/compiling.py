@@ -5,20 +5,19 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from untranspose import ir
-from untranspose.api.arguments import Source
-from untranspose.api.rewriting import Run
+from untranspose.api.run import Run
 from untranspose.shapes.inputs import input_shapes
 
 if TYPE_CHECKING:
-    from untranspose.runtime import Settings
     from untranspose.runtime.qnn import Estimate
 
 PATIENCE_UNASKED, PATIENCE = 60, 1800  # seconds for one model
 
 
-def is_for_compiler(run: Run, settings: Settings) -> bool:
+def is_for_compiler(run: Run) -> bool:
     """With a `--provider` the user has a device, which is a better judge."""
-    return bool(run.recipe.target.compiler) and settings.provider == type(settings).provider
+    timing = run.config.timing
+    return bool(run.config.target.compiler and timing and timing.provider == type(timing).provider)
 
 
 def why_not_compiled(run: Run) -> str:
@@ -33,7 +32,7 @@ def why_not_compiled(run: Run) -> str:
     return ""
 
 
-def compile_both(run: Run, original: Source | ir.Model, is_asked: bool) -> None:
+def compile_both(run: Run, is_asked: bool) -> None:
     """Give `run` the compiler's estimates, and a note for each model that has none."""
     from untranspose.runtime import HangError, RunError
     from untranspose.runtime.qnn import Compilation
@@ -47,5 +46,5 @@ def compile_both(run: Run, original: Source | ir.Model, is_asked: bool) -> None:
             run.context.note(f"the {name} does not compile: {error}{advice}")
             return None
 
-    pinned = Run(ir.clone(original) if isinstance(original, ir.Model) else ir.load(original), run.recipe).model
+    pinned = Run(run.original, run.config).model
     run.compilation = Compilation(estimated(pinned, "original"), estimated(run.model, "result"))

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, TypeVar
 
 from untranspose import interface, ir
 from untranspose.api.arguments import several
-from untranspose.api.rewriting import Recipe, Run, figures_of
+from untranspose.api.config import Config
+from untranspose.api.run import Run, figures_of
 from untranspose.errors import CannotVerifyError
 from untranspose.interface.lookup import fed_inputs
 from untranspose.ir.sizes import symbols
-from untranspose.options import RewriteOptions
 from untranspose.report import Figures
 from untranspose.shapes import assume, declared_shape, find_candidates, infer_shapes, nominal_sizes
 
@@ -23,25 +23,26 @@ T = TypeVar("T")
 
 
 class Cut:
-    """Cuts `model` in place. Flags may name the inputs and sizes of the whole model as well as those of the part."""
+    """Cuts a copy of `original`. Flags may name the inputs and sizes of the whole model and of the part."""
 
-    def __init__(self, model: ir.Model, recipe: Recipe, given: RewriteOptions) -> None:
+    def __init__(self, original: ir.Model, config: Config) -> None:
+        model, given = ir.clone(original), config.given
         own = [value.name for value in fed_inputs(model)]
         sizes = [name for value in fed_inputs(model) for size in declared_shape(value) or () for name in symbols(size)]
-        interface.pin_sizes(model, _only(recipe.input_shapes, own), _only(recipe.dims, sizes))
+        interface.pin_sizes(model, _only(config.input_shapes, own), _only(config.dims, sizes))
         candidates = find_candidates(model)
         assume(model, candidates.certain | candidates.plausible)  # to infer the shapes at the cut
         self.whole, self._own = ir.clone(model), own
-        self._whole_sizes = nominal_sizes(model, {**recipe.test_data_shapes, **recipe.test_shapes})
+        self._whole_sizes = nominal_sizes(model, {**config.test_data_shapes, **config.test_shapes})
         interface.cut(model, several(given.inputs), several(given.outputs))
-        self.part = ir.clone(model)
+        self.part = model
         self._gone = set(own) - {value.name for value in model.graph.inputs}
-        self.recipe = replace(
-            recipe,
-            input_shapes=_without(recipe.input_shapes, own),
-            dims=_without(recipe.dims, sizes),
-            test_shapes=_without(recipe.test_shapes, self._gone),
-            test_data_shapes=_without(recipe.test_data_shapes, self._gone),
+        self.config = replace(
+            config,
+            input_shapes=_without(config.input_shapes, own),
+            dims=_without(config.dims, sizes),
+            test_shapes=_without(config.test_shapes, self._gone),
+            test_data_shapes=_without(config.test_data_shapes, self._gone),
         )
 
     def figures(self, file_size: int) -> Figures:
@@ -54,7 +55,7 @@ class Cut:
         data, shapes = given.test_data, given.test_input_shapes
         options = replace(given, test_data=_without(data, self._gone), test_input_shapes=_without(shapes, self._gone))
         names = [value.name for value in fed_inputs(self.part)]
-        is_told = _without({**data, **shapes}, self._own) or self.recipe.input_shapes or self.recipe.dims
+        is_told = _without({**data, **shapes}, self._own) or self.config.input_shapes or self.config.dims
         if is_told or set(names) <= set(self._own):
             return options
         from untranspose.verify import Reference

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from untranspose import ir
-from untranspose.api.arguments import Source, path_of
+from untranspose.api.arguments import Source
 from untranspose.api.calls import called_with
+from untranspose.api.config import Config
 from untranspose.api.cutting import Cut
 from untranspose.api.destinations import check_destinations, write_json
+from untranspose.api.faults import without_faults
 from untranspose.api.pages import command_of, failure_page, write_page
 from untranspose.api.remedies import find_remedies
 from untranspose.api.result import size_when_saved
-from untranspose.api.rewriting import Recipe, Run, load, telling
+from untranspose.api.run import Original, Run
 from untranspose.options import PageOptions, RewriteOptions
 from untranspose.report import Explanation, OperatorTime
 from untranspose.report.command import Command
@@ -38,28 +39,28 @@ def explain(call: ExplainCall) -> Explanation:
 
 
 def _explain(call: ExplainCall, command: Command) -> Explanation:
-    source, json, html, progress = call.model_or_path, call.json, call.html, call.progress
-    recipe = Recipe.of(call)
-    check_destinations([source], json=json, html=html)
+    config = Config.without_runs(call, call.progress)
+    check_destinations([call.model_or_path], json=call.json, html=call.html)
 
-    original, file_size = load(source, progress)
-    cut = Cut(original, recipe, call) if call.inputs or call.outputs else None
-    run = Run(ir.clone(original), cut.recipe if cut else recipe, file_size)
-    before = (cut or run).figures(file_size)
-    history = None if html is None else History(cut.whole if cut else run.model)
-    run.change_edges()
-    run.run_passes([telling(progress), *filter(None, [history])])
+    original = Original.load(call.model_or_path, config)
+    cut = Cut(original.graph, config) if call.inputs or call.outputs else None
+    start = Run(replace(original, source=cut.part, graph=cut.part), cut.config) if cut else Run(original, config)
+    before = (cut or start).figures(original.file_size)
+    history = None if call.html is None else History(cut.whole if cut else start.model)
+    start.change_edges()
+
+    run = without_faults(lambda run: run.run_passes([history] if history else []), start)
     run.note_misses()
     reasons = run.reasons()
-    remedies = find_remedies(original, run, reasons.transposes, progress)
-    report = run.report(path_of(source), before, None, size_when_saved(run.model))
+    remedies = find_remedies(run, reasons.transposes)
+    report = run.report(before, size_when_saved(run.model))
     explanation = replace(Explanation.of(report, reasons, remedies), operators=_time_by_operator(run))
 
-    if html is not None and history is not None:
-        progress("drawing the page")
-        write_page(html, command, explanation, history)
-    if json is not None:
-        write_json(json, explanation.to_dict())
+    if call.html is not None and history is not None:
+        config.tell("drawing the page")
+        write_page(call.html, command, explanation, history)
+    if call.json is not None:
+        write_json(call.json, explanation.to_dict())
     return explanation
 
 

@@ -5,27 +5,32 @@ from __future__ import annotations
 import sys
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
-from untranspose.api.arguments import Source, path_of, read_verify_options, several
+from untranspose.api.arguments import Source, several
 from untranspose.api.calls import called_with
+from untranspose.api.config import Config, Options
 from untranspose.api.cutting import Cut
 from untranspose.api.destinations import check_destinations, write_json
+from untranspose.api.faults import without_faults
 from untranspose.api.pages import command_of, failure_page, write_page
-from untranspose.api.proving import Proof
 from untranspose.api.result import Result, size_when_saved
-from untranspose.api.rewriting import Recipe, Run, load, telling
-from untranspose.api.timing import measure, read_settings
-from untranspose.api.tuning import Tune, read_budget
-from untranspose.options import File, OptimizeOptions, PageOptions, TimeOptions
+from untranspose.api.run import Original, Run
+from untranspose.api.timing import measure
+from untranspose.api.tuning import tune
+from untranspose.options import File
 from untranspose.passes import Dumper, Observer, Printer
 from untranspose.report import Explanation
 from untranspose.report.command import Command
 from untranspose.report.history import History
 from untranspose.tune.stored import choices_document
 
+if TYPE_CHECKING:  # `--no-verify` has no use for this package, so it is imported late
+    from untranspose.verify import Reference
+
 
 @dataclass(frozen=True)
-class OptimizeCall(PageOptions, TimeOptions, OptimizeOptions):
+class OptimizeCall(Options):
     model_or_path: Source
     output: File | None = None
 
@@ -43,48 +48,84 @@ def optimize(call: OptimizeCall) -> Result:
 
 
 def _optimize(call: OptimizeCall, command: Command) -> Result:
-    source, output, json, html, progress = call.model_or_path, call.output, call.json, call.html, call.progress
-    is_timed = call.verify if call.time is None else call.time
-    is_run, budget = call.verify or is_timed or call.tune, read_budget(call.tune, call.tune_budget)
-    options = read_verify_options(call) if is_run or call.test_data or call.custom_ops else None
-    settings = read_settings(call) if is_timed or call.tune else None
-    recipe = Recipe.of(call, options)
-    observers: list[Observer] = [telling(progress)]
-    if call.print_after:
-        observers.append(Printer(several(call.print_after), recipe.pipeline.names, lambda text: sys.stdout.write(text)))
-    if call.dump_dir is not None:
-        observers.append(Dumper(call.dump_dir))
-    check_destinations([source], output, json=json, html=html, save_choices=call.save_choices)
+    config, source = Config.of(call), call.model_or_path
+    observers = _observers(config)
+    check_destinations([source], call.output, json=call.json, html=call.html, save_choices=call.save_choices)
 
-    model, file_size = load(source, progress)
-    cut = Cut(model, recipe, call) if call.inputs or call.outputs else None
-    run = Run(model, cut.recipe if cut else recipe, file_size)
-    before = (cut or run).figures(file_size)
-    if cut and options and is_run:
-        progress("running the original up to the cut")
-        options = cut.verify_options(options, run)
-    history = None if html is None else History(cut.whole if cut else model)
-    original = cut.part if cut else source
-    tune = Tune(original, options, settings, budget, progress) if call.tune and options and settings else None
-    proof = Proof(original, options, call.verify, call.verify_each, several(call.plugin), call.dump_dir, progress, tune)
-    verification = proof.run(run, [*observers, *filter(None, [history])])
+    # Load.
+    original = Original.load(source, config)
+
+    # Edit the interface: the cut, pinned sizes, what is assumed of them, the opset and the layouts.
+    cut = Cut(original.graph, config) if call.inputs or call.outputs else None
+    start = Run(replace(original, source=cut.part, graph=cut.part), cut.config) if cut else Run(original, config)
+    before = (cut or start).figures(original.file_size)
+    if cut and config.testing and call.runs_models:
+        config.tell("running the original up to the cut")
+        start.config = replace(start.config, testing=cut.verify_options(config.testing, start))
+    history = None if call.html is None else History(cut.whole if cut else start.model)
+    reference = _settle_assumptions(start) if call.verify else None
+    start.change_edges()
+    if reference:
+        reference.edges = start.edges
+
+    # Run the passes and verify, again for as long as that finds one of our own at fault.
+    def rewrite(run: Run) -> None:
+        if call.tune:
+            tune(run, reference)
+        run.run_passes([*observers, *filter(None, [history]), *_step_checks(run)])
+        run.verification = reference.check(run.model) if reference else None
+
+    run = without_faults(rewrite, start)
     run.note_misses()
-    if is_timed and options and settings:
-        progress("timing both models")
-        measure(run, proof.source, file_size, options, settings, is_asked=bool(call.time))
-    report_at_size = partial(run.report, path_of(source), before, verification)
 
-    if json is not None or html is not None:  # ahead of the model, which must stay as it was if one of these fails
-        progress("writing the report")
-        report = report_at_size(size_when_saved(model, output))
-        if html is not None and history is not None:
-            write_page(html, command, Explanation.of(report, run.reasons()), history)
-        if json is not None:
-            write_json(json, report.to_dict())
+    # Time.
+    if call.is_timed:
+        measure(run)
+
+    # Report. The model comes last, since it must stay as it was if one of these files cannot be written.
+    if call.json is not None or call.html is not None:
+        config.tell("writing the report")
+        report = run.report(before, size_when_saved(run.model, call.output))
+        if call.html is not None and history is not None:
+            write_page(call.html, command, Explanation.of(report, run.reasons()), history)
+        if call.json is not None:
+            write_json(call.json, report.to_dict())
     if call.save_choices is not None:
-        write_json(call.save_choices, choices_document(replace(run.recipe.choices, sizes=run.sizes), run.fingerprint))
-    result = Result(model, report_at_size)
-    if output is not None:
-        progress("writing the model")
-        result.save(output)
+        write_json(call.save_choices, choices_document(replace(run.config.choices, sizes=run.sizes), run.fingerprint))
+
+    # Save.
+    result = Result(run.model, partial(run.report, before))
+    if call.output is not None:
+        config.tell("writing the model")
+        result.save(call.output)
     return result
+
+
+def _observers(config: Config) -> list[Observer]:
+    given, observers = config.given, list[Observer]()
+    if given.print_after:
+        observers.append(Printer(several(given.print_after), config.pipeline.names, sys.stdout.write))
+    if given.dump_dir is not None:
+        observers.append(Dumper(given.dump_dir))
+    return observers
+
+
+def _settle_assumptions(run: Run) -> Reference:
+    """Run the original, and let the passes assume only what it does not refute."""
+    from untranspose.verify import Reference
+
+    def tell(stage: str) -> None:
+        run.config.tell(f"verifying: {stage}")
+
+    tell("preparing the original")
+    reference = Reference(run.original.source, run.config.testing, progress=tell)
+    run.assume(run.unproved.difference(reference.refuted(sorted(run.unproved), run.model)))
+    return reference
+
+
+def _step_checks(run: Run) -> list[Observer]:
+    if not run.config.given.verify_each:
+        return []
+    from untranspose.verify import VerifyEach
+
+    return [VerifyEach(run.config.testing if run.config.given.verify else None, run.edges)]

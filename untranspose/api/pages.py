@@ -17,7 +17,7 @@ from untranspose.report.command import Command
 from untranspose.report.history import History
 
 # Flags that fit only the model as it was, and not the result.
-_SPENT = {"inputs", "outputs", "input_layout", "output_layout", "input_shape", "dim", "test_input_shape", "choices"}
+SPENT = {"inputs", "outputs", "input_layout", "output_layout", "input_shape", "dim", "test_input_shape", "choices"}
 
 
 def command_of(name: str, call: object, *files: object) -> Command:
@@ -76,7 +76,7 @@ def _sequel(command: Command) -> Command:
     if command.name == "explain":
         return Command("optimize", (source, f"{stem}.optimized.onnx"), command.only(keywords))
     if output and os.path.realpath(output[0]) == os.path.realpath(source):
-        keywords = [keyword for keyword in keywords if keyword not in _SPENT]
+        keywords = [keyword for keyword in keywords if keyword not in SPENT]
     return Command("explain", (source,), command.only(keywords) | {"html": ("--html", f"{stem}.explain.html")})
 
 

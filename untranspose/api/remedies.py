@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
 
 from untranspose import ir, layout
-from untranspose.api.rewriting import Recipe, Run
+from untranspose.api.config import Config
+from untranspose.api.run import Run
 from untranspose.errors import UntransposeError
 from untranspose.interface.dim_order import contiguous
 from untranspose.interface.lookup import fed_inputs
-from untranspose.options import Progress
 from untranspose.passes.overridable import overridable_weights
 from untranspose.report import Remedy
 from untranspose.report.orders import CHANNELS_FIRST, CHANNELS_LAST
@@ -23,29 +23,26 @@ if TYPE_CHECKING:
 _EDGES_TRIED_ALONE = 4  # more than these are tried a side at a time
 
 
-@dataclass(frozen=True)
-class _Candidate:
+class _Candidate(NamedTuple):
     flags: tuple[str, ...]
-    recipe: Recipe
+    config: Config
 
 
-def find_remedies(
-    original: ir.Model, done: Run, kept: Sequence[KeptTranspose], progress: Progress
-) -> tuple[Remedy, ...]:
-    """What helps on top of the recipe that made `done` of `original`, the changes that ask least coming first.
+def find_remedies(done: Run, kept: Sequence[KeptTranspose]) -> tuple[Remedy, ...]:
+    """What helps on top of the flags that made `done`, the changes that ask least coming first.
 
     A trial that fails leaves a note in the context of `done`.
     """
     if not kept:
         return ()
     remedies: list[Remedy] = []
-    for candidate in _candidates(done):
-        flags = shlex.join(candidate.flags)
-        progress(f"trying {flags}")
+    for words, config in _candidates(done):
+        flags = shlex.join(words)
+        config.tell(f"trying {flags}")
         try:
-            trial = Run(ir.clone(original), candidate.recipe)
+            trial = Run(done.original, config)
             trial.change_edges()
-            trial.run_passes()
+            trial.steps = config.pipeline.run(trial.model, trial.context)
         except UntransposeError as error:  # such as nominal sizes that the model does not take
             done.context.note(f"{flags} could not be tried: {error}")
             continue
@@ -62,24 +59,26 @@ def find_remedies(
 
 
 def _candidates(done: Run) -> Iterator[_Candidate]:
-    recipe = done.recipe
+    config = done.config
     yield from _other_layouts(done)
     if overridable_weights(done.model):
-        yield _Candidate(("--freeze-initializers",), replace(recipe, freezes_initializers=True))
+        yield _Candidate(
+            ("--freeze-initializers",), replace(config, given=replace(config.given, freeze_initializers=True))
+        )
     if done.sizes:
         yield _pinned(done)
 
 
 def _other_layouts(done: Run) -> Iterator[_Candidate]:
     """The orders that `auto` would choose, for each edge alone and for all together."""
-    model, recipe, changed = done.model, done.recipe, {edge.name for edge in done.edges}
+    model, config, changed = done.model, done.config, {edge.name for edge in done.edges}
 
     def free(values: Sequence[ir.Value]) -> list[str]:
         movable = (value for value in values if not (value.is_output and value in model.graph.inputs))
         return list(dict.fromkeys(v.name for v in movable if len(v.shape or ()) > 1 and v.name not in changed))
 
     inputs, outputs = free(fed_inputs(model)), free(model.graph.outputs)
-    orders = layout.choose_edge_orders(model, recipe.target, done.context.sizes, inputs, outputs)
+    orders = layout.choose_edge_orders(model, config.target, done.context.sizes, inputs, outputs)
     edges = [
         (flag, f"{name}:{_layout_text(orders[name])}")
         for flag, names in (("--input-layout", inputs), ("--output-layout", outputs))
@@ -93,9 +92,9 @@ def _other_layouts(done: Run) -> Iterator[_Candidate]:
         yield _Candidate(
             tuple(word for edge in group for word in edge),
             replace(
-                recipe,
-                input_layouts=[*recipe.input_layouts, *new_inputs],
-                output_layouts=[*recipe.output_layouts, *new_outputs],
+                config,
+                input_layouts=[*config.input_layouts, *new_inputs],
+                output_layouts=[*config.output_layouts, *new_outputs],
             ),
         )
 
@@ -109,7 +108,7 @@ def _layout_text(order: tuple[int, ...]) -> str:
 def _pinned(done: Run) -> _Candidate:
     """Every size at its nominal value, so that bytes compare."""
     flags = tuple(word for name, size in done.sizes.items() for word in ("--dim", f"{name}={size}"))
-    return _Candidate(flags, replace(done.recipe, dims={**done.recipe.dims, **done.sizes}))
+    return _Candidate(flags, replace(done.config, dims={**done.config.dims, **done.sizes}))
 
 
 _LIKENESSES: tuple[Callable[[KeptTranspose], object], ...] = (

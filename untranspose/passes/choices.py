@@ -44,6 +44,10 @@ class Choices:
         made = {each.region: each.is_on for each in self.items if each.name == name}
         return made.get(region, made.get(EVERYWHERE, default))
 
+    def sizes_for(self, nominal: Mapping[str, int]) -> dict[str, int]:
+        """The nominal sizes, with those at which the choices were made in their place."""
+        return {name: self.sizes.get(name, size) for name, size in nominal.items()}
+
     def target(self, base: Target) -> Target:
         """`base` without the forms that are off, and with those that are on cheap enough for the solver to take."""
         made = {each.name: each.is_on for each in self.items if each.name in PORTABLE.all_forms}

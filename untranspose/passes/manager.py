@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from untranspose import layout
 from untranspose.errors import BadInputError, UntransposeError
 from untranspose.ir import Model, check
 from untranspose.ir.check import InvariantError
-from untranspose.passes.base import Context, Pass
+from untranspose.passes.base import Context, Pass, RulePass
 from untranspose.passes.canonicalize.avoid_quirks import keep_clear_of_quirks
 from untranspose.passes.choices import ALL_PASSES, Choices
 from untranspose.passes.growth import size_limit
@@ -66,8 +66,24 @@ class Pipeline:
     once: tuple[Pass, ...] = ()
 
     @property
+    def passes(self) -> tuple[Pass, ...]:
+        return (*self.loop, *self.once)
+
+    @property
     def names(self) -> list[str]:
-        return [each.name for each in (*self.loop, *self.once)]
+        return [each.name for each in self.passes]
+
+    def without(self, names: Collection[str]) -> Pipeline:
+        """With the passes and the rules of these names left out."""
+
+        def rest(passes: Sequence[Pass]) -> Iterator[Pass]:
+            for each in (each for each in passes if each.name not in names):
+                rules = [rule.name for rule in each.rules if rule.name in names]
+                if rules and isinstance(each, RulePass):
+                    each = replace(each, skip=" ".join(dict.fromkeys([*each.skip.split(), *rules])))
+                yield each
+
+        return Pipeline(tuple(rest(self.loop)), tuple(rest(self.once)))
 
     def run(self, model: Model, context: Context, observers: Sequence[Observer] = ()) -> list[Step]:
         """Rewrite `model` in place, and return the steps that the observers saw."""

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
 
 from untranspose.errors import BadInputError
 from untranspose.names import canonical, choose
-from untranspose.passes.base import PHASES, Pass, RulePass
+from untranspose.passes.base import PHASES, Pass
 from untranspose.passes.canonicalize.algebra import SimplifyAlgebra
 from untranspose.passes.canonicalize.avoid_quirks import AvoidQuirks
 from untranspose.passes.canonicalize.fold_constants import FoldConstants
@@ -81,6 +80,10 @@ def available_passes(plugins: Iterable[Plugin] = ()) -> dict[str, type[Pass]]:
     return {name: _class_of(each) for name, each in _known(plugins).items()}
 
 
+def is_built_in(each: Pass) -> bool:
+    return type(each) in BUILT_IN
+
+
 def summary_of(kind: type[Pass]) -> str:
     """The first paragraph of a pass's docstring, on one line."""
     return " ".join(inspect.cleandoc(kind.__doc__ or "").partition("\n\n")[0].split())
@@ -111,13 +114,9 @@ def build_pipeline(
     names = dict.fromkeys([*known, *homes, *(each.name for each, _ in named)])
     lists = [skip] if isinstance(skip, str) else skip
     skipped = {choose(typed, names, "pass") for text in lists for typed, _ in read_spec(text)}
-    entries = [(_without(each, skipped), once) for each, once in _merged(defaults, named) if each.name not in skipped]
-    return Pipeline(tuple(each for each, once in entries if not once), tuple(each for each, once in entries if once))
-
-
-def _without(each: Pass, skipped: Collection[str]) -> Pass:
-    rules = [rule.name for rule in each.rules if rule.name in skipped]
-    return replace(each, skip=" ".join([*each.skip.split(), *rules])) if rules and isinstance(each, RulePass) else each
+    entries = _merged(defaults, named)
+    loop, after = (tuple(each for each, once in entries if once == wanted) for wanted in (False, True))
+    return Pipeline(loop, after).without(skipped)
 
 
 def _merged(defaults: list[Entry], named: list[Entry]) -> list[Entry]:

@@ -70,13 +70,18 @@ class History:
 
     def __init__(self, model: ir.Model) -> None:
         self.original = self.result = inlined(ir.clone(model))
+        self._first_text = ir.to_text(model)
+
+    def _reset(self) -> None:
         self.diffs: dict[int, str] = {}  # by step
         self.nodes: dict[int, int] = {}  # by step, without Constants
-        self._text = ir.to_text(model)
+        self._text = self._first_text
         self._live = [replace(each, first=each) for each in _sightings(self.original)]
         self._removed: list[Fate] = []
 
     def __call__(self, step: Step, model: ir.Model) -> None:
+        if step.index == 0:  # the passes may start again, with one left out
+            self._reset()
         if step.changed:
             text, flat = ir.to_text(model), inlined(model)
             self.diffs[step.index], self._text = unified_diff(self._text, text), text

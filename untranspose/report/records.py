@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from untranspose.runtime.qnn import Compilation
     from untranspose.runtime.timing import Timing
     from untranspose.tune.record import Tuning
-    from untranspose.verify import Verification
+    from untranspose.verify import Fault, Verification
 
 FORMAT_VERSION = 1  # grows when a field goes or changes its meaning, not when one is added
 
@@ -60,6 +60,7 @@ class Report:
     inference: Timing | None = None
     tuning: Tuning | None = None
     compilation: Compilation | None = None
+    left_out: tuple[Fault, ...] = ()  # the built-in rules and passes that went wrong on this model
 
     def to_dict(self) -> Document:
         return {
@@ -79,6 +80,7 @@ class Report:
             "inference": self.inference and _pick(self.inference, _TIMING),
             "tuning": self.tuning and _tuning(self.tuning),
             "compilation": self.compilation and _compilation(self.compilation),
+            "left_out": _pick_each(self.left_out, "pass_name rule problem folder command"),
         }
 
 

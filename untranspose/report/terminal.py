@@ -135,5 +135,7 @@ class Terminal:
             self.line("  ", (change.numpy_line, "cyan"))
         if assumed := wording.assumed(report):
             self.line(assumed)
+        for fault in report.left_out:
+            self.line(("Left out: ", "red"), wording.left_out(fault))
         for note in report.notes:
             self.line(("Note: ", "yellow"), note)

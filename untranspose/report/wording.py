@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from untranspose.passes.choices import ALL_PASSES
 from untranspose.report.records import Remedy, Report
 
 if TYPE_CHECKING:
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from untranspose.runtime.qnn import Compilation, Estimate
     from untranspose.runtime.timing import Timing
     from untranspose.tune.record import Tuning
-    from untranspose.verify import Verification
+    from untranspose.verify import Fault, Verification
 
 _LISTED = 6
 _LONGEST_SIZE = 48  # letters
@@ -109,6 +110,18 @@ def assumed(report: Report) -> str:
         for claim in (same if len(same) < 3 else [f"{same[0]} (and {len(same) - 1} more like it)"])
     ]
     return f"Assumed: {listed(claims)}. The result may refuse other inputs." if claims else ""
+
+
+def culprit(fault: Fault) -> str:
+    if fault.pass_name == ALL_PASSES:
+        return "every pass"
+    return f"the rule `{fault.rule}`" if fault.rule else f"the pass `{fault.pass_name}`"
+
+
+def left_out(fault: Fault) -> str:
+    reproducer = f", with the reproducer in `{fault.folder}`" if fault.folder else ""
+    problem = fault.problem.partition("\n")[0].rstrip(".")
+    return f"{culprit(fault)}, because of a bug in untranspose ({problem}). Please report it{reproducer}."
 
 
 def verdict(verification: Verification | None) -> str:

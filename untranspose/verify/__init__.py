@@ -1,6 +1,6 @@
 """Proof by running: test inputs, onnxruntime, comparison, and the pass at fault."""
 
-from untranspose.verify.fault.blame import Fault, FaultError, find_fault
+from untranspose.verify.fault.blame import Fault, FaultError, Finding, find_fault
 from untranspose.verify.fault.each import VerifyEach
 from untranspose.verify.options import VerifyOptions, parse_test_shapes, read_test_data
 from untranspose.verify.reference import Reference, verify_models
@@ -9,6 +9,7 @@ from untranspose.verify.result import OutputCheck, Verification
 __all__ = [
     "Fault",
     "FaultError",
+    "Finding",
     "OutputCheck",
     "Reference",
     "Verification",

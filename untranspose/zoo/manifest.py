@@ -89,11 +89,7 @@ class Zoo(NamedTuple):
     checks: dict[str, Checks]  # of each job, by its name
 
 
-def read_zoo(path: Path) -> list[Job]:
-    return read_zoo_with_checks(path).jobs
-
-
-def read_zoo_with_checks(path: Path) -> Zoo:
+def read_zoo(path: Path) -> Zoo:
     """The models of a folder, of a manifest or of one .onnx file, sorted by name."""
     checks: dict[str, Checks] = {}
     if path.is_dir():

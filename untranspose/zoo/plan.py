@@ -15,15 +15,15 @@ from urllib.parse import quote
 from pydantic import ByteSize, TypeAdapter
 
 from untranspose.api.arguments import read_verify_options, several
+from untranspose.api.config import Config
 from untranspose.api.destinations import check_destinations
-from untranspose.api.rewriting import Recipe
 from untranspose.errors import BadInputError
 from untranspose.names import choose
 from untranspose.options import File, OptimizeOptions
 from untranspose.zoo.baseline import Record, read_baseline
 from untranspose.zoo.checks import Checks, judge
 from untranspose.zoo.job import FLAGS, Job, Limits, anchor_flags, files_named, merge_flags
-from untranspose.zoo.manifest import read_zoo_with_checks
+from untranspose.zoo.manifest import read_zoo
 from untranspose.zoo.result import Row
 
 _MOST_DEFAULT_JOBS = 4  # each job runs onnxruntime on several threads, and needs its share of memory
@@ -51,7 +51,7 @@ def make_plan(
     time: bool = False,
     min_speedup: float | None = None,
 ) -> Plan:
-    listed = read_zoo_with_checks(zoo)
+    listed = read_zoo(zoo)
     everything = {job.name: job for job in listed.jobs}
     records = _read_records(baseline, update)
     chosen = _choose([*everything, *(records or ())], several(only))
@@ -143,7 +143,7 @@ def _check_flags(flags: Mapping[str, Any], has_plugins: bool) -> None:
     read_verify_options(replace(options, test_data=None, custom_ops=None))
     if has_plugins or options.plugin:  # a plugin may crash or hang, so only a model's own process loads it
         options = replace(options, plugin=None, passes=None, skip=None, why_not=None)
-    Recipe.of(options)
+    Config.without_runs(options)
 
 
 def _own_dump_dir(flags: dict[str, Any], name: str) -> dict[str, Any]:

@@ -15,12 +15,12 @@ from typing import Any
 
 import numpy as np
 
-from untranspose.api import optimize
+from untranspose.api import optimize, reproducing
+from untranspose.api.config import STRICT_VARIABLE
 from untranspose.errors import BadInputError, ResultsDifferError, UntransposeError
 from untranspose.ir.save import data_files
 from untranspose.passes import PassError
 from untranspose.verify import parse_test_shapes, read_test_data
-from untranspose.verify.fault import reproducer
 from untranspose.zoo.census import take_census
 from untranspose.zoo.job import Job
 from untranspose.zoo.result import Row
@@ -65,7 +65,8 @@ def main() -> None:
     folder = Path(sys.argv[1])
     gc.set_threshold(500_000)  # as the command line does: the objects of a graph all stay alive
     # This process may be killed, so its temporary files go where its parent clears them away.
-    reproducer.default_parent, tempfile.tempdir = tempfile.gettempdir(), str(folder)
+    reproducing.default_parent, tempfile.tempdir = tempfile.gettempdir(), str(folder)
+    os.environ[STRICT_VARIABLE] = "1"  # a zoo is there to find faults
     threading.Thread(target=_end_with_parent, args=[folder], daemon=True).start()
     job, path = pickle.loads((folder / "job").read_bytes())
     try:

@@ -1,19 +1,19 @@
-"""Finding the pass at fault, and leaving a reproducer."""
+"""Finding the pass at fault, and a small case on which it fails."""
 
 from __future__ import annotations
 
-import os
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from untranspose import ir
 from untranspose.errors import BadInputError, CannotVerifyError, ResultsDifferError, UntransposeError
-from untranspose.passes import Context, Pass, PassError, Pipeline, Plugin, RulePass, Step, available_passes
+from untranspose.passes import Context, Pass, PassError, Pipeline, RulePass, Step, is_built_in
 from untranspose.passes.spec import write_spec
 from untranspose.runtime import Feed, RunError
 from untranspose.shapes import nominal_sizes
@@ -21,10 +21,12 @@ from untranspose.verify.cases import Case
 from untranspose.verify.comparison.judge import MismatchError, Progress
 from untranspose.verify.fault.each import VerifyEach
 from untranspose.verify.fault.locate import Difference, first_difference
-from untranspose.verify.fault.reproducer import INPUTS, MODEL, new_folder, replay_command, save_case, save_manifest
 from untranspose.verify.fault.shrink import shrink
 from untranspose.verify.options import VerifyOptions, read_test_data
 from untranspose.verify.reference import Reference
+
+MODEL, INPUTS = "model.onnx", "inputs.npz"
+_SAVEZ_KEYWORDS = ("file", "allow_pickle")
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Fault:
     folder: Path | None = None  # of the reproducer, unless it could not be written
     command: str = ""
     rule: str = ""  # of that pass, if one alone is to blame
+    replays: bool = False  # whether the reproducer was seen to fail
 
     def __str__(self) -> str:
         lines = [f"The pass at fault is {self.pass_name} (step {self.step}); --skip {self.pass_name} leaves it out."]
@@ -45,7 +48,8 @@ class Fault:
             lines.append(f"Its rule at fault is {self.rule}; --skip {self.rule} leaves only that out.")
         lines.append(f"The first value that differs is {self.value!r}: {self.problem}" if self.value else self.problem)
         if self.folder is not None:
-            lines += [f"A reproducer is in {self.folder}. This replays it:", f"  {self.command}"]
+            claim = "This replays it" if self.replays else "The fault did not show again with this"
+            lines += [f"A reproducer is in {self.folder}. {claim}:", f"  {self.command}"]
         return "\n".join(lines)
 
 
@@ -57,63 +61,75 @@ class FaultError(ResultsDifferError):
         self.fault = fault
 
 
+@dataclass(frozen=True)
+class Finding:
+    """A fault, and the smallest case that was found for it."""
+
+    fault: Fault
+    culprit: Pass
+    case: Case
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether no plugin has a part in it."""
+        return is_built_in(self.culprit)
+
+
 def find_fault(
     error: ResultsDifferError | PassError,
     model: ir.Model,
     pipeline: Pipeline,
     context: Context,
-    options: VerifyOptions | None = None,
-    *,
-    plugins: Sequence[Plugin] = (),
-    parent: str | os.PathLike[str] | None = None,
-    progress: Progress | None = None,
-) -> UntransposeError:
-    """The error to raise in place of `error`, which came of running `pipeline` or of verifying its result.
+    options: VerifyOptions | None,
+    tell: Progress,
+) -> Finding | None:
+    """The cause of `error`, which came of running `pipeline` on `model` or of verifying its result.
 
-    `model` is what the pipeline started from, and is left as it is. The pipeline runs again with a check after each
-    pass. The reproducer goes into a new folder under `parent`, or else under the temporary folder.
+    The pipeline runs again on a copy, with a check after each pass. None if no pass fails that.
     """
-    tell = progress or (lambda stage: None)
     tell("looking for the pass at fault")
     options = options or VerifyOptions()
     start = Case(model, _failing_feed(error, model, options), options)
     tracer = _Tracer(start, isinstance(error, MismatchError) and error.only_optimized)
     after = ir.clone(model)
+    symptom: ResultsDifferError | PassError | None = error if isinstance(error, PassError) else None
     try:
         pipeline.run(after, replace(context, notes=[]), [tracer])
     except (ResultsDifferError, PassError) as caught:
         symptom = caught
     except (BadInputError, CannotVerifyError):
-        return error
-    else:
-        return error
+        pass
+    if symptom is None:
+        return None
     spec = symptom.spec if isinstance(symptom, PassError) else tracer.step.spec
-    culprit = next(each for each in (*pipeline.loop, *pipeline.once) if write_spec(each, once=True) == spec)
-    before = replace(start, model=tracer.before, feed=getattr(symptom, "feed", start.feed))
+    culprit = next(each for each in pipeline.passes if write_spec(each, once=True) == spec)
+    case = replace(start, model=tracer.before, feed=getattr(symptom, "feed", start.feed))
+    fault, replay = Fault(culprit.name, tracer.passed + 1, _describe(symptom)), _Replay(culprit, context, symptom)
 
-    tell("looking for the first value that differs")
-    difference = _difference(before, after) if isinstance(symptom, MismatchError) else None
-    problem = difference.problem if difference else _describe(symptom)
-    fault = Fault(culprit.name, tracer.passed + 1, problem, difference.value if difference else None)
+    with suppress(OSError, BadInputError):  # as on a full disk; the verdict matters more than its details
+        fired = [symptom.rule] if isinstance(symptom, PassError) else list(tracer.step.rules)
+        fault = replace(fault, rule=_rule_at_fault(replay, case, fired))
+        tell("looking for the first value that differs")
+        difference = _difference(case, after) if isinstance(symptom, MismatchError) else None
+        if difference:
+            fault = replace(fault, problem=difference.problem, value=difference.value)
+        tell("cutting the model down")
+        case = shrink(case, replay.fails, [difference.value, difference.outer_value] if difference else [])
+        fault = replace(fault, replays=replay.fails(case))
+    return Finding(fault, culprit, case)
 
-    tell("cutting the model down")
-    replay = _Replay(culprit, context, symptom)
-    fired = [symptom.rule] if isinstance(symptom, PassError) else list(tracer.step.rules)
-    fault = replace(fault, rule=_rule_at_fault(replay, before, fired))
-    with suppress(OSError, BadInputError):  # the verdict matters more than its reproducer
-        small = shrink(before, replay.fails, [difference.value, difference.outer_value] if difference else [])
-        replays = replay.fails(small)
-        folder = new_folder(parent)
-        save_case(small, folder)
-        if culprit.name not in available_passes(plugins):
-            plugins = [*plugins, culprit]
-        command = replay_command(folder, spec, context.target, plugins, options, small.feed is not None)
-        facts = {"pass": fault.pass_name, "step": fault.step, "value": fault.value, "problem": problem}
-        facts["rule"] = fault.rule
-        save_manifest(folder, **facts, replays=replays, command=command)
-        fault = replace(fault, folder=folder, command=command)
-    headline = "a pass failed" if isinstance(error, PassError) else str(error).partition("\n")[0]
-    return FaultError(f"{headline}\n{fault}", fault)
+
+def save_case(case: Case, folder: Path) -> None:
+    """Write the model and the tensors that it is fed. Verification makes up other kinds of input again."""
+    ir.save(case.model, folder / MODEL)
+    graph, arrays = case.model.graph, dict[str, Any]()
+    required = [value.name for value in graph.inputs if value not in graph.initializers]
+    for position, name in enumerate(required):
+        if isinstance(data := (case.feed or {}).get(name), np.ndarray):
+            # A key becomes the name of a file in the archive, so any but a plain word goes by its position.
+            key = name if name.isascii() and name.isidentifier() and name not in _SAVEZ_KEYWORDS else f"arr_{position}"
+            arrays[key] = data.astype(str) if data.dtype == object else data
+    np.savez(folder / INPUTS, **arrays)
 
 
 def _rule_at_fault(replay: _Replay, case: Case, fired: Sequence[str]) -> str:
@@ -123,9 +139,7 @@ def _rule_at_fault(replay: _Replay, case: Case, fired: Sequence[str]) -> str:
     alone = (name for name in fired if replace(replay, culprit=replace(culprit, only=name)).fails(case))
     without = {name: replace(culprit, skip=f"{culprit.skip} {name}") for name in fired}
     needed = (name for name, rest in without.items() if not replace(replay, culprit=rest).fails(case))
-    with suppress(OSError, BadInputError):
-        return next(alone, None) or next(needed, "")
-    return ""
+    return next(alone, None) or next(needed, "")
 
 
 def _describe(symptom: UntransposeError) -> str:
@@ -186,10 +200,10 @@ class _Replay:
                 for name, data in case.fitted_options().test_data.items()
                 if isinstance(data, np.ndarray)
             }
+            choices = replace(self.context.choices, sizes=self.context.sizes)
+            context = Context(self.context.target, choices.sizes_for(nominal_sizes(model, shapes)), choices=choices)
             try:
-                Pipeline((), (self.culprit,)).run(
-                    model, Context(self.context.target, nominal_sizes(model, shapes)), [check]
-                )
+                Pipeline((), (self.culprit,)).run(model, context, [check])
             except UntransposeError as error:
                 return type(error) is type(self.symptom) and type(error.__cause__) is type(self.symptom.__cause__)
         return False

@@ -1,0 +1,131 @@
+"""The configuration of a run: the options, read and checked once."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING
+
+from untranspose import interface, passes
+from untranspose.api.arguments import (
+    read_dims,
+    read_settings,
+    read_shapes,
+    read_target,
+    read_verify_options,
+    several,
+    shapes_of_test_data,
+)
+from untranspose.errors import BadInputError
+from untranspose.names import choose
+from untranspose.options import OptimizeOptions, PageOptions, Progress, RewriteOptions, TimeOptions, silent
+from untranspose.passes.choices import Choices
+from untranspose.rewrite import Rule
+from untranspose.targets import Target
+from untranspose.tune.stored import Stored, read_choices
+
+if TYPE_CHECKING:
+    from untranspose.runtime import Settings
+    from untranspose.verify import VerifyOptions
+
+STRICT_VARIABLE = "UNTRANSPOSE_STRICT"  # in the environment, it makes every fault of a pass a failure
+DEFAULT_TUNE_BUDGET = 60.0  # seconds
+
+ShapeMap = Mapping[str, Sequence[int]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(PageOptions, TimeOptions, OptimizeOptions):
+    """Every keyword of `optimize`."""
+
+    @property
+    def is_timed(self) -> bool:
+        return self.verify if self.time is None else self.time
+
+    @property
+    def runs_models(self) -> bool:
+        return self.verify or self.is_timed or self.tune
+
+
+@dataclass(frozen=True)
+class Config:
+    """All that decides what a model becomes and how it is judged. An option that needs no reading is in `given`."""
+
+    given: Options
+    plugins: Sequence[passes.Plugin]
+    pipeline: passes.Pipeline
+    target: Target
+    input_layouts: Sequence[str]
+    output_layouts: Sequence[str]
+    input_shapes: ShapeMap
+    dims: Mapping[str, int]
+    test_shapes: ShapeMap
+    test_data_shapes: ShapeMap
+    questioned_rules: Sequence[Rule]
+    stored: Sequence[Stored]
+    choices: Choices
+    testing: VerifyOptions | None  # None where onnxruntime is not needed, which then is not imported
+    timing: Settings | None
+    tune_budget: float
+    is_strict: bool
+    declares_values: bool = True
+
+    @classmethod
+    def of(cls, given: Options) -> Config:
+        plugins = several(given.plugin)
+        testing = read_verify_options(given) if given.runs_models or given.test_data or given.custom_ops else None
+        interface.require_opset(given.opset)
+        stored = [read_choices(file, passes.available_passes(plugins).values()) for file in several(given.choices)]
+        return cls(
+            given=given,
+            plugins=plugins,
+            pipeline=passes.build_pipeline(
+                None if given.passes is None else several(given.passes), several(given.skip), plugins
+            ),
+            target=read_target(given.target, given.max_rank),
+            input_layouts=several(given.input_layout),
+            output_layouts=several(given.output_layout),
+            input_shapes=read_shapes(given.input_shape, "--input-shape"),
+            dims=read_dims(given.dim),
+            test_shapes=read_shapes(given.test_input_shape, "--test-input-shape"),
+            test_data_shapes=shapes_of_test_data(testing) if testing else {},
+            questioned_rules=[_find_rule(name, plugins) for name in several(given.why_not)],
+            stored=stored,
+            choices=_merged(stored),
+            testing=testing,
+            timing=read_settings(given) if given.is_timed or given.tune else None,
+            tune_budget=_read_budget(given),
+            is_strict=given.verify_each or os.environ.get(STRICT_VARIABLE, "") not in ("", "0"),
+        )
+
+    @classmethod
+    def without_runs(cls, given: RewriteOptions, progress: Progress = silent) -> Config:
+        """Of the options that shape the result alone."""
+        shaping = {each.name: getattr(given, each.name) for each in fields(RewriteOptions)}
+        return cls.of(Options(**shaping, verify=False, progress=progress))
+
+    def tell(self, stage: str) -> None:
+        self.given.progress(stage)
+
+
+def _read_budget(given: OptimizeOptions) -> float:
+    if given.tune_budget is None:
+        return DEFAULT_TUNE_BUDGET
+    if not given.tune:
+        raise BadInputError("--tune-budget needs --tune; add that")
+    if not 0 <= given.tune_budget < math.inf:
+        raise BadInputError(f"--tune-budget must be a finite number of 0 or more, not {given.tune_budget}")
+    return given.tune_budget
+
+
+def _merged(stored: Sequence[Stored]) -> Choices:
+    """Later files have the last word."""
+    sizes = {name: size for each in stored for name, size in each.choices.sizes.items()}
+    return Choices(sizes=sizes).plus(*(choice for each in stored for choice in each.choices.items))
+
+
+def _find_rule(name: str, plugins: Sequence[passes.Plugin]) -> Rule:
+    rules = {rule.name: rule for each in passes.available_passes(plugins).values() for rule in each.rules}
+    return rules[choose(name, rules, "rule")]

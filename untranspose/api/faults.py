@@ -1,0 +1,75 @@
+"""Always a model: a built-in rule or pass that goes wrong is left out, and the run goes on without it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from untranspose.api.run import Run
+from untranspose.errors import ResultsDifferError
+from untranspose.ops.traits import MEASURES
+from untranspose.passes import PassError, Pipeline, is_built_in
+from untranspose.passes.choices import ALL_PASSES
+from untranspose.passes.lower.limit_rank import is_too_high
+from untranspose.report import wording
+
+if TYPE_CHECKING:
+    pass
+
+MOST_LEFT_OUT = 8  # each costs a search and a proof, so after these no pass runs at all
+
+Symptom = ResultsDifferError | PassError
+
+
+def without_faults(rewrite: Callable[[Run], None], start: Run) -> Run:
+    """A fork of `start` on which `rewrite` succeeded. Raises FaultError for a fault that must not be passed over."""
+    while True:
+        run = start.fork()
+        try:
+            rewrite(run)
+        except (ResultsDifferError, PassError) as error:
+            start = _without_cause(error, start, run)
+        else:
+            if run.left_out:
+                _note_unmet_demands(run)
+            return run
+
+
+def _without_cause(error: Symptom, start: Run, failed: Run) -> Run:
+    """Where to start again, after `error` ended the fork `failed`."""
+    from untranspose.api.reproducing import with_reproducer
+    from untranspose.verify import Fault, FaultError, find_fault
+
+    config, pipeline = start.config, start.config.pipeline
+    headline = "a pass failed" if isinstance(error, PassError) else str(error).partition("\n")[0]
+    finding = find_fault(error, start.model, pipeline, failed.context, config.testing, config.tell)
+    fault = with_reproducer(finding, failed) if finding else Fault(ALL_PASSES, 0, headline)
+    is_ours = finding.is_ours if finding else all(map(is_built_in, pipeline.passes)) and bool(pipeline.names)
+    if config.is_strict or not is_ours:
+        raise (FaultError(f"{headline}\n{fault}", fault) if finding else error) from error.__cause__
+
+    if len(start.left_out) == MOST_LEFT_OUT:
+        fault = replace(fault, pass_name=ALL_PASSES, rule="")
+    elif pipeline.without([fault.rule]) == pipeline:
+        fault = replace(fault, rule="")
+    again = start.fork()
+    again.left_out = [*start.left_out, fault]
+    if fault.pass_name == ALL_PASSES:
+        again.config = replace(config, pipeline=Pipeline(()), declares_values=False)
+    else:
+        again.config = replace(config, pipeline=pipeline.without([fault.rule or fault.pass_name]))
+    config.tell(f"starting again without {wording.culprit(fault)}")
+    return again
+
+
+def _note_unmet_demands(run: Run) -> None:
+    """The passes that meet `--max-rank` and the target also say where they fail to, but they may be left out."""
+    target, nodes = run.context.target, [node for node in run.model.graph.walk() if node.op not in MEASURES]
+    unmet = {
+        "a rank above the limit": sum(is_too_high(node, target) for node in nodes),
+        "an operator that the target lacks": sum(node.op in target.lacks for node in nodes),
+    }
+    for flaw, count in unmet.items():
+        if count:
+            run.context.note(f"with that left out, the result has {wording.counted(count, 'node')} with {flaw}.")

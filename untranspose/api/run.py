@@ -1,0 +1,184 @@
+"""One model on its way from the input to the result, as `optimize` and `explain` both take it."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import onnx
+
+from untranspose import interface, ir, layout, passes
+from untranspose.api.arguments import Source, path_of
+from untranspose.api.config import Config, ShapeMap
+from untranspose.api.result import size_when_saved
+from untranspose.errors import BadInputError
+from untranspose.interface.lookup import fed_inputs, find_value
+from untranspose.ir.assumptions import Assumption
+from untranspose.passes.canonicalize.inline_functions import inlined
+from untranspose.report import Figures, Report, wording
+from untranspose.rewrite import why_not
+from untranspose.shapes import assume, find_candidates, nominal_sizes
+from untranspose.tune.stored import fingerprint
+
+if TYPE_CHECKING:
+    from untranspose.runtime.qnn import Compilation
+    from untranspose.runtime.timing import Timing
+    from untranspose.tune.record import Tuning
+    from untranspose.verify import Fault, Verification
+
+_MISSES_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Original:
+    """The model that the result must agree with. Nothing edits it."""
+
+    source: Source | ir.Model  # what onnxruntime runs: the file as it came, not as we understood it
+    graph: ir.Model
+    path: str | None
+    file_size: int
+
+    @classmethod
+    def load(cls, source: Source, config: Config) -> Original:
+        config.tell("reading the model")
+        path, graph = path_of(source), ir.load(source)
+        if path is None:
+            return cls(source, graph, path, size_when_saved(graph))
+        return cls(source, graph, path, ir.size_on_disk(path) if graph.has_external_data else Path(path).stat().st_size)
+
+
+class Run:
+    """A copy of `original` with its sizes pinned, and all that later steps do to it and find out about it."""
+
+    def __init__(self, original: Original, config: Config) -> None:
+        self.original, self.config = original, config
+        self.model = model = ir.clone(original.graph)
+        self.edges: Sequence[interface.EdgeChange] = ()
+        self.steps: Sequence[passes.Step] = ()
+        self.left_out: Sequence[Fault] = ()
+        self.verification: Verification | None = None
+        self.inference: Timing | None = None
+        self.compilation: Compilation | None = None
+        self.tuning: Tuning | None = None
+        self.fingerprint = fingerprint(model)
+        for each in config.stored:
+            each.require_model(self.fingerprint)
+        if config.given.freeze_initializers:
+            interface.freeze_initializers(model)
+        interface.pin_sizes(model, _by_input(model, config.input_shapes, "--input-shape"), config.dims)
+        self._candidates = find_candidates(inlined(model))
+        self.assume(self._candidates.plausible)
+        tested = _by_input(model, config.test_data_shapes, "--test-data")
+        shapes = {**tested, **_by_input(model, config.test_shapes, "--test-input-shape")}
+        self.sizes = config.choices.sizes_for(nominal_sizes(model, shapes, config.dims))
+        self.context = passes.Context(config.choices.target(config.target), self.sizes, choices=config.choices)
+        if model.opset > (known := onnx.defs.onnx_opset_version()):
+            self.context.note(
+                f"the model's opset {model.opset} is too new for onnx {onnx.__version__}, which ends at {known}, "
+                "so most of it is left as it is; upgrade onnx"
+            )
+
+    def fork(self) -> Run:
+        """A copy to go on with, so that this one stays as a point to return to."""
+        twin = copy.copy(self)
+        twin.model, twin.context = ir.clone(self.model), replace(self.context, notes=list(self.context.notes))
+        return twin
+
+    @property
+    def unproved(self) -> frozenset[Assumption]:
+        """What verification is to try the original without."""
+        return self._candidates.plausible | self._candidates.doubtful
+
+    def assume(self, assumptions: Iterable[Assumption]) -> None:
+        """Let the passes rest on these, beside what the graph itself proves."""
+        self.assumed = sorted(assumptions)
+        assume(self.model, self._candidates.certain.union(self.assumed))
+
+    def change_edges(self) -> None:
+        """Change the opset, and the layouts of inputs and outputs."""
+        config = self.config
+        if config.given.opset is not None:
+            interface.change_opset(self.model, self.context, config.given.opset)
+        self.edges = interface.change_edges(self.model, self.context, config.input_layouts, config.output_layouts)
+
+    def take(self, tuning: Tuning) -> None:
+        """Have the passes make the choices that tuning kept."""
+        self.tuning, self.config = tuning, replace(self.config, choices=tuning.choices)
+        self.context.choices, self.context.target = tuning.choices, tuning.choices.target(self.config.target)
+
+    def run_passes(self, observers: Sequence[passes.Observer] = ()) -> None:
+        self.steps = self.config.pipeline.run(self.model, self.context, [self._tell_step, *observers])
+        known = {name for step in self.steps for name in step.rules} | {each.rule for each in self.left_out}
+        for name in dict.fromkeys(each.name for each in self.config.choices.items if each.region and each.is_on):
+            if name not in known:
+                self.context.note(f"{name} was chosen but found nothing to rewrite; give the flags that --tune had")
+        if self.config.declares_values:
+            interface.declare_values(self.model, self.context, self.original.file_size)
+
+    def _tell_step(self, step: passes.Step, model: ir.Model) -> None:
+        left = wording.counted(step.transposes, "Transpose")
+        self.config.tell(f"optimizing: {left} after step {step.index}, {step.name}")
+
+    def note_misses(self) -> None:
+        """Answer `--why-not` for the model as it is now."""
+        for rule in self.config.questioned_rules:
+            fired = sum(step.rules.get(rule.name, 0) for step in self.steps)
+            misses = list(why_not(self.model, rule, self.context.target, self.context.sizes))
+            left = f"fails at {wording.counted(len(misses), 'node')} of the result"
+            if not misses:
+                left = f"the result has no {' or '.join(sorted(rule.pattern.roots))} that it leaves alone"
+            self.context.note(f"{rule.name} fired {wording.counted(fired, 'time')}, and {left}")
+            for node, reason in misses[:_MISSES_SHOWN]:
+                self.context.note(f"{rule.name} does not fire at {node.op} {node.label!r}: {reason}")
+
+    def figures(self, file_size: int) -> Figures:
+        return figures_of(self.model, self.context.sizes, file_size)
+
+    def reasons(self) -> layout.LayoutExplanation:
+        return layout.explain_layouts(self.model, self.context.target, self.context.sizes)
+
+    def report(self, before: Figures, file_size: int) -> Report:
+        return Report(
+            source=self.original.path,
+            target=self.config.target.name,
+            sizes=self.sizes,
+            before=before,
+            after=self.figures(file_size),
+            verification=self.verification,
+            edges=tuple(self.edges),
+            notes=tuple(self.context.notes),
+            steps=tuple(self.steps),
+            assumptions=tuple(self.assumed) if any(step.changed for step in self.steps[1:]) or self.edges else (),
+            inference=self.inference,
+            tuning=self.tuning,
+            compilation=self.compilation,
+            left_out=tuple(self.left_out),
+        )
+
+
+def figures_of(model: ir.Model, sizes: Mapping[str, int], file_size: int) -> Figures:
+    """Of the model as it is now. A call of a local function counts as its body."""
+    model = inlined(model)
+    ops = Counter(node.op for node in model.graph.walk())
+    moved, unsized = layout.bytes_moved(model, sizes), layout.unsized_moves(model, sizes)
+    return Figures(ops["Transpose"], moved, ops.total(), file_size, unsized, dict(sorted(ops.items())))
+
+
+def _by_input(model: ir.Model, shapes: ShapeMap, flag: str) -> ShapeMap:
+    """With the model's own names, where a shape without a name is that of its only input."""
+    inputs = fed_inputs(model)
+    if "" in shapes and len(inputs) != 1:
+        names = wording.listed([repr(value.name) for value in inputs])
+        raise BadInputError(f"{flag} needs a name in front, as in NAME:...; the inputs are {names}")
+    # numpy.savez numbers the arrays that it is given without names.
+    known = {f"arr_{position}": value for position, value in enumerate(inputs)} | {
+        value.name: value for value in inputs
+    }
+    return {
+        (known.get(name or "arr_0") or find_value(name, model.graph.inputs, "input", flag)).name: shape
+        for name, shape in shapes.items()
+    }
