@@ -1,17 +1,10 @@
 from types import SimpleNamespace
 
 import untranspose
-from untranspose.ir.assumptions import Assumption
 from untranspose.report import wording
 from untranspose.report.terminal import Terminal
 
 from support import parse
-
-
-def test_a_claim_about_every_layer_does_not_crowd_out_the_others():
-    layers = [Assumption("equal", "past", ((f"k{n}", 2), (f"v{n}", 2))) for n in range(12)]
-    report = SimpleNamespace(assumptions=[*layers, Assumption("nonempty", "batch")])
-    assert wording.assumed(report).startswith("Assumed: v0[2] equals k0[2] (and 11 more like it), batch is at least 1.")
 
 
 def test_a_size_that_only_the_data_tells_is_a_question_mark():

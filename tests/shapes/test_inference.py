@@ -128,7 +128,7 @@ CONTENTS = [
     case(f"{SIDES} i = Cast<to=6>(s) m = Mul(i, k) y = Div(m, k)", None, k=np.int32(2**30)),
     case(f"{SIDES} m = Max(s, k) y = Cast<to=6>(m)", None, k=2**40),
     case(f"{SIDES} y = Less(s, k)", "0 ?", k=[0, 3]),
-    case(f"{SIDES} y = Less(s, k)", None, k=[1, 3]),  # the answer rests on H being at least 1
+    case(f"{SIDES} y = Less(s, k)", "0 ?", k=[1, 3]),
     case("y = Div(a, b)", "-3 -3 3", a=[-7, 7, -7], b=[2, -2, -2]),
     case("y = Mod(a, b)", "1 -1", a=[-7, 7], b=[2, -2]),
     case("y = Mod<fmod=1>(a, b)", "-1 1", a=[-7, 7], b=[2, -2]),

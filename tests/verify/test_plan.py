@@ -1,4 +1,4 @@
-"""The edges that are tried, the assumptions that are refuted, and the time budget."""
+"""The edges that are tried and the time budget."""
 
 import numpy as np
 import onnx
@@ -6,9 +6,8 @@ import pytest
 
 from untranspose import ir
 from untranspose.errors import ResultsDifferError
-from untranspose.ir.assumptions import Assumption
 from untranspose.report import wording
-from untranspose.verify import Reference, VerifyOptions, verify_models
+from untranspose.verify import VerifyOptions, verify_models
 from untranspose.verify.inputs.edges import Edges
 from untranspose.verify.interface import Interface
 
@@ -23,11 +22,8 @@ BRANCHES = """g (float[N,T] x) => (float[N,T] y) <int64[1] k = {LIMIT}> {
         else_branch = b () => (float[N,T] q) { q = Relu(x) }> }"""
 
 
-def refuted(text, kind, names, **options):
-    model = parse(text)
-    reference = Reference(model, VerifyOptions(**options))
-    false = reference.refuted([Assumption(kind, name) for name in names], ir.load(model))
-    return [assumption.name for assumption in false], reference
+def shapes_run(text, **options):
+    return verify_models(parse(text), parse(text), VerifyOptions(**options)).input_shapes
 
 
 def branches(test, limit, then="Neg"):
@@ -36,19 +32,17 @@ def branches(test, limit, then="Neg"):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"budget": 0}, {"test_input_shapes": {"x": (2, 3, 4), "past": (2, 5, 4), "mask": (2, 8)}}],
+    [{}, {"test_input_shapes": {"x": (2, 3, 4), "past": (2, 5, 4), "mask": (2, 8)}}],
 )
 def test_a_cache_may_be_empty_and_its_mask_shrinks_with_it(options):
-    names, reference = refuted(DECODER, "nonempty", "BSP", **options)
-    assert names == ["P"]
-    runs = reference.check(parse(DECODER)).input_shapes
+    runs = shapes_run(DECODER, **options)
     assert any(run["past"][1] == 0 and run["mask"][1] == run["x"][1] for run in runs)
 
 
 @pytest.mark.parametrize("size", [1, 5])
 def test_sizes_that_are_equal_by_chance_do_not_hide_an_empty_cache(size):
     shapes = {"x": (size, size, 4), "past": (size, size, 4), "mask": (size, 2 * size)}
-    assert refuted(DECODER, "nonempty", "BSP", test_input_shapes=shapes)[0] == ["P"]
+    assert any(run["past"][1] == 0 < run["x"][1] for run in shapes_run(DECODER, test_input_shapes=shapes))
 
 
 def test_sizes_of_1_on_other_axes_do_not_follow():
@@ -60,58 +54,13 @@ def test_sizes_of_1_on_other_axes_do_not_follow():
 def test_one_of_several_dims_with_a_name_may_be_empty_alone():
     text = """g (float[N,3] a, float[N,3] b) => (float[N,3] y) <int64[1] z = {0}> {
         s = ReduceSum(b, z)  y = Add(a, s) }"""
-    assert refuted(text, "nonempty", "N")[0] == ["N"]
-
-
-def test_a_run_refutes_every_assumption_that_it_breaks():
-    # The index is in range only where b has rows, and a has as many or none.
-    model = parse("""g (float[N,3] a, float[N,3] b) => (float[] y) {
-        n = Shape<end=1>(a)  m = Shape<end=1>(b)  d = Sub(n, m)  p = Mul(d, n)  q = Mul(p, p)
-        far = Constant<value_ints=[1000]>()  i = Mul(q, far)  y = Gather(b, i) }""")
-    assumptions = [Assumption("equal", "N", (("a", 0), ("b", 0))), Assumption("nonempty", "N")]
-    options = VerifyOptions(test_input_shapes={"a": (4, 3), "b": (4, 3)})
-    assert Reference(model, options).refuted(assumptions, ir.load(model)) == assumptions
-
-
-def test_a_run_that_keeps_to_an_assumption_does_not_refute_it():
-    model = parse("""g (float[N,3] a, float[N,3] b) => (float[] y) {
-        s = Add(a, b)  shape = Shape(a)  y = Reshape(s, shape) }""")
-    assumption = Assumption("broadcast", "N", (("a", 0), ("b", 0)))
-    options = VerifyOptions(test_input_shapes={"a": (1, 3), "b": (1, 3)})
-    assert not Reference(model, options).refuted([assumption], ir.load(model))
-
-
-def test_dims_without_names_in_many_alike_inputs():
-    inputs = [f"p{index}" for index in range(12)]
-    declared = ", ".join(f"float[?,?] {name}" for name in inputs)
-    text = f"g (float[?,2] x, {declared}) => (float[] y) {{ y = Concat<axis=1>(x, {', '.join(inputs)}) }}"
-    assert refuted(text, "nonempty", ["p11[1]"])[0] == ["p11[1]"]
+    assert any(run["b"][0] == 0 < run["a"][0] for run in shapes_run(text))
 
 
 def test_a_name_on_two_sizes_that_must_differ():
     text = DECODER.replace("float[B,T] mask", "float[B,S] mask")
     runs = verify_models(parse(text), parse(text)).input_shapes
     assert any(run["mask"][1] == run["x"][1] + run["past"][1] > run["x"][1] > 1 for run in runs)
-
-
-@pytest.mark.parametrize(
-    ("body", "is_false"),
-    [
-        ("y = Mul(x, w)", True),
-        (
-            "s = Shape(x)  i = Constant<value_int=2>()  n = Gather(s, i)  y = Cast<to=1>(n)",
-            True,
-        ),  # which does not run on a scalar
-        ("y = Range(x, ten, one)", False),
-    ],
-)
-def test_a_declared_scalar(body, is_false):
-    text = (
-        f"g (float x) => (float[] y) <float[6] w = {{1,2,3,4,5,6}}, float ten = {{10}}, float one = {{1}}> {{ {body} }}"
-    )
-    names, reference = refuted(text, "scalar", "x")
-    assert names == ["x"] * is_false
-    assert any(run["x"] for run in reference.check(parse(text)).input_shapes) == is_false
 
 
 def test_a_refused_batch_of_0_is_a_warning():

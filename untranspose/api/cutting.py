@@ -14,7 +14,7 @@ from untranspose.errors import CannotVerifyError
 from untranspose.interface.lookup import fed_inputs
 from untranspose.ir.sizes import symbols
 from untranspose.report import Figures
-from untranspose.shapes import assume, declared_shape, find_candidates, infer_shapes, nominal_sizes
+from untranspose.shapes import declared_shape, infer_shapes, nominal_sizes, prove_sizes
 
 if TYPE_CHECKING:
     from untranspose.verify import VerifyOptions
@@ -30,8 +30,7 @@ class Cut:
         own = [value.name for value in fed_inputs(model)]
         sizes = [name for value in fed_inputs(model) for size in declared_shape(value) or () for name in symbols(size)]
         interface.pin_sizes(model, _only(config.input_shapes, own), _only(config.dims, sizes))
-        candidates = find_candidates(model)
-        assume(model, candidates.certain | candidates.plausible)  # to infer the shapes at the cut
+        prove_sizes(model)  # to infer the shapes at the cut
         self.whole, self._own = ir.clone(model), own
         self._whole_sizes = nominal_sizes(model, {**config.test_data_shapes, **config.test_shapes})
         interface.cut(model, several(given.inputs), several(given.outputs))

@@ -55,7 +55,7 @@ def _optimize(call: OptimizeCall, command: Command) -> Result:
     # Load.
     original = Original.load(source, config)
 
-    # Edit the interface: the cut, pinned sizes, what is assumed of them, the opset and the layouts.
+    # Edit the interface: the cut, pinned sizes, the opset and the layouts.
     cut = Cut(original.graph, config) if call.inputs or call.outputs else None
     start = Run(replace(original, source=cut.part, graph=cut.part), cut.config) if cut else Run(original, config)
     before = (cut or start).figures(original.file_size)
@@ -63,7 +63,7 @@ def _optimize(call: OptimizeCall, command: Command) -> Result:
         config.tell("running the original up to the cut")
         start.config = replace(start.config, testing=cut.verify_options(config.testing, start))
     history = None if call.html is None else History(cut.whole if cut else start.model)
-    reference = _settle_assumptions(start) if call.verify else None
+    reference = _run_original(start) if call.verify else None
     start.change_edges()
     if reference:
         reference.edges = start.edges
@@ -110,8 +110,7 @@ def _observers(config: Config) -> list[Observer]:
     return observers
 
 
-def _settle_assumptions(run: Run) -> Reference:
-    """Run the original, and let the passes assume only what it does not refute."""
+def _run_original(run: Run) -> Reference:
     from untranspose.verify import Reference
 
     def tell(stage: str) -> None:
@@ -119,7 +118,7 @@ def _settle_assumptions(run: Run) -> Reference:
 
     tell("preparing the original")
     reference = Reference(run.original.source, run.config.testing, progress=tell)
-    run.assume(run.unproved.difference(reference.refuted(sorted(run.unproved), run.model)))
+    reference.prepare(run.model)
     return reference
 
 

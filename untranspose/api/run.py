@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,11 +17,10 @@ from untranspose.api.config import Config, ShapeMap
 from untranspose.api.result import size_when_saved
 from untranspose.errors import BadInputError
 from untranspose.interface.lookup import fed_inputs, find_value
-from untranspose.ir.assumptions import Assumption
 from untranspose.passes.canonicalize.inline_functions import inlined
 from untranspose.report import Figures, Report, wording
 from untranspose.rewrite import why_not
-from untranspose.shapes import assume, find_candidates, nominal_sizes
+from untranspose.shapes import find_assumptions, infer_shapes, nominal_sizes, prove_sizes
 from untranspose.tune.stored import fingerprint
 
 if TYPE_CHECKING:
@@ -70,8 +69,9 @@ class Run:
         if config.given.freeze_initializers:
             interface.freeze_initializers(model)
         interface.pin_sizes(model, _by_input(model, config.input_shapes, "--input-shape"), config.dims)
-        self._candidates = find_candidates(inlined(model))
-        self.assume(self._candidates.plausible)
+        model.positive_dims = prove_sizes(flat := inlined(model))
+        self.assumed = find_assumptions(flat)
+        infer_shapes(model)
         tested = _by_input(model, config.test_data_shapes, "--test-data")
         shapes = {**tested, **_by_input(model, config.test_shapes, "--test-input-shape")}
         self.sizes = config.choices.sizes_for(nominal_sizes(model, shapes, config.dims))
@@ -87,16 +87,6 @@ class Run:
         twin = copy.copy(self)
         twin.model, twin.context = ir.clone(self.model), replace(self.context, notes=list(self.context.notes))
         return twin
-
-    @property
-    def unproved(self) -> frozenset[Assumption]:
-        """What verification is to try the original without."""
-        return self._candidates.plausible | self._candidates.doubtful
-
-    def assume(self, assumptions: Iterable[Assumption]) -> None:
-        """Let the passes rest on these, beside what the graph itself proves."""
-        self.assumed = sorted(assumptions)
-        assume(self.model, self._candidates.certain.union(self.assumed))
 
     def change_edges(self) -> None:
         """Change the opset, and the layouts of inputs and outputs."""

@@ -28,7 +28,6 @@ from untranspose.interface.conversion import (
 from untranspose.interface.dim_order import contiguous, strides_of
 from untranspose.interface.lookup import declared_tensor, fed_inputs, find_input, find_value
 from untranspose.ir import Model, Value
-from untranspose.ir.assumptions import Assumption
 from untranspose.ir.graph import OUTPUTS
 from untranspose.ir.sizes import Shape, Size, evaluate, lowest, symbols, unknown
 from untranspose.ir.tensor import Array
@@ -207,13 +206,10 @@ def _change_input(value: Value, moves: Sequence[Move], context: Context) -> None
     pairs = zip(expected, declared_shape(value) or (), strict=True)
     renamed = {name: old for old, new in pairs for name in symbols(new) if symbols(old) != (name,)}
     context.sizes = {**context.sizes, **{name: evaluate(old, context.sizes, 1) for name, old in renamed.items()}}
-    if (model := value.graph.model).assumptions is not None:
-        moved = {Assumption("nonempty", name): lowest(old) >= 1 for name, old in renamed.items()}
-        axes = {(value.name, axis): size for axis, size in enumerate(value.shape or ())}
-        places = {dim: (value.name, expected.index(size)) for dim, size in axes.items() if size in expected}
-        kept = (each for each in model.assumptions - moved.keys() if axes.keys() & each.dims <= places.keys())
-        kept = (each._replace(dims=tuple(places.get(dim, dim) for dim in each.dims)) for each in kept)
-        model.assumptions = frozenset([*kept, *filter(moved.get, moved)])
+    if (model := value.graph.model).positive_dims is not None:
+        others = (dim for dim in model.positive_dims if dim[0] != value.name)
+        moved = ((value.name, axis) for axis, size in enumerate(expected) if lowest(size) >= 1)
+        model.positive_dims = frozenset([*others, *moved])
     value.shape = dict(input_shapes(model))[value]  # inference has to wait until its readers get the old layout again
     as_before = _emit(value, value.shape or (), undo(moves), f"{value.name}_old_layout")
     for reader, position in readers:

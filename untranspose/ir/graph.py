@@ -10,7 +10,6 @@ import numpy as np
 import onnx
 
 from untranspose.errors import BadInputError
-from untranspose.ir.assumptions import Assumption
 from untranspose.ir.tensor import Array, Tensor
 from untranspose.ir.watched import WatchedDict
 
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
 Attribute = Any
 
 OUTPUTS = "<outputs>"
+InputDim = tuple[str, int]  # an input's name and an axis
 
 
 class Value:
@@ -307,8 +307,8 @@ class Model:
         self.analyses: dict[object, tuple[int, object]] = {}  # results of `@analysis`, each with its revision
         self.source: Path | None = None
         self.has_external_data = False
-        # What inference takes for granted. Until that is chosen, it believes the declarations of the inputs.
-        self.assumptions: frozenset[Assumption] | None = None
+        # The input dims that the original fails without. Until that is proved, inference believes the declarations.
+        self.positive_dims: frozenset[InputDim] | None = None
         self.names: dict[str, int] = {}  # every value name ever used, with the last suffix given to it
         self.graph = Graph(self)
 

@@ -11,11 +11,11 @@ from untranspose.tune.stored import as_entry
 
 if TYPE_CHECKING:
     from untranspose.interface import EdgeChange
-    from untranspose.ir.assumptions import Assumption
     from untranspose.layout.explain import KeptTranspose, LayoutExplanation, MixedConcat, RegionSummary
     from untranspose.passes import Step
     from untranspose.runtime.qnn import Compilation
     from untranspose.runtime.timing import Timing
+    from untranspose.shapes.assumptions import Assumption
     from untranspose.tune.record import Tuning
     from untranspose.verify import Fault, Verification
 

@@ -101,15 +101,8 @@ def how_counted(report: Report) -> str:
 
 def assumed(report: Report) -> str:
     """What the result rests on, which its inputs must keep to."""
-    alike: dict[tuple[str, str], list[str]] = {}  # a decoder has the same claim for each layer's cache
-    for each in report.assumptions:
-        alike.setdefault((each.kind, each.name), []).append(str(each))
-    claims = [
-        claim
-        for same in alike.values()
-        for claim in (same if len(same) < 3 else [f"{same[0]} (and {len(same) - 1} more like it)"])
-    ]
-    return f"Assumed: {listed(claims)}. The result may refuse other inputs." if claims else ""
+    claims = list(map(str, report.assumptions))
+    return f"Assumed: {listed(claims)}." if claims else ""
 
 
 def culprit(fault: Fault) -> str:

@@ -28,7 +28,6 @@ from untranspose.ir.sizes import (
     maximum,
     may_be_zero,
     minimum,
-    symbols,
     trunc_div,
 )
 from untranspose.ir.tensor import Array
@@ -167,17 +166,6 @@ def _is_plain_size(size: Size) -> bool:
     return all(len(atoms) == 1 and abs(factor).bit_count() == 1 for atoms, factor in terms_of(size) if atoms)
 
 
-def _also_when_empty(result: Size | None, function: Callable[..., Size | None], *operands: Size) -> Size | None:
-    """`result`, unless it rests on an input size being at least 1. A model that asks has a use for both answers."""
-    names = {name for operand in operands for name in symbols(operand)} if result is not None else set()
-    for zeros in [*({name: 0} for name in names), dict.fromkeys(names, 0)] if names else ():
-        numbers = [evaluate(operand, zeros, _HEADROOM) for operand in operands]
-        cannot_run = any(number < 0 < lowest(operand) for number, operand in zip(numbers, operands, strict=True))
-        if result is not None and not cannot_run and function(*numbers) != evaluate(result, zeros, _HEADROOM):
-            return None
-    return result
-
-
 def _is_data(element: Size) -> bool:
     """Whether it holds an integer from the data, which unlike a size may be large enough to wrap around."""
     return lowest(element) < 0 and any(atom.kind == "unknown" and atom.low < 0 for atom in atoms_of(element))
@@ -277,7 +265,7 @@ def calculate(op: str, dtype: int, *operands: Size | None) -> Size | None:
     if op in (*COMPARISONS, "Min", "Max"):
         if any(fraction(each)[1] != 1 or (dtype in FLOATS and _fitting(each, dtype) is None) for each in known):
             return None
-        return _fitting(_also_when_empty(_ON_WHOLE_NUMBERS[op](*known), _ON_WHOLE_NUMBERS[op], *known), dtype)
+        return _fitting(_ON_WHOLE_NUMBERS[op](*known), dtype)
     if dtype in FLOATS:
         return _calculate_float(op, dtype, known)
     return _fitting(_ON_WHOLE_NUMBERS[op](*known), dtype)
@@ -313,7 +301,7 @@ def cast(element: Size, source: int, target: int) -> Size | None:
         return None
     value, (top, bottom) = number(element), fraction(element)
     if target == TensorProto.BOOL:
-        return 0 if top == 0 else None if may_be_zero(top) else _also_when_empty(1, bool, top)
+        return 0 if top == 0 else None if may_be_zero(top) else 1
     if target in INTEGERS:
         return _fitting(_truncated(top, bottom), target)
     if value is not None:

@@ -8,12 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import TensorProto
 
-from untranspose.ir.assumptions import Assumption
 from untranspose.ir.graph import Node, Value
 from untranspose.ir.polynomial import from_terms, terms_of
 from untranspose.ir.sizes import Expr, Shape, Size, at_least, ceil_div, floor_div, highest, lowest, maximum, minimum
 from untranspose.shapes.contents import elements_of, flat, grid, integer_option, integers_of, small_shape
-from untranspose.shapes.inputs import name_of_total
 from untranspose.shapes.rules import (
     Dims,
     Inferred,
@@ -90,10 +88,7 @@ def _joined(values: Sequence[Value], axis: int) -> Dims | None:
     else:
         dims = [column[0] if len(set(column)) == 1 else None for column in zip(*shapes, strict=True)]
     lengths = [shape[axis] for shape in shapes if len(shape) == rank]
-    total = _total(lengths)
-    if Assumption("nonempty", name_of_total(total)) in (values[0].graph.model.assumptions or ()):
-        total = at_least(total, 1)
-    return changed(dims, axis, total if len(lengths) == len(values) else None)
+    return changed(dims, axis, _total(lengths) if len(lengths) == len(values) else None)
 
 
 def _total(sizes: Sequence[Size]) -> Size:

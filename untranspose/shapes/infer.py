@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from onnx import TensorProto
 
 from untranspose.errors import BadInputError, log_surprise
-from untranspose.ir.graph import Graph, Model, Node, Value
+from untranspose.ir.graph import Graph, InputDim, Model, Node, Value
 from untranspose.ir.polynomial import leaf
 from untranspose.ir.sizes import Expr, Size, at_least, bounded, lowest
 from untranspose.shapes import elementwise, indexing, neural, reshaping  # noqa: F401 (they fill RULES)
@@ -27,13 +27,17 @@ _MAX_ATTEMPTS = 16
 
 def infer_shapes(model: Model) -> None:
     """Bring every value up to date. Only edited nodes, and those that a change reaches, are looked at again."""
+    infer_inputs(model)
+    _sweep(model.graph)
+
+
+def infer_inputs(model: Model, empty: InputDim | None = None) -> None:
     for value in model.graph.inputs:
         if value.tensor is not None:
             _record(value, Inferred(value.tensor.dtype, value.tensor.shape, contents_of(value)))
-    for value, shape in input_shapes(model):
+    for value, shape in input_shapes(model, empty):
         assert value.declared is not None
         _record(value, Inferred(value.declared.type.tensor_type.elem_type, shape))
-    _sweep(model.graph)
 
 
 def infer_node(node: Node) -> None:

@@ -7,9 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from onnx import TensorProto
 
-from untranspose.ir.assumptions import TOTAL, Assumption, InputDim
-from untranspose.ir.graph import Model, Value
-from untranspose.ir.polynomial import terms_of
+from untranspose.ir.graph import InputDim, Model, Value
 from untranspose.ir.sizes import Expr, Shape, Size, symbol, symbols
 
 _SIGNAL_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
@@ -38,44 +36,26 @@ def declared_shape(value: Value) -> Shape | None:
     )
 
 
-def input_shapes(model: Model) -> Iterator[tuple[Value, Shape | None]]:
-    """What holds of the declared inputs under the model's assumptions.
+def input_shapes(model: Model, empty: InputDim | None = None) -> Iterator[tuple[Value, Shape | None]]:
+    """What holds of the declared inputs in every run, or in those where the dim `empty` is 0.
 
-    Dims of one name are different symbols unless they are assumed equal: runtimes do not check that they are, and
-    exporters do use one name for the new tokens and for the whole mask.
+    Dims of one name are different symbols: runtimes do not check that they are equal, and exporters do use one name for
+    the new tokens and for the whole mask. Nor does onnxruntime check the rank of an input that is declared as a scalar.
     """
-    shapes = {value: declared_shape(value) for value in model.graph.inputs if value.tensor is None and value.declared}
-    names = {
-        (value.name, axis): name
-        for value, shape in shapes.items()
-        for axis, size in enumerate(shape or ())
-        for name in symbols(size)
-    }
-    first = {name: dim for dim, name in reversed(names.items())}
-    tied = [each for each in model.assumptions or () if each.dims and names.get(each.dims[0]) == each.name]
-    leaders = {dim: each.dims[0] for each in tied if each.kind == "equal" for dim in each.dims}
-    wider = {each.dims[1]: each.dims[0] for each in tied if each.kind == "broadcast"}
+    positive, named = model.positive_dims, set[str]()
 
-    def is_assumed(assumption: Assumption) -> bool:
-        return model.assumptions is None or assumption in model.assumptions
+    def size_of(dim: InputDim, name: str) -> Size:
+        place = "{}[{}]".format(*dim) if name in named else ""
+        named.add(name)
+        return 0 if dim == empty else symbol(name, int(positive is None or dim in positive), place)
 
-    def size_of(dim: InputDim) -> Expr:
-        name, dim = names[dim], leaders.get(dim, dim)
-        place = "" if dim == first[name] else "{}[{}]".format(*dim)
-        least = int(is_assumed(Assumption("nonempty", name)))
-        return symbol(name, least, place, size_of(wider[dim]) if dim in wider else None)
-
-    for value, shape in shapes.items():
-        if shape:
-            yield value, tuple(s if isinstance(s, int) else size_of((value.name, at)) for at, s in enumerate(shape))
-        else:
-            yield value, shape if is_assumed(Assumption("scalar", value.name)) else None
-
-
-def name_of_total(size: Size) -> str:
-    """What an assumption calls a plain sum of input dims; empty for any other size."""
-    is_sum = all(factor == len(atoms) == 1 and atoms[0].kind == "symbol" for atoms, factor in terms_of(size))
-    return TOTAL.join(symbols(size)) if is_sum and len(symbols(size)) > 1 else ""
+    for value in model.graph.inputs:
+        if value.tensor is None and value.declared:
+            if shape := declared_shape(value):
+                sizes = enumerate(shape)
+                yield value, tuple(s if isinstance(s, int) else size_of((value.name, i), *symbols(s)) for i, s in sizes)
+            else:
+                yield value, shape if positive is None else None
 
 
 def nominal_sizes(

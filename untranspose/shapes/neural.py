@@ -68,14 +68,21 @@ def _conv(node: Node) -> Inferred:
         return Inferred(dtype, shape and (shape[0], *[None] * (len(shape) - 1)))
     if shape is None:
         return Inferred(dtype, changed([None] * len(weights), 1, weights[0]))
-    sides = [
+    # A kernel that does not fit its input is an error, so whatever reads this output sees no empty side.
+    return Inferred(dtype, (shape[0], weights[0], *(at_least(side, 1) for side in conv_sides(node))))
+
+
+def conv_sides(node: Node) -> list[Size]:
+    """The spatial sizes of a convolution's output. There are none if a rank is unknown."""
+    shape, weights = node.operand().shape, _weights(node).shape
+    return [
         ceil_div(side, stride)
         if quirks.pads_itself(node)
         else floor_div(side + (before + after - span + stride), stride)
-        for side, (span, stride, before, after) in zip(shape[2:], _windows(node, weights[2:]), strict=True)
+        for side, (span, stride, before, after) in (
+            zip(shape[2:], _windows(node, weights[2:]), strict=True) if shape and weights else ()
+        )
     ]
-    # A kernel that does not fit its input is an error, so whatever reads this output sees no empty side.
-    return Inferred(dtype, (shape[0], weights[0], *(at_least(side, 1) for side in sides)))
 
 
 @rule("ConvTranspose")

@@ -5,16 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from untranspose.runtime import CrashError, Feed, HangError, RunError
 from untranspose.verify.comparison.tolerance import Tolerance, compare, is_empty
-from untranspose.verify.inputs.edges import Dim, Edges
+from untranspose.verify.inputs.edges import Edges
 from untranspose.verify.inputs.guesses import MOST_ELEMENTS
-from untranspose.verify.inputs.search import BRIEF, FAIR, Found, Search, find_first
+from untranspose.verify.inputs.search import FAIR, Found, Search, find_first
 from untranspose.verify.inputs.space import InputSpace, Shapes, Values
 from untranspose.verify.runner import Runner
 
@@ -27,7 +25,6 @@ _LONG = {"batch": (9,), "samples": (180_001, 48_001, 16_001), "side": (544, 288,
 _LONG_OTHER = (1031, 509, 131, 67, 37)
 _MOST_LONG, _MOST_COMPARED, _MOST_FOR_BRANCHES = 3, 32, 48
 _FILLERS, _EXACT = (0xC3, 0x40), Tolerance(rtol=0, atol=0)
-_SCALAR_RANKS = (1, 2, 3, 4, 5)
 
 
 class _UnwrittenError(RunError):
@@ -61,7 +58,6 @@ class Probe(NamedTuple):
     shapes: Iterable[Shapes]
     values: Values = Values()
     is_generous: bool = False  # smaller shapes follow, so a costly one can be passed over
-    needs_answer: bool = False  # empty results do not count, as they may come of a size that followed by chance
 
 
 class Plan:
@@ -89,57 +85,6 @@ class Plan:
         for base in self._bases:
             self._keep_found(runner, base)
 
-    def add_empty(self, runner: Runner, terms: Sequence[Sequence[Dim]]) -> None:
-        """Try the original with a size at 0, one of a name's dims or a sum of several names, until it answers."""
-        for base in self._bases:
-            edges = base.edges_of_all
-            free = [dim for dims in terms for dim in dims if dim in edges.group_of]
-            names = dict.fromkeys(map(edges.group_of.__getitem__, free))
-            probes = [probe for name in names for probe in _emptied(base, edges, name)]
-            if len(terms) > 1 and free:
-                probes = [Probe(f"{' and '.join(names)} at 0", base, edges.resized(free, 0))]
-            self._try_until(runner, probes, lambda: self.answers_empty(terms))
-
-    def answers_empty(self, terms: Sequence[Sequence[Dim]]) -> bool:
-        return any(all(0 in _sizes(feed, dims) for dims in terms) for feed in self._answered())
-
-    def add_apart(self, runner: Runner, dims: Sequence[Dim], may_be_one: bool) -> None:
-        """Try the original with `dims` at different sizes until it answers. The last `may_be_one` regardless."""
-        for base in self._bases:
-            edges = base.edges_of_all
-            free = [dim for dim in dims if dim in edges.sizes]
-            parts = edges.parts(free)
-            parts += [rest for part in parts if (rest := tuple(dim for dim in free if dim not in part)) not in parts]
-            probes = (
-                Probe(f"{part[0]} apart from its namesakes", base, edges.resized(part, size, held=dims))
-                for part in parts
-                for size in (1, edges.sizes[part[0]] + 3)
-                if size != edges.sizes[part[0]] and not (may_be_one and size == 1 and dims[-1] in part)
-            )
-            self._try_until(runner, probes, lambda: self.answers_apart(dims, may_be_one))
-
-    def answers_apart(self, dims: Sequence[Dim], may_be_one: bool) -> bool:
-        runs = (_sizes(feed, dims) for feed in self._answered())
-        return any(len(set(sizes)) > 1 and not (may_be_one and sizes[-1] == 1) for sizes in runs)
-
-    def _answered(self) -> Iterator[Feed]:
-        return (trial.feed for trial in self.trials if not is_empty(trial.outputs))
-
-    def _try_until(self, runner: Runner, probes: Iterable[Probe], is_done: Callable[[], bool]) -> None:
-        for probe in itertools.takewhile(lambda _: not is_done(), probes):
-            self._try(runner, probe._replace(needs_answer=True))
-
-    def add_higher_rank(self, runner: Runner, name: str) -> bool:
-        """Whether the original gives an answer with the input `name`, a declared scalar, at a higher rank."""
-        if self._bases[0].shapes.get(name):
-            return True
-        for base, rank in itertools.product(self._bases, _SCALAR_RANKS):
-            space = base.space.freed(name, rank, base.feed)
-            if found := Search(space, runner, base.settings, base.run).find(BRIEF._replace(least_size=2)):
-                self._keep_found(runner, found, f"{name} at rank {rank}")
-                return True
-        return False
-
     def add_edges(self, runner: Runner, compared_sizes: Sequence[int]) -> None:
         """Spend the budget, on the most telling runs first. A later call adds only its `compared_sizes`."""
         deadline = time.monotonic() + self._seconds_left
@@ -164,7 +109,7 @@ class Plan:
             yield Probe("all sizes at 1", base, [edges.changed(dict.fromkeys(edges.sizes, 1))])
         yield from (Probe(f"{name}=1", base, edges.resized(dims, 1)) for name, dims in groups)
         yield from scaled[:1]
-        emptied = [list(_emptied(base, edges, name)) for name, _ in groups]
+        emptied = [list(_emptied(base, base.edges_of_all, name)) for name in base.edges_of_all.groups]
         yield from (probes[0] for probes in emptied)
         yield from scaled[1:]
         for name, dims in groups:
@@ -241,7 +186,7 @@ class Plan:
                 limit = None if deadline == math.inf else max(left, _LEAST_LIMIT)
                 self._outcomes[key] = self._run(runner, feed, probe.purpose, probe.values.gain, limit)
             outcome = self._outcomes[key]
-            if isinstance(outcome, Trial) and not (probe.needs_answer and is_empty(outcome.outputs)):
+            if isinstance(outcome, Trial):
                 return
             is_late = isinstance(outcome, HangError)
             if isinstance(outcome, CrashError | HangError | _UnwrittenError):
@@ -289,11 +234,6 @@ def _emptied(base: Found, edges: Edges, name: str) -> Iterator[Probe]:
 def _compared(base: Found, sizes: Sequence[int]) -> Iterator[Probe]:
     for size, (name, dims) in itertools.islice(itertools.product(sizes, base.edges.groups.items()), _MOST_COMPARED):
         yield Probe(f"{name}={size}", base, base.edges.resized(dims, size))
-
-
-def _sizes(feed: Feed, dims: Sequence[Dim]) -> list[int | None]:
-    shapes = (np.shape(data) if isinstance(data := feed.get(dim.input), np.ndarray) else () for dim in dims)
-    return [shape[dim.axis] if dim.axis < len(shape) else None for dim, shape in zip(dims, shapes, strict=True)]
 
 
 def _elements(shapes: Shapes) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -10,11 +10,9 @@ import numpy as np
 
 from untranspose import ir
 from untranspose.errors import CannotVerifyError
-from untranspose.ir.assumptions import TOTAL, Assumption
 from untranspose.runtime import CrashError, Feed, RunError
 from untranspose.verify.comparison.judge import Judge, MismatchError, Progress
 from untranspose.verify.comparison.tolerance import ignores_inputs, is_empty, weakness
-from untranspose.verify.inputs.edges import Dim
 from untranspose.verify.inputs.search import find_first
 from untranspose.verify.inputs.space import InputSpace
 from untranspose.verify.inputs.uses import find_size_tests
@@ -63,21 +61,11 @@ class Reference:
         self._sizes_to_try = find_size_tests(self._graph).sizes
         self._original = StagedModel(original, self.options.seed, is_traced=True)
         self._plan: Plan | None = None
-        self._may_refuse_empty = False  # without a warning, as the caller tells the user what was assumed
 
-    def refuted(self, assumptions: Iterable[Assumption], narrowed: ir.Model) -> list[Assumption]:
-        """The assumptions that are false, since the original gives an answer on inputs that break them.
-
-        `narrowed` is the model with its sizes pinned, in the original's layout. The clock plays no part in this.
-        """
-        self._may_refuse_empty = True
+    def prepare(self, narrowed: ir.Model) -> None:
+        """Run the original before any pass does. `narrowed` is the model with its sizes pinned, in the same layout."""
         with self._planning(Interface.of_graph(narrowed)) as (plan, runner):
-            named = self._dims_by_name()
-            tests = {assumption: _try_without(assumption, plan, runner, named) for assumption in assumptions}
-            # Only now, since a run that was made to break one assumption may break others too.
-            false = [assumption for assumption, is_false in tests.items() if is_false()]
             plan.add_edges(runner, self._sizes_to_try)
-        return false
 
     def check(self, candidate: Source, optimized_too: bool = True) -> Verification:
         """Compare `candidate`, and unless told otherwise see that it runs with onnxruntime's optimizations on."""
@@ -155,15 +143,6 @@ class Reference:
                 f"{remedy} do without the proof with --no-verify."
             ) from None
 
-    def _dims_by_name(self) -> dict[str, list[Dim]]:
-        """The original's dims that each name stands for. Weights are not resized, and have none."""
-        dims: dict[str, list[Dim]] = {}
-        for port in self._original.interface.inputs.values():
-            for axis, size in enumerate(() if port.has_default else port.dims or ()):
-                if isinstance(size, str):
-                    dims.setdefault(size or str(Dim(port.name, axis)), []).append(Dim(port.name, axis))
-        return dims
-
     def _run_new(
         self, staged: StagedModel, trials: Sequence[Trial], optimized: bool = False
     ) -> Iterator[tuple[Trial, list[Any] | RunError]]:
@@ -195,8 +174,6 @@ class Reference:
             return []
         else:
             how = "gives other empty shapes"
-        if self._may_refuse_empty and not isinstance(outcome, CrashError):
-            return []
         return [
             f"with {trial.purpose or 'an empty input'}, where the original's outputs are empty, the new model {how}"
         ]
@@ -240,25 +217,6 @@ class Reference:
         ports = self._original.interface.inputs.values()
         arrays = ((port.name, trial.feed.get(port.name)) for port in ports if not port.has_default)
         return {name: data.shape for name, data in arrays if isinstance(data, np.ndarray)}
-
-
-def _try_without(
-    assumption: Assumption, plan: Plan, runner: Runner, named: Mapping[str, Sequence[Dim]]
-) -> Callable[[], bool]:
-    """Run the original with `assumption` broken. The result tells whether any run of `plan` shows it to be false."""
-    kind, name, places = assumption
-    if kind == "nonempty":
-        terms = [named.get(term, []) for term in ([name] if name in named else name.split(TOTAL))]
-        if not all(terms):
-            return lambda: True
-        plan.add_empty(runner, terms)
-        return lambda: plan.answers_empty(terms)
-    if places:
-        dims, may_be_one = [Dim(*place) for place in places], kind == "broadcast"
-        plan.add_apart(runner, dims, may_be_one)
-        return lambda: plan.answers_apart(dims, may_be_one)
-    is_false = kind == "scalar" and plan.add_higher_rank(runner, name)
-    return lambda: is_false
 
 
 def _some(items: Collection[str], most: int) -> str:

@@ -9,7 +9,7 @@ from untranspose import ir
 from untranspose.passes import Context, build_pipeline
 from untranspose.report import Report
 from untranspose.rewrite.work import total_work
-from untranspose.shapes import assume, find_candidates, infer_shapes, nominal_sizes
+from untranspose.shapes import nominal_sizes, prove_sizes
 from untranspose.zoo.result import Census
 
 
@@ -18,8 +18,7 @@ def take_census(path: Path, report: Report) -> Census:
     model = ir.load(path)
     if model.proto.functions:
         build_pipeline(["inline-functions"]).run(model, Context())
-    assume(model, find_candidates(model).certain.union(report.assumptions))
-    infer_shapes(model)
+    prove_sizes(model)
     nodes = list(model.graph.walk())
     values = [value for node in nodes for value in (*node.inputs, *node.outputs) if value and value.name]
     highest = max(values, key=lambda value: len(value.shape or ()), default=None)

@@ -150,15 +150,6 @@ class InputSpace:
         """This space with other dims for its `ports`."""
         return copy.copy(self)._number(ports)
 
-    def freed(self, name: str, rank: int, feed: Feed) -> InputSpace:
-        """The space of the input `name` at `rank`, with all others as in `feed`."""
-        space = copy.copy(self)
-        port = replace(self.interface[name], dims=("",) * rank)
-        space.given, space.declared = {key: data for key, data in feed.items() if key != name}, [port]
-        own = [recipes for other, recipes in zip(self.declared, self.recipes, strict=True) if other.name == name]
-        space.recipes = own or [[lambda order: np.resize(feed[name], order.shape)]]
-        return space._number([port])
-
     def _ranked(self, rank: int) -> list[Port]:
         return [replace(port, dims=("",) * rank) if port.dims is None else port for port in self.declared]
 
