@@ -186,7 +186,7 @@ class Plan:
                 limit = None if deadline == math.inf else max(left, _LEAST_LIMIT)
                 self._outcomes[key] = self._run(runner, feed, probe.purpose, probe.values.gain, limit)
             outcome = self._outcomes[key]
-            if isinstance(outcome, Trial):
+            if isinstance(outcome, Trial) and not outcome.is_void:  # a size may have followed to 0 by chance
                 return
             is_late = isinstance(outcome, HangError)
             if isinstance(outcome, CrashError | HangError | _UnwrittenError):
