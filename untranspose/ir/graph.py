@@ -21,6 +21,7 @@ Attribute = Any
 
 OUTPUTS = "<outputs>"
 InputDim = tuple[str, int]  # an input's name and an axis
+_FIRST_CONSTANT_TYPES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)  # before opset 9
 
 
 class Value:
@@ -251,11 +252,13 @@ class Graph:
         """Add a constant; a plain sequence becomes an int64 vector."""
         if not isinstance(data, Tensor):
             data = Tensor.of(np.asarray(data, data.dtype if isinstance(data, np.ndarray | np.generic) else np.int64))
-        if self.model.ir_version < 4:  # there, an initializer would have to be an input too
+        # Before IR version 4 an initializer is listed as an input of the main graph, so a node is the better place.
+        is_listed = self.model.ir_version < 4
+        if is_listed and (self.model.opset >= 9 or data.dtype in _FIRST_CONSTANT_TYPES):
             value = self.add("Constant", name=name, value=data)
         else:
-            value = Value(self, self.model.fresh_name(name))
-            self.initializers[value] = data
+            value = Value(self.model.graph if is_listed else self, self.model.fresh_name(name))
+            value.graph.initializers[value] = data
         value.tensor, value.dtype, value.shape = data, data.dtype, data.shape
         return value
 

@@ -71,7 +71,8 @@ class _Writer:
         scope = {value.name: value for value in defined_values(graph)} if self.is_edited else {}
         if outer:
             self._rename_shadows(scope, outer)
-        for value in graph.inputs:
+        lists_weights = self.is_edited and self.model.ir_version < 4 and graph.owner is None  # as that version demands
+        for value in dict.fromkeys([*graph.inputs, *graph.initializers]) if lists_weights else graph.inputs:
             self._write_declaration(value, value.declared, out.input.add())
         for value, tensor in graph.initializers.items():
             initializer = out.initializer.add()

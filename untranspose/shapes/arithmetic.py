@@ -12,6 +12,7 @@ from untranspose.ir.polynomial import Atom, as_atom, atoms_of, of_atom
 from untranspose.ir.sizes import Expr, Size, exact_div, factorize, lowest, maximum, may_be_zero, minimum, product
 
 _MAX_DIMS_TRIED = 16
+_FIRST_ARITHMETIC = 7  # the opset
 
 
 class UnwritableError(Exception):
@@ -55,6 +56,8 @@ class Planner:
         self.derivable = lru_cache(maxsize=None)(self._derivable)
 
     def _derivable(self, size: Size) -> bool:
+        if self._opset < _FIRST_ARITHMETIC:
+            return size in self._inputs or not isinstance(size, Expr)
         return all(map(self._is_atom_derivable, atoms_of(size)))
 
     def _is_atom_derivable(self, atom: Atom) -> bool:
@@ -75,6 +78,8 @@ class Planner:
     def vector(self, graph: Graph, sizes: Sequence[Size], source: Value | None) -> Step:
         failed: set[Size] = set()
         steps = [self._size(size, graph, source, failed) for size in sizes]
+        if self._opset < _FIRST_ARITHMETIC and any(step.op not in ("Constant", "Measure") for step in steps):
+            raise UnwritableError(f"runtimes have no arithmetic on sizes before opset {_FIRST_ARITHMETIC}")
         pieces = []
         for (op, inputs), group in groupby(steps, lambda step: (step.op, step.inputs)):
             if op in ("Constant", "Measure"):
