@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, get_all_opkernel_def
 
-from untranspose.quirks import LAST_OPSET, QUIRKS
+from untranspose.quirks import FIRST_OPSET, LAST_OPSET, QUIRKS
 
 from layout_oracle import CrashError, in_child
 from support import operators_in_onnxruntime, parse, random_feed, run
@@ -103,9 +103,19 @@ def test_loop_no_trips():
     assert [result(text, trips=np.array(trips), x=np.ones(5, "f")).shape for trips in (1, 0)] == [(1, 5), (0, 0)]
 
 
+@pytest.mark.parametrize(("op", "dtype"), FIRST_OPSET)
+def test_no_older_kernel(op, dtype):
+    name = f"tensor({onnx.TensorProto.DataType.Name(dtype).lower()})"
+    kernels = [kernel for kernel in get_all_opkernel_def() if not kernel.domain and kernel.op_name == op]
+    typed = [kernel for kernel in kernels if any(name in types for types in kernel.type_constraints.values())]
+    assert min(kernel.version_range[0] for kernel in typed) == FIRST_OPSET[op, dtype]
+
+
 def test_pool_large_kernel():
     text = "g (float[1,1,2] x) => (float[] y) { y = MaxPool<kernel_shape=[3], strides=[2]>(x) }"
     assert result(text).shape == (1, 1, 1)
+    text = text.replace("MaxPool<", "AveragePool<count_include_pad=1, ")
+    assert [result(text, opset, x=np.float32([[[3, 3]]])).item() for opset in (18, 19)] == [2, 3]
 
 
 def test_range_accumulates():

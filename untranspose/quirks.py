@@ -26,7 +26,11 @@ QUIRKS = {
     "loop-no-trips": "After no iteration, a Loop makes up the other sizes of a stacked output.",
     "mvn-no-epsilon": "MeanVarianceNormalization adds nothing to the deviation, so a flat image gives NaN.",
     "no-newer-kernel": "Some operators have no kernel from some opset on, though they do before it.",
-    "pool-large-kernel": "A pool takes a kernel that is larger than its input, and then rounds its size toward zero.",
+    "no-older-kernel": "Some operators get a kernel for a type in a later opset than the standard allows it in.",
+    "pool-large-kernel": (
+        "A pool takes a kernel that is larger than its input, and then rounds its size toward zero. With "
+        "`count_include_pad`, an AveragePool counts the part that sticks out, but only before opset 19."
+    ),
     "range-accumulates": "Range adds its step again and again, and so gathers rounding errors.",
     "resize-layouts": "Resize interpolates in few layouts.",
     # Kernels that differ from onnx's inference, by which onnxruntime checks and optimizes a model as it loads it
@@ -60,6 +64,20 @@ LAST_OPSET = {
     **dict.fromkeys(["RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"], 21),
     **dict.fromkeys(["Bernoulli", "GlobalLpPool", "MaxRoiPool", "Multinomial", "RoiAlign"], 21),
     **dict.fromkeys(["DequantizeLinear", "QuantizeLinear", "Optional", "OptionalGetElement", "OptionalHasElement"], 27),
+    **dict.fromkeys(["GatherND", "Gemm", "HammingWindow", "MeanVarianceNormalization"], 28),
+    **dict.fromkeys(["ScatterElements", "ScatterND"], 28),
+}
+# no-older-kernel: the first opset in which each of these runs on this type
+FIRST_OPSET = {
+    ("Clip", TensorProto.DOUBLE): 12,
+    ("GridSample", TensorProto.DOUBLE): 20,
+    ("IsNaN", TensorProto.BFLOAT16): 20,
+    ("Pad", TensorProto.BFLOAT16): 21,
+    **{
+        (op, float8): 21
+        for op in ("Reshape", "Shape")
+        for float8 in range(TensorProto.FLOAT8E4M3FN, TensorProto.FLOAT8E5M2FNUZ + 1)
+    },
 }
 
 _REACH = 64  # nodes; how far a search for the readers of a value goes

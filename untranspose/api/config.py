@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING
 
-from untranspose import interface, passes
+from untranspose import passes
 from untranspose.api.arguments import (
     read_dims,
     read_settings,
@@ -22,6 +22,7 @@ from untranspose.errors import BadInputError
 from untranspose.names import choose
 from untranspose.options import OptimizeOptions, PageOptions, Progress, RewriteOptions, TimeOptions, silent
 from untranspose.passes.choices import Choices
+from untranspose.passes.lower.opsets import require_opset
 from untranspose.rewrite import Rule
 from untranspose.targets import Target
 from untranspose.tune.stored import Stored, read_choices
@@ -76,7 +77,7 @@ class Config:
     def of(cls, given: Options) -> Config:
         plugins = several(given.plugin)
         testing = read_verify_options(given) if given.runs_models or given.test_data or given.custom_ops else None
-        interface.require_opset(given.opset)
+        require_opset(given.opset)
         stored = [read_choices(file, passes.available_passes(plugins).values()) for file in several(given.choices)]
         return cls(
             given=given,

@@ -18,6 +18,7 @@ from untranspose.api.result import size_when_saved
 from untranspose.errors import BadInputError
 from untranspose.interface.lookup import fed_inputs, find_value
 from untranspose.passes.canonicalize.inline_functions import inlined
+from untranspose.passes.lower.opsets import change_opset
 from untranspose.report import Figures, Report, wording
 from untranspose.rewrite import why_not
 from untranspose.shapes import find_assumptions, infer_shapes, nominal_sizes, prove_sizes
@@ -92,7 +93,7 @@ class Run:
         """Change the opset, and the layouts of inputs and outputs."""
         config = self.config
         if config.given.opset is not None:
-            interface.change_opset(self.model, self.context, config.given.opset)
+            change_opset(self.model, self.context, config.given.opset)
         self.edges = interface.change_edges(self.model, self.context, config.input_layouts, config.output_layouts)
 
     def take(self, tuning: Tuning) -> None:

@@ -1,19 +1,16 @@
-"""What a model shows to others: its opset, its inputs and outputs with their sizes and layouts, and `value_info`."""
+"""What a model shows to others: its inputs and outputs with their sizes and layouts, and `value_info`."""
 
 from untranspose.interface.cut import cut
 from untranspose.interface.edges import EdgeChange, change_edges
 from untranspose.interface.freeze import freeze_initializers
-from untranspose.interface.opset import change_opset, require_opset
 from untranspose.interface.pin import pin_sizes
 from untranspose.interface.value_info import declare_values
 
 __all__ = [
     "EdgeChange",
     "change_edges",
-    "change_opset",
     "cut",
     "declare_values",
     "freeze_initializers",
     "pin_sizes",
-    "require_opset",
 ]

@@ -36,7 +36,9 @@ class SizeCodes:
     `derivable` from the model's inputs can only be read from a tensor's shape. It gets a single, *sealed* prime.
     """
 
-    def __init__(self, sizes: Mapping[str, int], derivable: Callable[[Size], bool]) -> None:
+    def __init__(self, sizes: Mapping[str, int], derivable: Callable[[Size], bool], *, computes: bool = True) -> None:
+        """Unless a Reshape's target `computes` its sizes, it has at most one that is symbolic: the -1."""
+        self._computes = computes
         self.sizes = sizes
         self.divisions = Divisions()
         self._derivable = derivable
@@ -122,6 +124,8 @@ class SizeCodes:
 
     def is_writable(self, dims: Dims) -> bool:
         """Whether a Reshape to this shape can be written."""
+        if not self._computes and sum(not self.is_static(code) for code in dims) > 1:
+            return False
         factored = (self._factor(code)[1] for code in dims)
         return not self._sealed or all(len(primes) <= 1 or self._sealed.isdisjoint(primes) for primes in factored)
 

@@ -52,7 +52,7 @@ class Pricing:
     def __init__(self, model: Model, target: Target, sizes: Mapping[str, int]) -> None:
         self.target = target
         self.writer = SizeWriter(model)
-        self.codes = SizeCodes(sizes, self.writer.derivable)
+        self.codes = SizeCodes(sizes, self.writer.derivable, computes=model.opset >= 8)
         self.codes.divisions.learn(model.graph, self.writer.derivable)
         self.chains = ChainWriter(self.codes, self.writer)
         self._opset = model.opset

@@ -3,13 +3,12 @@
 import numpy as np
 import onnx
 import pytest
-from onnx import defs, helper
+from onnx import helper
 
 import untranspose
 from untranspose import BadInputError, ir
-from untranspose.interface import change_opset
-from untranspose.interface.upgrades import UPGRADES
 from untranspose.passes import Context
+from untranspose.passes.lower.opsets import change_opset
 
 from support import assert_same, ops, parse, run
 from versions import IS_NEWEST, needs_newest
@@ -161,15 +160,3 @@ def test_functions_stay_unless_they_need_their_callers():
     after = raised(model, 21)
     assert [function.name for function in after.functions] == ["Own", "Leaky"]
     assert_same(model, after)
-
-
-def test_every_change_of_a_signature_has_an_upgrade():
-    """A new onnx that withdraws an attribute, changes a default or adds a required input fails here."""
-    for new in defs.get_all_schemas_with_history():
-        if new.domain or new.since_version <= 7 or not defs.has(new.name, new.since_version - 1):
-            continue
-        old = defs.get_schema(new.name, new.since_version - 1)
-        defaults = [{name: each.default_value for name, each in one.attributes.items()} for one in (old, new)]
-        is_kept = all(defaults[1].get(name) == default for name, default in defaults[0].items())
-        if not is_kept or new.min_input > old.min_input or new.deprecated:
-            assert new.since_version in UPGRADES[new.name], (new.name, new.since_version)

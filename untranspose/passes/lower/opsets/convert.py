@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import onnx
@@ -10,24 +10,30 @@ from onnx import FunctionProto, TensorProto, defs, helper
 
 from untranspose import ir, quirks
 from untranspose.errors import BadInputError
-from untranspose.interface.downgrades import LOWEST_OPSET, downgrade
-from untranspose.interface.upgrades import UnconvertibleError, needs_upgrade, upgrade
-from untranspose.ir import Model, Node
+from untranspose.ir import Model, Node, substitute
 from untranspose.ir.protos import DEFAULT_DOMAINS, function_key, nested_nodes, op_name
-from untranspose.ir.write import defined_values
+from untranspose.ir.write import defined_values, skeleton
+from untranspose.ops.history import changes_at, keeps_meaning
 from untranspose.ops.schemas import schema_of
-from untranspose.passes import Context, Pipeline
+from untranspose.passes.base import Context
 from untranspose.passes.canonicalize.fold_constants import FoldConstants
 from untranspose.passes.canonicalize.fold_shapes import FoldShapes
 from untranspose.passes.canonicalize.inline_functions import inline_calls
 from untranspose.passes.canonicalize.remove_dead import RemoveDead
 from untranspose.passes.canonicalize.remove_no_ops import RemoveNoOps
 from untranspose.passes.lower.leftovers import why_not_spelled
+from untranspose.passes.lower.opsets.downgrades import DOWNGRADES, LOWEST_OPSET
+from untranspose.passes.lower.opsets.steps import Step, StepBuilder
+from untranspose.passes.lower.opsets.upgrades import UPGRADES
+from untranspose.passes.lower.opsets.validity import require_as_valid, require_fit
 from untranspose.passes.lower.spell_out import SpellOut
+from untranspose.passes.manager import Pipeline
+from untranspose.rewrite import Builder, DeclinedError, Match, require
 from untranspose.shapes import infer_shapes
 
 # onnxruntime has these in the default domain at every opset, and its tools write them.
 _RUNTIME_EXTRAS = ("LayerNormalization", "SimplifiedLayerNormalization")
+_HINTS = ("broadcast", "consumed_inputs", "output_sequence")  # attributes before opset 7 that change no valid result
 
 
 def require_opset(opset: int | None) -> None:
@@ -45,20 +51,20 @@ def change_opset(model: Model, context: Context, opset: int) -> None:
         return
     if opset < min(model.opset, LOWEST_OPSET):
         raise BadInputError(f"--opset {opset}: the model has opset {model.opset}; none is lowered below {LOWEST_OPSET}")
-    is_raised = opset > model.opset
+    is_raised, (original, _) = opset > model.opset, skeleton(model)
+    least = helper.find_min_ir_version_for([helper.make_opsetid("", opset)], ignore_unknown=True)
     try:
-        if model.proto.training_info:
-            raise UnconvertibleError("its training graphs cannot be converted")
+        require(not model.proto.training_info, "its training graphs cannot be converted")
         if is_raised:
             _raise_functions(model, opset)
             _raise_graph(model, opset)
         else:
             _lower_graph(model, context, opset)
-    except UnconvertibleError as error:
+        (_raise_ir_version if is_raised else _lower_ir_version)(model, least)
+        require_as_valid(model, original)
+    except DeclinedError as error:
         other = "lower" if is_raised else "higher"
         raise BadInputError(f"--opset {opset}: {error}; choose a {other} opset, or leave the flag out") from None
-    least = helper.find_min_ir_version_for([helper.make_opsetid("", opset)])
-    (_raise_ir_version if is_raised else _lower_ir_version)(model, least)
 
 
 def _highest_that_runs(model: Model, context: Context, opset: int) -> int:
@@ -72,70 +78,88 @@ def _highest_that_runs(model: Model, context: Context, opset: int) -> int:
     return last
 
 
-def _convert_nodes(model: Model, opset: int, convert: Callable[[Node, int], None]) -> None:
-    """Give the model `opset`, and call `convert` with each standard node and the opset that it had."""
+def _convert_nodes(model: Model, opset: int, reasons: Mapping[Node, str]) -> None:
+    """Give the model `opset`, and take each standard node there. One that has a reason why it cannot go is refused."""
     old, model.opsets[""] = model.opset, opset
     _set_import(model.proto, opset)
     model.note_edit()
+    build = StepBuilder(model)
     for node in [node for node in model.graph.walk() if "::" not in node.op]:
         name = f"{node.op} {node.label!r}"
         try:
-            convert(node, old)
-        except UnconvertibleError as error:
-            raise UnconvertibleError(f"{name} cannot be converted from opset {old}: {error}") from None
+            require(node not in reasons, f"opset {opset} does not have it, and {reasons.get(node)}")
+            if node in node.graph:
+                _convert_node(node, build, old)
+        except DeclinedError as error:
+            raise DeclinedError(f"{name} cannot be converted from opset {old}: {error}") from None
+
+
+def _convert_node(node: Node, build: Builder, old: int) -> None:
+    new = build.opset
+    require(defs.has(node.op, old) or node.op in _RUNTIME_EXTRAS, "it is no standard operator there")
+    node.touch()
+    if defs.has(node.op, old) == defs.has(node.op, new) and not any(changes_at(node.op, v) for v in _borders(old, new)):
+        return
+    build.start(Match(node))
+    for version in _borders(old, new):
+        if node in node.graph:
+            for step in _steps(node.op, version, is_raised=new > old):
+                if node in node.graph and (result := step(node, build)):
+                    substitute(node.output, result, is_new=result in build.made)
+    if node in node.graph:
+        _drop_idle_parts(node, old)
+        require_fit(node, old)
+    for added in build.finish(is_taken=True):
+        try:
+            require_fit(added, old)
+        except DeclinedError as error:
+            raise DeclinedError(f"that needs a {added.op}, and {error}") from None
+
+
+def _steps(op: str, version: int, *, is_raised: bool) -> Sequence[Step]:
+    steps = (UPGRADES if is_raised else DOWNGRADES).get((op, version), ())
+    is_judged = steps or keeps_meaning(op, version, is_raised=is_raised)
+    require(is_judged, f"opset {version} changed {op} in a way that this version of untranspose does not know")
+    return steps
+
+
+def _borders(old: int, new: int) -> range:
+    """The versions between two opsets, each of which stands for the border to the one before, in the order crossed."""
+    return range(old + 1, new + 1) if old < new else range(old, new, -1)
+
+
+def _drop_idle_parts(node: Node, old: int) -> None:
+    """Remove what the new signature may lack and the node does without: defaults, hints, and operands left out."""
+    before, after = schema_of(node.op, old), schema_of(node.op, node.graph.model.opset)
+    if before is None or after is None:
+        return
+    for name, content in list(node.attributes.items()):
+        if name not in after.defaults and (name in _HINTS or content == before.defaults.get(name)):
+            node.set_attributes(**{name: None})
+    while len(node.inputs) > len(after.inputs) and node.inputs[-1] is None:
+        node.set_inputs(node.inputs[:-1])
+    while len(node.outputs) > defs.get_schema(node.op, node.graph.model.opset).max_output and not node.outputs[-1].uses:
+        node.outputs = node.outputs[:-1]
 
 
 def _raise_graph(model: Model, opset: int) -> None:
-    def convert(node: Node, old: int) -> None:
-        if node.op not in _RUNTIME_EXTRAS:
-            if not defs.has(node.op, old):
-                raise UnconvertibleError("it is no standard operator there")
-            upgrade(node, old, opset)
-            if node not in node.graph:
-                return
-            _require_valid(node, old, opset)
-        node.touch()
-
     infer_shapes(model)
-    _convert_nodes(model, opset, convert)
+    _convert_nodes(model, opset, {})
 
 
 def _lower_graph(model: Model, context: Context, opset: int) -> None:
     """Operators that are too new are spelled out first, and constants folded, since attributes must be known."""
+    require(model.opset <= defs.onnx_opset_version(), f"onnx {onnx.__version__} does not know opset {model.opset}")
     inline_calls(model, [function_key(function) for function in model.proto.functions])
     if model.proto.functions:
-        raise UnconvertibleError(f"the function {model.proto.functions[0].name!r} cannot be inlined")
+        raise DeclinedError(f"the function {model.proto.functions[0].name!r} cannot be inlined")
     too_new = {each.name for each in defs.get_all_schemas() if not each.domain and not schema_of(each.name, opset)}
+    too_new |= {"GroupNormalization"} if opset < 21 else set()  # an older onnx has not yet deprecated its first form
     inner = Context(replace(context.target, lacks=frozenset(too_new)), context.sizes)
     Pipeline((FoldShapes(), RemoveDead(), RemoveNoOps(), FoldConstants(), SpellOut())).run(model, inner)
-    reasons = why_not_spelled(model, inner)
-
-    def convert(node: Node, old: int) -> None:
-        if node in reasons:
-            raise UnconvertibleError(f"opset {opset} does not have it, and {reasons[node]}")
-        if (before := schema_of(node.op, old)) and (after := schema_of(node.op, opset)) and node in node.graph:
-            downgrade(node, old, opset, before, after)
-            if node in node.graph:
-                _require_valid(node, old, opset)
-                node.touch()
-
-    _convert_nodes(model, opset, convert)
+    _convert_nodes(model, opset, why_not_spelled(model, inner))
     RemoveDead().run(model, inner)
     infer_shapes(model)
-
-
-def _require_valid(node: Node, old: int, opset: int) -> None:
-    """Catches what the standard has withdrawn and no upgrade replaces."""
-    if (schema := schema_of(node.op, opset)) is None:
-        if defs.has(node.op, opset) and defs.get_schema(node.op, opset).since_version <= old:
-            return  # deprecated already, and no more so now
-        raise UnconvertibleError(f"opset {opset} does not have it")
-    if withdrawn := [name for name in node.attributes if name not in schema.defaults and name[:2] != "__"]:
-        raise UnconvertibleError(f"opset {opset} does not have its attribute {withdrawn[0]!r}")
-    for value, allowed in zip(node.inputs, schema.types, strict=False):
-        kind = TensorProto.DataType.Name(value.dtype).lower() if value and value.dtype else ""
-        if kind and not any(f"tensor({kind})" in each for each in allowed):
-            raise UnconvertibleError(f"it takes no {kind} in opset {opset}")
 
 
 def _raise_functions(model: Model, opset: int) -> None:
@@ -144,13 +168,13 @@ def _raise_functions(model: Model, opset: int) -> None:
     for function in model.proto.functions:
         try:
             raised[function_key(function)] = _raised_function(function, opset)
-        except (UnconvertibleError, BadInputError) as error:
+        except (DeclinedError, BadInputError) as error:
             refusals[function_key(function)] = f"in the function {function.name!r}, {error}"
     if refusals:
         inline_calls(model, refusals)
     for function in model.proto.functions:
         if (key := function_key(function)) in refusals:
-            raise UnconvertibleError(refusals[key])
+            raise DeclinedError(refusals[key])
         function.CopyFrom(raised[key])
 
 
@@ -162,17 +186,22 @@ def _raised_function(function: FunctionProto, opset: int) -> FunctionProto:
         return raised
     _set_import(raised, opset)
     nodes = list(nested_nodes(function.node))
-    if changed := [node for node in nodes if needs_upgrade(op_name(node, ()), old, opset)]:
+    if changed := [node for node in nodes if _needs_upgrade(op_name(node, ()), old, opset)]:
         if any(attribute.ref_attr_name for node in nodes for attribute in node.attribute):
-            raise UnconvertibleError(f"{changed[0].op_type} cannot be converted without the caller's attributes")
+            raise DeclinedError(f"{changed[0].op_type} cannot be converted without the caller's attributes")
         ends = ([onnx.ValueInfoProto(name=name) for name in names] for names in (function.input, function.output))
         graph = helper.make_graph(function.node, "body", *ends)  # type: ignore[arg-type]
         # In IR version 3 new constants are nodes, as a function needs them.
         body = ir.load(helper.make_model(graph, ir_version=3, opset_imports=function.opset_import))
         _raise_graph(body, opset)
+        require(not body.graph.initializers, f"a function of opset {opset} cannot hold integer constants")
         del raised.node[:]
         raised.node.extend(ir.to_proto(body).graph.node)
     return raised
+
+
+def _needs_upgrade(op: str, old: int, new: int) -> bool:
+    return old < 7 or any(_steps(op, version, is_raised=True) for version in _borders(old, new))
 
 
 def _set_import(holder: onnx.ModelProto | FunctionProto, opset: int) -> None:

@@ -1,0 +1,134 @@
+"""What upgrades and downgrades share.
+
+A step takes a node across one version of its operator. It edits the node, returns the value that replaces it, or
+declines with the reason. The model already has the final opset, so new nodes need no further steps.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import TypeAlias
+
+import numpy as np
+from onnx import TensorProto
+
+from untranspose import quirks
+from untranspose.ir import Model, Node, Value
+from untranspose.ir.sizes import Shape, lowest, may_be_zero
+from untranspose.ops.schemas import Schema
+from untranspose.rewrite import Builder, DeclinedError, require
+from untranspose.targets import PORTABLE
+
+Step: TypeAlias = Callable[[Node, Builder], Value | None]
+
+
+class Steps(defaultdict[tuple[str, int], list[Step]]):
+    """By operator and version."""
+
+    def register(self, version: int, ops: str | Iterable[str]) -> Callable[[Step], Step]:
+        def add(step: Step) -> Step:
+            for op in ops.split() if isinstance(ops, str) else ops:
+                self[op, version].append(step)
+            return step
+
+        return add
+
+
+class StepBuilder(Builder):
+    """A rule may decline where a type is unknown or rare. A step has no such choice: its nodes are checked later."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model, PORTABLE, {})
+
+    def _require_runnable(self, op: str, schema: Schema | None, inputs: Sequence[Value | None], dtype: int) -> None:
+        pass
+
+
+def rank_of(value: Value) -> int:
+    if value.shape is None:
+        raise DeclinedError(f"the rank of {value.name!r} is unknown")
+    return len(value.shape)
+
+
+def size_of(build: Builder, value: Value, axis: int) -> Value:
+    """A vector that holds one size of `value`."""
+    return build.Gather(build.Shape(value), [axis])
+
+
+def reshape_with_zeros(build: Builder, value: Value, shape: Shape | None, target: Value) -> Value:
+    """`value` in the shape `target`, where a 0 stands for itself. `shape` is what inference knows of the result."""
+    if build.opset >= 14:
+        return build.Reshape(value, target, allowzero=1)
+    if shape is not None:
+        if not any(map(may_be_zero, shape)):
+            return build.Reshape(value, target)
+        with suppress(DeclinedError):
+            return build.reshape(value, shape)
+    # A 0 in a target copies a size, so the source first gets a 0 wherever the target has one.
+    ones_or_zeros = build.Cast(build.Cast(target, to=TensorProto.BOOL), to=TensorProto.INT64)
+    return build.Reshape(build.Expand(build.Reshape(value, [-1]), ones_or_zeros), target)
+
+
+def _windows(pool: Node) -> list[tuple[int, int, int]]:
+    """For each spatial axis: the span of the kernel, the stride, and the padding at both ends together."""
+    kernel, get = pool.attributes["kernel_shape"], pool.attributes.get
+    count = len(kernel)
+    strides, dilations = (get(name) or (1,) * count for name in ("strides", "dilations"))
+    pads = get("pads") or (0,) * 2 * count
+    return [((kernel[at] - 1) * dilations[at] + 1, strides[at], pads[at] + pads[count + at]) for at in range(count)]
+
+
+def may_start_in_padding(pool: Node) -> bool:
+    """Whether `ceil_mode` may start a last window past the input. Opset 22 drops it, as onnxruntime always has."""
+    windows, shape = _windows(pool), pool.operand().shape
+    ends = (pool.attributes.get("pads") or (0,) * len(windows))[-len(windows) :]
+    sides = shape[2:] if shape else [None] * len(windows)
+    for side, end, (span, stride, padding) in zip(sides, ends, windows, strict=False):
+        overhang = (span - side - padding) % stride if isinstance(side, int) else stride - 1
+        if pool.attributes.get("ceil_mode") and overhang + end >= span:
+            return True
+    return False
+
+
+def covered_share(pool: Node, build: Builder) -> Value | None:
+    """How much of an AveragePool's kernel lies on its padded input, or None where that makes no difference.
+
+    onnxruntime takes a kernel that is larger than that. With `count_include_pad`, it divides by the whole kernel before
+    opset 19, and by this share of it since then.
+    """
+    if not pool.attributes.get("count_include_pad") or pool.attributes.get("ceil_mode") or quirks.pads_itself(pool):
+        return None
+    data, windows = pool.operand(), _windows(pool)
+    sides = zip(data.shape[2:] if data.shape else [1] * len(windows), windows, strict=False)
+    if all(stride == 1 or max(lowest(side), 1) + padding >= span for side, (span, stride, padding) in sides):
+        return None
+    spans, _, paddings = np.array(windows, np.float32).T
+    sizes = build.Cast(build.Gather(build.Shape(data), list(range(2, 2 + len(windows)))), to=TensorProto.FLOAT)
+    share = build.ReduceProd(build.Div(build.Min(build.Add(sizes, paddings), spans), spans))
+    return typed_like(build, share, data)
+
+
+def typed_like(build: Builder, floats: Value, data: Value) -> Value:
+    if data.dtype:
+        return floats if floats.dtype == data.dtype else build.Cast(floats, to=data.dtype)
+    require(build.opset >= 15, f"the type of {data.name!r} is unknown, and CastLike needs opset 15")
+    return build.CastLike(floats, data)
+
+
+def require_same_saturation(cast: Node, build: Builder) -> None:
+    """An infinity used to become NaN in the float8 types that lack one, and saturates since opset 24."""
+    lacks_infinity = cast.output.dtype in (TensorProto.FLOAT8E4M3FNUZ, TensorProto.FLOAT8E5M2FNUZ)
+    saturates = cast.attributes.get("saturate", 1)
+    require(not (lacks_infinity and saturates), "opset 24 changed what an infinity becomes in its type")
+
+
+def count_keys(attention: Node, build: Builder) -> Value | None:
+    """The number of an Attention's keys, past and new, unless its mask is absent or surely as long."""
+    mask, caches = attention.input(3), list(filter(None, (attention.operand(1), attention.input(4))))
+    lengths = [value.shape[-2] for value in caches if value.shape]
+    if mask is None or (mask.shape and len(lengths) == len(caches) and mask.shape[-1] == sum(lengths)):
+        return None
+    counts = [size_of(build, value, -2) for value in caches]
+    return build.Add(*counts) if len(counts) > 1 else counts[0]
