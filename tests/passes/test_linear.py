@@ -34,10 +34,10 @@ def test_a_head_over_several_scales_merges_with_the_projection_of_each():
 
 def test_larger_kernels_are_stored_only_where_the_file_has_room():
     before = example_model(UPSAMPLING)
-    after = restructured(before)
+    after = restructured(before, target="ort-cpu")
     assert ops(after) == ["AveragePool", "ConvTranspose"]
     assert after.ByteSize() < 1.01 * before.ByteSize()
-    assert ops(restructured(UPSAMPLING.replace("weight[32,", "weight[4,"))) == ["ConvTranspose"]
+    assert ops(restructured(UPSAMPLING.replace("weight[32,", "weight[4,"), target="ort-cpu")) == ["ConvTranspose"]
 
 
 def test_a_long_chain_merges_without_deep_recursion():
@@ -57,9 +57,9 @@ def test_indices_out_of_range_give_zeros():
 
 def test_a_signal_is_tiled_if_its_length_is_known_and_the_target_allows_it():
     known = SIGNAL.replace("L]", "401]")
-    assert "ConvTranspose" in ops(restructured(known))
-    assert ops(restructured(known, target="npu")) == ["Conv"]
-    assert ops(untranspose.optimize(example_model(SIGNAL), verify=False).model) == ["Conv"]
+    assert "ConvTranspose" in ops(restructured(known, target="ort-cpu"))
+    assert ops(restructured(known)) == ["Conv"]
+    assert ops(untranspose.optimize(example_model(SIGNAL), verify=False, target="ort-cpu").model) == ["Conv"]
 
 
 @pytest.mark.parametrize(

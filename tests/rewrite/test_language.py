@@ -1,5 +1,7 @@
 """Patterns, the builder and the driver."""
 
+from dataclasses import replace
+
 import pytest
 
 import untranspose
@@ -9,7 +11,7 @@ from untranspose.passes import RulePass, build_pipeline
 from untranspose.rewrite import RuleError, apply_rules, const, find, op, optional, product, require, rule, var, why_not
 from untranspose.rewrite.examples import example_model
 from untranspose.shapes import infer_shapes
-from untranspose.targets import PORTABLE, Target
+from untranspose.targets import PORTABLE
 
 from support import assert_same, ops
 from versions import needs_newest
@@ -72,7 +74,7 @@ def test_keywords_go_where_the_opset_wants_them(opset):
     [
         ("float[N,4] x", PORTABLE, "it is not three wide"),
         ("int8[N,3] x", PORTABLE, "runtimes may have no ReduceMean for tensor(int8)"),
-        ("float[N,3] x", Target("small", lacks=frozenset({"ReduceMean"})), "the target lacks ReduceMean"),
+        ("float[N,3] x", replace(PORTABLE, lacks=frozenset({"ReduceMean"})), "the target lacks ReduceMean"),
     ],
 )
 def test_a_rule_that_declines_leaves_no_trace_and_says_why(inputs, target, reason):

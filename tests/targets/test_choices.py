@@ -1,9 +1,11 @@
 """Each form and each decision of a target changes a graph, and results stay the same either way."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from onnx import numpy_helper
 
@@ -61,6 +63,10 @@ FORMS = {
 }
 
 
+def only(*forms):
+    return {name: name in forms for name in FORMS}
+
+
 def optimized(model, **keys):
     """The operators of the result for a variant of `ort-cpu`, which is read from a file."""
     Path("mine.toml").write_text(replace(TARGETS["ort-cpu"], **keys).to_toml(), encoding="utf-8")
@@ -76,11 +82,11 @@ def test_every_form_has_an_example():
 @pytest.mark.parametrize("form", FORMS)
 def test_a_form_is_used_only_if_the_target_allows_it_and_has_its_operators(form, workdir):
     model, introduced = FORMS[form]
-    allowed, forbidden = optimized(model, forms=(form,), prices={form: -0.5}), optimized(model, forms=())
+    allowed, forbidden = optimized(model, forms=only(form), prices={form: -0.5}), optimized(model, forms=only())
     assert allowed != forbidden
     if introduced:
         assert introduced in set(allowed) - set(forbidden)
-        assert optimized(model, forms=(form,), prices={form: -0.5}, lacks=frozenset([introduced])) == forbidden
+        assert optimized(model, forms=only(form), prices={form: -0.5}, lacks=frozenset([introduced])) == forbidden
 
 
 @pytest.mark.parametrize(("target", "transposes"), [("portable", 2), ("ort-cpu", 0)])
@@ -92,7 +98,7 @@ def test_only_onnxruntime_gets_a_bilinear_resize_with_its_channels_last(target, 
 @pytest.mark.parametrize(("price", "expected"), [(1.9, ["Conv"]), (2.1, ["Transpose", "MatMul", "Transpose"])])
 def test_a_price_is_in_moves_of_the_output(price, expected, workdir):
     model = between(LAST, "MatMul(a, w)", FIRST, [1, 16, 20, 30], w=(16, 16))
-    found = optimized(model, forms=("dense-as-conv",), prices={"dense-as-conv": price})
+    found = optimized(model, forms=only("dense-as-conv"), prices={"dense-as-conv": price})
     assert [op for op in found if op != "Reshape"] == expected
 
 
@@ -115,3 +121,20 @@ def test_attention_and_normalizations_are_kept_apart(workdir):
     model = graph("float[2,4,6] x", body, two=np.float32(2), last=[-1], tiny=np.float32(1e-5))
     assert optimized(model, keeps_attention=False).count("Transpose") == 2
     assert optimized(model, keeps_normalizations=False).count("Transpose") == 0
+
+
+def chosen(model, *forms):
+    entries = [{"name": form, "on": True} for form in forms]
+    Path("c.json").write_text(json.dumps({"format_version": 2, "choices": entries}))
+    result = untranspose.optimize(model, verify=False, choices="c.json").model
+    assert_same(model, result)
+    return result
+
+
+def test_a_form_that_is_chosen_is_taken_and_changes_nothing_else(workdir):
+    model = graph("float[1,16,600] x", "c = Conv(x, w) y = ReduceSum(c, axes)", w=(16, 16, 3), axes=[1])
+    assert "Reshape" in ops(chosen(model, "planar-conv"))
+    assert "Reshape" not in ops(chosen(model))
+    for model in (FORMS["sum-as-matmul"][0], Path(__file__).parents[2] / "models" / "tf_mlp_mixer.onnx"):
+        model = onnx.load(model) if isinstance(model, Path) else model
+        assert chosen(model, "mirrored-trilu") == chosen(model)

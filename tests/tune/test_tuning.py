@@ -12,11 +12,12 @@ from onnx import numpy_helper
 
 import untranspose
 from untranspose.errors import BadInputError, CannotVerifyError, ResultsDifferError
-from untranspose.passes import Pass
+from untranspose.passes import Pass, available_passes
 from untranspose.rewrite.examples import example_model
 from untranspose.runtime import RunError
 from untranspose.runtime.timing import Effort
 from untranspose.tune.judge import duel
+from untranspose.tune.stored import read_choices
 
 from support import assert_same, ops
 
@@ -85,7 +86,7 @@ def test_each_region_gets_its_best_rule_and_the_build_can_be_repeated(model, jud
     assert "kept winograd-2x2 on. Against the original: untuned 1.00x, tuned 1." in " ".join(ended.out.split())
     assert "Verified" in ended.out
     assert (judge.settings.threads, judge.settings.provider) == (2, "CPUExecutionProvider")
-    assert json.loads(Path("c.json").read_text()) == json.loads(VERSION_1.read_text())
+    assert json.loads(Path("c.json").read_text()) == json.loads(VERSION_1.read_text()) | {"format_version": 2}
     report = json.loads(Path("r.json").read_text())["tuning"]
     assert (report["kept"], report["choices"]) == ("tuned", [{"name": "winograd-2x2", "on": True, "region": WIDE}])
     assert {each["choices"][0].get("region") for each in report["trials"]} >= {WIDE, NARROW}
@@ -240,7 +241,7 @@ def test_a_model_that_does_not_run_cannot_be_tuned(wrapped):
         ({"tune": True, "tune_budget": -1}, "0 or more"),
         ({"tune": True, "tune_budget": float("nan")}, "0 or more"),
         ({"tune": True, "provider": "abacus"}, "abacus"),
-        ({"choices": "missing.json"}, "cannot read missing.json"),
+        ({"choices": "missing.json"}, "cannot read the file of choices missing.json"),
         ({"save_choices": "in.onnx"}, "--save-choices"),
     ],
 )
@@ -266,24 +267,31 @@ def test_a_choice_that_finds_no_region_is_noted(model):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format_version": 1', '"format_version": 2', "format_version is 2, not 1; upgrade"),
-        ('"format_version": 1,', "", "the file lacks the key 'format_version'"),
-        ('"format_version": 1', '"format_version": "1"', "must be a whole number"),
-        ('"sizes"', '"size"', "no key of the file named 'size'; did you mean sizes"),
-        ('"region"', '"where"', "no key of choice 1 named 'where'"),
+        ('"format_version": 1', '"format_version": 3', "format version 3, not 2; upgrade"),
+        ('"format_version": 1,', "", "lacks the field `format_version`"),
+        ('"format_version": 1', '"format_version": "1"', "at format_version: .* valid integer"),
+        ('"sizes"', '"size"', "'size' is no field; did you mean 'sizes'"),
+        ('"region"', '"where"', "at choices.0: 'where' is no field"),
         ("winograd-2x2", "winograd-2x3", "did you mean winograd-2x2"),
         ("winograd-2x2", "planar-conv", "planar-conv is no rule"),
-        ("true", '"yes"', "must be true or false"),
-        ('"H": 9', '"H": -9', "the size 'H'"),
+        ("true", '"yes"', "at choices.0.on: .* valid boolean"),
+        ('"H": 9', '"H": -9', "at sizes.H"),
         ('"H": 9', '"H": 9, "H": 8', "stands twice"),
         ('"model": "', '"model": "0', "made for another model"),
-        ("{", "", "is not JSON"),
+        ("{", "", "is no file of choices"),
     ],
 )
 def test_a_bad_file_gets_a_clear_error(model, tmp_path, old, new, message):
     (file := tmp_path / "c.json").write_text(VERSION_1.read_text().replace(old, new, 1))
     with pytest.raises(BadInputError, match=message):
         untranspose.optimize(model, verify=False, choices=file)
+
+
+def test_a_rule_that_version_1_turned_off_takes_along_what_has_been_split_from_it(tmp_path):
+    entries = [{"name": name, "on": False} for name in ("push-linear-map", "fuse-group-norm")]
+    (file := tmp_path / "c.json").write_text(json.dumps({"format_version": 1, "choices": entries}))
+    items = read_choices(file, available_passes().values()).choices.items
+    assert list(map(str, items)) == ["push-linear-map off", "upsample-by-conv-transpose off"]
 
 
 def test_another_model_is_refused_unless_the_file_names_none(wrapped, workdir, cli):

@@ -14,6 +14,7 @@ import onnx
 from untranspose.errors import BadInputError
 from untranspose.names import choose
 from untranspose.options import CompareOptions, Dims, File, OptimizeOptions, Shapes
+from untranspose.passes import Pass
 from untranspose.targets import Target, load_target
 
 if TYPE_CHECKING:
@@ -40,8 +41,11 @@ def path_of(source: Source) -> str | None:
     return os.fspath(source)
 
 
-def read_target(given: File, max_rank: int | None) -> Target:
-    target = load_target(given)
+def read_target(given: File, max_rank: int | None, passes: Iterable[type[Pass]]) -> Target:
+    """`passes` are those whose rules it may name."""
+    target, rules = load_target(given), [rule.name for each in passes for rule in each.rules]
+    kind = f"rule for the target {target.name}"
+    target = replace(target, rules={choose(typed, rules, kind): is_on for typed, is_on in target.rules.items()})
     if max_rank is not None and max_rank < 2:
         raise BadInputError(f"--max-rank {max_rank}: a Transpose has a rank of at least 2; give 2 or more")
     return target.with_max_rank(max_rank)

@@ -85,7 +85,7 @@ class Config:
             pipeline=passes.build_pipeline(
                 None if given.passes is None else several(given.passes), several(given.skip), plugins
             ),
-            target=read_target(given.target, given.max_rank),
+            target=read_target(given.target, given.max_rank, passes.available_passes(plugins).values()),
             input_layouts=several(given.input_layout),
             output_layouts=several(given.output_layout),
             input_shapes=read_shapes(given.input_shape, "--input-shape"),

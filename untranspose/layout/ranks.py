@@ -21,12 +21,10 @@ from untranspose.layout.solver.costs import Pricing
 from untranspose.ops.traits import RESHAPES
 from untranspose.shapes import UnwritableError
 
-TILE_SIDE, TILE_DEPTH = 8, 32  # pixels and channels, for a target with `image_tiles`
-
 _MOST_SHAPES = 64  # that are tried for one operator
 
 
-def tiles(size: int, step: int = TILE_SIDE) -> int:
+def tiles(size: int, step: int) -> int:
     return -(-size // step)
 
 
@@ -128,7 +126,7 @@ def fits(
     node: Node, wanted: Callable[[Value], Iterable[Dims]], limit: int, pricing: Pricing
 ) -> Iterator[tuple[Fit, bool]]:
     """For each `wanted` shape of a whole operand, the nearest that the operator can run at, and whether it is that."""
-    groups = port_groups(Op(node, pricing.codes, replace(pricing.target, forms=()), False))
+    groups = port_groups(Op(node, pricing.codes, replace(pricing.target, forms={}), False))
     require(len(groups) == 1 and not node.subgraphs, "has operands whose axes do not correspond")
     group = groups[0]
     values = [value_at(port) for port in group.ports]
@@ -159,7 +157,8 @@ def _shapes_to_try(value: Value, limit: int, pricing: Pricing) -> Iterator[Dims]
 
     def drawbacks(option: Dims) -> tuple[int, ...]:
         """Accelerators loop over the first axis, and fill their tiles from the others."""
-        sides = map(pricing.codes.nominal, option[1:-1] if pricing.target.image_tiles else ())
-        return option[1:].count(1), option[0] != dims[0], option[-1] != dims[-1], math.prod(map(tiles, sides))
+        side = pricing.target.tile_side
+        count = math.prod(tiles(pricing.codes.nominal(size), side) for size in option[1:-1] if side > 1)
+        return option[1:].count(1), option[0] != dims[0], option[-1] != dims[-1], count
 
     yield from sorted(options, key=drawbacks)

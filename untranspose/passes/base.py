@@ -67,7 +67,10 @@ class RulePass(Pass):
     def run(self, model: Model, context: Context) -> None:
         only, skipped = self.only.split(), self.skip.split()
         rules = [each for each in self.rules if each.name not in skipped and (each.name in only or not only)]
-        if chosen := list(filter(None, (context.choices.rule(each, each.is_on or bool(only)) for each in rules))):
+        defaults = {each: bool(only) or context.target.rules.get(each.name, each.is_on) for each in rules}
+        if chosen := list(filter(None, (context.choices.rule(*each) for each in defaults.items()))):
             context.fired += apply_rules(
                 model, chosen, context.target, context.sizes, context.size_limit, context.touched
             )
+        for each in (each for each in chosen if each.caveat and context.fired[each.name]):
+            context.note(f"{each.name} {each.caveat}. To quantize the result, add --skip {each.name}.")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from untranspose.ir import Node, Value
 from untranspose.ir.sizes import nominal
 from untranspose.rewrite import Builder, Match, Replacement, Rule, require
-from untranspose.targets import PORTABLE, Target
+from untranspose.targets import Target
 
 ALL_PASSES = "default"  # with it off, only the passes that are turned on by name run
 EVERYWHERE = ""
@@ -49,13 +49,13 @@ class Choices:
         return {name: self.sizes.get(name, size) for name, size in nominal.items()}
 
     def target(self, base: Target) -> Target:
-        """`base` without the forms that are off, and with those that are on cheap enough for the solver to take."""
-        made = {each.name: each.is_on for each in self.items if each.name in PORTABLE.all_forms}
-        favoured = dict.fromkeys((name for name, is_on in made.items() if is_on), _FAVOURED_PRICE)
-        if favoured:
-            base = replace(base, may_add_bytes=True, counts_saved_time=True, searches_all_operators=True)
-        forms = tuple(name for name in base.all_forms if made.get(name, name in base.forms))
-        return replace(base, forms=forms, prices={**base.prices, **favoured}) if made else base
+        """`base` without the forms that are off. Those that are on are preferred, and cheap enough to be taken."""
+        forms, prices = dict(base.forms), dict(base.prices)
+        for each in (each for each in self.items if each.name in forms):
+            forms[each.name] = "prefer" if each.is_on else False
+            if each.is_on:
+                prices[each.name] = _FAVOURED_PRICE
+        return replace(base, forms=forms, prices=prices)
 
     def rule(self, rule: Rule, default: bool) -> Rule | None:
         """`rule`, held to the regions in which it is on. None if there are none."""

@@ -26,6 +26,7 @@ class Rule:
     examples: tuple[str, ...] = ()
     keeps_spelling: bool = False  # it only moves blocks whole, so it may touch those that a later tool fuses
     is_on: bool = True  # false for one that only sometimes wins, which fires where it is chosen
+    caveat: str = ""  # what a later quantizer will suffer from, which the summary says if it fires
 
     @property
     def summary(self) -> str:
@@ -34,7 +35,7 @@ class Rule:
 
 
 def rule(
-    pattern: Pattern, *examples: str, keeps_spelling: bool = False, is_on: bool = True
+    pattern: Pattern, *examples: str, keeps_spelling: bool = False, is_on: bool = True, caveat: str = ""
 ) -> Callable[[Function], Rule]:
     """Make a rule of a function that builds the replacement for a match. `fold_relus` is then called `fold-relus`.
 
@@ -43,7 +44,7 @@ def rule(
     if not pattern.roots:
         raise ValueError("a rule's pattern must end in an operator, as op.Relu(...) does")
     return lambda function: Rule(
-        function.__name__.strip("_").replace("_", "-"), pattern, function, examples, keeps_spelling, is_on
+        function.__name__.strip("_").replace("_", "-"), pattern, function, examples, keeps_spelling, is_on, caveat
     )
 
 

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Literal, TypeAlias
 
 from untranspose.names import choose
 from untranspose.targets import files
 from untranspose.targets.files import Table
+
+# For a form: never, only where --tune finds it faster, where it saves a Transpose, or wherever its price pays.
+Preference: TypeAlias = Literal[False, "tune", True, "prefer"]
 
 
 @dataclass(frozen=True)
@@ -32,57 +35,35 @@ class Costs:
     weight: float
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True)
 class Target:
-    """Each field is a key of a target file. portable.toml says what it means, and gives its default."""
+    """Each field but the name is a key of a target file. portable.toml says what it means, and gives its default."""
 
-    name: str
-    costs: Costs
-    forms: tuple[str, ...]  # the allowed ones
-    max_rank: int | None
-    may_add_bytes: bool
+    name: str  # for reports alone
     description: str
+    max_rank: int | None
     lacks: frozenset[str]
     lacks_types: frozenset[str]
     fixed_shapes: bool
     compiler: str
     channels_last: bool
-    image_tiles: bool
+    tile_side: int
+    tile_depth: int
     slow_operators: frozenset[str]
+    may_add_bytes: bool
     counts_saved_time: bool
     searches_all_operators: bool
     keeps_attention: bool
     keeps_head_splits: bool
     keeps_normalizations: bool
-    turns_normalizations: bool
     keeps_spellings: bool
     keeps_int8_pairs: bool
-    gates_by_hard_sigmoid: bool
-    slow_depth_to_space: bool
-    tiles_convs: bool
     ranks: Mapping[str, int] = field(hash=False)
+    rules: Mapping[str, bool] = field(hash=False)
+    forms: Mapping[str, Preference] = field(hash=False)
     prices: Mapping[str, float] = field(hash=False)
     strided: Mapping[str, float] = field(hash=False)
-
-    def __init__(self, *values: Any, keeps_fusions: bool | None = None, **keys: Any) -> None:
-        names = [each.name for each in fields(self)]
-        keys = _as_fields(files.built_in(files.DEFAULT)) | dict(zip(names, values, strict=False)) | keys
-        if keeps_fusions is not None:
-            kept = ("attention", "head_splits", "normalizations", "spellings")
-            keys |= {f"keeps_{what}": keeps_fusions for what in kept}
-        if wrong := keys.keys() ^ names:
-            raise TypeError(f"Target() got unknown or missing arguments: {', '.join(sorted(wrong))}")
-        vars(self).update(keys)
-
-    @property
-    def keeps_fusions(self) -> bool:
-        """Whether attention and normalizations both stay whole. For plug-ins; our passes read the separate keys."""
-        return self.keeps_attention and self.keeps_normalizations
-
-    @property
-    def all_forms(self) -> tuple[str, ...]:
-        """The allowed ones and the others."""
-        return tuple(files.built_in(files.DEFAULT)["forms"])
+    costs: Costs
 
     def rank_of(self, op: str) -> int | None:
         """The highest rank at which the target runs an operator."""
@@ -95,27 +76,36 @@ class Target:
         return replace(self, max_rank=limit, ranks={op: min(rank, limit) for op, rank in self.ranks.items()})
 
     def price_of(self, form: str, writes: Iterable[str] = ()) -> float | None:
-        """The price of a named form that introduces these operators, or None if the target forbids it."""
-        return self.prices.get(form, 0) if form in self.forms and self.lacks.isdisjoint(writes) else None
+        """The price of a named form that introduces these operators, or None if the solver may not take it."""
+        is_allowed = self.forms.get(form) in (True, "prefer") and self.lacks.isdisjoint(writes)
+        return self.prices.get(form, 0) if is_allowed else None
+
+    def prefers(self, form: str) -> bool:
+        """Whether the solver seeks this form out and counts the time that it saves, even if more bytes then move."""
+        return self.forms.get(form) == "prefer"
+
+    @property
+    def seeks_speed(self) -> bool:
+        """Whether the solver has work in a model without Transposes."""
+        return self.searches_all_operators or "prefer" in self.forms.values()
 
     def to_toml(self) -> str:
         """A commented file with every key, which loads as this target."""
-        forms = {name: name in self.forms for name in self.all_forms}
-        table = asdict(self) | {"forms": forms, "max_rank": self.max_rank or False}
-        return files.write(table, extends=self.name if self.name in files.BUILT_IN else files.DEFAULT)
+        return files.write(asdict(self) | {"max_rank": self.max_rank or False})
 
 
-def _as_fields(table: Table) -> dict[str, Any]:
-    forms = tuple(name for name, is_allowed in table["forms"].items() if is_allowed)
-    return table | {"costs": Costs(**table["costs"]), "forms": forms, "max_rank": table["max_rank"] or None}
+def _target(name: str, table: Table) -> Target:
+    return Target(name, **table | {"costs": Costs(**table["costs"]), "max_rank": table["max_rank"] or None})
 
 
-TARGETS = {name: Target(name, **_as_fields(files.built_in(name))) for name in files.BUILT_IN}
+TARGETS = {name: _target(name, files.built_in(name)) for name in files.BUILT_IN}
 PORTABLE = TARGETS[files.DEFAULT]
 
 
 def load_target(given: str | os.PathLike[str]) -> Target:
     """The target of this name, or the one in this file, which is then named after the file."""
     if files.is_file_name(given) and given not in TARGETS:
-        return Target(Path(given).name, **_as_fields(files.read(Path(given).expanduser())))
+        from untranspose.targets.schema import read_target  # pydantic is slow to import
+
+        return _target(Path(given).name, read_target(Path(given).expanduser()))
     return TARGETS[choose(str(given), TARGETS, "target")]

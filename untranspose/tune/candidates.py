@@ -19,7 +19,7 @@ from untranspose.passes.lower.fill_tiles import FillTiles
 from untranspose.passes.lower.fold_rows import FoldRows
 from untranspose.rewrite.work import running, total_work, work
 from untranspose.shapes import SizeWriter
-from untranspose.targets import TARGETS, Target
+from untranspose.targets import Target
 
 # What a choice may save, as a share of the time of the nodes that it is about. Rules are seldom a loss.
 _FORM_PROMISES = {
@@ -39,7 +39,7 @@ def whole_model_choices(untuned: Model, pipeline: Pipeline, context: Context) ->
     """`context` is the one in which `pipeline` made the model, with a record of what the rules touched."""
     total = max(total_work(untuned, context.sizes).time, 1)
     promises = {Choice(each.name, False): _LAYOUT_PROMISE for each in pipeline.loop if each.costly}
-    if context.target.compiler:
+    if context.target.channels_last or max(context.target.tile_side, context.target.tile_depth) > 1:
         promises |= {Choice(each.name, False): _TILE_PROMISE for each in pipeline.once if isinstance(each, _FOR_TILES)}
     for name, time in _time_by_form(untuned, context.target, context.sizes).items():
         promises[Choice(name, True)] = _FORM_PROMISES.get(name, 0) * time / total
@@ -56,9 +56,8 @@ def _optional_rules(pipeline: Pipeline) -> Iterator[str]:
 
 
 def _time_by_form(model: Model, target: Target, sizes: Mapping[str, int]) -> Counter[str]:
-    """The time of the nodes that each form could write. A target file's ban on one holds."""
-    if target.name in TARGETS:
-        target = replace(target, forms=target.all_forms)
+    """The time of the nodes that each form could write. The target's ban on one holds."""
+    target = replace(target, forms={name: bool(preference) for name, preference in target.forms.items()})
     times, codes, quantized = Counter[str](), SizeCodes(sizes, SizeWriter(model).derivable), feeding_quantizers(model)
     for node in running(model.graph.walk()):
         with suppress(PinnedError):

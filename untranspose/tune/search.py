@@ -107,9 +107,11 @@ class Tuner:
         return best
 
     def _regional_choices(self, model: ir.Model) -> list[tuple[Choice, Outcome]]:
-        """For each kind of region, the best of the rules that are off unless chosen."""
+        """For each kind of region, the best of the rules that are off unless chosen, unless the target names it."""
         sizes, passes = self.context.sizes, (*self.pipeline.loop, *self.pipeline.once)
-        rules = [rule for each in passes for rule in each.rules if not rule.is_on]
+        rules = [
+            rule for each in passes for rule in each.rules if not rule.is_on and rule.name not in self.target.rules
+        ]
         total = total_work(model, sizes).time
         regions = [region for region in find_regions(model, rules, sizes) if region.time >= _LEAST_SHARE * total]
         # A region's later rules add less than its first, so they wait for the first of smaller regions.

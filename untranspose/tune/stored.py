@@ -16,7 +16,7 @@ from untranspose.passes import Pass
 from untranspose.passes.choices import ALL_PASSES, Choice, Choices
 from untranspose.targets import PORTABLE
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Stored(NamedTuple):
@@ -54,56 +54,18 @@ def as_entry(choice: Choice) -> dict[str, Any]:
 
 def read_choices(file: str | os.PathLike[str], passes: Collection[type[Pass]]) -> Stored:
     """`passes` are those whose names and rules may be chosen."""
+    from untranspose.tune.schema import read_document  # pydantic is slow to import
+
+    document = read_document(Path(file).expanduser())
+    rules = [rule.name for each in passes for rule in each.rules]
+    names = [*rules, *(each.name for each in passes), *PORTABLE.forms, ALL_PASSES]
     try:
-        document = json.loads(Path(file).expanduser().read_bytes(), object_pairs_hook=_without_repeats)
-        return Stored(str(file), *_read(document, passes))
-    except OSError as error:
-        raise BadInputError(f"--choices: cannot read {file} ({error.strerror})") from None
-    except (ValueError, RecursionError) as error:
-        raise BadInputError(f"--choices: {file} is not JSON ({error}); write it with --save-choices") from None
+        items = [
+            Choice(choose(entry.name, names, "form, rule or pass"), entry.on, " ".join(entry.region.split()))
+            for entry in document.choices
+        ]
+        if wrong := [each.name for each in items if each.region and each.name not in rules]:
+            raise BadInputError(f"{wrong[0]} is no rule, and so has no region; leave that out")
     except BadInputError as error:
         raise BadInputError(f"--choices: {file}: {error}") from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(table := dict(pairs)) < len(pairs):
-        raise BadInputError(f"a key stands twice among {', '.join(table)}; keep one")
-    return table
-
-
-def _read(document: object, passes: Collection[type[Pass]]) -> tuple[Choices, str]:
-    version = document.get("format_version") if isinstance(document, dict) else None
-    if isinstance(version, int) and version != FORMAT_VERSION:  # ahead of its keys, which may be new ones
-        raise BadInputError(
-            f"its format_version is {version!r}, not {FORMAT_VERSION}; upgrade untranspose or tune again"
-        )
-    table = _table(document, "the file", {"format_version": int, "choices": list}, {"model": str, "sizes": dict})
-    sizes = table.get("sizes", {})
-    if wrong := [name for name, size in sizes.items() if type(size) is not int or not 0 <= size < 2**63]:
-        raise BadInputError(f"the size {wrong[0]!r} is not a whole number of 0 or more")
-    rules = [rule.name for each in passes for rule in each.rules]
-    names = [*rules, *(each.name for each in passes), *PORTABLE.all_forms, ALL_PASSES]
-    items = []
-    for number, given in enumerate(table["choices"], 1):
-        entry = _table(given, f"choice {number}", {"name": str, "on": bool}, {"region": str})
-        name, region = choose(entry["name"], names, "form, rule or pass"), " ".join(entry.get("region", "").split())
-        if region and name not in rules:
-            raise BadInputError(f"{name} is no rule, and so has no region; leave that out")
-        items.append(Choice(name, entry["on"], region))
-    return Choices(sizes=sizes).plus(*items), table.get("model", "")
-
-
-def _table(given: object, what: str, required: dict[str, type], optional: dict[str, type]) -> dict[str, Any]:
-    if not isinstance(given, dict):
-        raise BadInputError(f"{what} is no JSON object; write it with --save-choices")
-    kinds = required | optional
-    table = {choose(key, kinds, f"key of {what}"): content for key, content in given.items()}
-    for key in (*required, *table):
-        if key not in table:
-            raise BadInputError(f"{what} lacks the key {key!r}")
-        if type(table[key]) is not kinds[key]:
-            raise BadInputError(f"{key!r} of {what} must be {_KINDS[kinds[key]]}")
-    return table
-
-
-_KINDS = {int: "a whole number", list: "a list", dict: "an object", str: "a text", bool: "true or false"}
+    return Stored(str(file), Choices(sizes=document.sizes).plus(*items), document.model)

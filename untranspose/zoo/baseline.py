@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import NonNegativeInt
 
 from untranspose.errors import BadInputError
-from untranspose.zoo.formats import Fields, read_file
+from untranspose.formats import Fields, read_file
 from untranspose.zoo.result import Row
 
 VERSION = 2
@@ -50,7 +50,7 @@ def read_baseline(path: Path) -> dict[str, Record]:
         return json.loads(file.read_bytes(), object_pairs_hook=_without_repeats)
 
     advice = "remove it and record it again with --update" if path.exists() else "record one with --update"
-    return read_file(path, "baseline", VERSION, parse, _Baseline, advice).models
+    return read_file(path, "baseline", [_Baseline] * VERSION, parse, advice).models
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

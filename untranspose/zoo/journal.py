@@ -11,6 +11,8 @@ from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
 
+from untranspose.errors import BadInputError
+from untranspose.targets import load_target
 from untranspose.zoo.download import cache_folder
 from untranspose.zoo.isolate import Outcome
 from untranspose.zoo.job import Job, files_named
@@ -32,8 +34,9 @@ class Journal:
         self._files: dict[str, Path] = {}
         for job in jobs:
             read = [*files_named(job.flags), *[Path(job.source.path)] * job.source.is_local]
-            with suppress(TypeError):  # a flag is an array or a Pass, which may change unseen
-                self._files[job.name] = self._folder / _digest([code, asdict(job), _stamps(read)])
+            with suppress(TypeError, BadInputError):  # a flag may be an array or a Pass, which may change unseen
+                target = load_target(job.flags.get("target", "portable")).to_toml()  # with all that it extends
+                self._files[job.name] = self._folder / _digest([code, asdict(job), target, _stamps(read)])
 
     def recall(self, job: Job) -> Row | None:
         with suppress(KeyError, OSError, ValueError):

@@ -13,8 +13,8 @@ import tomli
 from pydantic import AfterValidator, Field, NonNegativeInt, create_model, model_validator
 
 from untranspose.errors import BadInputError
+from untranspose.formats import Fields, Repeatable, read_file
 from untranspose.zoo.checks import Checks
-from untranspose.zoo.formats import Fields, Repeatable, read_file
 from untranspose.zoo.job import FLAGS, Job, Source, anchor_flags
 
 VERSION = 1
@@ -99,7 +99,7 @@ def read_zoo(path: Path) -> Zoo:
     else:
         advice = "give a folder of .onnx files, or a manifest in TOML"
         manifest = read_file(
-            path, "manifest", VERSION, lambda file: tomli.loads(file.read_text("utf-8-sig")), Manifest, advice
+            path, "manifest", [Manifest], lambda file: tomli.loads(file.read_text("utf-8-sig")), advice
         )
         jobs = [entry.to_job(name, path.parent.absolute()) for name, entry in manifest.models.items()]
         checks = {name: entry.checks.over(manifest.checks) for name, entry in manifest.models.items()}

@@ -21,7 +21,7 @@ Proposal = tuple[Net, Layout]
 def collect_candidates(model: Model, sites: Sites) -> None:
     """Offer each starting layout to the sites on its net, then to their neighbours, breadth first."""
     queue = deque(_across_moves(model, sites))
-    if for_speed := sites.pricing.target.searches_all_operators:
+    if sites.pricing.target.seeks_speed:
         queue += _for_speed(model, sites)
     proposed: set[Proposal] = set()
     while queue:
@@ -31,7 +31,9 @@ def collect_candidates(model: Model, sites: Sites) -> None:
         net, layout = proposal
         for end in (net.source, *net.readers):
             # The present layout can only give a new candidate through a faster form, or one that drops a move.
-            if end.site is None or (layout == end.present and not for_speed and end.site.node.op not in MOVERS):
+            if end.site is None or (
+                layout == end.present and not end.site.is_searched and end.site.node.op not in MOVERS
+            ):
                 continue
             if _can_skip(end.site, end.index, layout):
                 continue
@@ -63,7 +65,7 @@ def _for_speed(model: Model, sites: Sites) -> Iterator[Proposal]:
     """Starting layouts for faster forms, for fusions that a Reshape blocks, and for slow inner loops."""
     for node in model.graph.walk():
         found = None if sites.views.is_view(node) or not node.outputs else sites.site_at(node.output)
-        if found is None:
+        if found is None or not found[0].is_searched:
             continue
         site = found[0]
         has_alternative = len(site.forms) > 1 or site.forms[0][0].name

@@ -70,7 +70,7 @@ class Objective:
         costs = np.array([candidate.time for candidate in site.candidates], float)
         if (move := site.own_move()) is not None and not orders.is_identity(move):
             pricing, dtype = self._pricing, site.node.output.dtype
-            is_slow = pricing.target.slow_depth_to_space and site.node.op != "SpaceToDepth"  # which has a fast kernel
+            is_slow = "DepthToSpace" in pricing.target.slow_operators and site.node.op != "SpaceToDepth"
             costs[0] = pricing.as_written(move, dtype).cost if is_slow else pricing.as_swap(move, dtype)
         costs *= repeats(site.node.graph)
         costs[1:] += PER_CHANGE

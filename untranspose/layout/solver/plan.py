@@ -93,7 +93,9 @@ class Plan:
         gain = sum(objective.cost_as_written(item) - objective.cost(item, self._values) for item in items)
         if change.sites:  # without any, removing the Transposes that move nothing is left to remove-unit-dims
             gain += PER_TRANSPOSE * sum(net.group.no_ops for net in change.nets)
-        return gain > PER_TRANSPOSE / 2 and (self.pricing.target.may_add_bytes or self._never_adds_bytes(change))
+        target, forms = self.pricing.target, filter(None, (self.candidate(site).form for site in change.sites))
+        may_add_bytes = target.may_add_bytes or any(target.prefers(form.name) for form in forms)
+        return gain > PER_TRANSPOSE / 2 and (may_add_bytes or self._never_adds_bytes(change))
 
     def _added_bits(self, change: Change) -> Counter[tuple[Graph, Code]]:
         """For each graph and number of elements: how many more bits of each element are moved after a change."""

@@ -66,14 +66,20 @@ class Site:
         )
         return next(fits, None)
 
-    def time(self, frame: Frame) -> float:
+    @cached_property
+    def is_searched(self) -> bool:
+        """Whether it is worth trying other layouts and forms here when no Transpose is near."""
+        target = self._pricing.target
+        return target.searches_all_operators or any(target.prefers(form.name) for form, _ in self.forms)
+
+    def time(self, form: Form, frame: Frame) -> float:
         """What a frame adds to the operator's present time."""
         pricing, op = self._pricing, self.node.op
         added = pricing.overhead(frame, op) - (0 if self.frame is None else pricing.overhead(self.frame, op))
         if added and (path := path_from_conv(self.node)) is not None:
             # In the Conv's layout it is fused and costs nothing: going there is never slower, nor leaving faster.
             added = min(added, 0) if any(node.op == "Transpose" for node in path) else max(added, 0)
-        return added if pricing.target.counts_saved_time else max(added, 0)
+        return added if pricing.target.counts_saved_time or pricing.target.prefers(form.name) else max(added, 0)
 
     def own_move(self) -> Order | None:
         """The move that the operator makes, if it only moves data, as DepthToSpace does."""
@@ -186,7 +192,7 @@ class Sites:
                     break
                 layouts.append(Layout(rooted, new.dims))
             else:
-                yield Candidate(tuple(layouts), form, frame, end.site.time(frame))
+                yield Candidate(tuple(layouts), form, frame, end.site.time(form, frame))
 
     def _port_groups(self, node: Node) -> list[PortGroup]:
         target, pattern = self.pricing.target, self._fused.get(node)

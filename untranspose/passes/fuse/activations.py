@@ -25,12 +25,14 @@ def _scaled(m: Match, build: Builder, value: Value, gain: float) -> Value:
     return build.Mul(value, gain)
 
 
+def _require_no_fused_clip(m: Match, build: Builder) -> None:
+    gates_itself = any(node.op == "Mul" and m["x"] in node.inputs for node in (*m.nodes, *m.root.output.readers))
+    require(not gates_itself or m.number("slope") != 1 or build.has("HardSwish"), "some runtimes fuse only its Clip")
+
+
 def _hard_sigmoid(m: Match, build: Builder) -> tuple[Value, float]:
     """The ramp of a match as a HardSigmoid, and the ramp's height."""
     require_operator(m, build, "HardSigmoid")
-    gates_itself = any(node.op == "Mul" and m["x"] in node.inputs for node in (*m.nodes, *m.root.output.readers))
-    if gates_itself and m.number("slope") == 1:
-        require(build.has("HardSwish") or build.target.gates_by_hard_sigmoid, "some runtimes fuse only its Clip")
     if m.get("clip") is None:
         top = m.number("top")
     else:
@@ -63,11 +65,21 @@ def hard_swish_without_hard_sigmoid(m: Match, build: Builder) -> Replacement:
 
 @rule(
     spelled.GATED_BY_RAMP,
-    "opset 12; float[N,3] x: a = Add(x, 3.0)  b = Clip(a, 0.0, 6.0)  c = Mul(x, b)  y = Div(c, 6.0)",
     "float[N,3] x: a = Add(x, 3.0)  b = Relu(a)  c = Min(b, 6.0)  d = Mul(x, c)  y = Mul(d, 0.3)",
 )
 def gate_by_hard_sigmoid(m: Match, build: Builder) -> Replacement:
     """A value times a clipped line of itself is x * HardSigmoid(x), the step before HardSwish."""
+    _require_no_fused_clip(m, build)
+    return hard_swish_by_hard_sigmoid.function(m, build)
+
+
+@rule(
+    spelled.GATED_BY_RAMP,
+    "opset 12; float[N,3] x: a = Add(x, 3.0)  b = Clip(a, 0.0, 6.0)  c = Mul(x, b)  y = Div(c, 6.0)",
+    is_on=False,
+)
+def hard_swish_by_hard_sigmoid(m: Match, build: Builder) -> Replacement:
+    """Even in an opset without HardSwish, a hard-swish is x * HardSigmoid(x), which onnxruntime fuses into a Conv."""
     require(m.get("shift") is not None, "the line has no shift")
     gate, top = _hard_sigmoid(m, build)
     return _scaled(m, build, build.Mul(m["x"], gate), m.number("gain") * top)
@@ -81,6 +93,7 @@ def gate_by_hard_sigmoid(m: Match, build: Builder) -> Replacement:
 def fuse_hard_sigmoid(m: Match, build: Builder) -> Replacement:
     """A line that is clipped to the range from 0 to 1, or clipped and then scaled to it, is a HardSigmoid."""
     require(len(m.nodes) > 1, "it is a lone Clip")
+    _require_no_fused_clip(m, build)
     result, top = _hard_sigmoid(m, build)
     gain = 1.0 if m.get("gain") is None else m.number("gain")
     return result if is_close(gain * top, 1, result.dtype) else None

@@ -14,7 +14,7 @@ from untranspose.ir.tensor import Array
 from untranspose.layout.fusions import feeding_quantizers
 from untranspose.ops.traits import RESHAPES
 from untranspose.passes.fuse.standard import require_operator
-from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, const, op, parameter, require, rule
+from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, const, op, require, rule
 from untranspose.rewrite.idioms.normalizations import (
     RMS_NORMALIZED,
     STANDARDIZED,
@@ -125,8 +125,14 @@ def _was_channels_first(value: Value) -> bool:
 )
 def fuse_layer_norm(m: Match, build: Builder) -> Replacement:
     """Standardizing along the last axes is a LayerNormalization from opset 17."""
-    may_turn = build.target.turns_normalizations and build.once(_has_convs) and not is_fusable(m)
+    may_turn = build.once(_has_convs) and not is_fusable(m)
     require(not may_turn, "it waits until layouts are chosen, as it may be faster channels-first")
+    return as_layer_norm(m, build)
+
+
+@rule(STANDARDIZED, f"{_CENTRED}  q = Mul(c, c)  {_SPREAD}  y = Div(c, d)", is_on=False)
+def fuse_layer_norm_early(m: Match, build: Builder) -> Replacement:
+    """Even among Convs, a LayerNormalization is written before the solver can choose a layout for its arithmetic."""
     return as_layer_norm(m, build)
 
 
@@ -195,17 +201,6 @@ def _group_count(m: Match) -> int:
     if not isinstance(shape[1], int) or not isinstance(groups[1], int) or not groups[1] or shape[1] % groups[1]:
         raise DeclinedError("its groups are not of whole channels")
     return groups[1]
-
-
-@rule(op.Reshape(_GROUPS, ...), _GROUPED)
-def fuse_group_norm(m: Match, build: Builder) -> Replacement:
-    """An InstanceNormalization of groups of channels is a GroupNormalization from opset 21."""
-    require_operator(m, build, "GroupNormalization")
-    require(build.opset >= 21, "GroupNormalization has a scale for each group before opset 21")
-    require((m.tensor("ones").numpy() == 1).all() and not m.tensor("zeros").numpy().any(), "it scales its groups")
-    groups, affine, epsilon = _group_count(m), _Affine(m, build, [1]), parameter(m.node("unit"), "epsilon")
-    bias = affine.filled(0) if affine.bias is None else affine.bias
-    return affine.around(build.GroupNormalization(m["x"], affine.scale, bias, num_groups=groups, epsilon=epsilon))
 
 
 @rule(op.Reshape(_GROUPS, "sizes"), _GROUPED)

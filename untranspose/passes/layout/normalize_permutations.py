@@ -32,7 +32,7 @@ class NormalizePermutations(Pass):
     costly = True
 
     def run(self, model: Model, context: Context) -> None:
-        may_gain = context.target.searches_all_operators or any(node.op in MOVERS for node in model.graph.walk())
+        may_gain = context.target.seeks_speed or any(node.op in MOVERS for node in model.graph.walk())
         if context.limited_solves >= MAX_LIMITED_SOLVES or context.solved_revision == model.revision:
             return
         context.notes[:] = [note for note in context.notes if note != ONLY_IMPROVED]  # the last solution counts

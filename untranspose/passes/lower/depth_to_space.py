@@ -32,7 +32,7 @@ def _simplest(sizes: Shape, perm: Sequence[int]) -> tuple[list[Size], list[int]]
 )
 def move_as_depth_to_space(m: Match, build: Builder) -> Replacement:
     """A Transpose between Reshapes that trades channels for pixels is a DepthToSpace or a SpaceToDepth."""
-    require(not build.target.slow_depth_to_space, "the target runs it no faster")
+    require("DepthToSpace" not in build.target.slow_operators, "the target runs it no faster")
     source, result, perm = m.shape("x"), m.shape(), m.node("moved").attributes.get("perm")
     require(len(source) == len(result) == 4 and source[0] == result[0] and perm, "it is not between images")
     if not isinstance(source[1], int) or not isinstance(result[1], int) or not 0 < source[1] != result[1] > 0:

@@ -1,4 +1,4 @@
-"""Convs for an accelerator that computes on tiles of 8×8 pixels by 32 channels, and pays for each tile in full."""
+"""Convs for an accelerator that computes on tiles of pixels and channels, and pays for each tile in full."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from untranspose.ir import Value
 from untranspose.ir.tensor import Array
-from untranspose.layout.ranks import TILE_DEPTH, tiles
+from untranspose.layout.ranks import tiles
 from untranspose.passes.base import RulePass
 from untranspose.passes.restructure.linear.gains import has_room, require_free_order
 from untranspose.passes.restructure.linear.maps import Window, computed, linear_map
@@ -33,7 +33,7 @@ def _cut_or_padded(x: Value, sides: list[int], wanted: list[int], build: Builder
 )
 def stride_into_channels(m: Match, build: Builder) -> Replacement:
     """A strided Conv of few channels reads each block of pixels as the channels of one, and has fewer taps."""
-    require(build.target.image_tiles, "the target does not compute in tiles")
+    require(build.target.tile_depth > 1, "the target does not compute in tiles")
     f = linear_map(m.root)
     sides, counts = ([size for size in shape[2:] if isinstance(size, int)] for shape in (m.shape("x"), m.shape()))
     if f is None or (window := f.window) is None or not len(sides) == len(counts) == len(f.kernel) or 0 in sides:
@@ -55,7 +55,8 @@ def stride_into_channels(m: Match, build: Builder) -> Replacement:
     ]
     channels = f.inputs * math.prod(steps)
     old, new = (
-        math.prod(taps) * tiles(depth, TILE_DEPTH) for taps, depth in ((f.kernel, f.inputs), (kernel, channels))
+        math.prod(taps) * tiles(depth, build.target.tile_depth)
+        for taps, depth in ((f.kernel, f.inputs), (kernel, channels))
     )
     require(max(2 * new, new + _MOVE_TAPS) <= old, "it would save too few taps")
 

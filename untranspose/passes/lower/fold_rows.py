@@ -1,4 +1,4 @@
-"""Rows of tokens as images. To an accelerator `[1, 3136, C]` is an image one pixel high, an eighth of each tile."""
+"""Rows of tokens as images. To an accelerator `[1, 3136, C]` is an image one pixel high, one row of each tile."""
 
 from __future__ import annotations
 
@@ -6,12 +6,13 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from untranspose.ir import Model, Node, Value
 from untranspose.layout.forms.form import PinnedError
 from untranspose.layout.fusions import feeding_quantizers
 from untranspose.layout.memory.orders import Dims
-from untranspose.layout.ranks import TILE_DEPTH, TILE_SIDE, Fit, before_reshapes, fits, refit, skip_reshapes, tiles
+from untranspose.layout.ranks import Fit, before_reshapes, fits, refit, skip_reshapes, tiles
 from untranspose.layout.rules import OLDEST_OPSET
 from untranspose.layout.solver.costs import Pricing
 from untranspose.ops.traits import ELEMENTWISE, REDUCTIONS, names
@@ -36,13 +37,18 @@ class FoldRows(Pass):
 
     def run(self, model: Model, context: Context) -> None:
         target = context.target
-        if not target.image_tiles or model.opset < OLDEST_OPSET or (target.max_rank or _IMAGE_RANK) < _IMAGE_RANK:
+        if target.tile_side == 1 or model.opset < OLDEST_OPSET or (target.max_rank or _IMAGE_RANK) < _IMAGE_RANK:
             return
         pricing, sides = Pricing(model, target, context.sizes), _sides_of_images(model)
         quantized = feeding_quantizers(model)  # a Reshape would part an operator from its quantizers
         row_wise = (node for node in model.graph.walk() if node.op in _ROW_WISE and node not in quantized)
         folded = {node: fit for node in row_wise if (fit := _on_image(node, sides, pricing))}
-        chosen = {node for region in _regions(folded) if _is_worth_folding(region, sides) for node in region}
+        chosen = {
+            node
+            for region in _regions(folded)
+            if _is_worth_folding(region, sides, target.tile_depth)
+            for node in region
+        }
         for node in (node for node in folded if node in chosen):
             refit(node, folded[node], pricing)
         if chosen:
@@ -62,26 +68,26 @@ def _sides_of_images(model: Model) -> Sides:
     return {math.prod(dims[2:]): dims[2:] for dims in shapes if len(dims) == _IMAGE_RANK}
 
 
-def _tile_count(sides: Dims) -> int:
-    return math.prod(map(tiles, sides))
+def _images_for(value: Value, known: Sides, tile_side: int) -> Iterator[Dims]:
+    def tile_count(sides: Dims) -> int:
+        return math.prod(tiles(side, tile_side) for side in sides)
 
-
-def _images_for(value: Value, known: Sides) -> Iterator[Dims]:
     dims = _static(value)
-    if len(dims) == 3 and (rows := dims[0] * dims[1]) >= TILE_SIDE**2:
+    if len(dims) == 3 and (rows := dims[0] * dims[1]) >= tile_side**2:
         options = ((height, rows // height) for height in range(math.isqrt(rows), 0, -1) if rows % height == 0)
-        best: Dims = min(options, key=_tile_count)
-        if rows in known and _tile_count(known[rows]) < 2 * _tile_count(best):
+        best: Dims = min(options, key=tile_count)
+        if rows in known and tile_count(known[rows]) < 2 * tile_count(best):
             best = known[rows]
-        if _LEAST_GAIN * _tile_count(best) <= dims[0] * tiles(dims[1]):
+        if _LEAST_GAIN * tile_count(best) <= dims[0] * tiles(dims[1], tile_side):
             yield (1, *best, dims[2])
 
 
 def _on_image(node: Node, sides: Sides, pricing: Pricing) -> Fit | None:
     """A fit in which all that is computed is the same image, whatever its channels."""
     if all(value.shape == () or _static(value) for value in (*node.inputs, *node.outputs) if value):
+        images = partial(_images_for, known=sides, tile_side=pricing.target.tile_side)
         with suppress(PinnedError):
-            for fit, is_exact in fits(node, lambda value: _images_for(value, sides), _IMAGE_RANK, pricing):
+            for fit, is_exact in fits(node, images, _IMAGE_RANK, pricing):
                 if is_exact and len({dims[:-1] for value, dims in fit.shapes if value.tensor is None}) == 1:
                     return fit
     return None
@@ -98,7 +104,7 @@ def _regions(nodes: Collection[Node]) -> Iterator[set[Node]]:
     return nx.connected_components(graph)
 
 
-def _is_worth_folding(region: Collection[Node], known: Sides) -> bool:
+def _is_worth_folding(region: Collection[Node], known: Sides, tile_depth: int) -> bool:
     """Only dense layers that are deeper than a tile repay new Reshapes. Rows that come from an image lose theirs."""
-    is_deep = any(node.op == "MatMul" and max(_static(node.operand(1))) > TILE_DEPTH for node in region)
+    is_deep = any(node.op == "MatMul" and max(_static(node.operand(1))) > tile_depth for node in region)
     return is_deep or any(math.prod(_static(node.output)[:-1]) in known for node in region)

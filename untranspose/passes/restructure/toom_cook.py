@@ -12,6 +12,7 @@ from untranspose.ir.tensor import Array
 # With infinity as the last. Small points of both signs keep the rounding error low; more than these lose too much.
 _POINTS = (1, -1, 0, 2, -0.5, -2, 0.5)
 MOST_POINTS = len(_POINTS) + 1
+LOSES_DIGITS = "wrote a Conv in Winograd's tiles, which lose most of their accuracy in int8"
 
 
 class Transforms(NamedTuple):

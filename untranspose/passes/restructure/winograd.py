@@ -17,7 +17,7 @@ from untranspose.ir import Value
 from untranspose.ir.sizes import Shape, Size, product
 from untranspose.ir.tensor import Array
 from untranspose.passes.restructure.linear.gains import require_free_order
-from untranspose.passes.restructure.toom_cook import MOST_POINTS, Transforms, transforms
+from untranspose.passes.restructure.toom_cook import LOSES_DIGITS, MOST_POINTS, Transforms, transforms
 from untranspose.rewrite import Builder, Match, Replacement, op, optional, parameter, require, rule, var
 from untranspose.rewrite.work import is_fixed
 
@@ -36,42 +36,48 @@ _TRANSPOSED_EXAMPLE = (
 
 
 # Those that win most often come first, as tuning tries them in this order.
-@rule(_CONV, _EXAMPLE, "float[2,3,14,11] x, weight[5,3,5,3] w: y = Conv(x, w)", is_on=False)
+@rule(_CONV, _EXAMPLE, "float[2,3,14,11] x, weight[5,3,5,3] w: y = Conv(x, w)", is_on=False, caveat=LOSES_DIGITS)
 def winograd_4x4(m: Match, build: Builder) -> Replacement:
     """A Conv in tiles of 4×4 results, which for a 3×3 kernel takes a quarter of the products."""
     conv = _plain_conv(m, build)
     return _cropped(m, build, _tiled(build, conv, dict.fromkeys(conv.wide_axes(least=2), 4)))
 
 
-@rule(_CONV, _EXAMPLE, "float[N,3,1,W] x, weight[5,3,1,5] w: y = Conv<pads=[0,2,0,2]>(x, w)", is_on=False)
+@rule(
+    _CONV,
+    _EXAMPLE,
+    "float[N,3,1,W] x, weight[5,3,1,5] w: y = Conv<pads=[0,2,0,2]>(x, w)",
+    is_on=False,
+    caveat=LOSES_DIGITS,
+)
 def winograd_4(m: Match, build: Builder) -> Replacement:
     """A Conv in tiles of 4 results along one axis, which saves fewer products and moves less data."""
     conv = _plain_conv(m, build)
     return _cropped(m, build, _tiled(build, conv, {conv.wide_axes(least=1)[0]: 4}))
 
 
-@rule(_CONV, _EXAMPLE, is_on=False)
+@rule(_CONV, _EXAMPLE, is_on=False, caveat=LOSES_DIGITS)
 def winograd_6(m: Match, build: Builder) -> Replacement:
     """A Conv in tiles of 6 results along one axis."""
     conv = _plain_conv(m, build)
     return _cropped(m, build, _tiled(build, conv, {conv.wide_axes(least=1)[0]: 6}))
 
 
-@rule(_CONV, _EXAMPLE, is_on=False)
+@rule(_CONV, _EXAMPLE, is_on=False, caveat=LOSES_DIGITS)
 def winograd_2x2(m: Match, build: Builder) -> Replacement:
     """A Conv in tiles of 2×2 results, which wastes less on a small image."""
     conv = _plain_conv(m, build)
     return _cropped(m, build, _tiled(build, conv, dict.fromkeys(conv.wide_axes(least=2), 2)))
 
 
-@rule(_TRANSPOSED, _TRANSPOSED_EXAMPLE, is_on=False)
+@rule(_TRANSPOSED, _TRANSPOSED_EXAMPLE, is_on=False, caveat=LOSES_DIGITS)
 def winograd_by_phases(m: Match, build: Builder) -> Replacement:
     """A strided ConvTranspose as a Conv for each phase of the stride, in tiles of 5×5 results."""
     conv = _phases(m, build)
     return _from_phases(m, build, _tiled(build, conv, dict.fromkeys(conv.wide_axes(least=2), 5)))
 
 
-@rule(_TRANSPOSED, _TRANSPOSED_EXAMPLE, is_on=False)
+@rule(_TRANSPOSED, _TRANSPOSED_EXAMPLE, is_on=False, caveat="left a Conv whose weights are computed at load")
 def conv_by_phases(m: Match, build: Builder) -> Replacement:
     """A strided ConvTranspose as a Conv with a set of filters for each phase of the stride, and an interleaving."""
     conv = _phases(m, build)

@@ -17,10 +17,11 @@ _DEFAULT_ACTIVATIONS = {"GRU": ("Sigmoid", "Tanh"), "LSTM": ("Sigmoid", "Tanh", 
     GELU,
     """float[N,3] x: n = Neg(x)  a = Mul(n, 0.70710678)  b = Erf(a)  c = Sub(1.0, b)  h = Mul(x, 0.5)  y = Mul(h, c)""",
     keeps_spelling=True,
+    is_on=False,
 )
 def respell_mirrored_gelu(m: Match, build: Builder) -> Replacement:
     """A Gelu that is written with 1 - erf(-x) gets the usual spelling, the only place where a compiler takes an Erf."""
-    require(build.target.compiler and not build.has("Gelu"), "the target has no compiler, or a Gelu to fuse it into")
+    require(not build.has("Gelu"), "there is a Gelu to fuse it into")
     require(any(node.op == "Sub" for node in m.nodes), "it is not mirrored")
     require(is_close(m.number("gain"), 0.5, m["x"].dtype), "it is scaled")
     gate = build.Add(build.Erf(build.Div(m["x"], math.sqrt(2))), 1.0)
@@ -30,10 +31,10 @@ def respell_mirrored_gelu(m: Match, build: Builder) -> Replacement:
 @rule(
     op.Min(op.Max("x", scalar("low")), scalar("high")),
     "int64[N,30] x: a = Max(x, 10)  y = Min(a, 40)",
+    is_on=False,
 )
 def bound_integers_by_clip(m: Match, build: Builder) -> Replacement:
     """A Min of a Max of integers is a Clip, for which a compiler has a kernel."""
-    require(build.target.compiler, "the target has no compiler")
     dtype, low, high = m["x"].dtype, m.tensor("low").numpy().item(), m.tensor("high").numpy().item()
     require(dtype in (TensorProto.INT32, TensorProto.INT64) and low <= high, "it is no range of integers")
     if dtype == TensorProto.INT64:
@@ -45,10 +46,10 @@ def bound_integers_by_clip(m: Match, build: Builder) -> Replacement:
 @rule(
     op(_DEFAULT_ACTIVATIONS)(...),
     'float[5,N,3] x, weight[1,6,3] w, weight[1,6,2] r: y = GRU<hidden_size=2, activations=["Sigmoid","Tanh"]>(x, w, r)',
+    is_on=False,
 )
 def drop_default_activations(m: Match, build: Builder) -> Replacement:
     """An LSTM or GRU that lists its default activations leaves them out, as a compiler refuses any list."""
-    require(build.target.compiler, "the target has no compiler")
     node, default = m.root, _DEFAULT_ACTIVATIONS[m.root.op]
     require(node.attributes.get("activations") in (default, default * 2), "it does not list the default activations")
     return build.node(node.op, node.inputs, len(node.outputs), **{**node.attributes, "activations": None}).outputs

@@ -50,6 +50,7 @@ class _Step:
 
     node: Node
     build: Builder
+    may_upsample: bool  # whether a Conv may take in a Resize, and so become a ConvTranspose
     depth: int = 0
 
     def pushed(self, f: Linear, x: Value) -> _Form | None:
@@ -58,7 +59,7 @@ class _Step:
         if producer is None or producer.op not in _LAWS or self.depth == _FURTHEST or x.shape is None:
             return None
         try:
-            form = _LAWS[producer.op](f, _Step(producer, self.build, self.depth + 1))
+            form = _LAWS[producer.op](f, replace(self, node=producer, depth=self.depth + 1))
         except DeclinedError:
             return None
         return form and _Form(form.result, (producer, *form.spared))
@@ -105,7 +106,7 @@ def _through_view(f: Linear, at: _Step) -> _Form | None:
 def _through_resize(f: Linear, at: _Step) -> _Form | None:
     """A map of each position commutes with a Resize, bias and all, since the weights of an interpolation sum to 1."""
     if f.window:
-        return _Form(_at_low_resolution(f, at.node, at.build))
+        return _Form(_at_low_resolution(f, at.node, at.build)) if at.may_upsample else None
     require(resizes.leaves_alone(at.node, f.axis), "it resizes the channels")
     form = at.cheapest(f, at.node.operand())
     return form._replace(result=resizes.resized(at.node, form.result, f.axis, at.build))
@@ -177,6 +178,28 @@ _LAWS: dict[str, Callable[[Linear, _Step], _Form | None]] = {
 _DOUBLED = "Resize(x, , [1.0, 1.0, 2.0, 2.0])"
 
 
+def _pushed(m: Match, build: Builder, may_upsample: bool) -> Value | None:
+    f = linear_map(m.root)
+    if f is None:
+        return None
+    require_free_order(m.root, build)
+    form = _Step(m.root, build, may_upsample).pushed(f, m["x"])
+    if form is None or may_upsample != any(node.op == "ConvTranspose" for node in built_for(build, form.result)):
+        return None
+    return take(build, (m.root, *form.spared), form.result)
+
+
+@rule(
+    op(LINEAR)(op(_LAWS)(...).named("x"), const("w"), ...),
+    f"float[N,32,5,6] x, weight[4,32,3,3] w, weight[4] b: r = {_DOUBLED}  y = Conv<pads=[1,1,1,1]>(r, w, b)",
+    is_on=False,
+    caveat="wrote a ConvTranspose, which has no int8 kernel in onnxruntime and may compute its weights at load",
+)
+def upsample_by_conv_transpose(m: Match, build: Builder) -> Replacement:
+    """A Conv of repeated pixels is a ConvTranspose of the small image, also where a Concat lies between."""
+    return _pushed(m, build, may_upsample=True)
+
+
 @rule(
     op(LINEAR)(op(_LAWS)(...).named("x"), const("w"), ...),
     "float[N,9,4] x, weight[4,16] u, weight[16] b, weight[16,5] w: p = MatMul(x, u)  a = Add(p, b)  y = MatMul(a, w)",
@@ -184,7 +207,6 @@ _DOUBLED = "Resize(x, , [1.0, 1.0, 2.0, 2.0])"
     "  y = Conv(c, w)",
     'float[N,8,5,6] x, weight[4,8,1,1] w, weight[4] b: r = Resize<mode="linear">(x, , [1.0, 1.0, 2.0, 2.5])'
     "  y = Conv(r, w, b)",
-    f"float[N,32,5,6] x, weight[4,32,3,3] w, weight[4] b: r = {_DOUBLED}  y = Conv<pads=[1,1,1,1]>(r, w, b)",
     f"float[N,48,20,24] x, float[N,3,40,48] z, weight[8,51,1,1] w, weight[8] b: r = {_DOUBLED}"
     "  c = Concat<axis=1>(r, z)  y = Conv(c, w, b)",
     "float[N,30,4] x, weight[4,16] u, weight[3,16,1,1] w: p = MatMul(x, u)  t = Transpose<perm=[0,2,1]>(p)"
@@ -192,9 +214,4 @@ _DOUBLED = "Resize(x, , [1.0, 1.0, 2.0, 2.0])"
 )
 def push_linear_map(m: Match, build: Builder) -> Replacement:
     """A Conv or MatMul merges with the one before it, runs ahead of a Resize, and splits over a Concat to do so."""
-    f = linear_map(m.root)
-    if f is None:
-        return None
-    require_free_order(m.root, build)
-    form = _Step(m.root, build).pushed(f, m["x"])
-    return form and take(build, (m.root, *form.spared), form.result)
+    return _pushed(m, build, may_upsample=False)

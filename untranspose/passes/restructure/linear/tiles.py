@@ -15,7 +15,7 @@ import numpy as np
 from untranspose.ir import Model
 from untranspose.passes.restructure.linear.gains import require_free_order, take
 from untranspose.passes.restructure.linear.maps import computed, linear_map, rounded
-from untranspose.passes.restructure.toom_cook import MOST_POINTS, transforms
+from untranspose.passes.restructure.toom_cook import LOSES_DIGITS, MOST_POINTS, transforms
 from untranspose.rewrite import Builder, Match, Replacement, const, op, require, rule
 from untranspose.rewrite.work import Work, built_for, total_work, work, work_of
 
@@ -41,10 +41,11 @@ class _Whole:
 @rule(
     op.Conv("x", const("w"), ..., group=1),
     "float[N,192,258] x, weight[200,192,5] w, weight[200] b: y = Conv<pads=[2,1]>(x, w, b)",
+    is_on=False,
+    caveat=LOSES_DIGITS,
 )
 def conv_in_tiles(m: Match, build: Builder) -> Replacement:
     """A wide Conv along a signal of known length, if it takes much of the model's time, is computed as Winograd's."""
-    require(build.target.tiles_convs, "the target keeps Convs whole")
     f = linear_map(m.root)
     if f is None or f.window is None:
         return None

@@ -1,15 +1,16 @@
-"""What the manifest and the baseline share: a version, and errors that name the file and the field."""
+"""What the files that we store and read share: a version, and errors that name the file and the field."""
 
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from untranspose.errors import BadInputError
+from untranspose.names import canonical
 
 _MAX_BYTES = 64 << 20
 
@@ -48,26 +49,27 @@ def known(typed: str, names: Collection[str], kind: str, aside: str = "") -> str
 
 
 def _field_name(typed: str) -> str:
-    return typed.strip().lstrip("-").lower().replace("-", "_").replace(" ", "_").replace("license", "licence")
+    return canonical(typed).replace("license", "licence")
 
 
 def read_file(
-    path: Path, kind: str, newest: int, parse: Callable[[Path], Any], schema: type[Schema], advice: str
+    path: Path, kind: str, schemas: Sequence[type[Schema]], parse: Callable[[Path], Any], advice: str
 ) -> Schema:
-    """Read a file of any version up to `newest`. `advice` is for one that is no `kind` at all."""
+    """Read a file by the schema of its version, counted from 1. `advice` is for one that is no `kind` at all."""
+    by_version, newest = {str(number): schema for number, schema in enumerate(schemas, 1)}, len(schemas)
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise ValueError(f"it is larger than {_MAX_BYTES >> 20} MiB")
         table = parse(path)
         keys = table if isinstance(table, dict) else ()
-        version = next((table[key] for key in keys if _field_name(key) == "format_version"), None)
+        version = next((table[key] for key in keys if canonical(key) == "formatversion"), None)
         if version is None:
             raise ValueError(f"it lacks the field `format_version`, which is {newest}")
     except OSError as error:
         raise BadInputError(f"cannot read the {kind} {path} ({error.strerror}); {advice}") from None
     except (ValueError, RecursionError) as error:
         raise BadInputError(f"{path} is no {kind}: {error}; {advice}") from None
-    if str(version).strip().removesuffix(".0") not in map(str, range(1, newest + 1)):
+    if (schema := by_version.get(str(version).strip().removesuffix(".0"))) is None:
         raise BadInputError(
             f"the {kind} {path} has format version {version!r}, not {newest}; upgrade untranspose to read it"
         )
