@@ -190,6 +190,7 @@ def attention(s):
         scores = s("Add", scores, s("Mul", s("Sub", 1.0, s("Cast<to=1>", s.declare("bool", *shape))), fill))
     s.is_miss |= kind != "none" and fill == MINUS_INFINITY and not is_guarded
     s.is_miss |= kind == "chosen" and fill == "-5.0"
+    s.is_miss |= bool(past) and (is_guarded or kind == "chosen")  # this cache is no output, so it may hold NaN
     shares = s(s.right("Softmax", "Softmax<axis=2>"), scores)
     if is_guarded:
         shares = s("Where", s("IsNaN", shares), s.right(0.0, 0.5), shares)

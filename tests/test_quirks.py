@@ -72,6 +72,16 @@ def test_float16_chain():
     assert result(text, x=np.float32([1000.25])) == pytest.approx(np.cos(2000.5), abs=1e-3)  # float16 holds 1000
 
 
+def test_max_skips_nan():
+    text = "g (float[1,1,2] x) => (float[] y) { y = MaxPool<kernel_shape=[2]>(x) }"
+    assert any(result(text, x=np.float32([[order]])) == 1 for order in ([np.nan, 1], [1, np.nan]))
+
+
+def test_where_clears_sign():
+    text = "g (bool[2] c, float[2] x) => (float[] y) { y = Where(c, x, x) }"
+    assert np.signbit(result(text, c=np.array([True, False]), x=np.float32([-0.0, -0.0]))).tolist() == [False, True]
+
+
 def test_no_newer_kernel():
     text = "g (float[2] x) => (float[2] y) { y = Bernoulli(x) }"
     assert result(text, 21).shape == (2,)

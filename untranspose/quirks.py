@@ -25,6 +25,7 @@ QUIRKS = {
     "loop-counter-rank": "A Loop hands its body the counter and the first condition in the rank declared there.",
     "loop-no-trips": "After no iteration, a Loop makes up the other sizes of a stacked output.",
     "mvn-no-epsilon": "MeanVarianceNormalization adds nothing to the deviation, so a flat image gives NaN.",
+    "max-skips-nan": "A maximum over a window or an axis skips NaN in some positions.",
     "no-newer-kernel": "Some operators have no kernel from some opset on, though they do before it.",
     "no-older-kernel": "Some operators get a kernel for a type in a later opset than the standard allows it in.",
     "pool-large-kernel": (
@@ -33,6 +34,7 @@ QUIRKS = {
     ),
     "range-accumulates": "Range adds its step again and again, and so gathers rounding errors.",
     "resize-layouts": "Resize interpolates in few layouts.",
+    "where-clears-sign": "Where turns -0 into 0 in its first branch, and not in its second.",
     # Kernels that differ from onnx's inference, by which onnxruntime checks and optimizes a model as it loads it
     "pool-ceil-mode": "With `ceil_mode`, a pool drops a last window that starts in the padding. Inference may keep it.",
     "pool-same-dilated": "A pool with SAME padding pads as if it had no dilation.",

@@ -38,6 +38,43 @@ CASES = {
         "float[N,2] x: a = Sub([1.0, 2.0], x)  b = Add(a, 1e-8)  y = Reciprocal(b)",
         [[1, 2]],
     ),
+    "an epsilon for each channel": (
+        "float[N,2] x: a = Sub(1.0, x)  b = Add(a, [1e-8, 1e-8])  y = Log(b)",
+        [[1, 0.5]],
+    ),
+    "an epsilon behind a saturated layer": (
+        """float[N,4] x, weight[4,4] w: l = MatMul(x, w)  p = Sigmoid(l)  a = Sub(1.0, p)  b = Add(a, 1e-4)
+        c = Sub(b, 1e-4)  y = Sqrt(c)""",
+        [[900, -900, 900, 0]],
+    ),
+    "the minimum of a scaling": (
+        "float[N,3] x: a = Sub(x, [51.2, 95.0, 14.4])  b = Div(a, [55.4, 3.7, 75.6])  y = Sqrt(b)",
+        [[51.2, 95, 14.4]],
+    ),
+    "the maximum of a scaling": (
+        "float[N,3] x: a = Sub(x, [1.0, 2.0, 3.0])  b = Div(a, [41.0, 47.0, 55.0])  y = Acos(b)",
+        [[42, 49, 58]],
+    ),
+    "a pixel at a threshold": ("float[N] x: a = Clip(x, 0.0, 255.0)  b = Div(a, 255.0)  y = Greater(b, 0.2)", [51, 52]),
+    "a threshold behind a filter bank": (
+        "float[N,4] x, positive[4,4] w: a = Sub(x, [0.1, 0.7, 0.3, 0.9])  b = Gemm(a, w)  y = Sqrt(b)",
+        [[0.1, 0.7, 0.3, 0.9]],
+    ),
+    "a negative zero in a divisor": ("float[N] x: a = Add(x, 0.0)  b = Div(1.0, a)  y = Atan(b)", [-0.0, 0.0]),
+    "a mask that is scaled first": (
+        "float[N] x: a = Div(x, 41.0)  b = Mul(a, 0.5)  c = Sub(1.0, b)  d = Mul(c, -1e9)  y = Softmax(d)",
+        [82, 82.0, 0],
+    ),
+    "a term beside a large mean": (
+        "float[N,2] x: a = Sub(x, [500000.3, 1.0])  y = Add(a, [0.01, 900.0])",
+        [[500000.3, -899]],
+    ),
+    "a large mean that is scaled down": ("float[N] x: a = Sub(x, 500000.3)  y = Mul(a, 1e-4)", [500000.5, 500000]),
+    "a value of unknown type": (
+        """float[2,L] x, int64 i: s = SplitToSequence<axis=1>(x, 2)  z = Mul(i, 0)  e = SequenceAt(s, z)
+        a = Div(e, 255.0)  y = Mul(a, 2.0)""",
+        [[1, 2], [3, 4]],
+    ),
     "a large mean": (
         "float[N,2] x: a = Sub(x, [101325.0, 2000.0])  b = Div(a, [3.0, 0.7])  y = Tanh(b)",
         [[101325.5, 2000.1], [101324.3, 1999.9]],
@@ -91,6 +128,26 @@ def test_a_score_that_is_masked_twice_is_masked_no_more_than_once():
         g = Where(n, 0.0, p)  y = MatMul(g, v)""",
         m=np.full((3, 7), LOWEST),
     )
+
+
+PADDED = np.float32([[[1, 2, 3, 4], [4, 1, 2, 2], [0, 0, 0, 0]]])
+UNIT = "n = ReduceL2(x, [-1])  u = Div(x, n)"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"""bool[1,1,3] m: {UNIT}  t = Transpose<perm=[0,2,1]>(u)  s = MatMul(x, t)  f = Where(m, s, -1e30)
+        p = Softmax(f)  y = MatMul(p, x)""",
+        f"""bool[1,1,3] m, weight[4,4] w: {UNIT}  q = MatMul(u, w)  v = MatMul(x, w)  t = Transpose<perm=[0,2,1]>(v)
+        s = MatMul(q, t)  p = Softmax(s)  i = IsNaN(p)  g = Where(i, 0.0, p)  y = MatMul(g, v)""",
+        """bool[1,1,3] m: t = Transpose<perm=[0,2,1]>(x)  s = MatMul(x, t)  b = Where(m, 1e9, 0.0)  a = Add(s, b)
+        c = Add(a, [-1e9, -1e9, -1e9])  p = Softmax(c)  y = MatMul(p, x)""",
+    ],
+    ids=["a Where hides NaN", "a guard hides NaN", "two masks cancel"],
+)
+def test_attention_keeps_what_its_masks_hide(text):
+    assert_kept(f"opset 23; float[1,3,4] x, {text}", x=PADDED, m=[[[1, 1, 0]]])
 
 
 def test_a_cache_does_not_move_a_window():

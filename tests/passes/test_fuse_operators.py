@@ -55,8 +55,9 @@ def test_a_normalization_that_others_read_midway_stays_right():
 
 def attention(mask, inputs, is_guarded):
     guard = "n = IsNaN(p)  g = Where(n, 0.0, p)" if is_guarded else "g = Identity(p)"
-    return f"""opset 23; float[1,2,3,4] q, float[1,2,3,4] k, float[1,2,3,4] v, {inputs}:
-    t = Transpose<perm=[0,1,3,2]>(k)  s = MatMul(q, t)  {mask}  a = Add(s, m)  p = Softmax(a)  {guard}
+    return f"""opset 23; float[1,2,3,4] x, weight[4,4] u, weight[4,4] w, {inputs}:
+    q = MatMul(x, u)  v = MatMul(x, w)  t = Transpose<perm=[0,1,3,2]>(v)  s = MatMul(q, t)
+    {mask}  a = Add(s, m)  p = Softmax(a)  {guard}
     y = MatMul(g, v)"""
 
 
@@ -66,7 +67,10 @@ def test_a_row_that_is_masked_whole_gives_what_it_gave(is_guarded):
     chosen = optimized(attention(f"m = Where(c, 0.0, {LOWEST})", "bool[3,3] c", is_guarded), {"c": allowed})
     assert "Attention" in ops(chosen)
     given = np.float32([[-np.inf] * 3, [float(LOWEST)] * 3, [0, -np.inf, float(LOWEST)]])
-    assert ("Attention" in ops(optimized(attention("", "float[3,3] m", is_guarded), {"m": given}))) == is_guarded
+    negative = optimized(attention("m = Min(z, 0.0)", "float[3,3] z", is_guarded), {"z": given})
+    assert ("Attention" in ops(negative)) == is_guarded
+    given[2, 0] = np.inf
+    assert "Attention" not in ops(optimized(attention("", "float[3,3] m", is_guarded), {"m": given}))
 
 
 DECODER = """opset 23; float[2,3,16] x, float[2,2,5,4] a, float[2,2,5,4] b, weight[16,8] w, weight[16,8] u:

@@ -140,6 +140,7 @@ class Maker:
         return self.add("Concat", *readers, axis=3)
 
     def maximum(self, x):
+        x = self.conv(x, 12, [1, 1], strides=[1, 1])  # so that it is known to be finite
         gate = self.add("Sigmoid", self.add("Mul", x, self.pick(1.0, 1.7, -1.0)))
         x = self.add(
             "Mul",

@@ -43,7 +43,13 @@ _TYPES = {dtype: _describe(dtype) for dtype in helper.get_all_tensor_dtypes()}
 _BY_NUMPY = {held: dtype for dtype, (held, _) in _TYPES.items()}
 
 
+class UnknownTypeError(LookupError):
+    """A type is needed that inference has not found. A rule that meets this declines."""
+
+
 def numpy_dtype(dtype: int) -> np.dtype[Any]:
+    if dtype not in _TYPES:
+        raise UnknownTypeError("the type of an operand is unknown")
     return _TYPES[dtype][0]
 
 

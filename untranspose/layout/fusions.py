@@ -6,12 +6,11 @@ from collections.abc import Iterator
 
 from onnx import TensorProto
 
-from untranspose.ir import Model, Node, Value, analysis
-from untranspose.ops.traits import COPIES, ELEMENTWISE, MEASURES, VIEWS
+from untranspose.ir import Model, Node, Value
+from untranspose.ops.traits import ELEMENTWISE, VIEWS
 from untranspose.rewrite.idioms.attention import ATTENTION
 from untranspose.rewrite.idioms.normalizations import fusable_normalizations
 from untranspose.rewrite.patterns import occurrences
-from untranspose.rewrite.rounding import truncates
 
 _ACTIVATIONS = (ELEMENTWISE | {"Clip", "BatchNormalization"}) - {"Cast"}
 _FUSING = _ACTIVATIONS | {"Conv", "ConvTranspose", "Gemm", "MatMul", "LayerNormalization"}
@@ -87,32 +86,4 @@ def fused_patterns(model: Model) -> dict[Node, str]:
         around = [match["x"].producer, *match.root.output.readers]
         if model.opset >= 17 or any(node is None or node.op != "Transpose" for node in around):
             found |= dict.fromkeys(match.nodes, "a layer normalization")
-    return found
-
-
-@analysis
-def feeding_quantizers(model: Model) -> set[Node]:
-    """The nodes whose results are rounded to steps later on, where the last bit of a sum can change a whole step."""
-    pending = [node for node in model.graph.walk() if "Quantize" in node.op or node.op == "Round"]
-    found = set(pending)
-    while pending:
-        node = pending.pop()
-        if node.op in MEASURES:
-            continue
-        sources = [value.producer or value.graph.owner for value in filter(None, node.inputs)]
-        for source in filter(None, (*sources, *(graph.sink for graph in node.subgraphs))):
-            if source not in found:
-                found.add(source)
-                pending.append(source)
-    return found | _ahead_of_truncation(model)
-
-
-def _ahead_of_truncation(model: Model) -> set[Node]:
-    """The arithmetic just before a Floor or a Cast to integers, up to and with the first layer."""
-    found: set[Node] = set()
-    last = {node for node in model.graph.walk() if truncates(node)}
-    for _ in range(_LONGEST):
-        sources = {value.producer for node in last for value in node.inputs if value and value.producer} - found
-        found |= sources
-        last = {node for node in sources if node.op in _ACTIVATIONS or node.op in COPIES or node.op == "Cast"}
     return found

@@ -27,6 +27,7 @@ VIEWS = RESHAPES | {"Transpose"}  # the same elements
 MOVERS = names("DepthToSpace SpaceToDepth Transpose")  # they do nothing but reorder memory
 MEASURES = names("Shape Size")  # they read the shape of their input, not its elements
 COPIES = VIEWS | names("Concat Expand Gather Slice Split Tile")  # each element of the result is one of an input
+MAXIMA = names("GlobalMaxPool MaxPool ReduceMax")
 CASTS = names("Cast CastLike")
 RESIZES = names("Resize Upsample")
 LAYERS = names("Conv ConvTranspose Gemm MatMul")  # the operators that apply float weights

@@ -156,7 +156,6 @@ class Builder:
         if given is None or isinstance(given, Value):
             return given
         if not isinstance(given, Tensor | np.ndarray | np.generic):
-            require(dtype, "the type of an operand is unknown")
             given = np.array(given, numpy_dtype(dtype))
         return self.constant(given)
 

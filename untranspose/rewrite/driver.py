@@ -6,12 +6,13 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 
-from onnx import defs
-
+from untranspose.analysis import Rounding
 from untranspose.errors import UntransposeError
 from untranspose.ir import Model, Node, Value, clone, substitute
+from untranspose.ir.elements import UnknownTypeError
 from untranspose.rewrite.builder import Builder
-from untranspose.rewrite.match import DeclinedError, Match, require
+from untranspose.rewrite.guards import check_changes, check_match
+from untranspose.rewrite.match import DeclinedError, Match
 from untranspose.rewrite.outline import Outline, outline_of
 from untranspose.rewrite.patterns import Trace, find
 from untranspose.rewrite.rule import Replacement, Rule
@@ -20,7 +21,6 @@ from untranspose.targets import PORTABLE, Target
 
 _EDITS_PER_NODE = 32  # rules that take more undo one another
 _FEW_READERS = 8  # waking every reader of a much-read value at each edit would take quadratic time
-_KEPT = "other tools fuse it as it is spelled, and the target has keeps_spellings"
 
 
 class RuleError(Exception):
@@ -95,13 +95,11 @@ def _attempt(rule: Rule, node: Node, build: Builder, trace: Trace | None = None)
         return None
     for match in find(rule.pattern, node, trace):
         build.start(match)
-        kept = frozenset() if rule.keeps_spelling else build.kept
         try:
-            require(build.opset <= defs.onnx_opset_version(), "the installed onnx does not know the model's opset")
-            require(kept.isdisjoint(set(match.nodes) - {*match.shared} | {node}), _KEPT)
+            check_match(rule, match, build)
             changes = _changes(match, rule.function(match, build))
-            require(kept.isdisjoint(value.producer for value in changes), _KEPT)
-        except DeclinedError as reason:
+            check_changes(rule, match, changes, build)
+        except (DeclinedError, UnknownTypeError) as reason:
             build.finish(is_taken=False)
             if trace:
                 trace.fail(match.binding("", None), str(reason))
@@ -115,6 +113,7 @@ def _attempt(rule: Rule, node: Node, build: Builder, trace: Trace | None = None)
         for old, new in changes.items():
             substitute(old, new, is_new=new in made)
             made.discard(new)
+        build.once(Rounding).follow(changes)
         return [*build.finish(is_taken=True), *_readers([*changes.values(), *operands])]
     return None
 

@@ -24,6 +24,8 @@ class Rule:
     pattern: Pattern
     function: Function
     examples: tuple[str, ...] = ()
+    exact: bool = False  # it gives the same bits for every input; else it fires only where rounding would not show
+    finite: tuple[str, ...] = ()  # names in its pattern whose values must be known to hold no infinity or NaN
     keeps_spelling: bool = False  # it only moves blocks whole, so it may touch those that a later tool fuses
     is_on: bool = True  # false for one that only sometimes wins, which fires where it is chosen
     caveat: str = ""  # what a later quantizer will suffer from, which the summary says if it fires
@@ -35,7 +37,13 @@ class Rule:
 
 
 def rule(
-    pattern: Pattern, *examples: str, keeps_spelling: bool = False, is_on: bool = True, caveat: str = ""
+    pattern: Pattern,
+    *examples: str,
+    exact: bool = False,
+    finite: str = "",
+    keeps_spelling: bool = False,
+    is_on: bool = True,
+    caveat: str = "",
 ) -> Callable[[Function], Rule]:
     """Make a rule of a function that builds the replacement for a match. `fold_relus` is then called `fold-relus`.
 
@@ -44,7 +52,15 @@ def rule(
     if not pattern.roots:
         raise ValueError("a rule's pattern must end in an operator, as op.Relu(...) does")
     return lambda function: Rule(
-        function.__name__.strip("_").replace("_", "-"), pattern, function, examples, keeps_spelling, is_on, caveat
+        function.__name__.strip("_").replace("_", "-"),
+        pattern,
+        function,
+        examples,
+        exact,
+        tuple(finite.split()),
+        keeps_spelling,
+        is_on,
+        caveat,
     )
 
 

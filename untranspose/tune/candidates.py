@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
+from untranspose.analysis import rounding_of
 from untranspose.ir import Model
 from untranspose.layout.forms.form import Op, PinnedError
-from untranspose.layout.fusions import feeding_quantizers
 from untranspose.layout.memory.codes import SizeCodes
 from untranspose.layout.rules import port_groups
 from untranspose.passes import Context, Pipeline
@@ -58,10 +58,10 @@ def _optional_rules(pipeline: Pipeline) -> Iterator[str]:
 def _time_by_form(model: Model, target: Target, sizes: Mapping[str, int]) -> Counter[str]:
     """The time of the nodes that each form could write. The target's ban on one holds."""
     target = replace(target, forms={name: bool(preference) for name, preference in target.forms.items()})
-    times, codes, quantized = Counter[str](), SizeCodes(sizes, SizeWriter(model).derivable), feeding_quantizers(model)
+    times, codes, rounding = Counter[str](), SizeCodes(sizes, SizeWriter(model).derivable), rounding_of(model)
     for node in running(model.graph.walk()):
         with suppress(PinnedError):
-            groups = port_groups(Op(node, codes, target, node in quantized))
+            groups = port_groups(Op(node, codes, target, rounding.shows(node)))
             for name in dict.fromkeys(form.name for group in groups for form in group.forms):
                 times[name] += work(node, sizes).time
     return times

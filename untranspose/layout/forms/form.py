@@ -62,7 +62,7 @@ class Op:
     node: Node
     codes: SizeCodes
     target: Target
-    feeds_quantizer: bool  # then a new order of summation could flip roundings
+    shows_rounding: bool  # then its sums must keep their order
 
     def alternative(self, name: str, *forms: Form, writes: Sequence[str] = ()) -> list[Form]:
         """`forms` at the target's price for `name`; none if it forbids that name or an operator in `writes`."""
@@ -120,8 +120,11 @@ class Op:
         require(self.is_constant(position), f"has `{name}` that are only known at run time")
         return self.node.operand(position).ints()
 
-    def pin_if_feeding_quantizer(self) -> None:
-        require(not self.feeds_quantizer, "feeds a quantizer, where a new order of summation would flip roundings")
+    def pin_if_rounding_shows(self) -> None:
+        require(
+            not self.shows_rounding,
+            "feeds a quantizer or a threshold, where a new order of summation would show",
+        )
 
     @staticmethod
     def _known(dims: Dims | None) -> Dims:

@@ -25,7 +25,7 @@ def terms_of(node: Node) -> list[str]:
 def einsum(op: Op) -> Iterator[PortGroup]:
     """Each term may list its axes in any order, at the cost of the Transpose that the runtime then does inside."""
     node, terms = op.node, terms_of(op.node)
-    if op.feeds_quantizer or len(terms) != len(node.inputs) + 1:
+    if op.shows_rounding or len(terms) != len(node.inputs) + 1:
         return
     if forms := _as_matmul(op, terms):
         yield PortGroup.of(node, forms)

@@ -38,7 +38,7 @@ def layer_norm(op: Op) -> Sequence[Form]:
     def rewrite(new: NodeEditor) -> None:
         new.node.set_attributes(axis=-new.rank("r"))
 
-    rule = Axes(zoned(r=group), spans=(("r", 1, len(axes)),), along=group, fixed=group * op.feeds_quantizer)
+    rule = Axes(zoned(r=group), spans=(("r", 1, len(axes)),), along=group, fixed=group * op.shows_rounding)
     forms = [Form([data, *weights], [data, *statistics], rule, rewrite)]
 
     def spell_out(new: NodeEditor) -> None:
@@ -54,7 +54,7 @@ def layer_norm(op: Op) -> Sequence[Form]:
 
     # Narrower types are left out because the operator computes their statistics in float32.
     is_float = all(value.dtype == TensorProto.FLOAT for value in filter(None, op.node.inputs))
-    if not op.feeds_quantizer and is_float and not any(statistics):
+    if not op.shows_rounding and is_float and not any(statistics):
         free = data._replace(zones="b")
         inputs = [free, *(None if sizes is None else broadcast(axes, sizes) for sizes in parameters)]
         form = Form(inputs, [free], Axes(along=group, loop="broadcast"), spell_out)
@@ -80,7 +80,7 @@ def batch_norm(op: Op) -> Sequence[Form]:
         new.become("Add", new.add("Mul", x, gain), new.add("Sub", bias, new.add("Mul", mean, gain)))
 
     is_float = all(value.dtype == TensorProto.FLOAT for value in filter(None, op.node.inputs))
-    if is_float and not op.feeds_quantizer:
+    if is_float and not op.shows_rounding:
         data = forms[0].operands[0]._replace(zones="bc")
         rule = Axes(zoned(c="c"), single="c", loop="broadcast")
         form = Form([data, *forms[0].inputs[1:]], [data], rule, as_arithmetic)
@@ -90,13 +90,13 @@ def batch_norm(op: Op) -> Sequence[Form]:
 
 def instance_norm(op: Op) -> Sequence[Form]:
     space = labels(len(op.dims()) - 2)
-    rule = Axes(zoned(n="n", c="c"), single="nc", spans=(("s", 1, 3),), along=space, fixed=space * op.feeds_quantizer)
+    rule = Axes(zoned(n="n", c="c"), single="nc", spans=(("s", 1, 3),), along=space, fixed=space * op.shows_rounding)
     return [_per_channel(op, rule)]
 
 
 def across_channels(op: Op) -> Sequence[Form]:
     """GroupNormalization and LRN, which mix neighbouring channels: only the spatial axes move."""
     if op.node.op != "LRN":
-        op.pin_if_feeding_quantizer()
+        op.pin_if_rounding_shows()
     data = operand("nc" + labels(len(op.dims()) - 2), op.dims(), "ncs")
     return [Form([data], [data], Axes(zoned(n="n", c="c"), single="nc", rigid=True))]

@@ -98,18 +98,18 @@ def _is_weight(op: Op, position: int) -> bool:
 def matmul(op: Op) -> Sequence[Form]:
     left, right = op.dims(), op.dims(1)
     if min(len(left), len(right)) < 2:
-        op.pin_if_feeding_quantizer()
+        op.pin_if_rounding_shows()
         return _with_vector(op, int(len(right) == 1))
     forms, is_float = [], op.node.output.dtype in _FLOATS
     if len(right) == 2:
         data, weights, result = _dense(op, 1)
-        if op.feeds_quantizer:  # the order of the rows changes no sum
+        if op.shows_rounding:  # the order of the rows changes no sum
             return [Form([data, weights], [result], _ROWS._replace(whole="kn"))]
         forms.append(Form([data, weights], [result], _ROWS))
         forms += _as_conv(op, data, weights, result)
         if op.is_constant(1):
             forms += op.alternative("per-head-matmul", _per_head(data, weights, result))
-    op.pin_if_feeding_quantizer()
+    op.pin_if_rounding_shows()
     batch = labels(max(len(left), len(right)) - 2)
 
     def batched(zones: Sequence[str], rewrite: Callable[[NodeEditor], None] | None, surcharge: float) -> Form:
@@ -125,7 +125,7 @@ def matmul(op: Op) -> Sequence[Form]:
 
 
 def gemm(op: Op) -> Sequence[Form]:
-    op.pin_if_feeding_quantizer()
+    op.pin_if_rounding_shows()
     first, second = "km" if op.integer("transA", 0) else "mk", "nk" if op.integer("transB", 0) else "kn"
     forms = _gemm_forms(op, first, second, broadcast("mn", op.dims(2)) if op.has(2) else None)
     columns = op.output_dims()[1:]
@@ -149,7 +149,7 @@ def integer_matmul(op: Op) -> Sequence[Form]:
 
 def attention(op: Op) -> Sequence[Form]:
     """Attention takes its heads as an axis ahead of the tokens, or packed into the last axis."""
-    op.pin_if_feeding_quantizer()
+    op.pin_if_rounding_shows()
     require(not any(op.node.inputs[6:]) and not op.has_output(3), "has a cache of fixed length, or gives its scores")
     shapes = [op.dims(), op.dims(1), op.dims(2), op.output_dims()]
     require(all(len(dims) == 4 for dims in shapes), "has its heads packed already")

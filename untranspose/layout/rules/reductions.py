@@ -35,7 +35,7 @@ def along_computed_axes(op: Op, position: int) -> Sequence[Form]:
 
 def reduce(op: Op) -> Sequence[Form]:
     if op.node.op not in _ORDER_FREE:
-        op.pin_if_feeding_quantizer()
+        op.pin_if_rounding_shows()
     if op.is_computed(1) and quirks.keeps_dims(op.node):
         return along_computed_axes(op, 1)
     axes, named = labels(len(op.dims())), op.ints("axes", 1)
@@ -79,7 +79,7 @@ def _as_matmul(op: Op, named: Sequence[int]) -> list[Form]:
 def global_pool(op: Op) -> Sequence[Form]:
     """A pool over all of space, which in another layout is a reduction."""
     if op.node.op not in _ORDER_FREE:
-        op.pin_if_feeding_quantizer()
+        op.pin_if_rounding_shows()
     space = labels(len(op.dims()) - 2)
     data, pooled = operand("nc" + space, op.dims(), "ncs"), operand("nc" + space, op.output_dims(), "ncs")
     pool = Axes(zoned(n="n", c="c"), single="nc", spans=(("s", 1, 3),), along=space, loop="reduce")
@@ -136,7 +136,7 @@ def along(attribute: str = "axis", default: int = -1, *, strided: float = 0) -> 
 
 
 def lp_normalization(op: Op) -> Sequence[Form]:
-    op.pin_if_feeding_quantizer()
+    op.pin_if_rounding_shows()
     return along()(op)
 
 
@@ -146,7 +146,7 @@ def softmax(op: Op) -> Sequence[Form]:
         return along()(op)
     axes = labels(len(op.dims()))
     group = axes[axes.index(pick(axes, [op.integer("axis", 1)])) :]
-    keeps_order = op.feeds_quantizer or op.node.op == "Hardmax"  # whose ties go to the first element
+    keeps_order = op.shows_rounding or op.node.op == "Hardmax"  # whose ties go to the first element
     data = Operand(axes, op.dims(), "br")
 
     def rewrite(new: NodeEditor) -> None:
@@ -172,7 +172,7 @@ def cumulative(op: Op) -> Sequence[Form]:
 
 
 def mean_variance(op: Op) -> Sequence[Form]:
-    op.pin_if_feeding_quantizer()
+    op.pin_if_rounding_shows()
     axes = labels(len(op.dims()))
     reduced = pick(axes, op.node.attributes.get("axes", (0, 2, 3)))
     require(reduced, "names no axis")

@@ -45,7 +45,7 @@ def pool(op: Op) -> Sequence[Form]:
     rule = Axes(zoned(n="n", c="c"), single="nc")
     forms = _windowed(op, [operand(axes, op.dims(), "ncs")], operand(axes, op.output_dims(), "ncs"), rule)
     return (
-        forms[:1] if op.feeds_quantizer and op.node.op != "MaxPool" else forms
+        forms[:1] if op.shows_rounding and op.node.op != "MaxPool" else forms
     )  # a turned window sums in another order
 
 
@@ -68,7 +68,7 @@ def conv(op: Op) -> Sequence[Form]:
         if op.dims(position) not in ((), (1,)):
             inputs[position] = operand(written, op.dims(position), written)
     # Keep the order of summation. Integer kernels depend on it too: they saturate the sums of neighbouring pairs.
-    if op.feeds_quantizer or op.node.op in _CONV_INPUTS:
+    if op.shows_rounding or op.node.op in _CONV_INPUTS:
         return _windowed(op, inputs, output, rule._replace(whole=rule.whole + "c" * (groups == 1)))[:1]
     forms = _windowed(op, inputs, output, rule)
 
@@ -135,7 +135,7 @@ def resize(op: Op) -> Sequence[Form]:
     if mode != "nearest":  # integers are rounded by another rule in each layout
         is_linear = mode == "linear" and not op.integer("antialias", 0) and op.node.output.dtype == TensorProto.FLOAT
         require(is_linear, "interpolates, which needs this layout")
-        op.pin_if_feeding_quantizer()
+        op.pin_if_rounding_shows()
     if (mode == "nearest" or len(axes) < 4) and not op.target.channels_last:
         return [Form([data], [output], Axes(along=scaled, rigid=True), rewrite)]
     require(len(axes) == 4 and axes[0] not in scaled, "interpolates, which needs this layout")

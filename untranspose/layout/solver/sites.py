@@ -8,10 +8,11 @@ from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
+from untranspose.analysis import rounding_of
 from untranspose.ir import Model, Node, Value
 from untranspose.layout.forms.form import Form, Op, PinnedError, Port, PortGroup, require, value_at
 from untranspose.layout.forms.frames import Frame, Layout, fitter_for
-from untranspose.layout.fusions import feeding_quantizers, fused_patterns, is_bonded, is_signed_pair, path_from_conv
+from untranspose.layout.fusions import fused_patterns, is_bonded, is_signed_pair, path_from_conv
 from untranspose.layout.memory import orders
 from untranspose.layout.memory.orders import Order
 from untranspose.layout.memory.views import ViewGroup, Views
@@ -143,7 +144,7 @@ class Sites:
         self._visited: set[Node] = set()
         self.free = _free_constants(model)
         self._disputed = after_disputes(model)
-        self._feeding_quantizers = feeding_quantizers(model)
+        self._rounding = rounding_of(model)
         self._fused = fused_patterns(model)
         for port in free_edges:
             for group in same_order(pricing.codes, [port]):
@@ -200,7 +201,7 @@ class Sites:
             raise PinnedError(f"is part of {pattern}, which runtimes fuse in this layout")
         require(node not in self._kept, "is part of a block that the transformers optimizer fuses as it is spelled")
         require(node not in self._disputed, "depends on a size on which onnxruntime and onnx's inference disagree")
-        return port_groups(Op(node, self.pricing.codes, target, node in self._feeding_quantizers))
+        return port_groups(Op(node, self.pricing.codes, target, self._rounding.shows(node)))
 
     def _add(self, node: Node, group: PortGroup) -> None:
         values = [value_at(port) for port in group.ports]

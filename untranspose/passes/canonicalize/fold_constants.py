@@ -14,15 +14,17 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import TensorProto as Type
 
+from untranspose.analysis import Rounding
 from untranspose.ir import Model, Node, Tensor, Value
 from untranspose.ir.elements import element_bits
 from untranspose.ir.tensor import Array
+from untranspose.ops.traits import CASTS
+from untranspose.ops.types import FLOATS, may_round
 from untranspose.passes.base import Context, Pass
 from untranspose.passes.canonicalize.constants import BranchInliner, release, store
 from untranspose.passes.canonicalize.evaluate import INEXACT, VIEWS, can_evaluate, evaluate
 from untranspose.passes.growth import node_bytes, size_limit, stored_bytes
 from untranspose.rewrite.idioms.kept import kept_blocks
-from untranspose.rewrite.rounding import CASTS, FLOATS, is_magnified, jumps
 from untranspose.shapes import infer_node, infer_shapes
 
 SMALL_BYTES = 4096  # a result of this size is worth storing even if the file grows
@@ -64,7 +66,8 @@ class _Folder:
         self.model = model
         self.limit = limit
         self.inputs = {value for graph in model.graphs() for value in graph.inputs}
-        self.refused = _inexact_before_rounding(model)
+        self.refused: set[Node] = set()
+        self.rounding = Rounding(model)
         self.inliner = BranchInliner(model)
         self.lazy_depth: dict[Tensor, int] = {}
         self.unrounded: dict[Tensor, Array] = {}  # what small float16 results were in float32
@@ -103,6 +106,8 @@ class _Folder:
     def _is_foldable(self, node: Node) -> bool:
         if node in self.refused or not any(value.uses for value in node.outputs) or not can_evaluate(node):
             return False
+        if node.op in INEXACT and may_round(node.output.dtype) and self.rounding.shows(node):
+            return False  # as for the Log in floor(log(8) / log(2))
         needs_node = self.model.ir_version < 4 or any(value.is_output for value in node.outputs)
         # Before opset 9, a Constant node holds floats only.
         return self.model.opset >= 9 or not needs_node or all(value.dtype in FLOATS for value in node.outputs)
@@ -216,7 +221,7 @@ class _Folder:
             rounded = array.astype(np.float16)
         if np.array_equal(rounded, array, equal_nan=True):
             return Tensor.of(rounded)
-        if is_magnified(value) or not np.array_equal(np.isinf(rounded), np.isinf(array)):
+        if self.rounding.why_shown(value) or not np.array_equal(np.isinf(rounded), np.isinf(array)):
             return None
         tensor = Tensor.of(rounded)
         if tensor.nbytes <= LAZY_BYTES:
@@ -260,16 +265,3 @@ def _static_shape(value: Value) -> tuple[int, ...]:
 
 def _bytes(value: Value) -> int:
     return -(-math.prod(_static_shape(value)) * element_bits(value.dtype) // 8)
-
-
-def _inexact_before_rounding(model: Model) -> set[Node]:
-    """Nodes such as the Log in floor(log(8) / log(2)), where a last digit that differs changes the whole result."""
-    constant: dict[Node, None] = {}
-    for node in model.graph.walk():
-        if node.inputs and all(v is None or v.tensor is not None or v.producer in constant for v in node.inputs):
-            constant[node] = None
-    rounded: set[Node | None] = set()
-    for node in reversed(constant):
-        if jumps(node) or node in rounded:
-            rounded.update(value.producer for value in node.inputs if value and value.dtype in FLOATS)
-    return {node for node in rounded if node and node.op in INEXACT}

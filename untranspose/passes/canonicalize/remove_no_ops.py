@@ -27,7 +27,7 @@ def holds_only(value: Value | None, number: float) -> bool:
     return value is not None and value.tensor is not None and bool((value.tensor.numpy() == number).all())
 
 
-@rule(op.Identity("x"), "float[N] x: a = Relu(x)  y = Identity(a)")
+@rule(op.Identity("x"), "float[N] x: a = Relu(x)  y = Identity(a)", exact=True)
 def drop_identity(m: Match, build: Builder) -> Replacement:
     """An Identity goes, unless an output needs it for its name."""
     x, result = m["x"], m.root.output
@@ -40,32 +40,33 @@ def drop_identity(m: Match, build: Builder) -> Replacement:
     op("Reshape", "Flatten", "Squeeze", "Expand", "Tile", "Slice")("x", ...),
     "float[N,3] x: a = Reshape(x, [0, 3])  y = Neg(a)",
     "float[N,3] x: a = Slice(x, [0], [7], [1])  y = Neg(a)",
+    exact=True,
 )
 def drop_same_shape(m: Match, build: Builder) -> Replacement:
     """A Reshape, Expand, Tile or forward Slice that keeps the shape changes nothing."""
     return m["x"] if m.shape() == m.shape("x") and set(parameter(m.root, "steps", ())) <= {1} else None
 
 
-@rule(op("Sum", "Mean", "Min", "Max")("x") | op.Split("x", ...), "float[N] x: a = Max(x)  y = Neg(a)")
+@rule(op("Sum", "Mean", "Min", "Max")("x") | op.Split("x", ...), "float[N] x: a = Max(x)  y = Neg(a)", exact=True)
 def drop_single_operand(m: Match, build: Builder) -> Replacement:
     """A Sum, Mean, Min or Max of one input, and a Split into one part, give their input."""
     return m["x"] if len(m.root.outputs) == 1 else None
 
 
-@rule(op.Transpose("x"), "float[N,3] x: a = Transpose<perm=[0,1]>(x)  y = Neg(a)")
+@rule(op.Transpose("x"), "float[N,3] x: a = Transpose<perm=[0,1]>(x)  y = Neg(a)", exact=True)
 def drop_identity_perm(m: Match, build: Builder) -> Replacement:
     """A Transpose that leaves every axis in place goes."""
     perm = m.root.attributes.get("perm") or range(len(m.shape("x")))[::-1]
     return m["x"] if list(perm) == sorted(perm) else None
 
 
-@rule(op.Pad("x", ...), "float[N,3] x: a = Pad(x, [0, 0, 0, 0])  y = Neg(a)")
+@rule(op.Pad("x", ...), "float[N,3] x: a = Pad(x, [0, 0, 0, 0])  y = Neg(a)", exact=True)
 def drop_zero_pad(m: Match, build: Builder) -> Replacement:
     """A Pad by nothing goes."""
     return None if any(parameter(m.root, "pads", [1])) else m["x"]
 
 
-@rule(op.Resize("x", ...), "float[N,3] x: a = Resize(x, , [1.0, 1.0])  y = Neg(a)")
+@rule(op.Resize("x", ...), "float[N,3] x: a = Resize(x, , [1.0, 1.0])  y = Neg(a)", exact=True)
 def drop_unit_resize(m: Match, build: Builder) -> Replacement:
     """A Resize to the same sizes, or by scales of 1, goes."""
     mode = m.root.attributes.get("coordinate_transformation_mode", "")
@@ -75,14 +76,14 @@ def drop_unit_resize(m: Match, build: Builder) -> Replacement:
     return m["x"] if set(parameter(m.root, "scales", ())) == {1} else None  # 1.1 can keep the size, yet sample anew
 
 
-@rule(op.Dropout("x", ...), "float[N] x: a = Dropout(x, 0.5)  y = Neg(a)")
+@rule(op.Dropout("x", ...), "float[N] x: a = Dropout(x, 0.5)  y = Neg(a)", exact=True)
 def drop_dropout(m: Match, build: Builder) -> Replacement:
     """Outside training, a Dropout whose mask is not read gives its input."""
     is_training = not parameter(m.root, "is_test") if build.opset < 7 else np.any(parameter(m.root, "training_mode", 0))
     return None if is_training else m["x"]
 
 
-@rule(op("Cast", "CastLike")("x", ...), "float[N] x: a = Cast<to=1>(x)  y = Neg(a)")
+@rule(op("Cast", "CastLike")("x", ...), "float[N] x: a = Cast<to=1>(x)  y = Neg(a)", exact=True)
 def drop_same_type(m: Match, build: Builder) -> Replacement:
     """A Cast to the type that a value has goes."""
     return m["x"] if m["x"].dtype == m.root.output.dtype != Type.UNDEFINED else None
@@ -91,6 +92,7 @@ def drop_same_type(m: Match, build: Builder) -> Replacement:
 @rule(
     op("Cast", "CastLike")(op.Cast("x").shared().named("wide"), ...),
     "float[N] x: a = Cast<to=11>(x)  b = Cast<to=1>(a)  y = Neg(b)",
+    exact=True,
 )
 def cancel_casts(m: Match, build: Builder) -> Replacement:
     """A Cast back from a type that lost nothing gives the value before both."""
@@ -101,6 +103,7 @@ def cancel_casts(m: Match, build: Builder) -> Replacement:
 @rule(
     op.QuantizeLinear(op.DequantizeLinear("q", const("scale"), optional("zero")).shared().named("real"), ...),
     "uint8[N] q: a = DequantizeLinear(q, 0.25)  b = QuantizeLinear(a, 0.25)  y = Cast<to=1>(b)",
+    exact=True,
 )
 def cancel_requantization(m: Match, build: Builder) -> Replacement:
     """round(q * s / s) is q for 16-bit q, if s is a float32 far from overflow and underflow."""

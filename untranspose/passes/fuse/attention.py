@@ -30,16 +30,17 @@ from untranspose.rewrite.idioms.normalizations import padded_shape
 from untranspose.rewrite.patterns import number_in
 
 _INPUTS = "opset 23; float[2,4,3,6] q, float[2,4,7,6] k, float[2,4,7,5] v"
+_PROJECTED = "weight[6,6] u, weight[6,6] w, weight[6,5] z: q = MatMul(x, u)  k = MatMul(x, w)  v = MatMul(x, z)"
 _SCORES = "t = Transpose<perm=[0,1,3,2]>(k)  s = MatMul(q, t)"
 
 
 @rule(
     SCALED_ATTENTION,
     f"{_INPUTS}: {_SCORES}  a = Div(s, 3.0)  p = Softmax(a)  y = MatMul(p, v)",
-    f"""{_INPUTS}, float[2,1,1,7] m: {_SCORES}  a = Add(s, m)  p = Softmax(a)  n = IsNaN(p)  g = Where(n, 0.0, p)
-    y = MatMul(g, v)""",
-    """opset 23; float[2,3,6] q, float[2,7,6] k, float[2,7,5] v, bool[2,3,7] m: t = Transpose<perm=[0,2,1]>(k)
-    h = Mul(q, 0.5)  s = MatMul(h, t)  a = Where(m, -3.4028234663852886e38, s)  p = Softmax(a)  y = MatMul(p, v)""",
+    f"""opset 23; float[2,4,7,6] x, bool[2,1,1,7] c, {_PROJECTED}  {_SCORES}  m = Where(c, 0.0, -1e9)  a = Add(s, m)
+    p = Softmax(a)  n = IsNaN(p)  g = Where(n, 0.0, p)  y = MatMul(g, v)""",
+    f"""opset 23; float[2,7,6] x, bool[2,7,7] m, {_PROJECTED}  t = Transpose<perm=[0,2,1]>(k)  h = Mul(q, 0.5)
+    s = MatMul(h, t)  a = Where(m, -3.4028234663852886e38, s)  p = Softmax(a)  y = MatMul(p, v)""",
 )
 def fuse_attention(m: Match, build: Builder) -> Replacement:
     """softmax(scale * QKᵀ + mask) V is one operator from opset 23."""

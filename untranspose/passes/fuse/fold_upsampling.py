@@ -27,6 +27,7 @@ _LONGEST = 12  # nodes in one upsampling
 @rule(
     op(_REPEATERS)("x", ...),
     "float[N,3,4,5] x: a = Unsqueeze(x, [3, 5])  b = Tile(a, [1, 1, 1, 2, 1, 2])  y = Reshape(b, [0, 3, 8, 10])",
+    exact=True,
 )
 def repeats_as_resize(m: Match, build: Builder) -> Replacement:
     """Views and repeats that together enlarge an image's sides are a nearest Resize."""

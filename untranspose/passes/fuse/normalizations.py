@@ -11,7 +11,6 @@ from untranspose.ir import Model, Value
 from untranspose.ir.elements import numpy_dtype
 from untranspose.ir.sizes import Shape
 from untranspose.ir.tensor import Array
-from untranspose.layout.fusions import feeding_quantizers
 from untranspose.ops.traits import RESHAPES
 from untranspose.passes.fuse.standard import require_operator
 from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, const, op, require, rule
@@ -157,7 +156,6 @@ def as_layer_norm(m: Match, build: Builder) -> Replacement:
 def drop_mean_of_centred(m: Match, build: Builder) -> Replacement:
     """Where no operator fits, the variance at least need not subtract the mean of values that are centred already."""
     require(m.get("residue") and reduced_axes(m), "it takes the mean once")
-    require(m.root not in build.once(feeding_quantizers), "its result reaches a quantizer")
     return {m["variance"]: m["second moment"]} if m.shape("variance") == m.shape("second moment") else None
 
 

@@ -29,6 +29,7 @@ def _simplest(sizes: Shape, perm: Sequence[int]) -> tuple[list[Size], list[int]]
     y = Reshape(b, [-1, 3, 10, 14])""",
     """float[N,3,4,6] x: a = Reshape(x, [0, 3, 2, 2, 3, 2])  b = Transpose<perm=[0,3,5,1,2,4]>(a)
     y = Reshape(b, [0, 12, 2, 3])""",
+    exact=True,
 )
 def move_as_depth_to_space(m: Match, build: Builder) -> Replacement:
     """A Transpose between Reshapes that trades channels for pixels is a DepthToSpace or a SpaceToDepth."""

@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+from untranspose.analysis import feeding_quantizers
 from untranspose.ir import Model, Node, Value
 from untranspose.layout.forms.form import PinnedError
-from untranspose.layout.fusions import feeding_quantizers
 from untranspose.layout.memory.orders import Dims
 from untranspose.layout.ranks import Fit, before_reshapes, fits, refit, skip_reshapes, tiles
 from untranspose.layout.rules import OLDEST_OPSET

@@ -7,7 +7,6 @@ from onnx import TensorProto
 from untranspose.ir import Value
 from untranspose.ir.sizes import Shape, exact_div
 from untranspose.ir.sizes import product as size_of
-from untranspose.layout.fusions import feeding_quantizers
 from untranspose.ops.traits import ELEMENTWISE, RESHAPES
 from untranspose.rewrite import ANY, Builder, Match, Replacement, either, op, product, require, rule
 from untranspose.rewrite.idioms.attention import swapped
@@ -21,11 +20,13 @@ _READER, _EXPANDED = op(ELEMENTWISE - {"PRelu", "SwiGLU"}, "MatMul"), _REPEAT.sh
     either(*(_READER(*[ANY] * position, _EXPANDED, ...) for position in range(3))),
     "float[N,3] a, float[1,3] b: s = Shape(a)  e = Expand(b, s)  y = Div(a, e)",
     "float[4,2,3] a, float[1,3,5] b: e = Tile(b, [4, 1, 1])  y = MatMul(a, e)",
+    exact=True,
 )
 def broadcast_in_place(m: Match, build: Builder) -> Replacement:
     """An Expand or Tile goes where its reader broadcasts to the same shape by itself, as in `x / norm.expand_as(x)`."""
     expanded, matrix = m["expanded"], 2 * (m.root.op == "MatMul")
     require(build.opset >= 8, "not every operator broadcasts before opset 8")
+    require(m.root.op != "Pow" or m.root.inputs[1] is not expanded, "a scalar exponent has a kernel of its own")
     require(m.node("expanded").op == "Expand" or _only_repeats_units(m.shape("x"), m.shape("expanded")), "it tiles")
     inputs = [m["x"] if value is expanded else value for value in m.root.inputs]
     shapes = [value.shape for value in inputs if value]
@@ -60,7 +61,6 @@ def group_query_heads(m: Match, build: Builder) -> Replacement:
     """Query heads that share a key or value head become more rows of one product, so that head is not copied."""
     queries, heads, single, repeated = m.shape("a"), m.shape("heads"), m.shape("x"), m.shape("expanded")
     rank = len(heads)
-    require(m.root not in build.once(feeding_quantizers), "its result is quantized")
     require(len(queries) == rank >= 3 and queries[:-2] == heads[:-2], "its operands differ in their heads")
     require(len(single) == rank + 1 and single == (*repeated[:-3], 1, *repeated[-2:]), "it repeats more than heads")
     require(heads == (*repeated[:-4], size_of(repeated[-4:-2]), *repeated[-2:]), "the copies do not become heads")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from untranspose.layout.fusions import feeding_quantizers
 from untranspose.ops.traits import RESHAPES, VIEWS
 from untranspose.passes.growth import replaceable
 from untranspose.rewrite import Builder, Match, Replacement, const, op, optional, require, rule
@@ -17,7 +16,6 @@ def signal_along_width(m: Match, build: Builder) -> Replacement:
     """A 1-D Conv that is written on an image one pixel wide runs on one that is one pixel high."""
     conv, shape, weights = m.node("conv"), m.shape("x"), replaceable(m["w"], build)
     require(len(shape) == 4 and shape[3] == weights.shape[3] == m.shape("conv")[3] == 1 != shape[2], "it is 2-D")
-    require(conv not in build.once(feeding_quantizers), "its result is quantized")
     turned = {
         name: given[::-1] for name in ("kernel_shape", "strides", "dilations") if (given := conv.attributes.get(name))
     }

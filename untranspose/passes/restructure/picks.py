@@ -13,11 +13,10 @@ import numpy as np
 
 from untranspose.ir import Model, Node, Value
 from untranspose.ir.sizes import Shape, Size, exact_div, lowest, nominal, product
-from untranspose.layout.fusions import feeding_quantizers
 from untranspose.layout.independence import aligned_axes
 from untranspose.layout.memory.codes import SizeCodes
 from untranspose.layout.solver.costs import SAFE_RANK
-from untranspose.ops.traits import COPIES, RESHAPES
+from untranspose.ops.traits import COPIES, DEQUANTIZERS, QUANTIZERS, RESHAPES
 from untranspose.rewrite import Builder, Match, Replacement, const, op, parameter, require, rule
 from untranspose.rewrite.work import require_less_work
 
@@ -122,7 +121,7 @@ def _region(
     ready = [(value, place)]
     for result, place in ready:
         node = result.producer
-        if node is None or node.graph is not value.graph or node in build.once(feeding_quantizers):
+        if node is None or node.graph is not value.graph:
             continue
         if len(ready) > _MOST_NODES or (places := _places_before(node, place, pick, build)) is None:
             continue
@@ -136,7 +135,7 @@ def _region(
 
 def _places_before(node: Node, place: _Place, pick: _Pick, build: Builder) -> dict[int, _Place] | None:
     shape, source = node.output.shape, node.input(0)
-    if shape is None or source is None or source.shape is None or "Quantize" in node.op:
+    if shape is None or source is None or source.shape is None or node.op in QUANTIZERS:
         return None
     if node.op in RESHAPES:
         found = pick.place_in(source.shape, product(shape[: place.axis]) * place.outer)
@@ -149,7 +148,7 @@ def _places_before(node: Node, place: _Place, pick: _Pick, build: Builder) -> di
 
 def _is_dequantized(value: Value) -> bool:
     """Runtimes fuse a DequantizeLinear with its reader, so nothing may come between them."""
-    return value.producer is not None and "Dequantize" in value.producer.op
+    return value.producer is not None and value.producer.op in DEQUANTIZERS
 
 
 def _is_whole_axis(value: Value, place: _Place, pick: _Pick) -> bool:

@@ -1,4 +1,4 @@
-"""The pass `simplify-algebra`. Its rules give the same bits, but for the sign of a zero."""
+"""The pass `simplify-algebra`."""
 
 from untranspose.passes.base import RulePass
 from untranspose.passes.canonicalize.algebra import bounds, elements, grids, masks, parts, sequences, shapes

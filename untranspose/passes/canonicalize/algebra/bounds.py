@@ -34,6 +34,7 @@ def _bounds(node: Node, m: Match, bound: str) -> tuple[float, float]:
     "float[N,3] x: a = Relu(x)  y = Min(a, 0.5)",
     "float[N,3] x: a = Clip(x, -1.0, 0.5)  y = Clip(a, -0.25, 2.0)",
     "float[N,3] x: a = Max(x, -1.0)  y = Relu(a)",
+    exact=True,
 )
 def merge_bounds(m: Match, build: Builder) -> Replacement:
     """Two bounds in a row are one Clip, or one Relu, Min or Max."""

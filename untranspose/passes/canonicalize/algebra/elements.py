@@ -10,10 +10,12 @@ from onnx import TensorProto as Type
 from untranspose.ir import Tensor, Value
 from untranspose.ir.elements import numpy_dtype
 from untranspose.ops.traits import RESHAPES
+from untranspose.ops.types import may_round
 from untranspose.passes.canonicalize.remove_no_ops import WIDER
 from untranspose.rewrite import ANY, Builder, Match, Replacement, op, require, rule, var
 
-_NEUTRAL = {"Add": 0, "Sub": 0, "Sum": 0, "Mul": 1, "Div": 1, "Pow": 1, "Max": -math.inf, "Min": math.inf}
+_SUMS = ("Add", "Sub", "Sum")
+_NEUTRAL = {**dict.fromkeys(_SUMS, 0), "Mul": 1, "Div": 1, "Pow": 1, "Max": -math.inf, "Min": math.inf}
 _NEUTRAL |= {"And": True, "Or": False, "Xor": False}
 _REPEATS = RESHAPES | {"Expand", "Tile", "Transpose"}
 _ROUNDINGS = ("Ceil", "Floor", "Round", "Sign")
@@ -51,15 +53,24 @@ def in_place_of_root(m: Match, value: Value) -> Value:
 @rule(
     op(_NEUTRAL)("x", "neutral"),
     "float[N,3] x: a = Mul([1.0, 1.0, 1.0], x)  y = Neg(a)",
-    "float[N,3] x: s = Shape(x)  z = ConstantOfShape(s)  a = Add(x, z)  y = Neg(a)",
+    "int64[N,3] x: a = Add(x, 0)  y = Neg(a)",
+    exact=True,
 )
 def drop_neutral(m: Match, build: Builder) -> Replacement:
-    """Adding 0, multiplying by 1 and the like change nothing."""
+    """Multiplying by 1, adding 0 to integers and the like change nothing."""
     require(uniform(m["neutral"]) == _NEUTRAL[m.root.op], "no operand is neutral")
+    require(m.root.op not in _SUMS or not may_round(m["neutral"].dtype), "adding 0 to a float clears the sign of -0")
     return in_place_of_root(m, m["x"])
 
 
-@rule(op("And", "Or", "Max", "Min")("x", "x"), "float[N] x: a = Max(x, x)  y = Neg(a)")
+@rule(op(_SUMS)("x", "zero"), "float[N,3] x: s = Shape(x)  z = ConstantOfShape(s)  a = Add(x, z)  y = Neg(a)")
+def drop_added_zero(m: Match, build: Builder) -> Replacement:
+    """Adding 0 to a float changes nothing but the sign of a zero."""
+    require(uniform(m["zero"]) == 0, "no operand is 0")
+    return in_place_of_root(m, m["x"])
+
+
+@rule(op("And", "Or", "Max", "Min")("x", "x"), "float[N] x: a = Max(x, x)  y = Neg(a)", exact=True)
 def drop_same_operands(m: Match, build: Builder) -> Replacement:
     """An And, Or, Max or Min of a value with itself is that value."""
     return m["x"]
@@ -68,25 +79,30 @@ def drop_same_operands(m: Match, build: Builder) -> Replacement:
 @rule(
     op(_ROUNDINGS)(op(_ROUNDINGS)(ANY).shared().named("x")) | op.Abs(op("Abs", "Relu")(ANY).shared().named("x")),
     "float[N] x: a = Floor(x)  b = Round(a)  y = Neg(b)",
+    exact=True,
 )
 def drop_repeated(m: Match, build: Builder) -> Replacement:
     """A whole number is not rounded again, nor does one without a sign need an Abs."""
     return m["x"] if m.root.op != "Sign" or m.node("x").op == "Sign" else None
 
 
-@rule(op.Neg(op.Neg("x").shared()) | op.Not(op.Not("x").shared()), "float[N] x: a = Neg(x)  b = Neg(a)  y = Exp(b)")
+@rule(
+    op.Neg(op.Neg("x").shared()) | op.Not(op.Not("x").shared()),
+    "float[N] x: a = Neg(x)  b = Neg(a)  y = Exp(b)",
+    exact=True,
+)
 def cancel_negations(m: Match, build: Builder) -> Replacement:
     """Two Negs, or two Nots, cancel."""
     return m["x"]
 
 
-@rule(op("Add", "Sub")("a", -var("b")), "float[N] a, float[2,N] b: n = Neg(b)  y = Add(n, a)")
+@rule(op("Add", "Sub")("a", -var("b")), "float[N] a, float[2,N] b: n = Neg(b)  y = Add(n, a)", exact=True)
 def negation_into_sum(m: Match, build: Builder) -> Replacement:
     """Adding a negated value is subtracting it, and the reverse."""
     return build.op("Sub" if m.root.op == "Add" else "Add", m["a"], m["b"])
 
 
-@rule(op.Cast(op.Cast("x").named("wide")), "uint8[N] x: a = Cast<to=6>(x)  y = Cast<to=1>(a)")
+@rule(op.Cast(op.Cast("x").named("wide")), "uint8[N] x: a = Cast<to=6>(x)  y = Cast<to=1>(a)", exact=True)
 def merge_casts(m: Match, build: Builder) -> Replacement:
     """A Cast that loses nothing is left out ahead of another."""
     first, wide, last = m["x"].dtype, m["wide"].dtype, m.root.output.dtype
@@ -101,6 +117,7 @@ def merge_casts(m: Match, build: Builder) -> Replacement:
 @rule(
     op.Cast(op.ConstantOfShape("sizes").named("filled")),
     "float[N] x: s = Shape(x)  c = ConstantOfShape<value=int32[1]{7}>(s)  y = Cast<to=1>(c)",
+    exact=True,
 )
 def cast_into_fill(m: Match, build: Builder) -> Replacement:
     """A ConstantOfShape is filled in the type that it is cast to."""
@@ -110,7 +127,7 @@ def cast_into_fill(m: Match, build: Builder) -> Replacement:
     return build.like(m.node("filled"), m["sizes"], value=Tensor.of(np.array([number]).astype(numpy_dtype(dtype))))
 
 
-@rule(op.CastLike("x", "like"), "int32[N] x, float[N] z: a = Neg(z)  y = CastLike(x, a)")
+@rule(op.CastLike("x", "like"), "int32[N] x, float[N] z: a = Neg(z)  y = CastLike(x, a)", exact=True)
 def cast_to_known_type(m: Match, build: Builder) -> Replacement:
     """A CastLike whose type is known is a Cast, which keeps no other value alive."""
     return build.Cast(m["x"], to=m["like"].dtype, **m.root.attributes) if m["like"].dtype else None

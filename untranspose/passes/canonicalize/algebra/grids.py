@@ -114,6 +114,7 @@ def _box(m: Match) -> tuple[Shape, dict[int, Part]]:
     """float[T,3] x: u = Tanh(x)  s = Shape(x)  n = Gather(s, 0)  r = Range(0, n, 1)  i = Unsqueeze(r, [1])
     y = ScatterND(x, i, u)""",
     "float[4,N] x, float[2,N] u: r = Range(1, 3, 1)  i = Unsqueeze(r, [1])  y = ScatterND(x, i, u)",
+    exact=True,
 )
 def scatter_as_concat(m: Match, build: Builder) -> Replacement:
     """A ScatterND that overwrites everything is its updates, and one that overwrites a band is a Concat."""
@@ -139,6 +140,7 @@ def scatter_as_concat(m: Match, build: Builder) -> Replacement:
     op("ScatterElements", "GatherElements")("x", "indices", ...),
     "float[3,N] x: u = Tanh(x)  r = Range(0, 3, 1)  c = Unsqueeze(r, [1])  s = Shape(x)  i = Expand(c, s)"
     "  y = ScatterElements(x, i, u)",
+    exact=True,
 )
 def drop_indexing_in_place(m: Match, build: Builder) -> Replacement:
     """A GatherElements in which each element names its own position is its data, and such a Scatter its updates."""
@@ -153,6 +155,7 @@ def drop_indexing_in_place(m: Match, build: Builder) -> Replacement:
 @rule(
     op.GatherND("x", "indices"),
     "float[4,N] x: r = Range(1, 3, 1)  i = Reshape(r, [1, 2, 1])  y = GatherND(x, i)",
+    exact=True,
 )
 def gather_nd_as_slice(m: Match, build: Builder) -> Replacement:
     """A GatherND of a block in its own order is a Slice."""
@@ -166,6 +169,7 @@ def gather_nd_as_slice(m: Match, build: Builder) -> Replacement:
 @rule(
     op.Gather("x", "indices"),
     "float[N,3] x: s = Shape(x)  n = Gather(s, 0)  r = Range(0, n, 1)  i = Unsqueeze(r, [0])  y = Gather(x, i)",
+    exact=True,
 )
 def drop_gather_of_all(m: Match, build: Builder) -> Replacement:
     """A Gather of every position in order changes the shape at most."""

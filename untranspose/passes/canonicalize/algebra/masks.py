@@ -1,4 +1,7 @@
-"""Where, and the conditions that it reads."""
+"""Where, and the conditions that it reads.
+
+Rules that drop or turn a Where count as rounding, by quirk where-clears-sign.
+"""
 
 from __future__ import annotations
 
@@ -25,6 +28,7 @@ def drop_decided_where(m: Match, build: Builder) -> Replacement:
 @rule(
     op("And", "Or")(ANY, "decisive"),
     "bool[N] x: s = Shape(x)  c = ConstantOfShape<value=bool[1]{0}>(s)  a = And(x, c)  y = Not(a)",
+    exact=True,
 )
 def drop_decided_logic(m: Match, build: Builder) -> Replacement:
     """An And with false is false, and an Or with true is true."""
@@ -49,7 +53,7 @@ def merge_wheres(m: Match, build: Builder) -> Replacement:
     return merged if m["unread"].shape == () or merged.shape == m.shape() else None
 
 
-@rule(op.Not(op(_OPPOSITES)("a", "b").named("test")), "int64[N] a: t = Less(a, 20)  y = Not(t)")
+@rule(op.Not(op(_OPPOSITES)("a", "b").named("test")), "int64[N] a: t = Less(a, 20)  y = Not(t)", exact=True)
 def invert_comparison(m: Match, build: Builder) -> Replacement:
     """The negation of a comparison of integers is the opposite comparison. With NaN it would not be."""
     require(m["a"].dtype in (Type.INT32, Type.INT64), "it compares no integers")

@@ -152,6 +152,7 @@ def _composed(first: Window, second: Window, length: Size) -> Window:
     "float[N,6] x: a = Slice(x, [1], [-1], [0])  y = Slice(a, [4], [0], [-1], [-2])",
     "float[N,6] x: a = Slice(x, [1], [6], [1])  y = Slice(a, [-1], [-9], [1], [-2])",
     "float[3,N] x: a = Slice(x, [1], [9], [1])  y = Slice(a, [0], [2], [1])",
+    exact=True,
 )
 def merge_slices(m: Match, build: Builder) -> Replacement:
     """Two Slices in a row are one, if the first is only there for Slices."""
@@ -167,6 +168,7 @@ def merge_slices(m: Match, build: Builder) -> Replacement:
     op("Slice", "Gather")("inner", ...),
     "float[N,6] x: a = Slice(x, [1], [5], [1])  y = Gather<axis=1>(a, -1)",
     "float[N,6] x: a = Gather<axis=1>(x, [5, 0, 3])  y = Slice(a, [1], [3], [1])",
+    exact=True,
 )
 def merge_parts(m: Match, build: Builder) -> Replacement:
     """A part of a part, along one axis, is taken from the whole."""
@@ -186,6 +188,7 @@ def merge_parts(m: Match, build: Builder) -> Replacement:
     op.Gather("x", const("indices")),
     "float[N,6] x: y = Gather<axis=1>(x, [2, 3, -2])",
     "float[N,1,3] x: y = Gather<axis=1>(x, 0)",
+    exact=True,
 )
 def gather_as_slice(m: Match, build: Builder) -> Replacement:
     """A Gather of neighbours is a Slice, which copies them together, and one of the only position copies nothing."""
@@ -200,6 +203,7 @@ def gather_as_slice(m: Match, build: Builder) -> Replacement:
     op(RESHAPES)(op("Slice", "Gather")(ANY, ...).named("part"), ...),
     "float[N,6] x: a = Gather<axis=1>(x, 2)  y = Unsqueeze(a, [1])",
     "float[N,6,16] x: a = Slice(x, [2], [3], [1])  y = Squeeze(a, [1])",
+    exact=True,
 )
 def view_into_part(m: Match, build: Builder) -> Replacement:
     """One position is taken with its axis or without, whichever the next view asks for."""
@@ -230,6 +234,7 @@ def joined_axis(concat: Node) -> int:
     op("Slice", "Gather")(op.Concat(...).shared().named("joined"), ...),
     "float[4,2] a, float[4,3] b: c = Concat<axis=1>(a, b)  y = Gather<axis=1>(c, 3)",
     "float[4,2] a, float[4,3] b: c = Concat<axis=1>(a, b, a)  y = Slice(c, [2], [6], [1])",
+    exact=True,
 )
 def part_of_concat(m: Match, build: Builder) -> Replacement:
     """A part of a Concat is taken from the inputs that it lies in."""
@@ -251,6 +256,7 @@ def part_of_concat(m: Match, build: Builder) -> Replacement:
 @rule(
     op.Split(op.Concat(...).shared().named("joined"), ...),
     "float[4,2] a, float[4,3] b: c = Concat<axis=1>(a, b)  p, q = Split<axis=1>(c, [2, 3])  y = Concat<axis=1>(q, p)",
+    exact=True,
 )
 def cancel_split_of_concat(m: Match, build: Builder) -> Replacement:
     """A Split where a Concat has joined gives that Concat's inputs."""
@@ -262,6 +268,7 @@ def cancel_split_of_concat(m: Match, build: Builder) -> Replacement:
 @rule(
     op.Concat(...),
     "float[N,3] x: a, b = Split<axis=0, num_outputs=2>(x)  n = Neg(x)  y = Concat<axis=0>(n, a, b)",
+    exact=True,
 )
 def cancel_concat_of_split(m: Match, build: Builder) -> Replacement:
     """All outputs of a Split, joined in order, are its input."""
@@ -279,6 +286,7 @@ def cancel_concat_of_split(m: Match, build: Builder) -> Replacement:
 @rule(
     op.Concat(...),
     "float[N,6] x: a = Slice(x, [0], [2], [1])  b = Slice(x, [2], [5], [1])  y = Concat<axis=1>(a, b, x)",
+    exact=True,
 )
 def join_neighbours(m: Match, build: Builder) -> Replacement:
     """Parts that a Concat joins as they lay in their source are one part."""

@@ -48,6 +48,7 @@ def _lengths(split: Node) -> list[int]:
     "float[N,7] x: q = SplitToSequence<axis=1>(x, 3)  y = SequenceAt(q, -1)",
     "float[N,7] x: q = SplitToSequence<axis=1>(x, [2, 5])  y = SequenceAt(q, 1)",
     "float[N,7] x: q = SplitToSequence<keepdims=0>(x)  y = SequenceAt(q, -1)",
+    exact=True,
 )
 def element_as_slice(m: Match, build: Builder) -> Replacement:
     """An element of a SplitToSequence is a Slice, or a Gather."""
@@ -68,6 +69,7 @@ def element_as_slice(m: Match, build: Builder) -> Replacement:
 @rule(
     op.SequenceAt("sequence", scalar("position")),
     "float[N] a, float[2] b: q = SequenceConstruct(a, a)  r = SequenceInsert(q, b, 1)  y = SequenceAt(r, -2)",
+    exact=True,
 )
 def element_as_value(m: Match, build: Builder) -> Replacement:
     """An element of a sequence is the tensor that was put there."""
@@ -78,6 +80,7 @@ def element_as_value(m: Match, build: Builder) -> Replacement:
 @rule(
     op.SequenceLength("sequence"),
     "float[N,7] x: q = SplitToSequence<axis=1>(x, 3)  n = SequenceLength(q)  y = Neg(n)",
+    exact=True,
 )
 def count_elements(m: Match, build: Builder) -> Replacement:
     """The length of a sequence whose elements are known is a constant."""
@@ -90,6 +93,7 @@ def count_elements(m: Match, build: Builder) -> Replacement:
     op.ConcatFromSequence("sequence"),
     "float[N,2] a, float[N,3] b: q = SequenceConstruct(a, b)  y = ConcatFromSequence<axis=1>(q)",
     "float[N,2] a, float[N,2] b: q = SequenceConstruct(a, b)  y = ConcatFromSequence<axis=-1, new_axis=1>(q)",
+    exact=True,
 )
 def sequence_as_concat(m: Match, build: Builder) -> Replacement:
     """The tensors of a sequence are joined by a Concat, which unlike a sequence copies them once."""

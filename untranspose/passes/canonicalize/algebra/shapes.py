@@ -23,6 +23,7 @@ def reduced_axes(node: Node) -> set[int]:
     op(RESHAPES)(op(REDUCTIONS, "ArgMax", "ArgMin")("x", ...).named("reduced"), ...),
     "float[N,3,4] x: r = ReduceSum<keepdims=0>(x, [1])  y = Unsqueeze(r, [1])",
     "float[N,3,4] x: r = ReduceMax(x, [1, -1])  y = Reshape(r, [-1])",
+    exact=True,
 )
 def view_into_reduction(m: Match, build: Builder) -> Replacement:
     """A reduction keeps its axes or drops them, whichever the next view asks for."""
@@ -48,6 +49,7 @@ def drop_reduction_of_one(m: Match, build: Builder) -> Replacement:
 @rule(
     op.Reshape(op(RESHAPES)("x", ...).shared().named("view"), const("sizes")),
     "float[N,6] x: a = Unsqueeze(x, [0])  y = Reshape(a, [-1, 2])",
+    exact=True,
 )
 def merge_views(m: Match, build: Builder) -> Replacement:
     """A Reshape that copies no size from its input needs no view ahead of it, whatever is known of the shapes."""
@@ -60,6 +62,7 @@ def merge_views(m: Match, build: Builder) -> Replacement:
     op.Squeeze(op.Unsqueeze("x", ...).shared().named("view"), ...)
     | op.Unsqueeze(op.Squeeze("x", ...).shared().named("view"), ...),
     "float[] x: a = Unsqueeze(x, [0])  b = Squeeze(a, [0])  y = Neg(b)",
+    exact=True,
 )
 def cancel_squeezes(m: Match, build: Builder) -> Replacement:
     """A Squeeze and an Unsqueeze of the same axes cancel at any rank."""
@@ -71,6 +74,7 @@ def cancel_squeezes(m: Match, build: Builder) -> Replacement:
     op.Expand(op.Expand("x", ANY), "sizes"),
     "float[1,3] x: a = Expand(x, [2, 3])  y = Expand(a, [4, 1, 1])",
     "float[1,3] x, float[N,2,3] z: a = Expand(x, [2, 3])  s = Shape(z)  y = Expand(a, s)",
+    exact=True,
 )
 def merge_expands(m: Match, build: Builder) -> Replacement:
     """Two Expands in a row are one."""
@@ -79,7 +83,9 @@ def merge_expands(m: Match, build: Builder) -> Replacement:
     return merged if merged.shape == m.shape() else None
 
 
-@rule(op.Tile(op.Tile("x", ANY).named("inner"), ANY), "float[N,3] x: a = Tile(x, [2, 1])  y = Tile(a, [2, 3])")
+@rule(
+    op.Tile(op.Tile("x", ANY).named("inner"), ANY), "float[N,3] x: a = Tile(x, [2, 1])  y = Tile(a, [2, 3])", exact=True
+)
 def merge_tiles(m: Match, build: Builder) -> Replacement:
     """Two Tiles in a row are one."""
     repeats = zip(parameter(m.node("inner"), "repeats"), parameter(m.root, "repeats"), strict=False)
@@ -89,6 +95,7 @@ def merge_tiles(m: Match, build: Builder) -> Replacement:
 @rule(
     op.Pad(op.Pad("x", ..., mode="constant").named("inner"), ..., mode="constant"),
     "float[N,3] x: a = Pad(x, [1, 0, 0, 2])  y = Pad(a, [0, 1, 1, 1], 0.0)",
+    exact=True,
 )
 def merge_pads(m: Match, build: Builder) -> Replacement:
     """Two Pads with one constant are one, unless either crops."""
@@ -106,6 +113,7 @@ def merge_pads(m: Match, build: Builder) -> Replacement:
 @rule(
     op.Resize("x", ...),
     'float[N,2,3,4] x: n = Shape<end=1>(x)  s = Concat<axis=0>(n, [2, 6, 12])  y = Resize<mode="linear">(x, , , s)',
+    exact=True,
 )
 def resize_by_scales(m: Match, build: Builder) -> Replacement:
     """Computed sizes that are whole multiples of the input's are constant scales."""

@@ -11,17 +11,14 @@ from onnx import TensorProto
 
 from untranspose.ir import Node, Value
 from untranspose.ir.tensor import Array
-from untranspose.ops.traits import names
+from untranspose.ops.traits import LAYERS, NORMALIZATIONS
 from untranspose.passes.fuse.weights.affine import LARGEST, LONGEST_NEW_VECTOR, STEPS, Affine, across, as_arithmetic
 from untranspose.passes.fuse.weights.arithmetic import Rescaled, Rounded, exact
 from untranspose.passes.fuse.weights.kept import is_part_of_normalization, movable_step, require_editable
-from untranspose.passes.fuse.weights.layers import LAYERS, Layer
+from untranspose.passes.fuse.weights.layers import Layer
 from untranspose.passes.growth import replaceable
 from untranspose.rewrite import Builder, DeclinedError, parameter, require
 
-NORMALIZATIONS = names(
-    "BatchNormalization GroupNormalization InstanceNormalization LayerNormalization RMSNormalization"
-)
 _REACH = 8  # nodes between a scale and the layer that takes it
 _SMALLEST_DIVISOR = 1e-6
 

@@ -12,8 +12,9 @@ from onnx import TensorProto
 from untranspose.ir import Node, Value
 from untranspose.ir.sizes import Shape, may_be_zero
 from untranspose.ir.tensor import Array
-from untranspose.ops.traits import RESHAPES, names
-from untranspose.passes.fuse.weights.arithmetic import FLOATS, Rounded, exact
+from untranspose.ops.traits import MAXIMA, RESHAPES, names
+from untranspose.ops.types import FLOATS
+from untranspose.passes.fuse.weights.arithmetic import Rounded, exact
 from untranspose.passes.fuse.weights.padding import averages_zeros, fill_of, is_padded, pads_of
 from untranspose.rewrite import ANY, CONSTANT, Builder, DeclinedError, op, parameter, require
 
@@ -24,12 +25,12 @@ STEP = _ARITHMETIC(ANY, CONSTANT) | op.Sub(CONSTANT, ANY) | op("BatchNormalizati
 LARGEST = 2.0**20  # beyond it a constant is a mask, or rounds on purpose, and is no real number to compute with
 LARGEST_OFFSET = 256.0  # a shift that later arithmetic must cancel costs as many digits
 LONGEST_NEW_VECTOR = 4096  # elements by which one rewrite may make the file grow
-_SMALLEST_SHARE = 2.0**-12  # a scalar that is smaller beside another term is an epsilon
+_SMALLEST_SHARE = 2.0**-16  # a term that is smaller beside another one is an epsilon
+_LARGEST_PLAIN_TERM = 16.0  # up to here, rounding a term changes a sum by less than 1e-6
 _RECTIFIERS = names("LeakyRelu PRelu Relu")
-_MAXIMA = names("GlobalMaxPool MaxPool ReduceMax")
 _MEANS = names("AveragePool GlobalAveragePool ReduceMean Resize")
 _COPIES = names("DepthToSpace Expand Gather Slice SpaceToDepth Tile")
-CROSSABLE = _RECTIFIERS | _MAXIMA | _MEANS | _COPIES | RESHAPES | {"Pad", "Transpose"}
+CROSSABLE = _RECTIFIERS | MAXIMA | _MEANS | _COPIES | RESHAPES | {"Pad", "Transpose"}
 
 
 @dataclass(frozen=True)
@@ -60,14 +61,14 @@ class Affine:
 
     def then(self, other: Affine) -> Affine:
         require(self.axis is None or other.axis in (None, self.axis), "the constants lie along different axes")
-        require(not other.scales or abs(self.shift * other.scale).max() <= LARGEST_OFFSET, "it would cost digits")
         return Affine(self.scale * other.scale, other.of_term(self.shift), self.axis or other.axis)
 
     def of_term(self, term: Array) -> Array:
-        """Applied to a constant that is added to a value. The epsilon in `x - 1 + 1e-8` must not be lost in it."""
+        """Applied to a constant that is added to a value, which may cancel it and leave only its rounding error."""
         scaled = term * self.scale
-        is_lost = self.shifts and not self.shift.ndim and abs(self.shift) < _SMALLEST_SHARE * abs(scaled).max()
-        require(not is_lost, "one term would swallow the other")
+        is_large = np.maximum(abs(term), abs(scaled)) > LARGEST_OFFSET
+        require(not (is_large & (abs(self.scale) != 1)).any(), "scaling so large a term would cost digits")
+        require_both_terms(scaled, self.shift)
         return np.asarray(scaled + self.shift)
 
     def along(self, axis: int, length: int) -> tuple[Array, Array]:
@@ -83,6 +84,17 @@ class Affine:
         """Whether it leaves the shape of `value` as it is."""
         shape = value.shape or ()
         return self.axis is None or (len(shape) >= -self.axis and shape[self.axis] == self.length)
+
+
+def require_both_terms(first: Array, second: Array) -> None:
+    """Decline to add them ahead of time if `x + first + second` would lose `second`, in any element.
+
+    It is all that is left where x cancels `first`, as in `1 - p + 1e-8` and in `x - 500000.3 + 0.01`. Where `second`
+    cancels `first`, as in `x + 2**23 - 2**23`, they are there to round x.
+    """
+    least_share = np.where(abs(first) > _LARGEST_PLAIN_TERM, 1 / LARGEST_OFFSET, _SMALLEST_SHARE)
+    is_swallowed = np.minimum(abs(second), abs(first + second)) < least_share * abs(first)
+    require(not (is_swallowed & (second != 0)).any(), "one term would swallow the other")
 
 
 def step_of(node: Node) -> tuple[Value, Affine]:
@@ -151,7 +163,7 @@ def as_batch_norm(x: Value, affine: Affine, build: Builder) -> Value:
 def across(node: Node, affine: Affine, *, upwards: bool) -> Affine:
     """What does the same on the other side of a node: on its first input if `upwards`, or else on its result."""
     require(node.op in CROSSABLE and len(node.outputs) == 1, f"no scale crosses {node.op} {node.label!r}")
-    require(node.op not in _RECTIFIERS | _MAXIMA or (affine.scale > 0).all(), "the scale is not positive")
+    require(node.op not in _RECTIFIERS | MAXIMA or (affine.scale > 0).all(), "the scale is not positive")
     require(not affine.shifts or _hands_on_shifts(node), f"no shift crosses {node.op} {node.label!r}")
     require(not _fills_in(node), "what it fills in would not be scaled")
     if affine.axis is None:

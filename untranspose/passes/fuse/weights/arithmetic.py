@@ -12,7 +12,6 @@ from untranspose.ir.elements import numpy_dtype
 from untranspose.ir.tensor import Array
 from untranspose.rewrite import DeclinedError, require
 
-FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16)
 _LARGEST_FACTOR = 1e12  # leaves room for any weight that is not itself near overflow
 
 

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from untranspose.passes.fuse.weights.absorbing import NORMALIZATIONS, absorbed_above, absorbed_below
+from untranspose.passes.fuse.weights.absorbing import absorbed_above, absorbed_below
 from untranspose.passes.fuse.weights.affine import STEP, as_batch_norm
 from untranspose.passes.fuse.weights.kept import movable_step
-from untranspose.passes.fuse.weights.layers import LAYERS
 from untranspose.rewrite import Builder, Match, Replacement, const, op, require, rule
-from untranspose.rewrite.rounding import is_magnified
-from untranspose.rewrite.work import built_for
 
 _NORM = "weight[6] g, weight[6] b, weight[6] m, positive[6] v"
 
@@ -28,11 +25,7 @@ def scale_into_layer_before(m: Match, build: Builder) -> Replacement:
     """A scale or a shift goes into the weights and the bias of the layer or normalization that computes its input."""
     x, affine = movable_step(m.root, build)
     require(affine.scales or affine.shifts or m.root.op == "BatchNormalization", "it is neutral")
-    result = absorbed_above(x, affine, build)
-    # A layer's sums are inexact anyway, but plain arithmetic may be meant to land on a threshold.
-    is_inexact = any(node.op in LAYERS or node.op in NORMALIZATIONS for node in built_for(build, result))
-    require(is_inexact or not is_magnified(m.root.output), "its last digit counts")
-    return result
+    return absorbed_above(x, affine, build)
 
 
 @rule(

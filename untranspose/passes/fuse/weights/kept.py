@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from untranspose.ir import Model, Node, Value
-from untranspose.layout.fusions import feeding_quantizers
 from untranspose.ops.traits import VIEWS
 from untranspose.passes.fuse.weights.affine import STEPS, Affine, step_of
 from untranspose.rewrite import Builder, require
@@ -25,7 +24,6 @@ def movable_step(node: Node, build: Builder) -> tuple[Value, Affine]:
 
 
 def require_editable(node: Node, build: Builder) -> None:
-    require(node not in build.once(feeding_quantizers), "a quantizer would see other roundings")
     require(node not in build.kept or is_part_of_normalization(node, build), "other tools fuse it as it is spelled")
     require(not build.target.keeps_attention or node not in build.once(_attention), "tools know attention by it")
 

@@ -7,16 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from untranspose.analysis import is_trained_layer
 from untranspose.ir import Node, Value
 from untranspose.ir.tensor import Array
-from untranspose.ops.traits import names
 from untranspose.passes.fuse.weights.affine import LARGEST_OFFSET, Affine
 from untranspose.passes.fuse.weights.arithmetic import Rescaled, Rounded, exact
 from untranspose.passes.fuse.weights.padding import is_padded
 from untranspose.passes.growth import replaceable
 from untranspose.rewrite import Builder, DeclinedError, parameter, require
-
-LAYERS = names("Conv ConvTranspose Gemm MatMul")
 
 
 @dataclass(frozen=True)
@@ -54,7 +52,12 @@ class Layer:
         """The layer, with `affine` applied to its result."""
         scale, shift = affine.along(self.output_axis, self._channels(of_input=False))
         weights = self._scaled(scale, build, of_input=False)
-        return self._built(self.x, weights, self._bias() * scale + shift, build)
+        try:
+            bias = Affine(scale, shift).of_term(self._bias())
+        except DeclinedError as reason:
+            require(is_trained_layer(self.node), str(reason))  # whose sums cancel its bias only by chance
+            bias = self._bias() * scale + shift
+        return self._built(self.x, weights, bias, build)
 
     def reading(self, x: Value, affine: Affine, build: Builder) -> Value:
         """The layer, applied to `affine` of `x`."""

@@ -5,10 +5,10 @@ from __future__ import annotations
 from onnx import TensorProto
 
 from untranspose.ir import Value
+from untranspose.ops.traits import DEQUANTIZERS
 from untranspose.passes.fuse.weights.affine import STEP, STEPS, as_batch_norm
 from untranspose.passes.fuse.weights.kept import movable_step, require_editable
 from untranspose.rewrite import ANY, Builder, Match, Replacement, op, require, rule
-from untranspose.rewrite.rounding import is_magnified
 
 _STEP = STEP.named("first")
 
@@ -23,7 +23,6 @@ def scale_and_shift_as_batch_norm(m: Match, build: Builder) -> Replacement:
     affine = first.then(second)
     require(x.dtype == TensorProto.FLOAT and not _is_dequantized(x), "it is no plain float32")
     require(affine.axis is not None or _is_beside_conv(m.root.output), "two scalars are smaller, and no slower")
-    require(not is_magnified(m.root.output), "its last digit counts")
     return as_batch_norm(x, affine, build)
 
 
@@ -42,7 +41,7 @@ def _is_dequantized(value: Value) -> bool:
     """Runtimes fuse the arithmetic that follows with the integer operator before."""
     node = value.producer
     return node is not None and (
-        "Dequantize" in node.op or (node.op == "Cast" and node.operand().dtype == TensorProto.INT32)
+        node.op in DEQUANTIZERS or (node.op == "Cast" and node.operand().dtype == TensorProto.INT32)
     )
 
 

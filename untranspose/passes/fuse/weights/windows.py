@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection
 
-import numpy as np
-
 from untranspose import quirks
+from untranspose.analysis import range_of
 from untranspose.ir import Node, Value
 from untranspose.ir.sizes import Shape, may_be_zero
-from untranspose.ops.traits import VIEWS
+from untranspose.ops.traits import DEQUANTIZERS, VIEWS
 from untranspose.passes.fuse.weights.padding import fill_of, is_padded, kernel_of, pads_of
 from untranspose.rewrite import (
     Builder,
@@ -50,7 +48,7 @@ def pad_into_window(m: Match, build: Builder) -> Replacement:
     window, pad, x = m.root, m.node("pad"), m["x"]
     require(parameter(pad, "mode") == "constant", "it pads with the input's own elements")
     require(not quirks.pads_itself(window) and len(window.outputs) == 1, "the window pads by itself or gives indices")
-    require(x.producer is None or "Dequantize" not in x.producer.op, "it would join a quantized unit")
+    require(x.producer is None or x.producer.op not in DEQUANTIZERS, "it would join a quantized unit")
     image, given = _without_padding(window.operand(), pad, build)
     added, kernel = [pair[end] for end in (0, 1) for pair in given[2:]], kernel_of(window)
     require(given[:2] == [_NO_PADS] * 2 and min(added) >= 0, "it crops, or pads no side of an image")
@@ -66,7 +64,7 @@ def pad_into_window(m: Match, build: Builder) -> Replacement:
     if is_average := window.op == "AveragePool":
         require(build.opset >= 7, "padding counts only from opset 7")
         require(parameter(window, "count_include_pad", 0) or not is_padded(window), "its own padding does not count")
-    is_neutral = fill_of(pad) <= _lower_bound(x) if window.op == "MaxPool" else fill_of(pad) == 0
+    is_neutral = fill_of(pad) <= range_of(x).low if window.op == "MaxPool" else fill_of(pad) == 0
     require(is_neutral, "the padding would change the result")
     counts = 1 if is_average else None
     return build.like(window, image, *window.inputs[1:], pads=pads, auto_pad=None, count_include_pad=counts)
@@ -124,13 +122,3 @@ def _perm_between(source: Value, result: Value) -> tuple[int, ...]:
         step = parameter(result.producer, "perm") or axes[::-1]
         perm, result = tuple(step[axis] for axis in perm), result.producer.operand()
     return perm
-
-
-def _lower_bound(value: Value) -> float:
-    """A number that no element lies below."""
-    node: Node | None = value.producer
-    while node is not None and node.op in ("Transpose", "MaxPool"):
-        node = node.operand().producer
-    if node is not None and node.op == "Clip":
-        return float(min(np.min(parameter(node, "min", -math.inf)), np.min(parameter(node, "max", math.inf))))
-    return 0.0 if node is not None and node.op in ("Abs", "HardSigmoid", "Relu", "Sigmoid") else -math.inf

@@ -1,4 +1,4 @@
-"""Arithmetic in fewer steps. These rules change roundings, so they hold back wherever the last digit counts."""
+"""Arithmetic in fewer steps."""
 
 from __future__ import annotations
 
@@ -6,26 +6,22 @@ import numpy as np
 from onnx import TensorProto as Type
 
 from untranspose.ir.sizes import nominal, product
-from untranspose.layout.fusions import feeding_quantizers
 from untranspose.passes.canonicalize.algebra.shapes import reduced_axes
+from untranspose.passes.fuse.weights.affine import require_both_terms
 from untranspose.passes.growth import replaceable
 from untranspose.rewrite import Builder, Match, Replacement, const, find, op, require, rule
 from untranspose.rewrite import product as scaled
-from untranspose.rewrite.rounding import is_magnified
 
 _SPARE_BYTES = 1024  # a constant of this size may be copied
 _MOST_ELEMENTS = 1 << 16
 _FEW_DIVISIONS = 1024  # take less time than starting a node
 _LARGEST = 1e12  # a larger constant may be there to overflow
-_MOST_CANCELLED = 64  # how much larger one term may be than the next, or than their sum
 
 _ROOT_MEAN_SQUARE = op.Sqrt(op.ReduceMean(op.Pow("x", 2.0), ...) + const("epsilon"))
 
 
-def _require_tolerant(m: Match, build: Builder) -> None:
-    result = m.root.output
-    require(result.dtype in (Type.FLOAT, Type.DOUBLE), "its type rounds too much")
-    require(m.root not in build.once(feeding_quantizers) and not is_magnified(result), "its last digit counts")
+def _require_wide_float(m: Match) -> None:
+    require(m.root.output.dtype in (Type.FLOAT, Type.DOUBLE), "its type rounds too much")
 
 
 _FIRST, _SECOND = const("first"), const("second")
@@ -44,7 +40,7 @@ def merge_constant_operands(m: Match, build: Builder) -> Replacement:
         require(0 < replaceable(m[name], build, _SPARE_BYTES).size <= _MOST_ELEMENTS, "a constant is empty or large")
     first, second = m.tensor("first").numpy(), m.tensor("second").numpy()
     if dtype not in (Type.INT32, Type.INT64):
-        _require_tolerant(m, build)
+        _require_wide_float(m)
         # Runtimes fuse a bias or a normalization's scale only in the shape that it has.
         require(first.shape == second.shape and first.squeeze().ndim > 1, "the constants are no tables of one shape")
         require(max(abs(first).max(), abs(second).max()) < _LARGEST, "a constant is huge")
@@ -52,9 +48,7 @@ def merge_constant_operands(m: Match, build: Builder) -> Replacement:
     combine = np.multiply if inner.op == "Mul" else np.add if inner.op == m.root.op else np.subtract
     merged = np.asarray(combine(first, second))
     if inner.op != "Mul" and merged.dtype.kind == "f":
-        # In `x - 1 + 1e-8` the last term must not be lost, and `x + 2**23 - 2**23` is there to round.
-        least = min(abs(second).max(), abs(merged).max())
-        require(abs(first).max() <= _MOST_CANCELLED * least, "one term would swallow the other")
+        require_both_terms(first, second if combine is np.add else -second)
     return build.like(inner, m["x"], merged)
 
 
@@ -73,7 +67,7 @@ def reciprocal_as_div(m: Match, build: Builder) -> Replacement:
     is_normalization = source is not None and any(each["x"] is m["x"] for each in find(_ROOT_MEAN_SQUARE, source))
     is_small = nominal(product(m.shape()), build.sizes) <= _FEW_DIVISIONS
     require(is_normalization or is_small or m.shape() == m.shape("divisor"), "it would divide more often")
-    _require_tolerant(m, build)
+    _require_wide_float(m)
     return build.Div(m["x"], m["divisor"])
 
 
@@ -87,5 +81,5 @@ def sum_as_mean(m: Match, build: Builder) -> Replacement:
     axes = sorted(reduced_axes(node))
     count = product(m.shape("x")[axis] for axis in axes)
     require(isinstance(count, int) and abs(m.number("share") * count - 1) < 2e-7, "it is scaled by something else")
-    _require_tolerant(m, build)
+    _require_wide_float(m)
     return build.ReduceMean(m["x"], axes=axes, keepdims=node.attributes.get("keepdims"))

@@ -25,6 +25,7 @@ def _view_after(value: Value) -> Value | None:
     "float[N,6] x: a = Slice(x, [0], [2], [1])  b = Slice(x, [2], [9], [-1])  y = Concat<axis=1>(b, b, a)",
     """float[2,N,6] x: a = Gather(x, 0)  b = Gather(x, 1)  p = Reshape(a, [-1, 3])  q = Reshape(b, [-1, 3])
     y = Mul(p, q)""",
+    exact=True,
 )
 def parts_as_split(m: Match, build: Builder) -> Replacement:
     """Slices and Gathers that between them take each position of an axis once are one Split."""
@@ -57,6 +58,7 @@ def parts_as_split(m: Match, build: Builder) -> Replacement:
     op.Concat(...),
     "float[N,5,48] x: a = Slice(x, [2], [5], [1])  b = Slice(x, [0], [2], [1])  y = Concat<axis=1>(a, b)",
     "float[N,5,48] x: a, b = Split<axis=1>(x, [2, 3])  y = Concat<axis=1>(b, a)",
+    exact=True,
 )
 def parts_as_gather(m: Match, build: Builder) -> Replacement:
     """Parts of one value that are joined again in another order, as by a roll, are one Gather."""
@@ -74,6 +76,7 @@ def parts_as_gather(m: Match, build: Builder) -> Replacement:
     op.Reshape(op.Transpose(op.Reshape("x", ANY).named("grid")).named("turned"), ANY),
     """float[N,4] x: a = Slice(x, [0], [9], [0])  n = Shape<end=1>(a)  s = Concat<axis=0>(n, [2, 2])  b = Reshape(a, s)
     c = Transpose<perm=[0,2,1]>(b)  y = Reshape(c, [0, 4])""",
+    exact=True,
 )
 def reorder_few_columns(m: Match, build: Builder) -> Replacement:
     """Reordering the columns of a short list of varying length, such as detected boxes, is one Gather."""

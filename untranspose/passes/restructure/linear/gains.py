@@ -8,7 +8,6 @@ from collections.abc import Collection
 from onnx import TensorProto
 
 from untranspose.ir import Model, Node, Value
-from untranspose.layout.fusions import feeding_quantizers
 from untranspose.passes.growth import listed_inputs, stored_bytes
 from untranspose.rewrite import Builder, require
 from untranspose.rewrite.work import built_for, require_less_work
@@ -20,9 +19,8 @@ class _File:
 
 
 def require_free_order(node: Node, build: Builder) -> None:
-    """Integers round at each step, float16 overflows, and a quantizer makes a whole step of the last bit."""
+    """Integers round at each step, and float16 overflows."""
     require(node.output.dtype == TensorProto.FLOAT, "only float32 arithmetic may be regrouped")
-    require(node not in build.once(feeding_quantizers), "its result reaches a quantizer")
 
 
 def has_room(build: Builder, growth: int) -> bool:

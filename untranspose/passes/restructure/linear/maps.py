@@ -76,6 +76,8 @@ class Linear:
         """Both in one, unless both have a window, or padding would have to take on the bias of `first`."""
         if self.axis != first.axis or (self.window and first.window) or (self.is_padded and first.bias):
             return None
+        if min(self.group, first.group) > 1:
+            return None  # the zeros between the groups would spread a NaN to other channels
         inner, outer = first.ungrouped(), self.ungrouped()
         weights = computed(
             (outer.outputs, inner.inputs, *outer.kernel, *inner.kernel), _chain, outer.weights, inner.weights

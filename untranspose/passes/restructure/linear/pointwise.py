@@ -19,6 +19,7 @@ _LARGEST_REGION = 24  # nodes
 @rule(
     op.MatMul(op.Cast(op.Equal("index", const("classes"))), const("w")),
     "int64[N,900,1] i, weight[4,70] w: s = Sub(i, 3)  e = Equal(s, [0, 1, 2, 3])  h = Cast<to=1>(e)  y = MatMul(h, w)",
+    exact=True,
 )
 def comparison_as_gather(m: Match, build: Builder) -> Replacement:
     """A matrix times the one-hot rows that a comparison with 0, 1, 2... gives is a Gather of its rows."""
@@ -37,6 +38,7 @@ def comparison_as_gather(m: Match, build: Builder) -> Replacement:
 @rule(
     op.MatMul(op.OneHot("index", const("depth"), const("values")).named("hot"), const("w")),
     "int64[N,900] i, weight[20,70] w: s = Sub(i, 25)  h = OneHot(s, 20, [0.0, 1.0])  y = MatMul(h, w)",
+    exact=True,
 )
 def one_hot_as_gather(m: Match, build: Builder) -> Replacement:
     """A matrix times a OneHot is a Gather of its rows."""
@@ -55,7 +57,8 @@ def _with_zero_row(m: Match, build: Builder) -> Tensor:
     require(len(weights.shape) == 2 and weights.dtype == TensorProto.FLOAT, "the weights are no float32 matrix")
     require(m["index"].dtype in (TensorProto.INT32, TensorProto.INT64), "the indices are no integers")
     require(np.isfinite(weights.numpy()).all(), "a weight that is not finite spoils the other rows")
-    return weights.derive((weights.shape[0] + 1, weights.shape[1]), lambda w: np.pad(w, [(0, 1), (0, 0)]))
+    shape = weights.shape[0] + 1, weights.shape[1]
+    return weights.derive(shape, lambda w: np.pad(w, [(0, 1), (0, 0)]) + 0)  # as in the product's sums, -0 becomes 0
 
 
 @rule(

@@ -60,6 +60,8 @@ def _identity(like: Linear) -> Linear:
 def _overlaid(f: Linear, g: Linear) -> Linear:
     """The sum of two Convs, if the taps of `g` are among those of `f`."""
     if f.group != g.group:
+        dense = f if f.group == 1 else g
+        require(dense.group == 1 and dense.kernel == f.kernel, "zeros between the groups would spread a NaN")
         f, g = f.ungrouped(), g.ungrouped()
     assert f.window and g.window
     require(f.window.strides == g.window.strides, "their strides differ")

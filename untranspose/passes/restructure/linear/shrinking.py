@@ -60,8 +60,10 @@ def _averaged_axes(m: Match, is_shifted: bool) -> Collection[int]:
 
 @rule(
     op("GlobalMaxPool", "ReduceMax")((GELU | SWISH | op("Gelu", "HardSwish", "Mish")("x")).named("active"), ...),
-    "float[N,300,500] x: s = Sigmoid(x)  a = Mul(x, s)  y = GlobalMaxPool(a)",
-    "opset 20; float[N,900,300] x: a = Gelu(x)  y = ReduceMax<keepdims=0>(a, [1])",
+    "float[N,2,500] i, weight[300,2,1] w: x = Conv(i, w)  s = Sigmoid(x)  a = Mul(x, s)  y = GlobalMaxPool(a)",
+    """opset 20; float[N,900,2] i, weight[2,300] w: x = MatMul(i, w)  a = Gelu(x)
+    y = ReduceMax<keepdims=0>(a, [1])""",
+    finite="x",
     keeps_spelling=True,
 )
 def extremes_before_activation(m: Match, build: Builder) -> Replacement:

@@ -1,0 +1,92 @@
+"""Which values come from trained weights.
+
+Inputs hold zeros, whole numbers and the model's own constants all the time. The sums of a trained layer do not: they
+are scattered, so they meet a threshold or a pole only by chance.
+"""
+
+from __future__ import annotations
+
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from untranspose.ir import Node, Tensor, Value
+from untranspose.ops.traits import CASTS, COPIES, DEQUANTIZERS, LAYERS, MOVERS, NORMALIZATIONS, RESIZES, VIEWS, names
+
+_FEWEST_DISTINCT = 12  # numbers in a trained tensor
+_SAMPLE = 4096  # elements that are looked at
+_LARGEST_READ = 1 << 22  # elements; no table is that large
+_FURTHEST = 48  # nodes from a value back to its layer
+
+_WEIGHED = LAYERS | names("Einsum GRU LSTM RNN")
+_MIXING = RESIZES | names("AveragePool GlobalAveragePool ReduceL2 ReduceMean ReduceSum")
+_KEEPING = COPIES | MOVERS | NORMALIZATIONS | _MIXING | {"Neg"}
+
+_VERDICTS: WeakKeyDictionary[Tensor, bool] = WeakKeyDictionary()
+
+
+def is_trained_layer(node: Node) -> bool:
+    return node.op in _WEIGHED and any(value and _is_trained(value) for value in node.inputs[:2])
+
+
+def is_scattered(value: Value) -> bool:
+    """Whether it comes from trained weights by way of nothing that clips, saturates, masks or cancels."""
+    return _is_scattered(value, _FURTHEST, {})
+
+
+def _is_scattered(value: Value, reach: int, known: dict[Value, bool]) -> bool:
+    if value not in known:
+        node = value.producer
+        is_first = node is not None and value is node.output and value.tensor is None
+        known[value] = bool(node and is_first and reach and _scatters(node, reach - 1, known))
+    return known[value]
+
+
+def _scatters(node: Node, reach: int, known: dict[Value, bool]) -> bool:
+    if is_trained_layer(node):
+        return True
+    if node.op in _MIXING | {"Gather"} and _is_trained(node.operand()):  # an embedding, or the norm of a weight
+        return True
+    computed = [value for value in node.inputs if value and value.tensor is None]
+    verdicts = (_is_scattered(value, reach, known) for value in computed)
+    match node.op:
+        case "Add" | "Sum":
+            return any(verdicts)
+        case "Concat" | "Mul":
+            return len(computed) == len(node.inputs) - _count_plain_factors(node) > 0 and all(verdicts)
+        case "Sub":  # two values may cancel, as in x - max(x)
+            return len(computed) == 1 and all(verdicts)
+        case "Div":
+            return computed == [node.operand()] and all(verdicts)
+    return node.op in _KEEPING and _is_scattered(node.operand(), reach, known)
+
+
+def _count_plain_factors(node: Node) -> int:
+    """Of a Mul's constants, those that are no mask."""
+    tensors = [value.tensor for value in node.inputs if value and value.tensor] if node.op == "Mul" else []
+    return sum(tensor.size > _LARGEST_READ or bool(tensor.numpy().all()) for tensor in tensors)
+
+
+def _is_trained(value: Value) -> bool:
+    """Weights may be stored in a narrower type or another shape, and callers may be able to override them."""
+    is_quantized = False
+    while (node := value.producer) is not None and value.tensor is None and node.op in VIEWS | CASTS | DEQUANTIZERS:
+        value, is_quantized = node.operand(), is_quantized or node.op in DEQUANTIZERS
+    tensor = value.tensor or value.graph.initializers.get(value)
+    if tensor is None or tensor.size < _FEWEST_DISTINCT:
+        return False
+    if is_quantized or tensor.size > _LARGEST_READ:
+        return True
+    if tensor not in _VERDICTS:
+        _VERDICTS[tensor] = _looks_trained(tensor)
+    return _VERDICTS[tensor]
+
+
+def _looks_trained(tensor: Tensor) -> bool:
+    """A filter bank has one sign, and a selection or a stencil has whole numbers or few distinct ones."""
+    elements = tensor.numpy().ravel()
+    if elements.dtype.kind in "biuOU":
+        return False
+    sample = elements[:: -(-elements.size // _SAMPLE) | 1].astype(np.float64)
+    is_varied = len(np.unique(sample)) >= _FEWEST_DISTINCT and (sample != np.rint(sample)).any()
+    return bool(is_varied and np.isfinite(sample).all() and sample.min() < 0 < sample.max())

@@ -1,0 +1,41 @@
+"""The edges of operators: inputs at which a difference of one rounding step changes the result by much more.
+
+An operator that turns floats into integers or booleans has such edges too, and needs no entry here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from enum import Enum, auto
+
+from untranspose.ops.traits import MEASURES, RANDOM, names
+
+
+class Edge(Enum):
+    STEPS = auto()  # the result jumps, at whole numbers, thresholds or ties
+    ZERO = auto()  # a pole, or the end of the domain, at 0
+    ONE = auto()  # the same at 1 or -1
+    LARGE = auto()  # a periodic function, for which the last digit of a large argument is a large angle
+
+
+def _at(positions: tuple[int, ...], edge: Edge, ops: str) -> dict[str, Mapping[int, Edge]]:
+    return dict.fromkeys(names(ops), dict.fromkeys(positions, edge))
+
+
+# For each operator, the edge of each input that has one.
+EDGES: Mapping[str, Mapping[int, Edge]] = {
+    **_at((0,), Edge.STEPS, "Bernoulli Ceil Floor Hardmax Round Shrink Sign ThresholdedRelu TopK Unique"),
+    **_at((0, 1, 2), Edge.STEPS, "Mod Range"),
+    **_at((0, 1), Edge.STEPS, "OneHot"),
+    **_at((1,), Edge.STEPS, "GridSample MaxRoiPool RoiAlign"),  # positions, which choose pixels
+    **_at((1, 2), Edge.STEPS, "Resize Upsample"),  # scales, which choose sizes
+    **_at((0,), Edge.ZERO, "Log Reciprocal Sqrt"),
+    **_at((0,), Edge.ZERO, "LpNormalization MeanVarianceNormalization ReduceLogSum"),
+    **_at((1,), Edge.ZERO, "Div"),
+    "Pow": {0: Edge.ZERO, 1: Edge.STEPS},  # a negative number has whole powers only
+    **_at((0,), Edge.ONE, "Acos Acosh Asin Atanh"),
+    **_at((0,), Edge.LARGE, "Cos Sin Tan"),
+}
+
+# They give integers or booleans, but not by the digits of their input.
+BLIND_TO_DIGITS = MEASURES | names("EyeLike IsInf IsNaN") | (RANDOM - {"Bernoulli", "Dropout", "Multinomial"})
