@@ -33,10 +33,10 @@ def test_optimizes_a_proto_and_leaves_it_untouched(wrapped):
 
 def test_file_sizes_are_those_on_disk(workdir):
     result = untranspose.optimize("in.onnx", verify=False)
-    result.save("out.onnxtxt")
+    result.save("out.textproto")
     assert result.report.verification is None
     assert result.report.before.file_size == (workdir / "in.onnx").stat().st_size
-    assert result.report.after.file_size == (workdir / "out.onnxtxt").stat().st_size
+    assert result.report.after.file_size == (workdir / "out.textproto").stat().st_size
 
 
 def test_result_outlives_saving_over_its_external_data(workdir):

@@ -48,7 +48,7 @@ def test_text_never_rounds_a_weight(tmp_path):
     try:
         untranspose.optimize(model, tmp_path / "out.onnxtxt", verify=False)
     except untranspose.BadInputError as error:
-        assert "upgrade onnx" in str(error)
+        assert "exact numbers" in str(error)
         assert "0.3333333" not in onnx.printer.to_text(model)
     else:
         assert "0.33333334" in (tmp_path / "out.onnxtxt").read_text()

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar, get_type_hints
 
+from untranspose.errors import DISK_FULL, FREE_SPACE, BadInputError
 from untranspose.passes import Pass, Plugin
 
 Parameters = ParamSpec("Parameters")
@@ -20,7 +21,12 @@ def called_with(
     def decorate(function: Callable[[Call], Returned]) -> Callable[Parameters, Returned]:
         @functools.wraps(function)
         def call(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Returned:
-            return function(kind(*arguments, **keywords))
+            try:
+                return function(kind(*arguments, **keywords))
+            except OSError as error:  # the user's own files have messages of their own
+                if error.errno not in DISK_FULL:
+                    raise
+                raise BadInputError(f"cannot write a temporary file ({error.strerror}); {FREE_SPACE}") from error
 
         types = get_type_hints(kind, localns={"Pass": Pass, "Plugin": Plugin})
         parameters = [each.replace(annotation=types[each.name]) for each in inspect.signature(kind).parameters.values()]

@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from untranspose.api.arguments import Source, path_of
 from untranspose.errors import BadInputError
-from untranspose.ir.save import data_files, require_storable_name
+from untranspose.ir.save import cannot_write, data_files, require_storable_name, write_text
 from untranspose.options import File
 from untranspose.report.records import Document
 
@@ -40,11 +40,6 @@ def write_json(file: File, document: Document) -> None:
     write_text(file, json.dumps(document, indent=2) + "\n")
 
 
-def write_text(file: File, text: str) -> None:
-    with _writing(file):
-        Path(file).write_text(text, encoding="utf-8", errors="backslashreplace")
-
-
 def _identity(file: File) -> object:
     """Equal for two names of one file."""
     path = Path(os.path.realpath(file))
@@ -54,7 +49,7 @@ def _identity(file: File) -> object:
 def _require_writable(file: File, in_place: bool) -> None:
     """A model is put in place by renaming, which needs its folder; a report may also go to a pipe or a device."""
     path = Path(file)
-    with _writing(file):
+    try:
         with suppress(FileNotFoundError, NotADirectoryError):
             path.lstat()  # from Python 3.14 on, is_dir and exists hide a name that is too long or a closed folder
         if path.is_dir() or os.fspath(file).endswith(("/", os.sep)):
@@ -67,11 +62,5 @@ def _require_writable(file: File, in_place: bool) -> None:
             tempfile.TemporaryFile(dir=path.parent).close()
         elif not os.access(path, os.W_OK):
             raise BadInputError(f"cannot write {path}: it is read-only; choose another place for it")
-
-
-@contextmanager
-def _writing(file: File) -> Iterator[None]:
-    try:
-        yield
     except OSError as error:
-        raise BadInputError(f"cannot write {file} ({error.strerror}); choose another place for it") from None
+        raise cannot_write(path, error) from None

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from untranspose.api.run import Run
 from untranspose.errors import ResultsDifferError
+from untranspose.ir import Model
+from untranspose.layout.rules import FROM_PLUGINS
 from untranspose.ops.traits import MEASURES
-from untranspose.passes import PassError, Pipeline, is_built_in
+from untranspose.passes import Pass, PassError, Pipeline
 from untranspose.passes.choices import ALL_PASSES
 from untranspose.passes.lower.limit_rank import is_too_high
 from untranspose.report import wording
@@ -45,8 +47,8 @@ def _without_cause(error: Symptom, start: Run, failed: Run) -> Run:
     headline = "a pass failed" if isinstance(error, PassError) else str(error).partition("\n")[0]
     finding = find_fault(error, start.model, pipeline, failed.context, config.testing, config.tell)
     fault = with_reproducer(finding, failed) if finding else Fault(ALL_PASSES, 0, headline)
-    is_ours = finding.is_ours if finding else all(map(is_built_in, pipeline.passes)) and bool(pipeline.names)
-    if config.is_strict or not is_ours:
+    suspects, model = ([finding.culprit], finding.case.model) if finding else (pipeline.passes, start.model)
+    if config.is_strict or not suspects or _involves_plugin(suspects, model):
         raise (FaultError(f"{headline}\n{fault}", fault) if finding else error) from error.__cause__
 
     if len(start.left_out) == MOST_LEFT_OUT:
@@ -61,6 +63,11 @@ def _without_cause(error: Symptom, start: Run, failed: Run) -> Run:
         again.config = replace(config, pipeline=pipeline.without([fault.rule or fault.pass_name]))
     config.tell(f"starting again without {wording.culprit(fault)}")
     return again
+
+
+def _involves_plugin(suspects: Sequence[Pass], model: Model) -> bool:
+    """A plugin's axis rule goes wrong in a pass of ours."""
+    return not all(each.is_built_in for each in suspects) or any(node.op in FROM_PLUGINS for node in model.graph.walk())
 
 
 def _note_unmet_demands(run: Run) -> None:

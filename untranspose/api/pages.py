@@ -9,8 +9,8 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from untranspose.api.arguments import several
-from untranspose.api.destinations import write_text
 from untranspose.errors import UntransposeError
+from untranspose.ir.save import write_text
 from untranspose.options import File, Flag, RewriteOptions, flags_of
 from untranspose.report import Explanation
 from untranspose.report.command import Command

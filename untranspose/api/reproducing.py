@@ -12,10 +12,11 @@ from pathlib import Path
 
 from untranspose.api.arguments import several
 from untranspose.api.config import Options
-from untranspose.api.destinations import write_json, write_text
+from untranspose.api.destinations import write_json
 from untranspose.api.pages import SPENT, command_of
 from untranspose.api.run import Run
 from untranspose.errors import BadInputError
+from untranspose.ir.save import write_text
 from untranspose.passes import Pass, Plugin, available_passes
 from untranspose.passes.spec import write_spec
 from untranspose.targets import is_file_name

@@ -1,5 +1,6 @@
 """`optimize`, `verify`, `explain`, `passes` and `targets`."""
 
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +11,7 @@ from typer import Argument, echo
 import untranspose
 from untranspose.cli.flags import Keywords, takes
 from untranspose.cli.progress import progress
-from untranspose.errors import UntransposeError
+from untranspose.errors import BadInputError, UntransposeError, described
 from untranspose.options import CompareOptions, JsonOptions, OptimizeOptions, PageOptions, RewriteOptions, TimeOptions
 
 if TYPE_CHECKING:
@@ -79,6 +80,9 @@ def _working_on(*files: str) -> Iterator[Callable[[str], None]]:
     try:
         with progress() as tell:
             yield tell
+    except SystemExit as error:  # in a plugin's code that no pass of its own called, such as an axis rule
+        at = traceback.extract_tb(error.__traceback__)[-1]
+        raise BadInputError(f"the plugin {at.filename} failed at line {at.lineno} with {described(error)}") from error
     except UntransposeError as error:
         if str(error).startswith(tuple(f"{Path(file)}: " for file in files)):
             raise

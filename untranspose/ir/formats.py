@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from pathlib import Path
 
-import numpy as np
 import onnx
 from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError, EncodeError
@@ -14,8 +12,7 @@ from onnx.serialization import registry
 
 from untranspose.errors import BadInputError
 from untranspose.ir.limits import MAX_NESTING, MAX_PROTO_BYTES
-from untranspose.ir.protos import nested_nodes, nested_tensors, printable
-from untranspose.ir.tensor import Array
+from untranspose.ir.protos import printable
 
 LFS_POINTER = b"version https://git-lfs"
 
@@ -80,8 +77,6 @@ def encode(proto: onnx.ModelProto, path: Path) -> bytes:
     form = format_of(path) or "protobuf"
     if form != "protobuf":
         text: bytes = registry.get(form).serialize_proto(proto)
-        if form == "onnxtxt":
-            _require_whole(text, proto, path)
         return text
     try:
         data: bytes = proto.SerializeToString(deterministic=True)
@@ -99,26 +94,6 @@ def _parse(data: bytes, form: str) -> onnx.ModelProto:
     if form == "onnxtxt":  # the registry's reader would print a warning
         return onnx.parser.parse_model(text)
     return registry.get(form).deserialize_proto(text, onnx.ModelProto())
-
-
-def _require_whole(text: bytes, proto: onnx.ModelProto, path: Path) -> None:
-    """Refuse text that does not round-trip: ONNX's printer omits some tensors, and its parser rejects others."""
-    with contextlib.suppress(*_PARSE_ERRORS):
-        parsed = _parse(text, "onnxtxt")
-        if len(list(nested_tensors(parsed))) == len(list(nested_tensors(proto))):
-            if np.array_equal(_floats(parsed), _floats(proto), equal_nan=True):
-                return
-            raise BadInputError(f"{path}: onnx {onnx.__version__} rounds numbers in text; upgrade onnx, or write .onnx")
-    raise BadInputError(f"{path}: ONNX's text syntax cannot express this model; write a .onnx file")
-
-
-def _floats(proto: onnx.ModelProto) -> Array:
-    """All that the model holds in tensors and attributes."""
-    kinds = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
-    tensors = [each for each in nested_tensors(proto) if each.data_type in kinds and not each.external_data]
-    nodes = nested_nodes([*proto.graph.node, *(node for function in proto.functions for node in function.node)])
-    settings = [number for node in nodes for each in node.attribute for number in (each.f, *each.floats)]
-    return np.concatenate([settings, *(onnx.numpy_helper.to_array(each).ravel() for each in tensors)])
 
 
 def _refuse_foreign(data: bytes) -> None:

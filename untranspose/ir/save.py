@@ -15,9 +15,10 @@ from typing import BinaryIO
 import onnx
 from onnx import TensorProto
 
-from untranspose.errors import BadInputError
+from untranspose.errors import DISK_FULL, FREE_SPACE, BadInputError
 from untranspose.ir import formats
 from untranspose.ir.graph import Model
+from untranspose.ir.losses import require_no_loss
 from untranspose.ir.protos import nested_tensors, printable
 from untranspose.ir.stored import DataFile, StoredTensor, raw_chunks, write_header, write_inline
 from untranspose.ir.tensor import Tensor
@@ -50,8 +51,34 @@ def save(model: Model, path: str | os.PathLike[str], weights: SharedWeights | No
                 proto, data_size = to_proto(model), 0
             return data_size + _install(_draft(proto, target, cleanup), target)
     except OSError as error:
-        cause = error.strerror if path.parent.is_dir() else "its folder does not exist"
-        raise BadInputError(f"cannot write {path} ({cause}); choose another place for it") from None
+        raise cannot_write(path, error) from None
+
+
+def write_text(path: str | os.PathLike[str], text: str) -> None:
+    """Write all of `text`, or leave the file as it was. A link is followed, and a pipe or a device is written to."""
+    data, real = text.encode(errors="backslashreplace"), Path(os.path.realpath(path))
+    try:
+        if _can_rename_over(Path(path), real):
+            with ExitStack() as cleanup:
+                with _temporary(real, cleanup) as (draft, stream):
+                    stream.write(data)
+                with suppress(OSError):  # a file that is mounted by itself cannot be replaced
+                    draft.replace(real)
+                    return
+        Path(path).write_bytes(data)
+    except OSError as error:
+        raise cannot_write(Path(path), error) from None
+
+
+def cannot_write(path: Path, error: OSError) -> BadInputError:
+    cause = error.strerror if os.path.isdir(path.parent) else "its folder does not exist"  # noqa: PTH112 (it never raises)
+    remedy = FREE_SPACE if error.errno in DISK_FULL else "choose another place for it"
+    return BadInputError(f"cannot write {path} ({cause}); {remedy}")
+
+
+def _can_rename_over(path: Path, real: Path) -> bool:
+    is_open_stream = path.absolute().as_posix().startswith(("/dev/std", "/dev/fd/", "/proc/"))
+    return not is_open_stream and (real.is_file() or not path.exists()) and os.access(real.parent, os.W_OK)
 
 
 def require_storable_name(path: Path) -> None:
@@ -193,8 +220,10 @@ def _temporary(path: Path, cleanup: ExitStack) -> Iterator[tuple[Path, BinaryIO]
 
 
 def _draft(proto: onnx.ModelProto, target: Path, cleanup: ExitStack) -> Path:
+    data = formats.encode(proto, target)
+    require_no_loss(proto, data, target)
     with _temporary(target, cleanup) as (draft, stream):
-        stream.write(formats.encode(proto, target))
+        stream.write(data)
     return draft
 
 

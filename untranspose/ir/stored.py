@@ -24,7 +24,7 @@ from untranspose.ir.tensor import Array, Tensor
 
 _CHUNK_BYTES = 4 << 20
 _FIELDS = {dtype: helper.tensor_dtype_to_field(dtype) for dtype in helper.get_all_tensor_dtypes()}
-_DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data")
+DATA_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data")
 
 
 class DataFile:
@@ -242,7 +242,7 @@ def write_header(tensor: Tensor, out: TensorProto) -> None:
     if isinstance(tensor, StoredTensor):
         header = TensorProto()  # a message of its own, as clearing a field does not free its memory
         header.CopyFrom(tensor.proto)
-        for field in _DATA_FIELDS:
+        for field in DATA_FIELDS:
             header.ClearField(field)
         out.CopyFrom(header)
     else:

@@ -5,7 +5,7 @@ from untranspose.passes.diff import unified_diff
 from untranspose.passes.dumps import Dumper, Printer
 from untranspose.passes.manager import Observer, PassError, Pipeline, Step
 from untranspose.passes.plugins import Plugin, load_plugins
-from untranspose.passes.registry import available_passes, build_pipeline, is_built_in, summary_of
+from untranspose.passes.registry import available_passes, build_pipeline, summary_of
 from untranspose.passes.spec import options_of
 
 __all__ = [
@@ -22,7 +22,6 @@ __all__ = [
     "Step",
     "available_passes",
     "build_pipeline",
-    "is_built_in",
     "load_plugins",
     "options_of",
     "summary_of",

@@ -53,6 +53,10 @@ class Pass(ABC):
         """Whether it runs once, after the loop, because another pass might take out the nodes that it adds."""
         return self.phase == "lower"
 
+    @property
+    def is_built_in(self) -> bool:
+        return type(self).__module__.startswith(f"{__package__}.")
+
     @abstractmethod
     def run(self, model: Model, context: Context) -> None: ...
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from untranspose import layout
-from untranspose.errors import BadInputError, UntransposeError
+from untranspose.errors import BadInputError, UntransposeError, described
 from untranspose.ir import Model, check
 from untranspose.ir.check import InvariantError
 from untranspose.passes.base import Context, Pass, RulePass
@@ -147,10 +147,12 @@ def _run_pass(each: Pass, model: Model, context: Context, previous: Step, domain
             raise ValueError(f"it uses {missing[0]!r} without importing it; set model.opsets[{missing[0]!r}] = 1")
     except RuleError as error:
         raise PassError(each.name, spec, error.cause, error.rule) from error.__cause__
-    except Exception as error:
+    except (Exception, SystemExit) as error:
+        if isinstance(error, SystemExit) and each.is_built_in:  # so the caller's signal handler raised it
+            raise
         if isinstance(error, BadInputError) and (each.sharpens_shapes or not has_run) and _is_whole(model):
             raise
-        raise PassError(each.name, spec, f"{type(error).__name__}: {error}") from error
+        raise PassError(each.name, spec, described(error)) from error
     step = replace(previous, index=previous.index + 1, name=each.name, spec=spec, seconds=seconds, changed=changed)
     return replace(step, rules=dict(context.fired), **figures)
 

@@ -13,7 +13,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
 
-from untranspose.errors import BadInputError
+from untranspose.errors import BadInputError, described
 from untranspose.passes.base import Pass, RulePass
 from untranspose.rewrite import Rule, rules_in
 
@@ -33,10 +33,10 @@ def _installed() -> tuple[object, ...]:
     for entry in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda entry: (entry.name, entry.value)):
         try:
             loaded.append(entry.load())
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise BadInputError(
                 f"the installed plugin {entry.name} ({entry.value}) failed to load with "
-                f"{type(error).__name__}: {error}; repair or uninstall it"
+                f"{described(error)}; repair or uninstall it"
             ) from error
     return tuple(loaded)
 
@@ -87,9 +87,9 @@ def _import_file(path: Path) -> ModuleType:
         module.__file__ = str(path.resolve())
         try:
             exec(compile(source, module.__file__, "exec", dont_inherit=True), vars(module))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             del sys.modules[name]
             frames = traceback.extract_tb(error.__traceback__)
             place = next((f" at line {at.lineno}" for at in reversed(frames) if at.filename == module.__file__), "")
-            raise BadInputError(f"the plugin {path} failed{place} with {type(error).__name__}: {error}") from error
+            raise BadInputError(f"the plugin {path} failed{place} with {described(error)}") from error
     return sys.modules[name]

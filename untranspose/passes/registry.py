@@ -80,10 +80,6 @@ def available_passes(plugins: Iterable[Plugin] = ()) -> dict[str, type[Pass]]:
     return {name: _class_of(each) for name, each in _known(plugins).items()}
 
 
-def is_built_in(each: Pass) -> bool:
-    return type(each) in BUILT_IN
-
-
 def summary_of(kind: type[Pass]) -> str:
     """The first paragraph of a pass's docstring, on one line."""
     return " ".join(inspect.cleandoc(kind.__doc__ or "").partition("\n\n")[0].split())

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from untranspose.errors import BadInputError
+from untranspose.errors import BadInputError, described
 from untranspose.names import choose
 from untranspose.passes.base import Pass
 
@@ -61,8 +61,8 @@ def configure(base: Pass | type[Pass], options: Mapping[str, str]) -> Entry:
         values = {name: getattr(base, name) for name in options_of(kind)} | values
     try:
         each = kind(**values)
-    except (TypeError, ValueError) as error:
-        raise BadInputError(f"cannot set up {kind.name}: {error}") from error
+    except (Exception, SystemExit) as error:
+        raise BadInputError(f"cannot set up {kind.name}: it failed with {described(error)}") from error
     return each, once or each.after_loop
 
 

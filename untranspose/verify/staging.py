@@ -20,7 +20,6 @@ from google.protobuf.message import EncodeError
 from onnx import TensorProto, helper
 
 from untranspose import ir
-from untranspose.errors import CannotVerifyError
 from untranspose.ir import formats
 from untranspose.runtime import Feed
 from untranspose.verify.interface import Interface
@@ -76,12 +75,7 @@ class StagedModel:
         self.branches: list[str] = []
         if is_traced and any(map(_is_if, proto.graph.node)):
             _trace_branches(proto.graph, [], self.branches)
-        try:
-            self.path.write_bytes(proto.SerializeToString())
-        except OSError as error:
-            raise CannotVerifyError(
-                f"cannot write {self.path} ({error.strerror}); set TMPDIR, or use --no-verify"
-            ) from None
+        self.path.write_bytes(proto.SerializeToString())
 
     def adapt(self, feed: Feed) -> Feed:
         """The inputs as the staged copy takes them."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,8 +10,8 @@ from typing import Any
 
 from pydantic import NonNegativeInt
 
-from untranspose.errors import BadInputError
 from untranspose.formats import Fields, read_file
+from untranspose.ir.save import write_text
 from untranspose.zoo.result import Row
 
 VERSION = 2
@@ -65,14 +64,7 @@ def write_baseline(path: Path, records: Mapping[str, Record]) -> None:
     """One sorted line for each model, so that a line of a diff names the model and gives all its figures."""
     lines = [f"\n    {json.dumps(name)}: {json.dumps(records[name].figures)}" for name in sorted(records)]
     text = f'{{\n  "format_version": {VERSION},\n  "models": {{{",".join(lines)}\n  }}\n}}\n'
-    target = path.resolve()
-    draft = target.with_name(f".{target.name}.{os.getpid()}")
-    try:
-        draft.write_bytes(text.encode())
-        draft.replace(target)
-    except OSError as error:
-        draft.unlink(missing_ok=True)
-        raise BadInputError(f"cannot write the baseline {path} ({error.strerror}); choose another place") from None
+    write_text(path, text)
 
 
 def updated(records: Mapping[str, Record], rows: list[Row]) -> dict[str, Record]:

@@ -12,8 +12,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from untranspose.api.destinations import write_json, write_text
+from untranspose.api.destinations import write_json
 from untranspose.api.pages import failure_page
+from untranspose.ir.save import write_text
 from untranspose.report.command import Command
 from untranspose.zoo.job import Job, Limits
 from untranspose.zoo.result import Row, ZooReport

@@ -127,6 +127,9 @@ def needs_of(node: Node) -> str:
     return _NEEDS.get(node.op, "needs the axes that it works along kept whole")
 
 
+FROM_PLUGINS: set[str] = set()  # the operators that `register_rule` was given
+
+
 def register_rule(op: str, rule: Rule) -> None:
     """Give the operator `domain::Name` an axis rule.
 
@@ -134,6 +137,7 @@ def register_rule(op: str, rule: Rule) -> None:
     all inputs. Where that is not so, call `register_shape_rule` afterwards.
     """
     RULES[op] = rule
+    FROM_PLUGINS.add(op)
     if "::" in op:
         register_shape_rule(op, broadcast_rule if rule is elementwise else _like_first_input)
 

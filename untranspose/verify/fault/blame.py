@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +13,7 @@ import numpy as np
 
 from untranspose import ir
 from untranspose.errors import BadInputError, CannotVerifyError, ResultsDifferError, UntransposeError
-from untranspose.passes import Context, Pass, PassError, Pipeline, RulePass, Step, is_built_in
+from untranspose.passes import Context, Pass, PassError, Pipeline, RulePass, Step
 from untranspose.passes.spec import write_spec
 from untranspose.runtime import Feed, RunError
 from untranspose.shapes import nominal_sizes
@@ -69,11 +69,6 @@ class Finding:
     culprit: Pass
     case: Case
 
-    @property
-    def is_ours(self) -> bool:
-        """Whether no plugin has a part in it."""
-        return is_built_in(self.culprit)
-
 
 def find_fault(
     error: ResultsDifferError | PassError,
@@ -94,7 +89,7 @@ def find_fault(
     after = ir.clone(model)
     symptom: ResultsDifferError | PassError | None = error if isinstance(error, PassError) else None
     try:
-        pipeline.run(after, replace(context, notes=[]), [tracer])
+        pipeline.run(after, context := replace(context, notes=[]), [tracer])
     except (ResultsDifferError, PassError) as caught:
         symptom = caught
     except (BadInputError, CannotVerifyError):
@@ -107,8 +102,7 @@ def find_fault(
     fault, replay = Fault(culprit.name, tracer.passed + 1, _describe(symptom)), _Replay(culprit, context, symptom)
 
     with suppress(OSError, BadInputError):  # as on a full disk; the verdict matters more than its details
-        fired = [symptom.rule] if isinstance(symptom, PassError) else list(tracer.step.rules)
-        fault = replace(fault, rule=_rule_at_fault(replay, case, fired))
+        fault = replace(fault, rule=getattr(symptom, "rule", "") or _rule_at_fault(replay, case, list(context.fired)))
         tell("looking for the first value that differs")
         difference = _difference(case, after) if isinstance(symptom, MismatchError) else None
         if difference:
@@ -134,11 +128,19 @@ def save_case(case: Case, folder: Path) -> None:
 
 def _rule_at_fault(replay: _Replay, case: Case, fired: Sequence[str]) -> str:
     """The rule that fails by itself, or else one without which the others do not."""
-    if not isinstance(culprit := replay.culprit, RulePass) or len(fired) < 2:
-        return "".join(fired)
-    alone = (name for name in fired if replace(replay, culprit=replace(culprit, only=name)).fails(case))
-    without = {name: replace(culprit, skip=f"{culprit.skip} {name}") for name in fired}
-    needed = (name for name, rest in without.items() if not replace(replay, culprit=rest).fails(case))
+    if not isinstance(culprit := replay.culprit, RulePass):
+        return ""
+    everyone = [rule.name for rule in culprit.rules]
+    names = fired or everyone  # a pass that was cut short has counted none
+
+    def fails_with(kept: Set[str]) -> bool:
+        skipped = [*culprit.skip.split(), *(name for name in everyone if name not in kept)]
+        return replace(replay, culprit=replace(culprit, skip=" ".join(skipped))).fails(case)
+
+    if fails_with(set()):
+        return ""
+    alone = (name for name in names if len(names) == 1 or fails_with({name}))
+    needed = (name for name in names if not fails_with({*everyone} - {name}))
     return next(alone, None) or next(needed, "")
 
 
