@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 from itertools import product
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 from onnx import TensorProto as Type
 
@@ -78,7 +77,7 @@ def _of_tensor(tensor: Tensor) -> Range:
 
 def _in_type(found: Range, dtype: int) -> Range:
     """A bound that is NaN says nothing, and one that the type cannot hold means overflow."""
-    largest = float(ml_dtypes.finfo(numpy_dtype(dtype)).max) if dtype in FLOATS | {Type.BFLOAT16} else math.inf
+    largest = float(np.finfo(numpy_dtype(dtype)).max) if dtype in FLOATS else math.inf
     low = min(found.low, largest) if found.low >= -largest else -math.inf
     high = max(found.high, -largest) if found.high <= largest else math.inf
     return Range(low, high, found.is_finite and (low, high) == found[:2])

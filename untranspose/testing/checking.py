@@ -16,7 +16,7 @@ from untranspose.rewrite.driver import apply_rules
 from untranspose.rewrite.examples import example_model
 from untranspose.rewrite.rule import Rule
 from untranspose.runtime import Feed, RunError, Session, Settings
-from untranspose.shapes import infer_shapes
+from untranspose.shapes import prove_sizes
 from untranspose.targets import TARGETS, Target
 from untranspose.testing.variants import in_float16, random_feed, special_feeds, variants_of
 
@@ -68,7 +68,7 @@ def check_example(rule: Rule, text: str, targets: Sequence[Target] = ()) -> None
 def _rewritten(rule: Rule, before: ModelProto, targets: Sequence[Target]) -> ModelProto | None:
     for target in targets:
         model = load(before)
-        infer_shapes(model)
+        prove_sizes(model)
         if apply_rules(model, [rule], target):
             check(model)
             return to_proto(model)

@@ -9,7 +9,7 @@ import numpy as np
 
 from untranspose.ir import Model, Value
 from untranspose.ir.elements import numpy_dtype
-from untranspose.ir.sizes import Shape
+from untranspose.ir.sizes import Shape, may_be_zero
 from untranspose.ir.tensor import Array
 from untranspose.ops.traits import RESHAPES
 from untranspose.passes.fuse.standard import require_operator
@@ -83,9 +83,9 @@ _CENTRED = "float[N,3,4] x, weight[4] w, weight[1,4] b: m = ReduceMean(x, [2])  
 
 @rule(
     STANDARDIZED,
-    """float[N,3,H,4] x, weight[3,1,1] w: m = GlobalAveragePool(x)  c = Sub(x, m)  q = Mul(c, c)
+    """float[N,3,5,4] x, weight[3,1,1] w: m = GlobalAveragePool(x)  c = Sub(x, m)  q = Mul(c, c)
     v = ReduceMean(q, [2, 3])  e = Add(v, 0.1)  d = Sqrt(e)  u = Div(c, d)  y = Mul(u, w)""",
-    """float[N,6,H,4] i, weight[2,3] w: t = Transpose<perm=[0,2,3,1]>(i)  x = Reshape(t, [0, 0, 0, 2, 3])
+    """float[N,6,5,4] i, weight[2,3] w: t = Transpose<perm=[0,2,3,1]>(i)  x = Reshape(t, [0, 0, 0, 2, 3])
     m = ReduceMean(x, [1, 2, 4])  c = Sub(x, m)  q = Mul(c, c)  v = ReduceMean(q, [1, 2, 4])  e = Add(v, 0.1)
     d = Sqrt(e)  r = Reciprocal(d)  g = Mul(r, w)  y = Mul(c, g)""",
 )
@@ -95,6 +95,7 @@ def fuse_instance_norm(m: Match, build: Builder) -> Replacement:
     axes, rank = reduced_axes(m), len(m.shape())
     kept = [axis for axis in range(rank) if axis not in axes]
     require(len(kept) == 2 and kept[0] == 0 and len(axes) > 1, "it is not over the positions of each channel")
+    require(not any(may_be_zero(m.shape()[axis]) for axis in axes), "onnxruntime may crash on an empty image")
     affine, x, perm = _Affine(m, build, kept[1:]), m["x"], (*kept, *axes)
     if is_turned := kept[1] != 1:
         require(kept[1] >= rank - 2 and _was_channels_first(x), "it would take Transposes that do not cancel")

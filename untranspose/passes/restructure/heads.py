@@ -58,7 +58,7 @@ _SHARES = op.Softmax("scores").shared().named("shares")
 
 @rule(
     op.MatMul(op.Where(op.IsNaN(_SHARES), 0.0, "shares"), "value"),
-    "float[N,3,S,T] s, float[N,3,T,5] v: p = Softmax(s)  n = IsNaN(p)  g = Where(n, 0.0, p)  y = MatMul(g, v)",
+    "float[N,3,S,4] s, float[N,3,4,5] v: p = Softmax(s)  n = IsNaN(p)  g = Where(n, 0.0, p)  y = MatMul(g, v)",
     keeps_spelling=True,
     is_on=False,
 )

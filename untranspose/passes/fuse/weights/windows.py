@@ -37,11 +37,11 @@ _CONV_OF_BLOCKS = op.Conv(_behind(["Transpose"], op.SpaceToDepth("x").named("spl
 
 @rule(
     op("Conv", "AveragePool", "MaxPool")(_behind(VIEWS, _PAD, 3), ...),
-    "float[N,3,H,W] x, weight[2,3,3,3] w: p = Pad(x, [0,0,0,1,0,0,2,1])  y = Conv<pads=[1,0,0,1], strides=[2,1]>(p, w)",
+    "float[N,3,5,6] x, weight[2,3,3,3] w: p = Pad(x, [0,0,0,1,0,0,2,1])  y = Conv<pads=[1,0,0,1], strides=[2,1]>(p, w)",
     "float[N,H,3] x, weight[2,3,3] w: p = Pad(x, [0,2,0,0,0,0])  t = Transpose<perm=[0,2,1]>(p)  y = Conv(t, w)",
     "float[N,9] x, weight[2,1,1,3] w: p = Pad(x, [0,1,0,1])  r = Reshape(p, [0,1,1,11])  y = Conv(r, w)",
-    "float[N,3,H] x: p = Pad(x, [0,0,1,0,0,1])  y = AveragePool<kernel_shape=[3]>(p)",
-    "float[N,3,H] x: r = Relu(x)  p = Pad(r, [0,0,1,0,0,1])  y = MaxPool<kernel_shape=[3]>(p)",
+    "float[N,3,5] x: p = Pad(x, [0,0,1,0,0,1])  y = AveragePool<kernel_shape=[3]>(p)",
+    "float[N,3,5] x: r = Relu(x)  p = Pad(r, [0,0,1,0,0,1])  y = MaxPool<kernel_shape=[3]>(p)",
 )
 def pad_into_window(m: Match, build: Builder) -> Replacement:
     """A Pad becomes the padding of the Conv or the pool that reads it."""
@@ -56,7 +56,8 @@ def pad_into_window(m: Match, build: Builder) -> Replacement:
     dilations = parameter(window, "dilations", [1] * len(kernel))
     for axis, side in enumerate(_shape(image)[2:]):
         fits_in_padding = pads[axis] + pads[axis + len(kernel)] > (kernel[axis] - 1) * dilations[axis]
-        require(not fits_in_padding or not may_be_zero(side), "runtimes may refuse an empty image")
+        has_answer = fits_in_padding or window.op != "Conv"  # quirk pool-large-kernel
+        require(not has_answer or not may_be_zero(side), "runtimes may refuse an empty image")
     if window.op != "Conv":
         require(all(size < taps for size, taps in zip(pads, kernel * 2, strict=True)), "a window would be all padding")
         require(max(dilations) == 1, "a window might meet padding alone")
