@@ -1,8 +1,11 @@
-"""Puts onnx's own test cases of operators through `--opset`. Run this file to try all of them at every opset."""
+"""Puts onnx's own test cases of operators through `--opset`. Run this file to try all, or name some: `resize`."""
 
 import sys
 import warnings
 from collections import Counter
+from functools import cache
+from importlib import import_module
+from pkgutil import iter_modules
 
 import numpy as np
 import onnx
@@ -15,6 +18,10 @@ from untranspose.ops.history import changes_at
 
 from support import nodes, run
 from versions import runs_opset
+
+FAMILIES = sorted(module.name for module in iter_modules(node_cases.__path__) if not module.ispkg)
+# The opsets in which onnx's evaluator departs from the standard: it trains, counts the padding, or lacks the operator.
+MISJUDGED = {"BatchNormalization": range(9, 14), "AveragePool": range(7), "DequantizeLinear": range(19)}
 
 
 def is_valid(model):
@@ -58,10 +65,6 @@ def by_reference(model, feed):
     return ReferenceEvaluator(model).run(None, feed)
 
 
-def by_onnxruntime(model, feed):
-    return run(model, feed)
-
-
 def answer(judge, model, feed):
     try:
         with warnings.catch_warnings():
@@ -83,7 +86,13 @@ def is_same(old, new):
     return old.dtype == new.dtype and np.allclose(*wide, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
-def convert(model, feed, opset, judges=(by_reference, by_onnxruntime), passes="remove-dead"):
+def judges_of(model):
+    opset = opset_of(model)
+    is_misjudged = any(opset in MISJUDGED.get(node.op_type, ()) for node in nodes(model.graph))
+    return {*[by_reference] * (not is_misjudged), *[run] * runs_opset(opset)}
+
+
+def convert(model, feed, opset, passes="remove-dead"):
     """ "refused", "converted", or what is wrong with the result."""
     try:
         result = untranspose.optimize(model, opset=opset, verify=False, passes=passes).model
@@ -91,14 +100,12 @@ def convert(model, feed, opset, judges=(by_reference, by_onnxruntime), passes="r
         return "refused"
     if not is_valid(result):
         return "fails the full checker"
-    for judge in judges:
-        if judge is by_onnxruntime and not (runs_opset(opset_of(model)) and runs_opset(opset_of(result))):
-            continue
+    for judge in sorted(judges_of(model) & judges_of(result), key=lambda judge: judge.__name__):
         expected = answer(judge, model, feed)
         if not isinstance(expected, Exception) and is_same(expected, answer(judge, model, feed)):  # and not random
             actual = answer(judge, result, feed)
             if not is_same(expected, actual):
-                return f"differs {judge.__name__}: {str(actual)[:150] if isinstance(actual, Exception) else 'values'}"
+                return f"differs in {judge.__name__}: {actual if isinstance(actual, Exception) else 'values'}"
     return "converted"
 
 
@@ -117,16 +124,20 @@ def conversions(case):
                 yield from ((start, given, new) for new in sorted(targets - {old}))
 
 
-def all_cases():
+@cache
+def cases_of(family):
+    """onnx makes the cases of one of its modules as that is imported."""
+    known = len(node_cases._NodeTestCases)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return node_cases.collect_testcases(None)
+        import_module(f"{node_cases.__name__}.{family}")
+    return node_cases._NodeTestCases[known:]
 
 
 if __name__ == "__main__":
     outcomes = Counter()
-    for case in all_cases():
-        for model, feed, opset in conversions(case) if any(part in case.name for part in sys.argv[1:] or [""]) else ():
+    for case in (case for family in sys.argv[1:] or FAMILIES for case in cases_of(family)):
+        for model, feed, opset in conversions(case):
             outcome = convert(model, feed, opset)
             outcomes[outcome.partition(":")[0]] += 1
             if outcome not in ("refused", "converted"):

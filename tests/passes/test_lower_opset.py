@@ -1,5 +1,6 @@
 """`--opset` going down, against onnxruntime on the unconverted model."""
 
+import numpy as np
 import onnx
 import pytest
 
@@ -29,6 +30,12 @@ def converted(before, opset):
         "y = LogSoftmax(x)",
         "s = Shape(x)  a = Clip(s, 3, 5)  b = Min(a, i, [30])  y = Max(b, [4])",
         "a, y = Split<axis=2, num_outputs=2>(x)",
+        "a, y = Split<num_outputs=2>(x)",
+        "y = Unsqueeze(x, 1)",
+        'y = Resize<mode="linear", axes=[2, 3]>(x, , , [10, 7])',
+        'y = Resize<coordinate_transformation_mode="tf_crop_and_resize", axes=[3]>(x, [0.2, 0.9], , [4])',
+        "a = Slice(x, [0], [0], [3])  s = Shape(a)  t = Gather(s, [3, 0, 2, 1])  y = Reshape<allowzero=1>(a, t)",
+        "a = QuantizeLinear<output_dtype=3>(x, [0.1])  y = DequantizeLinear(a, [0.1])",
         "y = Pad(x, [1, 0, 2, 1], , [-1, 1])",
         'y = Resize<mode="linear", axes=[3, 2]>(x, , [2.0, 1.5])',
         "s = Shape<start=1, end=-1>(x)  y = ConstantOfShape(s)",
@@ -68,9 +75,33 @@ def test_branches_and_functions_follow():
         ('y = Pad<mode="wrap">(x, [0, 0, 1, 1, 0, 0, 1, 1])', 18, "the mode wrap is newer"),
         ("y = ArgMax<select_last_index=1>(x)", 11, "its attribute 'select_last_index'"),
         ("y = QuantizeLinear(x, c)", 11, "a scale for each channel"),
+        ("y = Cast<to=16>(x)", 12, "Cast 'y' .* it gives no bfloat16 in opset 12"),
+        ("h = Cast<to=10>(c)  y = BatchNormalization(x, h, h, c, c)", 14, "it does not mix float and float16"),
+        ("d = Cast<to=11>(x)  y = Clip(d)", 11, "onnxruntime has no Clip for double before opset 12"),
         ("y = Relu(x)", 10, "none is lowered below 11"),
     ],
 )
 def test_what_the_opset_cannot_say_is_refused(body, opset, words):
     with pytest.raises(BadInputError, match=words):
         converted(example_model(f"{X} {body}"), opset)
+
+
+def test_a_reshape_whose_sizes_are_fed_still_takes_zeros():
+    before = parse("g (float[N,6] x, int64[K] sizes) => (float[] y) { y = Reshape<allowzero=1>(x, sizes) }")
+    after = converted(before, 11)
+    for batch, sizes in ((2, [3, -1, 2]), (0, [5, 3, 0]), (0, [0, 7]), (0, [3, 0, 2]), (1, [6])):
+        assert_same(before, after, {"x": np.arange(6 * batch, dtype="f").reshape(-1, 6), "sizes": np.array(sizes)})
+
+
+@pytest.mark.parametrize("opset", [11, 17])
+def test_the_last_part_of_a_split_may_be_shorter(opset):
+    before = parse("g (float[N] x) => (float[?] a, float[?] b, float[?] c) { a, b, c = Split<num_outputs=3>(x) }")
+    after = converted(before, opset)
+    for size in (3, 7, 8, 9):
+        assert_same(before, after, N=size)
+
+
+def test_a_sequence_where_only_a_tensor_may_be_is_named():
+    before = parse("g (seq(float[2]) x) => (bool y) { y = OptionalHasElement(x) }")
+    with pytest.raises(BadInputError, match=r"checker would refuse .* node name: y"):
+        converted(before, 17)

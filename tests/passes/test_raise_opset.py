@@ -33,6 +33,7 @@ def raised(model, opset):
 
 STATISTICS = " ".join(floats(name, 1.0, 2.0, 3.0, 0.5) for name in "sbmv")
 NEAREST_TF = 'coordinate_transformation_mode = "tf_half_pixel_for_nn"'
+FLOOR_TF = f'{NEAREST_TF}, nearest_mode = "floor"'
 EMPTY = "e = Constant<value = float[0] {}>()"
 CONVERTED = [
     *((11, graph(f"y = {op}{axis}(x)")) for op in ("Softmax", "LogSoftmax", "Hardmax") for axis in ("", "<axis=-2>")),
@@ -46,6 +47,19 @@ CONVERTED = [
         for mode, by, used in (("nearest", "t", "s"), ("nearest", "t", "t"), ("linear", "t", "s"))
     ),
     (11, graph(f'{EMPTY} {floats("s", 1.0, 1.0, 0.7, 1.7)} y = Resize<{NEAREST_TF}, nearest_mode="floor">(x, e, s)')),
+    (10, graph(f"{floats('s', 1.0, 1.0, 0.5, 1.05)} y = Resize(x, s)")),  # the last axis keeps its size
+    (10, graph(f"{floats('s', 1.0, 1.0, 0.5, 1.05)} t = Identity(s) y = Resize(x, t)")),
+    (10, graph(f"{floats('s', 1.0, 1.0, 0.7, 2.5)} y = Resize(x, s)")),
+    (9, graph(floats("s", 1.0, 1.0, 2.5, 1.1) + " t = Identity(s) y = Upsample(x, t)")),
+    (11, graph(f"{EMPTY} {floats('s', 1.0, 1.0, 0.5, 1.5)} y = Resize<{FLOOR_TF}>(x, e, s)", x="float[N,4,H,W]")),
+    (
+        11,
+        graph(
+            f"{EMPTY} k = Constant<value = int64[4] {{1,1,2,3}}>() s = Shape(x) t = Mul(s, k)"
+            f" y = Resize<{FLOOR_TF}>(x, e, e, t)",
+            x="float[N,4,H,W]",
+        ),
+    ),
     (11, graph(f"{EMPTY} s = Constant<value = int64[4] {{2,4,7,3}}>() y = Resize(x, e, e, s)", x="float[2,4,5,6]")),
     (9, graph("a = Slice<starts=[1], ends=[-1], axes=[2]>(x) y, i = TopK<k=2>(a)")),
     (9, graph("a = Clip<max=0.5>(x) y = Pad<pads=[0,0,1,2,0,1,0,0], value=1.5>(a)")),
@@ -89,7 +103,7 @@ def test_the_meaning_stays(old, text):
 
 @pytest.mark.parametrize("opset", [13, 14])
 @pytest.mark.parametrize("axis", [0, 1, -2])
-@pytest.mark.parametrize("dims", ["2,3,4,K", "N,3,4,K", "N,3,K,K", "2,3,4,0"])
+@pytest.mark.parametrize("dims", ["2,3,4,K", "N,3,4,K", "N,3,K,K", "2,3,4,0", "0,3,K,0"])
 def test_a_softmax_over_several_axes_still_takes_an_empty_tensor(dims, axis, opset):
     """The total is never empty, so no size may be assumed to be at least 1."""
     text = f"g (float[{dims}] x) => (float[] y, int64 total) {{ y = Softmax<axis={axis}>(x) total = Size(y) }}"
@@ -97,6 +111,45 @@ def test_a_softmax_over_several_axes_still_takes_an_empty_tensor(dims, axis, ops
     after = untranspose.optimize(model, opset=opset, verify=False).model
     for batch, length in ((2, 5), (2, 0), (0, 5), (0, 0)):
         assert_same(model, after, N=batch, K=length)
+
+
+def test_a_softmax_of_unknown_rank_still_takes_an_empty_tensor():
+    model = parse("g (float[] x) => (float[] y) { y = Softmax(x) }", 11)
+    after = untranspose.optimize(model, opset=13, verify=False).model
+    for shape in ((2, 3, 4), (2, 3, 0), (0, 3, 4), (2, 0, 4), (3, 2)):
+        assert_same(model, after, {"x": np.random.default_rng(0).random(shape, np.float32)})
+
+
+@needs_newest
+@pytest.mark.parametrize("pads", ["0,0,0,0", "0,1,1,0"])
+@pytest.mark.parametrize(("old", "new"), [(17, 19), (19, 17)])
+def test_an_average_pool_that_sticks_out_divides_as_before(pads, old, new):
+    pool = f"y = AveragePool<kernel_shape=[3,4], strides=[3,4], pads=[{pads}], count_include_pad=1>(x)"
+    model = parse(graph(pool, x="float[1,2,H,W]"), old)
+    after = raised(model, new)
+    for height, width in ((1, 2), (7, 1), (7, 9)):
+        assert_same(model, after, H=height, W=width)
+    assert ops(raised(parse(graph(pool), old), new)) == ["AveragePool"]
+
+
+def test_a_clip_keeps_the_limits_of_float32():
+    model = raised(parse(graph("y = Clip<min=0.0>(x)", "double[2]", "double[2]"), 9), 13)
+    assert run(model, {"x": np.array([-1, 1e300])})[0].tolist() == [0, np.finfo(np.float32).max]
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("y = Selu(x)", [[[[-1.0507 * 1.6732, 1.0507]]]]),
+        ("y = GlobalLpPool<p=1.0>(x)", [[[[100]]]]),
+        ("y = Upsample<height_scale=2.0, width_scale=1.0>(x)", [[[[-99, 1], [-99, 1]]]]),
+        ("a = Concat(x, x) y = Dropout<is_test=1, consumed_inputs=[0]>(a)", [[[[-99, 1]], [[-99, 1]]]]),
+    ],
+)
+def test_the_first_opset(body, expected):
+    model = parse(graph(body, x="float[1,1,1,2]"), 1, 3)
+    raised(model, 3)
+    np.testing.assert_allclose(run(raised(model, 13), {"x": np.float32([[[[-99, 1]]]])})[0], expected, rtol=1e-6)
 
 
 def test_a_softmax_over_one_real_axis_stays_one_node():
@@ -123,6 +176,15 @@ def test_broadcasting_before_opset_7():
         (9, f"{STATISTICS} y, p, q, r, t = BatchNormalization(x, s, b, m, v)", "training mode"),
         (10, "a, m = Dropout(x) y = Where(m, a, x)", "its mask is read"),
         (11, f"{EMPTY} {STATISTICS} y = Resize<{NEAREST_TF}>(x, e, s)", "tf_half_pixel_for_nn"),
+        (
+            11,
+            f"{EMPTY} s = Constant<value = int64[4] {{1,4,5,6}}>() y = Resize<{FLOOR_TF}>(x, e, e, s)",
+            "other pixels",
+        ),
+        (11, f"{EMPTY} {floats('s', 1.0, 1.0, 1.0, 0.75000006)} y = Resize<{FLOOR_TF}>(x, e, s)", "other pixels"),
+        (6, "y = Dropout(x)", "Dropout 'y' .* training mode"),
+        (1, "y = Pad<paddings=[0,0,0,0,1,1,1,1]>(x)", "its operands have changed their meaning"),
+        (13, "i = Cast<to=6>(x) s = Constant<value_float=2.0>() y = QuantizeLinear(i, s)", "mix int32 and float"),
         (8, "y = ImageScaler(x)", "ImageScaler 'y' cannot be converted from opset 8"),
         (9, "i = Cast<to=6>(x) e = Erf(i) y = Cast<to=1>(e)", "it takes no int32"),
     ],
@@ -130,6 +192,20 @@ def test_broadcasting_before_opset_7():
 def test_what_cannot_be_converted_is_named(old, body, message):
     with pytest.raises(BadInputError, match=message):
         untranspose.optimize(parse(graph(body), old), opset=21, verify=False)
+
+
+@needs_newest
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool", "LpPool"])
+def test_a_last_window_in_the_padding_is_neither_kept_nor_dropped(op):
+    """The standard has 4 windows on a side of 5 before opset 22, and onnxruntime has 3."""
+    pool = f"y = {op}<kernel_shape=[2], strides=[2], pads=[1,1], ceil_mode=1>(x)"
+    for side in ("5", "L"):
+        with pytest.raises(BadInputError, match=f"{op} 'y' .* its last window may start in the padding"):
+            raised(parse(graph(pool, "float[1,1,?]", f"float[1,1,{side}]")), 22)
+    even = parse(graph(pool, "float[1,1,4]", "float[1,1,6]"))
+    assert_same(even, raised(even, 22))
+    newer = parse(graph(pool, "float[1,1,3]", "float[1,1,5]"), 22)
+    assert_same(newer, raised(newer, 21))
 
 
 def test_an_opset_that_does_not_exist_is_refused_first():

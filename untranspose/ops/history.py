@@ -1,6 +1,6 @@
 """ONNX's changelog, judged: the versions of each operator at which an existing node keeps its meaning.
 
-A version that is not listed here needs a step in `passes/lower/opsets`. Without one, no node is converted across it.
+Any other version needs a step in `passes/lower/opsets`. Without one, no node is converted across it.
 """
 
 from __future__ import annotations
@@ -59,7 +59,7 @@ COMPATIBLE = {
     ),
     23: _FOLLOW_NEW_TYPES | names("Cast CastLike"),
     24: _FOLLOW_NEW_TYPES | names("DequantizeLinear QuantizeLinear SplitToSequence TopK"),
-    25: _FOLLOW_NEW_TYPES | names("Attention Cast CastLike DequantizeLinear QuantizeLinear"),
+    25: _FOLLOW_NEW_TYPES | names("Cast CastLike DequantizeLinear QuantizeLinear"),
     28: names(
         """Cast Celu Compress DepthToSpace DequantizeLinear Einsum OneHot Optional OptionalGetElement OptionalHasElement
         QuantizeLinear ReduceLogSum ReduceLogSumExp ReverseSequence SpaceToDepth Unique"""

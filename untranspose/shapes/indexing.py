@@ -33,7 +33,7 @@ _MOST_ELEMENTS = 2**44
 def _concat(node: Node) -> Inferred:
     values = [value for value in node.inputs if value is not None]
     dtype = next((value.dtype for value in values if value.dtype), 0)
-    shape = _joined(values, node.attributes["axis"])
+    shape = _joined(values, node.attributes.get("axis", 1))
     if small_shape(shape) is None or all(value.contents is None and value.tensor is None for value in values):
         return Inferred(dtype, shape)
     parts = [(elements_of(value), small_shape(value.shape)) for value in values]

@@ -52,6 +52,7 @@ below(19, "Resize")(_lacking("coordinate_transformation_mode", "half_pixel_symme
 below(29, "ScatterElements ScatterND")(_lacking("reduction", "mean"))
 
 below(24, "Cast CastLike")(steps.require_same_saturation)
+below(25, "Attention")(steps.require_same_scores)
 
 
 @below(12, "Constant")
@@ -287,8 +288,9 @@ def _in_type_of_scale(node: Node, build: Builder) -> None:
 
 
 @below(24, "Attention")
+@below(25, "Attention")
 def _pad_mask(node: Node, build: Builder) -> None:
-    """A mask may be shorter than the keys, and then hides the rest."""
+    """A mask that is shorter than the keys hides the rest: in the standard since opset 24, in onnxruntime since 25."""
     if keys := steps.count_keys(node, build):
         mask = node.operand(3)
         require(mask.dtype, "the type of its mask is unknown")

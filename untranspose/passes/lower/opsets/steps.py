@@ -124,6 +124,13 @@ def require_same_saturation(cast: Node, build: Builder) -> None:
     require(not (lacks_infinity and saturates), "opset 24 changed what an infinity becomes in its type")
 
 
+def require_same_scores(attention: Node, build: Builder) -> None:
+    """onnxruntime has a kernel before opset 25 and runs the standard's definition since. Their masked scores differ."""
+    is_masked = attention.attributes.get("is_causal") and attention.attributes.get("qk_matmul_output_mode") == 2
+    is_read = any(value.uses for value in attention.outputs[3:])
+    require(not (is_masked and is_read), "onnxruntime masks the scores that it returns differently from opset 25 on")
+
+
 def count_keys(attention: Node, build: Builder) -> Value | None:
     """The number of an Attention's keys, past and new, unless its mask is absent or surely as long."""
     mask, caches = attention.input(3), list(filter(None, (attention.operand(1), attention.input(4))))

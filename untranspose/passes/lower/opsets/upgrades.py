@@ -55,10 +55,11 @@ at(16, "RoiAlign")(_old_defaults(coordinate_transformation_mode="output_half_pix
 at(29, "HammingWindow")(_old_defaults(alpha=25 / 46, beta=21 / 46))
 
 at(24, "Cast CastLike")(steps.require_same_saturation)
+at(25, "Attention")(steps.require_same_scores)
 
 
 @at(2, "Pad")
-@at(6, "Tile")
+@at(6, "Cast Tile")
 @at(9, "Scan")
 def _other_signature(node: Node, build: Builder) -> None:
     raise DeclinedError("its operands have changed their meaning")
@@ -70,13 +71,6 @@ def _whole_exponent(node: Node, build: Builder) -> None:
     require(exponent == int(exponent), "its p is no whole number")
     node.proto = None  # by which the attribute would stay a float
     node.set_attributes(p=int(exponent))
-
-
-@at(6, "Cast")
-def _type_by_number(node: Node, build: Builder) -> None:
-    name = node.attributes["to"].upper()
-    require(name in TensorProto.DataType.keys(), f"it names the unknown type {name}")  # noqa: SIM118
-    node.set_attributes(to=TensorProto.DataType.Value(name))
 
 
 @at(7, "Add And Div Equal Greater Less Mul Or Pow Sub Xor")
