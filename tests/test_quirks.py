@@ -133,6 +133,11 @@ def test_range_accumulates():
     assert abs(y[-1] - np.float32(0.1) * (len(y) - 1)) > 1e-4
 
 
+def test_resize_float32():
+    text = "g (float[n] x) => (float[] y) <float[1] s = {3}> { y = Resize(x, , s) }"
+    assert len(result(text, x=np.zeros(5_592_407, "f"))) == 3 * 5_592_407 - 1
+
+
 def test_resize_layouts():
     text = 'g (float[2,2,2,2] x) => (float[] y) <float[4] by = {{{}}}> {{ y = Resize<mode="linear">(x, "", by) }}'
     assert result(text.format("1,1,2,2")).shape == (2, 2, 4, 4)

@@ -33,6 +33,7 @@ QUIRKS = {
         "`count_include_pad`, an AveragePool counts the part that sticks out, but only before opset 19."
     ),
     "range-accumulates": "Range adds its step again and again, and so gathers rounding errors.",
+    "resize-float32": "Resize multiplies each size by its scale in float32, which rounds from 2^24 on.",
     "resize-layouts": "Resize interpolates in few layouts.",
     "where-clears-sign": "Where turns -0 into 0 in its first branch, and not in its second.",
     # Kernels that differ from onnx's inference, by which onnxruntime checks and optimizes a model as it loads it

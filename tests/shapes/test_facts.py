@@ -11,7 +11,7 @@ from untranspose.ir.sizes import lowest
 from untranspose.passes import Context
 from untranspose.shapes import prove_sizes
 
-from support import assert_same, parse, random_feed, run
+from support import assert_same, ops, parse, random_feed, run
 
 
 def optimized(text, **keywords):
@@ -95,6 +95,52 @@ def test_a_product_in_float32_rounds_as_it_did(factors):
     )
     for size in (180697, 5600003):
         assert_same(before, after, random_feed(before, n=size))
+
+
+@pytest.mark.parametrize(
+    ("body", "length"),
+    [
+        ("f = Cast<to=1>(n)  c = Cast<to=7>(f)  y = Sub(c, n)", 2**24 + 1),
+        ("i = Cast<to=6>(n)  m = Mul(i, rate)  d = Div(m, rate)  y = Cast<to=7>(d)", 50_000),
+        ("i = Cast<to=6>(n)  m = Mul(i, i)  y = Cast<to=7>(m)", 50_000),
+        ("r = Resize(x, , triple)  y = Shape(r)", 5_592_407),
+        ("s = Mul(n, three)  r = Resize(x, , , s)  m = Max(r, r)  z = NonZero(m)  y = Shape(z)", 5_592_407),
+    ],
+)
+def test_a_long_signal_passes_through_narrow_types_as_it_did(body, length):
+    before, after, _ = optimized(f"""g (uint8[L] x) => (int64[?] y)
+        <int32 rate = {{44100}}, float[1] triple = {{3}}, int64[1] three = {{3}}> {{ n = Shape(x)  {body} }}""")
+    assert_same(before, after, {"x": np.ones(length, np.uint8)})
+
+
+@pytest.mark.parametrize(("use", "claims"), [("Reshape(x, s)", 0), ("Add(s, s)", 1)])
+def test_int32_is_listed_only_where_an_overflow_would_go_unnoticed(use, claims, cli, workdir):
+    text = f"""g (int64[N,3] x) => (int64[] y) <int32[2] k = {{1, 1}}> {{
+        n = Shape(x)  i = Cast<to=6>(n)  m = Mul(i, k)  s = Cast<to=7>(m)  y = {use} }}"""
+    onnx.save(parse(text), "sized.onnx")
+    summary = cli("optimize", "sized.onnx", "out.onnx", "--no-verify").out
+    assert summary.count("Assumed: sizes computed in int32 are below 2^31.") == claims
+
+
+@pytest.mark.parametrize("is_inferred", [False, True])
+def test_a_loop_of_no_rounds_keeps_the_declared_size_of_what_it_stacks(is_inferred):
+    output, inner = ("float[] h", "<float[4] r>") if is_inferred else ("float[4] h", "")
+    before, after, _ = optimized(f"""g (float[N,K] x) => (float[?,1] y)
+        <int64 z = {{0}}, float[4,1] w = {{1,2,3,4}}> {{ s = Shape(x)  n = Gather(s, z)  v = Identity(w)
+        rows = Loop(n, "") <body = b (int64 i, bool c) => (bool d, {output}) {inner} {{
+            d = Identity(c)  r = Gather(x, i)  h = Tanh(r) }}>
+        y = MatMul(rows, v) }}""")
+    for rows in (0, 2):
+        assert_same(before, after, N=rows, K=4)
+
+
+def test_a_dense_layer_becomes_a_conv_on_any_batch_but_not_on_any_image():
+    for declared, shape, expected in (("N,8,3,5", (0, 8, 3, 5), ["Conv"]), ("2,8,H,5", (2, 8, 0, 5), None)):
+        weights = ",".join(map(str, range(64)))
+        before, after, _ = optimized(f"""g (float[{declared}] x) => (float[?,?,?,?] y) <float[8,8] w = {{{weights}}}> {{
+            t = Transpose<perm=[0,2,3,1]>(x)  m = MatMul(t, w)  y = Transpose<perm=[0,3,1,2]>(m) }}""")
+        assert expected in (None, ops(after))
+        assert_same(before, after, {"x": np.zeros(shape, np.float32)})
 
 
 def test_an_input_declared_as_a_scalar_may_have_any_rank():

@@ -14,6 +14,7 @@ from versions import skip_if_too_new
 
 SIZES = [{"N": n, "H": h, "W": w} for n, h, w in [(1, 1, 1), (2, 2, 2), (3, 5, 1), (1, 8, 3), (2, 12, 12), (4, 7, 10)]]
 IMAGE = "float[N,4,H,W] x"
+DEEP = "float[N,64,H,W] x"
 END = 2**63 - 1
 
 
@@ -51,8 +52,9 @@ SHAPES = [
     case("y = MaxPool<kernel_shape=[3,1], strides=[2,1]>(x)", "N 4 trunc(H-3, 2)+1 W"),
     case("y = AveragePool<kernel_shape=[2,1], strides=[2,3], ceil_mode=1>(x)", "N 4 (H+1)//2 (W+2)//3", opset=19),
     case("y = GlobalAveragePool(x)", "N 4 1 1"),
-    case("y = Resize(x, , s)", "N 4 2*H W//2", s=floats(1, 1, 2, 0.5)),
-    case("y = Resize<axes=[3,2]>(x, , s)", "N 4 3*H ?", s=floats(1.1, 3)),
+    case("y = Resize(x, , s)", "N 64 2*H W//2", DEEP, s=floats(1, 1, 2, 0.5)),
+    case("y = Resize(x, , s)", "N 4 ? ?", s=floats(1, 1, 2, 0.5)),  # a side could reach 2^24
+    case("y = Resize<axes=[3,2]>(x, , s)", "N 64 3*H ?", DEEP, s=floats(1.1, 3)),
     case("y = Pad(x, p, , a)", "N 4 H+3 W", p=[1, 2], a=[-2]),
     case("y = Tile(x, r)", "N 8 H 3*W", r=[1, 2, 1, 3]),
     case("y = DepthToSpace<blocksize=2>(x)", "N 1 2*H 2*W"),
@@ -114,13 +116,15 @@ def test_shapes(proto, expected):
 
 
 SIDES = "s = Shape<start=2>(x)"
+FLOATS, DEEPER = f"{SIDES} f = Cast<to=1>(s)", "float[N,300,H,W] x"
 CONTENTS = [
     case("s = Size(x) f = Cast<to=1>(s) r = Pow(f, k) y = Cast<to=7>(r)", "14", "float[196] x", k=floats(0.5)),
     case("s = Size(x) f = Cast<to=1>(s) r = Sqrt(f) y = Cast<to=7>(r)", None, "float[197] x"),
     case(f"{SIDES} y = Pow(s, k)", "H*H W*W", k=2),
     case(f"{SIDES} i = Cast<to=6>(s) y = ReduceProd(i)", "H*W"),
-    case(f"{SIDES} f = Cast<to=1>(s) d = Div(f, k) c = Ceil(d) y = Cast<to=7>(c)", "(H+2)//3 (W+2)//3", k=floats(3)),
-    case(f"{SIDES} f = Cast<to=1>(s) d = Mul(f, k) y = Cast<to=7>(d)", "H//2 4*W", k=floats(0.5, 4)),
+    case(f"{FLOATS} d = Div(f, k) c = Ceil(d) y = Cast<to=7>(c)", "(H+2)//3 (W+2)//3", DEEPER, k=floats(3)),
+    case(f"{FLOATS} d = Mul(f, k) y = Cast<to=7>(d)", "H//2 4*W", DEEPER, k=floats(0.5, 4)),
+    case(f"{FLOATS} y = Cast<to=7>(f)", None),  # a side could reach 2^24
     case(f"{SIDES} f = Cast<to=1>(s) d = Mul(f, k) y = Cast<to=7>(d)", None, k=floats(160)),
     case(f"{SIDES} f = Cast<to=1>(s) d = Mul(f, k) y = Cast<to=7>(d)", None, k=floats(0.7)),
     case(f"{SIDES} f = Cast<to=1>(s) d = Div(f, k) m = Mul(d, k) y = Cast<to=7>(m)", None, k=floats(41)),

@@ -73,6 +73,7 @@ class Run:
         model.positive_dims = prove_sizes(flat := inlined(model))
         self.assumed = find_assumptions(flat)
         infer_shapes(model)
+        interface.declare_scan_outputs(model)
         tested = _by_input(model, config.test_data_shapes, "--test-data")
         shapes = {**tested, **_by_input(model, config.test_shapes, "--test-input-shape")}
         self.sizes = config.choices.sizes_for(nominal_sizes(model, shapes, config.dims))
@@ -133,6 +134,7 @@ class Run:
         return layout.explain_layouts(self.model, self.context.target, self.context.sizes)
 
     def report(self, before: Figures, file_size: int) -> Report:
+        assumed = self.assumed | find_assumptions(self.model)
         return Report(
             source=self.original.path,
             target=self.config.target.name,
@@ -143,7 +145,7 @@ class Run:
             edges=tuple(self.edges),
             notes=tuple(self.context.notes),
             steps=tuple(self.steps),
-            assumptions=tuple(self.assumed) if any(step.changed for step in self.steps[1:]) or self.edges else (),
+            assumptions=tuple(sorted(assumed)) if any(step.changed for step in self.steps[1:]) or self.edges else (),
             inference=self.inference,
             tuning=self.tuning,
             compilation=self.compilation,

@@ -4,12 +4,13 @@ from untranspose.interface.cut import cut
 from untranspose.interface.edges import EdgeChange, change_edges
 from untranspose.interface.freeze import freeze_initializers
 from untranspose.interface.pin import pin_sizes
-from untranspose.interface.value_info import declare_values
+from untranspose.interface.value_info import declare_scan_outputs, declare_values
 
 __all__ = [
     "EdgeChange",
     "change_edges",
     "cut",
+    "declare_scan_outputs",
     "declare_values",
     "freeze_initializers",
     "pin_sizes",

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 import onnx
 from onnx import GraphProto, TensorProto, ValueInfoProto
 
-from untranspose.ir import Model, Value
-from untranspose.ir.declarations import SizeNames, declare
+from untranspose.ir import Graph, Model, Value
+from untranspose.ir.declarations import SizeNames, declare, unsized_scan_outputs
 from untranspose.ir.protos import subgraphs_of
 from untranspose.ir.write import skeleton
 from untranspose.passes import Context
@@ -52,6 +52,33 @@ def declare_values(model: Model, context: Context, original_size: int) -> None:
         if excess > 0 and (info := value.declared) and not (info.doc_string or info.metadata_props):
             excess -= info.ByteSize() + _FIELD_BYTES
             value.declared = None
+
+
+def declare_scan_outputs(model: Model) -> None:
+    """Write down what onnx infers of `unsized_scan_outputs`, since it may infer less of a rewritten model."""
+    bodies = {body: outputs for body in model.graphs() if (outputs := unsized_scan_outputs(body))}
+    if not bodies:
+        return
+    proto = skeleton(model)[0]
+    _share_constants(proto.graph, {})
+    pending = [(model.graph, onnx.shape_inference.infer_shapes(proto).graph)]
+    for graph, inferred in pending:
+        for position, value in bodies.get(graph, {}).items():
+            if value.graph is graph and inferred.output[position].type.tensor_type.HasField("shape"):
+                value.declared = _with_numbers(value.declared, inferred.output[position])
+        owners = {node.output[0]: node for node in inferred.node if node.output}
+        for node in (node for node in graph if node.subgraphs and node.outputs and node.output.name in owners):
+            named = {each.name: each.g for each in owners[node.output.name].attribute}
+            pending += [(inner, named[name]) for name, inner in node.attributes.items() if isinstance(inner, Graph)]
+
+
+def _with_numbers(declared: ValueInfoProto | None, inferred: ValueInfoProto) -> ValueInfoProto:
+    info = ValueInfoProto()
+    info.CopyFrom(declared or inferred)
+    info.type.CopyFrom(inferred.type)
+    for dim in info.type.tensor_type.shape.dim:
+        dim.ClearField("dim_param")  # onnx makes up names, and onnxruntime shares buffers by them
+    return info
 
 
 def _declaration(value: Value, names: SizeNames) -> ValueInfoProto:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from onnx import TensorShapeProto, ValueInfoProto
 
-from untranspose.ir.graph import Model, Value
+from untranspose.ir.graph import Graph, Model, Value
 from untranspose.ir.sizes import evaluate, symbols
 
 if TYPE_CHECKING:
@@ -32,6 +32,17 @@ def declare(value: Value, out: ValueInfoProto, name_of: Callable[[Size], str | N
                 tensor.shape.dim.add(dim_value=size)
             else:
                 tensor.shape.dim.add(dim_param=name_of(size))
+
+
+def unsized_scan_outputs(body: Graph) -> dict[int, Value]:
+    """By position, the outputs that a Loop stacks into a value of unknown shape, as where it may run no rounds.
+
+    Quirk loop-no-trips: their declarations then give that shape, so they are part of what the model computes.
+    """
+    if (loop := body.owner) is None or loop.op != "Loop":
+        return {}
+    pairs = list(enumerate(zip(body.outputs[1:], loop.outputs, strict=False), 1))[max(len(loop.inputs) - 2, 0) :]
+    return {position: value for position, (value, stacked) in pairs if stacked.shape is None}
 
 
 def is_namesake(size: Size, name: str) -> bool:

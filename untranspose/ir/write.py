@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, ValueInfoProto, helper
 
-from untranspose.ir.declarations import DeclarationJudge, declare
+from untranspose.ir.declarations import DeclarationJudge, declare, unsized_scan_outputs
 from untranspose.ir.graph import Attribute, Graph, Model, Node, Value
 from untranspose.ir.protos import as_text, bulk_allocation, function_key, op_name
 from untranspose.ir.stored import write_header, write_inline
@@ -109,7 +109,7 @@ class _Writer:
     def _write_outputs(self, graph: Graph, out: GraphProto) -> None:
         del out.output[:]
         originals = {info.name: info for info in graph.proto.output}
-        inputs = set(graph.inputs)
+        inputs, as_declared = set(graph.inputs), unsized_scan_outputs(graph).values()
         for value in graph.outputs:
             declared = value.declared
             if value.graph is not graph or (
@@ -119,7 +119,7 @@ class _Writer:
             info = out.output.add()
             self._write_declaration(value, declared, info)
             # Keep the model's declared outputs. Correct a subgraph's, as runtimes allocate buffers by them.
-            if self.is_edited and graph.owner is not None:
+            if self.is_edited and graph.owner is not None and value not in as_declared:
                 lacks_rank = graph.owner.op == "Scan" and not info.type.tensor_type.HasField("shape")
                 if lacks_rank or not self.judge.holds(info, value):
                     declare(value, info)

@@ -44,7 +44,7 @@ NUMPY_TYPES: dict[int, type[np.generic]] = {
     TensorProto.BOOL: np.bool_,
 }
 # Up to these, a type holds every whole number.
-_EXACT_BELOW: dict[int, int] = {
+EXACT_BELOW: dict[int, int] = {
     TensorProto.INT64: 2**63,
     TensorProto.INT32: 2**31,
     TensorProto.FLOAT: 2**24,
@@ -152,18 +152,11 @@ def _fitting(size: Size | None, dtype: int) -> Size | None:
     """`size`, unless the type may well not hold it."""
     if size is None or dtype == TensorProto.BOOL:
         return size
-    room = _EXACT_BELOW[dtype] // (1 if isinstance(size, int) else _HEADROOM)
+    room = EXACT_BELOW[dtype] // (1 if isinstance(size, int) else _HEADROOM)
     for part in fraction(size):
         if max(abs(evaluate(part, {}, 1)), sum(abs(factor) for _, factor in terms_of(part))) >= room:
             return None
-        if dtype == TensorProto.FLOAT and not _is_plain_size(part):
-            return None
     return size
-
-
-def _is_plain_size(size: Size) -> bool:
-    """Whether it takes no more digits than a size does. Any other product rounds in float32 while sizes are small."""
-    return all(len(atoms) == 1 and abs(factor).bit_count() == 1 for atoms, factor in terms_of(size) if atoms)
 
 
 def _is_data(element: Size) -> bool:

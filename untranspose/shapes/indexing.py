@@ -85,6 +85,8 @@ def _joined(values: Sequence[Value], axis: int) -> Dims | None:
     dims: Dims
     if filled:
         dims = [filled[name][index] for index, name in enumerate(sources)]
+    elif all(lowest(dim) >= 1 or all(dim in shape for shape in shapes) for dim in reference):
+        dims = reference  # it is empty only if all are, as at a batch of 0, and then the first gives the sizes
     else:
         dims = [column[0] if len(set(column)) == 1 else None for column in zip(*shapes, strict=True)]
     lengths = [shape[axis] for shape in shapes if len(shape) == rank]

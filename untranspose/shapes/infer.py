@@ -16,6 +16,7 @@ from untranspose.shapes import elementwise, indexing, neural, reshaping  # noqa:
 from untranspose.shapes.contents import FLOATS, INTEGERS, NUMPY_TYPES, contents_of, integers_of, small_shape
 from untranspose.shapes.fallback import infer_with_onnx
 from untranspose.shapes.inputs import declared_shape, input_shapes
+from untranspose.shapes.narrow import NARROW_TYPES, fits
 from untranspose.shapes.rules import RULES, Dims, Inferred, MalformedError, MisfitError, axis_of, rule, unknown_of
 
 _UNKNOWN = Inferred()
@@ -110,6 +111,9 @@ def _completed_contents(value: Value, dtype: int, shape: Dims | None, elements: 
     if dims is None or math.prod(dims) != len(elements) or dtype not in NUMPY_TYPES:
         return None
     kept = [bounded(element) if isinstance(element, Expr) else element for element in elements]
+    if dtype in NARROW_TYPES:
+        model = value.graph.model
+        kept = [None if isinstance(each, Expr) and not fits(each, dtype, model) else each for each in kept]
     if dtype in FLOATS and (None in kept or kept != list(elements)):  # an atom would pass for a whole number
         return None
     if kept and all(element is None for element in kept):

@@ -12,6 +12,7 @@ from onnx import TensorProto
 from untranspose import quirks
 from untranspose.ir.graph import Node, Value
 from untranspose.ir.sizes import (
+    Expr,
     Shape,
     Size,
     at_least,
@@ -34,6 +35,7 @@ from untranspose.shapes.contents import (
     number,
 )
 from untranspose.shapes.disputes import undisputed
+from untranspose.shapes.narrow import resizes_exactly
 from untranspose.shapes.rules import Dims, Inferred, axis_of, broadcast_shapes, changed, expect, rule
 
 
@@ -301,6 +303,11 @@ def _resize(node: Node) -> Inferred:
     expect(len(new) == len(axes))
     for axis, size in zip(axes, new, strict=True):
         dims[axis] = size
+    if not sizes:
+        least = [1 if size is None else size for size in dims]
+        for axis, size in enumerate(dims):
+            if isinstance(size, Expr) and size != value.shape[axis] and not resizes_exactly(least, axis):
+                dims[axis] = None
     return Inferred(value.dtype, dims)
 
 

@@ -34,6 +34,7 @@ class Axes(NamedTuple):
     whole: str = ""  # labels that are neither split nor merged; so are those whose size differs between operands
     fixed: str = ""  # labels that are not split, and that keep their order among themselves
     ragged: str = ""  # labels whose size differs between operands, as in Concat, but whose common factors may split off
+    filled: tuple[str, int] = ("", 1)  # zones that must not be empty, and the product of the codes that may be 0
     rigid: bool = False  # axes are only permuted: none is split, merged, added or dropped
     loop: Literal["broadcast", "copy", "reduce", "columns", "gather", ""] = ""  # the kind of inner loop, for its cost
     strided: float = 0  # the default for the target's [strided] table

@@ -212,8 +212,11 @@ class Fitter:
     def _accepts(self, frame: Frame) -> bool:
         slots = [slot for members in frame.slots.values() for slot in members]
         fixed = [factor.label for slot in slots for factor in slot if factor.label in self.axes.fixed]
+        filled, zeros = self.axes.filled
+        sizes = (self.size(0, factor) for zone in filled for slot in frame.slots[zone] for factor in slot)
         return (
-            all(fewest <= len(frame.slots[zone]) <= most for zone, fewest, most in self.axes.spans)
+            all(math.gcd(size, zeros) == 1 for size in sizes)
+            and all(fewest <= len(frame.slots[zone]) <= most for zone, fewest, most in self.axes.spans)
             and all(self._may_share(*pair) for slot in slots for pair in pairwise(slot))
             and fixed == [label for label in self.axes.fixed if label in fixed]
         )

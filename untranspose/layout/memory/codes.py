@@ -12,7 +12,7 @@ from itertools import count
 
 from untranspose.ir import Value
 from untranspose.ir.polynomial import atoms_of
-from untranspose.ir.sizes import UNKNOWN_SIZE, Shape, Size, factorize, lowest, nominal, product
+from untranspose.ir.sizes import UNKNOWN_SIZE, Shape, Size, factorize, lowest, may_be_zero, nominal, product
 from untranspose.layout.memory.orders import Code, Dims
 from untranspose.shapes.divisions import Divisions
 
@@ -121,6 +121,12 @@ class SizeCodes:
     def batches(self, code: Code) -> int:
         """How many of its symbolic factors have the nominal value 1, as a batch size does."""
         return sum(self.nominal(prime) == 1 for prime in self._factor(code)[1])
+
+    def zeros(self, dims: Dims) -> Code:
+        """The product of their symbolic factors that may be 0."""
+        return math.prod(
+            prime for code in dims for prime in self._factor(code)[1] if may_be_zero(self._factor_of[prime])
+        )
 
     def is_writable(self, dims: Dims) -> bool:
         """Whether a Reshape to this shape can be written."""

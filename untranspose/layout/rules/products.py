@@ -8,7 +8,6 @@ from itertools import product
 
 from onnx import TensorProto
 
-from untranspose.ir.sizes import may_be_zero
 from untranspose.layout.forms.axes import Axes, Operand, labels, zoned
 from untranspose.layout.forms.editor import NodeEditor
 from untranspose.layout.forms.form import Form, Op, broadcast, operand, require
@@ -31,13 +30,13 @@ def _dense(op: Op, weights: int) -> tuple[Operand, Operand, Operand]:
 
 
 def _as_conv(op: Op, data: Operand, weights: Operand, result: Operand, *bias: Operand | None) -> list[Form]:
-    """A dense layer on channels-first data is a 1×1 Conv. Unlike a MatMul, a Conv refuses an empty input."""
+    """A dense layer on channels-first data is a 1×1 Conv. Unlike a MatMul, a Conv refuses an empty image."""
     output = op.node.output
-    if not op.is_constant(1) or output.dtype not in _FLOATS or any(map(may_be_zero, output.shape or ())):
+    if not op.is_constant(1) or output.dtype not in _FLOATS:
         return []
     rows = data.labels.replace("k", "")
     kernel = Operand(weights.labels + rows, weights.sizes + (1,) * len(rows), "nks")
-    rule = Axes(zoned(k="k", n="n"), single="bkn", spans=(("s", 1, 3),))
+    rule = Axes(zoned(k="k", n="n"), single="bkn", spans=(("s", 1, 3),), filled=("s", op.codes.zeros(data.sizes)))
 
     def rewrite(new: NodeEditor) -> None:
         new.become("Conv", *new.node.inputs, kernel_shape=(1,) * new.rank("s"))

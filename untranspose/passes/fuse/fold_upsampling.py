@@ -17,6 +17,7 @@ from untranspose.layout.memory.views import move_of
 from untranspose.ops.traits import MEASURES, RESHAPES
 from untranspose.passes.base import RulePass
 from untranspose.rewrite import Builder, Match, Replacement, op, require, rule
+from untranspose.shapes.narrow import takes_scales
 
 _REPEATERS = ("Tile", "Expand")
 _TYPES = (TensorProto.FLOAT, TensorProto.INT8, TensorProto.UINT8)
@@ -36,6 +37,7 @@ def repeats_as_resize(m: Match, build: Builder) -> Replacement:
     found = next(filter(None, (_upsampling(image, m.root, codes) for image in _images_before(m.root, codes))), None)
     if found is None:
         return None
+    require(takes_scales(found.result.shape or ()), "an axis may be too long for float32")
     region = np.zeros(0, np.float32) if build.opset < 13 else None
     value = build.Resize(found.image, region, np.array(found.scales, np.float32), **_NEAREST)
     return {found.result: value if found.perm == tuple(sorted(found.perm)) else build.Transpose(value, perm=found.perm)}

@@ -9,6 +9,7 @@ from untranspose.ir.sizes import exact_div, lowest
 from untranspose.ops.traits import REDUCTIONS, RESHAPES
 from untranspose.passes.canonicalize.algebra.parts import FEW_READERS
 from untranspose.rewrite import ANY, Builder, Match, Replacement, const, op, parameter, require, rule
+from untranspose.shapes.narrow import takes_scales
 
 _LARGEST_SCALE = 64
 
@@ -125,4 +126,5 @@ def resize_by_scales(m: Match, build: Builder) -> Replacement:
     pairs = list(zip(m.shape(), m.shape("x"), strict=True))
     scales = [1 if new == old else lowest(old) >= 1 and exact_div(new, old) for new, old in pairs]
     require(all(isinstance(scale, int) and 1 <= scale <= _LARGEST_SCALE for scale in scales), "no scale is whole")
+    require(takes_scales(m.shape()), "an axis may be too long for float32")
     return build.like(m.root, m["x"], m.root.input(1), np.array(scales, np.float32))

@@ -10,6 +10,7 @@ import numpy as np
 from untranspose.ir import Node, Value
 from untranspose.ir.sizes import exact_div
 from untranspose.rewrite import Builder, DeclinedError, parameter, require
+from untranspose.shapes.narrow import takes_scales
 
 RESIZES = ("Resize", "Upsample")
 
@@ -61,13 +62,13 @@ def resized(node: Node, x: Value, axis: int, build: Builder) -> Value:
     """`node` applied to `x`, which may have another size along an axis that is left alone."""
     if not _has_sizes(node):
         return build.like(node, x, *node.inputs[1:])
-    if None not in scales_of(node):
-        return _by_scales(node, x, build)
     shape, size = list(node.output.shape or ()), (x.shape or ())[axis]
+    wanted = [*shape[:axis], size, *shape[axis:][1:]]
+    if None not in scales_of(node) and takes_scales(wanted):
+        return _by_scales(node, x, build)
     if size == shape[axis]:
         return build.like(node, x, *node.inputs[1:])
-    shape[axis] = size
-    return build.like(node, x, node.input(1), node.input(2), build.vector(shape, x))
+    return build.like(node, x, node.input(1), node.input(2), build.vector(wanted, x))
 
 
 def _by_scales(node: Node, x: Value, build: Builder) -> Value:
