@@ -126,11 +126,49 @@ def gpt2(opset):
     return e.model("int64[N,S] ids", e.norm(x))
 
 
-def fusions(model, kind):
+def llama(angles):
+    """The rotary embedding of two layers' queries. `angles` writes their cosines and sines."""
+    e = Export(18)
+    x = e("Gather", e.weight(60, 8), "ids")
+    tables = angles(e, x)
+    for _ in range(2):
+        query = e.heads(e.linear(x))
+        half = e("Cast<to=7>", e("Cast<to=7>", e("Div", e("Gather", e("Shape", query), 3), 2)))
+        first = e("Slice", query, [0], e("Unsqueeze", half, [0]), [3], [1])
+        second = e("Slice", query, e("Unsqueeze", half, [0]), [99], [3], [1])
+        cosines, sines = (e("Unsqueeze", table, [1]) for table in tables)
+        turned = e("Concat<axis=-1>", e("Neg", second), first)
+        rotated = e("Add", e("Mul", query, cosines), e("Mul", turned, sines))
+        x = e.view(e("Transpose<perm=[0,2,1,3]>", rotated), x, 8)
+    return e.model("int64[N,S] ids, int64[N,S] positions", x)
+
+
+def computed_angles(e, x):
+    frequencies = e("Expand", e.weight(1, 2, 1), e("Concat<axis=0>", e.size("positions", 0), [1, 1]))
+    product = e("MatMul", frequencies, e("Cast<to=1>", e("Unsqueeze", "positions", [1])))
+    angles = e("Transpose<perm=[0,2,1]>", product)
+    both = e("Concat<axis=-1>", angles, angles)
+    return [e("Cast<to=1>", e("Mul", e(function, both), 1.0)) for function in ("Cos", "Sin")]
+
+
+def cached_angles(e, x):
+    length = e("Gather", e("Shape", x), 1)
+    angles = np.outer(range(9), [1, 0.1, 1, 0.1]).ravel()
+    listed = (",".join(f"{each:.4f}" for each in function(angles)) for function in (np.cos, np.sin))
+    whole = [e(f"Constant<value=float[9,4]{{{numbers}}}>") for numbers in listed]
+    tables = (e("Slice", table, [0], e("Unsqueeze", length, [0]), [0], [1]) for table in whole)
+    return [e("Gather", table, "positions") for table in tables]
+
+
+def fused_by_onnxruntime(model, kind):
     options = FusionOptions(kind)
     options.enable_shape_inference = False  # which needs sympy
     copy = onnx.load_from_string(model.SerializeToString())
-    return optimize_by_fusion(copy, kind, 2, 8, options).get_fused_operator_statistics()
+    return optimize_by_fusion(copy, kind, 2, 8, options)
+
+
+def fusions(model, kind):
+    return fused_by_onnxruntime(model, kind).get_fused_operator_statistics()
 
 
 def feed_for(model):
@@ -152,6 +190,22 @@ def test_no_fusion_is_lost(name, opset):
     assert fusions(after, kind) == expected
     assert len(ops(after)) < len(ops(before))
     assert ops(untranspose.optimize(after, verify=False).model) == ops(after)
+
+
+@needs_newest
+@pytest.mark.parametrize("angles", [computed_angles, cached_angles])
+def test_rotary_embeddings_are_still_fused(angles):
+    before = llama(angles)
+    after = untranspose.optimize(before, verify=False).model
+    feed = feed_for(before) | {"positions": np.tile(np.arange(5), (2, 1))}
+    assert_same(before, after, feed)
+    assert len(ops(after)) < len(ops(before))
+    for model in (before, after):
+        fused = fused_by_onnxruntime(model, "gpt2").model
+        assert ops(fused).count("RotaryEmbedding") == 2
+        known = {name for node in fused.graph.node for name in node.output} | {*feed}
+        known |= {tensor.name for tensor in fused.graph.initializer}
+        assert {name for node in fused.graph.node for name in node.input} <= known
 
 
 def test_only_a_block_that_would_be_fused_is_kept():

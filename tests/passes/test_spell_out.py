@@ -10,6 +10,7 @@ from onnx import helper
 from untranspose.ir import load, to_proto
 from untranspose.passes import Context, build_pipeline
 from untranspose.passes.lower.spell_out.elementwise import _FORMULAS
+from untranspose.shapes import prove_sizes
 from untranspose.targets import PORTABLE
 
 from support import ops, parse, run, runs
@@ -31,6 +32,7 @@ def spelled(call, feed, opset, outputs="y", also_lacking=(), is_static=False):
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), shape)
         )
     model, op = load(before), before.graph.node[0].op_type
+    prove_sizes(model)
     build_pipeline().run(model, Context(replace(PORTABLE, lacks=frozenset({op, *also_lacking}))))
     after = to_proto(model)
     assert op not in ops(after)

@@ -1,5 +1,7 @@
 """The rules that are off until they are chosen, at sizes and attributes beyond their own examples."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -17,7 +19,9 @@ GUARDED = "n = IsNaN(p)  g = Where(n, 0.0, p)  y = MatMul(g, v)"
 HEADS = "float[N,3,S,4] q, float[N,3,4,T] k, float[N,3,T,5] v"
 
 
-def applied(rule, text):
+def applied(rule, text, is_finite=True):
+    if is_finite and (found := re.match(r"(.*?)float(\[.*?\]) x,(.*?):(.*)", text)):
+        text = f"{found[1]}int8{found[2]} pixels,{found[3]}: x = Cast<to=1>(pixels) {found[4]}"
     before = example_model(text)
     result = untranspose.optimize(before, passes=rule, verify=False)
     return before, result.model, any(rule in step.rules for step in result.report.steps)
@@ -67,6 +71,12 @@ def test_phases_are_right(rule, image, kernel, attributes):
     before, after, fired = applied(rule, text)
     assert (fired, "ConvTranspose" in ops(after)) == (True, False)
     assert_same(before, after)
+
+
+@pytest.mark.parametrize("rule", TILINGS)
+def test_no_tile_spreads_what_may_be_infinite(rule):
+    text = "float[1,4,9,9] x, weight[6,4,3,3] w: y = Conv(x, w)"
+    assert (applied(rule, text)[2], applied(rule, text, is_finite=False)[2]) == (True, False)
 
 
 def test_weights_stay_small_in_the_file_and_errors_stay_small_in_a_wide_layer():

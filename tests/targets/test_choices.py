@@ -43,7 +43,7 @@ FORMS = {
     "conv-as-matmul": (between(FIRST, "Conv(a, w)", LAST, [1, 5, 6, 4], w=(3, 4, 1, 1)), "MatMul"),
     "dense-as-conv": (between(LAST, "MatMul(a, w)", FIRST, [1, 4, 5, 6], w=(4, 3)), "Conv"),
     "einsum-as-matmul": (
-        graph("float[4,40,50] x", 'y = Einsum<equation="bij,bjk->bik">(x, w)', w=(4, 50, 60)),
+        graph("float[4,40,50] x, float[4,50,60] w", 'y = Einsum<equation="bij,bjk->bik">(x, w)'),
         "MatMul",
     ),
     "layer-norm-as-arithmetic": (between(LAST, "LayerNormalization(a, w)", FIRST, [1, 4, 5, 6], w=(4,)), "ReduceMean"),

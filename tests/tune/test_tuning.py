@@ -26,12 +26,19 @@ WIDE, NARROW = "Conv 1x16x9x10 24x16x3x3 pads=(1,1,1,1)", "Conv 1x24x9x10 8x24x3
 SHAPE = {"x": [1, 16, 9, 10]}
 
 
+LAYERS = "[N,16,H,W] x, weight[24,16,3,3] a, weight[8,24,3,3] b: {}  d = Relu(c)  e = Identity(d)  y = Conv(e, b)"
+
+
 @pytest.fixture
 def model():
-    return example_model(
-        "float[N,16,H,W] x, weight[24,16,3,3] a, weight[8,24,3,3] b: "
-        "c = Conv<pads=[1,1,1,1]>(x, a)  d = Relu(c)  e = Identity(d)  y = Conv(e, b)"
-    )
+    """Its input is of integers, so that tiles can spread no infinity."""
+    return example_model("int8" + LAYERS.format("f = Cast<to=1>(x)  c = Conv<pads=[1,1,1,1]>(f, a)"))
+
+
+@pytest.fixture
+def of_floats():
+    """The model for which version 1 wrote its file."""
+    return example_model("float" + LAYERS.format("c = Conv<pads=[1,1,1,1]>(x, a)"))
 
 
 class FakeJudge:
@@ -58,7 +65,7 @@ class FakeJudge:
 
 def likes_one_tiling(seen):
     """The first Conv is best in tiles of 2×2, second best in tiles of 4×4, and the other is best as it is."""
-    return 100 + 10 * seen["Concat"] - 60 * seen[16 * 24, 16, 1, 1] - 40 * seen[36 * 24, 16, 1, 1]
+    return 100 + 5 * seen["MatMul"] - 60 * seen[16 * 24, 16, 1, 1] - 40 * seen[36 * 24, 16, 1, 1]
 
 
 @pytest.fixture
@@ -86,7 +93,8 @@ def test_each_region_gets_its_best_rule_and_the_build_can_be_repeated(model, jud
     assert "kept winograd-2x2 on. Against the original: untuned 1.00x, tuned 1." in " ".join(ended.out.split())
     assert "Verified" in ended.out
     assert (judge.settings.threads, judge.settings.provider) == (2, "CPUExecutionProvider")
-    assert json.loads(Path("c.json").read_text()) == json.loads(VERSION_1.read_text()) | {"format_version": 2}
+    saved = json.loads(Path("c.json").read_text())
+    assert saved == json.loads(VERSION_1.read_text()) | {"format_version": 2, "model": saved["model"]}
     report = json.loads(Path("r.json").read_text())["tuning"]
     assert (report["kept"], report["choices"]) == ("tuned", [{"name": "winograd-2x2", "on": True, "region": WIDE}])
     assert {each["choices"][0].get("region") for each in report["trials"]} >= {WIDE, NARROW}
@@ -95,6 +103,11 @@ def test_each_region_gets_its_best_rule_and_the_build_can_be_repeated(model, jud
     assert cli("optimize", "in.onnx", "again.onnx", "--choices", "c.json", "--no-verify").code == 0
     assert (Path("again.onnx").read_bytes(), judge.now) == (Path("out.onnx").read_bytes(), loads)
     assert_same(model, onnx.load("again.onnx"), H=13, W=6)
+
+
+def test_no_tile_is_tried_where_it_might_spread_an_infinity(of_floats, judge):
+    regions = {choice.region for trial in tuned(of_floats).report.tuning.trials for choice in trial.choices}
+    assert (WIDE in regions, NARROW in regions) == (False, True)
 
 
 def test_without_a_gain_the_result_is_the_untuned_one(model, judge):
@@ -185,7 +198,7 @@ def test_the_file_stays_within_a_tenth(model, judge, monkeypatch):
 
 @pytest.mark.parametrize(("budget", "kept"), [(0, "untuned"), (6, "untuned"), (28, "tuned")])
 def test_the_budget_is_kept_but_for_the_last_measurement(model, judge, budget, kept):
-    judge.price = lambda seen: 100 + 10 * seen["Concat"] - 60 * seen[16 * 24, 16, 1, 1]
+    judge.price = lambda seen: 100 + 5 * seen["MatMul"] - 60 * seen[16 * 24, 16, 1, 1]
     stages = []
     tuning = tuned(model, tune_budget=budget, progress=stages.append).report.tuning
     assert (tuning.kept, tuning.untried > 0, "original" in tuning.speedups) == (kept, True, True)
@@ -251,16 +264,16 @@ def test_bad_flags(workdir, keywords, message):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_file_of_version_1_is_replayed(model, tmp_path, encoding):
+def test_a_file_of_version_1_is_replayed(of_floats, tmp_path, encoding):
     (file := tmp_path / "c.json").write_bytes(VERSION_1.read_text().replace("\n", "\r\n").encode(encoding))
-    retrained = model.graph.initializer[0]
+    retrained = of_floats.graph.initializer[0]
     retrained.CopyFrom(numpy_helper.from_array(2 * numpy_helper.to_array(retrained), retrained.name))
-    steps = untranspose.optimize(model, verify=False, choices=file).report.steps
+    steps = untranspose.optimize(of_floats, verify=False, choices=file).report.steps
     assert [step.rules for step in steps if step.name == "tuned-forms"] == [{"winograd-2x2": 1}]
 
 
-def test_a_choice_that_finds_no_region_is_noted(model):
-    notes = untranspose.optimize(model, verify=False, choices=VERSION_1, dim="H=30").report.notes
+def test_a_choice_that_finds_no_region_is_noted(of_floats):
+    notes = untranspose.optimize(of_floats, verify=False, choices=VERSION_1, dim="H=30").report.notes
     assert any("winograd-2x2" in note and "found nothing" in note for note in notes)
 
 
@@ -281,10 +294,10 @@ def test_a_choice_that_finds_no_region_is_noted(model):
         ("{", "", "is no file of choices"),
     ],
 )
-def test_a_bad_file_gets_a_clear_error(model, tmp_path, old, new, message):
+def test_a_bad_file_gets_a_clear_error(of_floats, tmp_path, old, new, message):
     (file := tmp_path / "c.json").write_text(VERSION_1.read_text().replace(old, new, 1))
     with pytest.raises(BadInputError, match=message):
-        untranspose.optimize(model, verify=False, choices=file)
+        untranspose.optimize(of_floats, verify=False, choices=file)
 
 
 def test_a_rule_that_version_1_turned_off_takes_along_what_has_been_split_from_it(tmp_path):

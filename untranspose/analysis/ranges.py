@@ -13,7 +13,7 @@ from onnx import TensorProto as Type
 from untranspose.analysis.trained import is_trained_layer
 from untranspose.ir import Node, Tensor, Value
 from untranspose.ir.elements import numpy_dtype
-from untranspose.ops.traits import CASTS, COPIES, MOVERS, NORMALIZATIONS, VIEWS, names
+from untranspose.ops.traits import CASTS, COPIES, MOVERS, NORMALIZATIONS, RESIZES, VIEWS, names
 from untranspose.ops.types import FLOATS
 
 _FURTHEST = 16  # nodes
@@ -44,7 +44,9 @@ _BOUNDED = {
     **dict.fromkeys(names("Cos Erf Sign Sin Softsign Tanh"), (-1.0, 1.0)),
     **dict.fromkeys(names("Abs ReduceL1 ReduceL2 ReduceSumSquare Softplus"), (0.0, math.inf)),
 }
-_KEEPING_FINITE = NORMALIZATIONS | names("Gelu HardSwish LeakyRelu MatMul Mish RotaryEmbedding Swish")
+_KEEPING_FINITE = (
+    NORMALIZATIONS | RESIZES | names("AveragePool Gelu HardSwish LeakyRelu MatMul Mish RotaryEmbedding Swish")
+)
 
 
 def range_of(value: Value, integers: Range | None = None) -> Range:

@@ -66,7 +66,8 @@ class Choices:
             require(self.is_on(rule.name, default, region_of(m, build.sizes)), "it is not chosen for this region")
             return rule.function(m, build)
 
-        return replace(rule, function=where_chosen)
+        # Tuning names a region only if its values are finite, which a model of that region alone could not show.
+        return replace(rule, function=where_chosen, finite=rule.finite if self.is_on(rule.name, default) else ())
 
 
 def region_of(match: Match, sizes: Mapping[str, int]) -> str:

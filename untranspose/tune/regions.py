@@ -9,6 +9,7 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from untranspose import ir
+from untranspose.analysis import range_of
 from untranspose.ir import Model, Node, Value
 from untranspose.ir.sizes import nominal
 from untranspose.passes.choices import region_of
@@ -29,8 +30,9 @@ class Region:
 
 
 def find_regions(model: Model, rules: Sequence[Rule], sizes: Mapping[str, int]) -> list[Region]:
-    """The most time first."""
+    """The most time first. A rule that needs finite values is left out for a kind unless all of that kind have them."""
     regions: dict[str, Region] = {}
+    unsafe: set[tuple[str, Rule]] = set()
     for node in model.graph.walk():
         matches = {rule: next(find(rule.pattern, node), None) for rule in rules if node.op in rule.pattern.roots}
         found: dict[str, Region] = {}
@@ -38,7 +40,9 @@ def find_regions(model: Model, rules: Sequence[Rule], sizes: Mapping[str, int]) 
             if match is not None and _can_be_cut(match.nodes):
                 kind = region_of(match, sizes)
                 found[kind] = region = regions.setdefault(kind, Region(kind, match))
-                region.rules += [rule] * (rule not in region.rules)
+                if not all(range_of(match[name]).is_finite for name in rule.finite):
+                    unsafe.add((kind, rule))
+                region.rules = [each for each in dict.fromkeys([*region.rules, rule]) if (kind, each) not in unsafe]
         for region in found.values():
             region.time += work_of(region.match.nodes, sizes).time
     return sorted(regions.values(), key=lambda region: -region.time)

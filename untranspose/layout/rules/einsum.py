@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from onnx import TensorProto
 
 from untranspose import quirks
+from untranspose.analysis import is_stored, is_trained_layer
 from untranspose.ir import Node
 from untranspose.layout.forms.axes import Axes, Operand, labels, zoned
 from untranspose.layout.forms.editor import NodeEditor
@@ -71,6 +72,8 @@ def _as_matmul(op: Op, terms: list[str]) -> list[Form]:
     is_plain = all(t.isalpha() and len(set(t)) == len(t) == len(dims) for t, dims in zip(terms, shapes, strict=True))
     is_explicit = "->" in str(op.attributes["equation"])
     if len(terms) != 3 or not is_plain or not is_explicit or op.node.output.dtype != TensorProto.FLOAT:
+        return []
+    if is_stored(op.node.operand(1)) and not is_trained_layer(op.node):  # the table would look like a weight
         return []
     left, right, result = names = ["".join(labels(1, start=ord(letter)) for letter in term) for term in terms]
     operands = list(map(Operand, names, shapes, ("bmk", "bkn", "bmn")))

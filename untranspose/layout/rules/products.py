@@ -8,6 +8,7 @@ from itertools import product
 
 from onnx import TensorProto
 
+from untranspose.analysis import is_stored
 from untranspose.layout.forms.axes import Axes, Operand, labels, zoned
 from untranspose.layout.forms.editor import NodeEditor
 from untranspose.layout.forms.form import Form, Op, broadcast, operand, require
@@ -70,7 +71,8 @@ def _gemm_forms(op: Op, first: str, second: str, bias: Operand | None) -> list[F
 
     lefts = [first, first[::-1]][: 2 - op.is_constant(0)]
     rights = [second, second[::-1]][: 2 - op.is_constant(1)]
-    return [form(left, right, result) for result, left, right in product(("mn", "nm"), lefts, rights)]
+    results = ["mn", "nm"][: 1 + _may_swap(op)]
+    return [form(left, right, result) for result, left, right in product(results, lefts, rights)]
 
 
 def _with_vector(op: Op, position: int) -> list[Form]:
@@ -85,13 +87,12 @@ def _with_vector(op: Op, position: int) -> list[Form]:
         return Form(inputs if position else inputs[::-1], [result], Axes(zoned(k="k"), single="kn"), rewrite)
 
     present, swapped = ("bk", "bkn") if position else ("bkn", "bk")
-    return [form(present, None), *op.alternative("swapped-matmul", form(swapped, _swap_operands))]
+    return [form(present, None), *op.alternative("swapped-matmul", form(swapped, _swap_operands)) * _may_swap(op)]
 
 
-def _is_weight(op: Op, position: int) -> bool:
-    producer = op.node.operand(position).producer
-    is_dequantized = producer is not None and producer.op.endswith("DequantizeLinear")
-    return op.is_constant(position) or bool(producer and is_dequantized and producer.operand().tensor)
+def _may_swap(op: Op) -> bool:
+    """A constant that comes first is a table, such as rotary frequencies. Second, it would be quantized as a weight."""
+    return not is_stored(op.node.operand())
 
 
 def matmul(op: Op) -> Sequence[Form]:
@@ -119,8 +120,10 @@ def matmul(op: Op) -> Sequence[Form]:
     forms.append(batched(("bmk", "bkn", "bmn"), None, 0))
     if len(left) == len(right) == 2 and is_float and op.opset >= 11:
         forms += op.alternative("matmul-as-gemm", *_gemm_forms(op, "mk", "kn", None), writes=["Gemm"])
-    swapped = batched(("bkm", "bnk", "bnm"), _swap_operands, op.target.costs.unpacked_weights * _is_weight(op, 1))
-    return forms + op.alternative("swapped-matmul", swapped)
+    swapped = batched(
+        ("bkm", "bnk", "bnm"), _swap_operands, op.target.costs.unpacked_weights * is_stored(op.node.operand(1))
+    )
+    return forms + op.alternative("swapped-matmul", swapped) * _may_swap(op)
 
 
 def gemm(op: Op) -> Sequence[Form]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -19,7 +19,7 @@ from untranspose.layout.memory.views import ViewGroup, Views
 from untranspose.layout.rules import port_groups
 from untranspose.layout.rules.control_flow import same_order
 from untranspose.layout.solver.costs import FORBIDDEN, Pricing
-from untranspose.ops.traits import MEASURES, MOVERS
+from untranspose.ops.traits import LAYERS, MEASURES, MOVERS
 from untranspose.rewrite.idioms.kept import kept_blocks
 from untranspose.shapes.disputes import after_disputes
 
@@ -193,7 +193,15 @@ class Sites:
                     break
                 layouts.append(Layout(rooted, new.dims))
             else:
-                yield Candidate(tuple(layouts), form, frame, end.site.time(form, frame))
+                if self._keeps_weights_stored(end.site, layouts):
+                    yield Candidate(tuple(layouts), form, frame, end.site.time(form, frame))
+
+    def _keeps_weights_stored(self, site: Site, layouts: Sequence[Layout]) -> bool:
+        """Weights that the file has no room to copy would be rearranged at load, where no quantizer finds them."""
+        changed = (
+            port for port, old, new in zip(site.ports, site.candidates[0].layouts, layouts, strict=True) if old != new
+        )
+        return site.node.op not in LAYERS or all(v.tensor is None or v in self.free for v in map(value_at, changed))
 
     def _port_groups(self, node: Node) -> list[PortGroup]:
         target, pattern = self.pricing.target, self._fused.get(node)

@@ -77,7 +77,8 @@ class _Folder:
             if node not in node.graph:
                 continue
             if node.op == "Constant":
-                if node.output.tensor is not None and self.model.ir_version >= 4 and not node.output.is_output:
+                stays = node.output.is_output or node in self.refused
+                if node.output.tensor is not None and self.model.ir_version >= 4 and not stays:
                     store(node, [node.output.tensor])
             elif not _reads_constants(node):
                 continue

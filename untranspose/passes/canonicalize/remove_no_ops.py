@@ -83,7 +83,7 @@ def drop_dropout(m: Match, build: Builder) -> Replacement:
     return None if is_training else m["x"]
 
 
-@rule(op("Cast", "CastLike")("x", ...), "float[N] x: a = Cast<to=1>(x)  y = Neg(a)", exact=True)
+@rule(op("Cast", "CastLike")("x", ...), "float[N] x: a = Cast<to=1>(x)  y = Neg(a)", exact=True, keeps_spelling=True)
 def drop_same_type(m: Match, build: Builder) -> Replacement:
     """A Cast to the type that a value has goes."""
     return m["x"] if m["x"].dtype == m.root.output.dtype != Type.UNDEFINED else None

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from untranspose.analysis import is_pooled_whole, range_of
 from untranspose.ir import Value
 from untranspose.ir.tensor import Array
 from untranspose.layout.ranks import tiles
@@ -27,9 +28,10 @@ def _cut_or_padded(x: Value, sides: list[int], wanted: list[int], build: Builder
 
 @rule(
     op.Conv("x", const("w"), ..., group=1),
-    "float[N,3,20,14] x, weight[5,3,7,7] w, weight[5] b: y = Conv<strides=[4,4], pads=[2,3,2,1]>(x, w, b)",
-    "float[N,2,63] x, weight[3,2,40] w: y = Conv<strides=[5], pads=[7,0]>(x, w)",
-    "float[N,2,5,22] x, weight[3,2,3,17] w: y = Conv<strides=[1,3], pads=[1,2,0,2]>(x, w)",
+    "float[N,3,20,14] x, weight[5,3,7,7] w, weight[5] b:"
+    "  c = Conv<strides=[4,4], pads=[2,3,2,1]>(x, w, b)  y = GlobalAveragePool(c)",
+    "float[N,2,63] x, weight[3,2,40] w: y = Conv<strides=[5], pads=[5,0]>(x, w)",
+    "float[N,2,5,22] x, weight[3,2,3,18] w: y = Conv<strides=[1,3], pads=[1,3,0,2]>(x, w)",
 )
 def stride_into_channels(m: Match, build: Builder) -> Replacement:
     """A strided Conv of few channels reads each block of pixels as the channels of one, and has fewer taps."""
@@ -53,6 +55,8 @@ def stride_into_channels(m: Match, build: Builder) -> Replacement:
     behind = [
         size * step - zeros - taps for size, step, zeros, taps in zip(kernel, steps, ahead, f.kernel, strict=True)
     ]
+    is_harmless = not any((*ahead, *behind)) or range_of(m["x"]).is_finite or is_pooled_whole(m.root.output)
+    require(is_harmless, "a tap of zero might turn an infinity into a NaN further off")
     channels = f.inputs * math.prod(steps)
     old, new = (
         math.prod(taps) * tiles(depth, build.target.tile_depth)

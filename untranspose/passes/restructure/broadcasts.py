@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from onnx import TensorProto
 
+from untranspose.analysis import is_stored
 from untranspose.ir import Value
 from untranspose.ir.sizes import Shape, exact_div
 from untranspose.ir.sizes import product as size_of
@@ -33,6 +34,7 @@ def broadcast_in_place(m: Match, build: Builder) -> Replacement:
     if matrix:
         is_batch = all(len(shape or ()) >= 2 for shape in shapes) and m.shape("x")[-2:] == m.shape("expanded")[-2:]
         require(is_batch, "it repeats a matrix axis")
+        require(m.root.operand(1) is not expanded or not is_stored(expanded), "a table would look like a weight")
         shapes = [shape and shape[:-2] for shape in shapes]
     wanted = m.shape()[: len(m.shape()) - matrix]
     require(wanted in shapes or broadcast_shapes(shapes) == wanted, "the other operands are smaller")
@@ -61,6 +63,7 @@ def group_query_heads(m: Match, build: Builder) -> Replacement:
     """Query heads that share a key or value head become more rows of one product, so that head is not copied."""
     queries, heads, single, repeated = m.shape("a"), m.shape("heads"), m.shape("x"), m.shape("expanded")
     rank = len(heads)
+    require(not is_stored(m["x"]), "a table would look like a weight")
     require(len(queries) == rank >= 3 and queries[:-2] == heads[:-2], "its operands differ in their heads")
     require(len(single) == rank + 1 and single == (*repeated[:-3], 1, *repeated[-2:]), "it repeats more than heads")
     require(heads == (*repeated[:-4], size_of(repeated[-4:-2]), *repeated[-2:]), "the copies do not become heads")

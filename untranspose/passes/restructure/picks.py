@@ -16,7 +16,7 @@ from untranspose.ir.sizes import Shape, Size, exact_div, lowest, nominal, produc
 from untranspose.layout.independence import aligned_axes
 from untranspose.layout.memory.codes import SizeCodes
 from untranspose.layout.solver.costs import SAFE_RANK
-from untranspose.ops.traits import COPIES, DEQUANTIZERS, QUANTIZERS, RESHAPES
+from untranspose.ops.traits import COPIES, DEQUANTIZERS, LAYERS, QUANTIZERS, RESHAPES
 from untranspose.rewrite import Builder, Match, Replacement, const, op, parameter, require, rule
 from untranspose.rewrite.work import require_less_work
 
@@ -143,6 +143,8 @@ def _places_before(node: Node, place: _Place, pick: _Pick, build: Builder) -> di
     aligned = aligned_axes(node, place.axis, build.once(_codes))
     if aligned is None or any(_is_dequantized(node.operand(at)) for at in aligned):
         return None
+    if node.op in LAYERS and 1 in aligned and node.operand(1).tensor and len(node.operand(1).uses) > 1:
+        return None  # the file has no room for a part of shared weights, which would then be computed at load
     return {at: _Place(axis, place.outer) for at, axis in aligned.items()}
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -29,55 +30,55 @@ def _is_weight(value: Value) -> bool:
 _WEIGHTS, _BIAS = (var(name).where(_is_weight, "is not known at load") for name in ("w", "b"))
 _CONV = op.Conv("x", _WEIGHTS, optional(_BIAS), group=1)
 _TRANSPOSED = op.ConvTranspose("x", _WEIGHTS, optional(_BIAS), group=1, auto_pad="NOTSET")
-_EXAMPLE = "float[N,3,H,W] x, weight[5,3,3,3] w, weight[5] b: y = Conv<pads=[1,2,1,1]>(x, w, b)"
+_AHEAD = "float[N,4,H,W] s, weight[3,4,1,1] u"  # of a layer, whose results are finite
+_EXAMPLE = f"{_AHEAD}, weight[5,3,3,3] w, weight[5] b: x = Conv(s, u)  y = Conv<pads=[1,2,1,1]>(x, w, b)"
 _TRANSPOSED_EXAMPLE = (
-    "float[N,3,H,W] x, weight[3,5,4,3] w, weight[5] b: y = ConvTranspose<strides=[2,2], pads=[1,0,1,1]>(x, w, b)"
+    f"{_AHEAD}, weight[3,5,4,3] w, weight[5] b: x = Conv(s, u)"
+    "  y = ConvTranspose<strides=[2,2], pads=[1,0,1,1]>(x, w, b)"
 )
+# A tile mixes pixels that the Conv keeps apart, so an infinity or NaN would spread.
+_tiling = partial(rule, finite="x", is_on=False, caveat=LOSES_DIGITS)
 
 
 # Those that win most often come first, as tuning tries them in this order.
-@rule(_CONV, _EXAMPLE, "float[2,3,14,11] x, weight[5,3,5,3] w: y = Conv(x, w)", is_on=False, caveat=LOSES_DIGITS)
+@_tiling(_CONV, _EXAMPLE, f"{_AHEAD}, weight[5,3,5,3] w: x = Conv(s, u)  y = Conv(x, w)")
 def winograd_4x4(m: Match, build: Builder) -> Replacement:
     """A Conv in tiles of 4×4 results, which for a 3×3 kernel takes a quarter of the products."""
     conv = _plain_conv(m, build)
     return _cropped(m, build, _tiled(build, conv, dict.fromkeys(conv.wide_axes(least=2), 4)))
 
 
-@rule(
-    _CONV,
-    _EXAMPLE,
-    "float[N,3,1,W] x, weight[5,3,1,5] w: y = Conv<pads=[0,2,0,2]>(x, w)",
-    is_on=False,
-    caveat=LOSES_DIGITS,
-)
+@_tiling(_CONV, _EXAMPLE, f"{_AHEAD}, weight[5,3,1,5] w: x = Conv(s, u)  y = Conv<pads=[0,2,0,2]>(x, w)")
 def winograd_4(m: Match, build: Builder) -> Replacement:
     """A Conv in tiles of 4 results along one axis, which saves fewer products and moves less data."""
     conv = _plain_conv(m, build)
     return _cropped(m, build, _tiled(build, conv, {conv.wide_axes(least=1)[0]: 4}))
 
 
-@rule(_CONV, _EXAMPLE, is_on=False, caveat=LOSES_DIGITS)
+@_tiling(_CONV, _EXAMPLE)
 def winograd_6(m: Match, build: Builder) -> Replacement:
     """A Conv in tiles of 6 results along one axis."""
     conv = _plain_conv(m, build)
     return _cropped(m, build, _tiled(build, conv, {conv.wide_axes(least=1)[0]: 6}))
 
 
-@rule(_CONV, _EXAMPLE, is_on=False, caveat=LOSES_DIGITS)
+@_tiling(_CONV, _EXAMPLE)
 def winograd_2x2(m: Match, build: Builder) -> Replacement:
     """A Conv in tiles of 2×2 results, which wastes less on a small image."""
     conv = _plain_conv(m, build)
     return _cropped(m, build, _tiled(build, conv, dict.fromkeys(conv.wide_axes(least=2), 2)))
 
 
-@rule(_TRANSPOSED, _TRANSPOSED_EXAMPLE, is_on=False, caveat=LOSES_DIGITS)
+@_tiling(_TRANSPOSED, _TRANSPOSED_EXAMPLE)
 def winograd_by_phases(m: Match, build: Builder) -> Replacement:
     """A strided ConvTranspose as a Conv for each phase of the stride, in tiles of 5×5 results."""
     conv = _phases(m, build)
     return _from_phases(m, build, _tiled(build, conv, dict.fromkeys(conv.wide_axes(least=2), 5)))
 
 
-@rule(_TRANSPOSED, _TRANSPOSED_EXAMPLE, is_on=False, caveat="left a Conv whose weights are computed at load")
+@rule(
+    _TRANSPOSED, _TRANSPOSED_EXAMPLE, finite="x", is_on=False, caveat="left a Conv whose weights are computed at load"
+)
 def conv_by_phases(m: Match, build: Builder) -> Replacement:
     """A strided ConvTranspose as a Conv with a set of filters for each phase of the stride, and an interleaving."""
     conv = _phases(m, build)

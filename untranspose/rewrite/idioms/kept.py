@@ -1,12 +1,13 @@
 """The nodes that passes leave as they are spelled, because a tool further on fuses them in that spelling alone.
 
-onnxruntime's transformers optimizer finds attention and embeddings by the operators on paths towards the inputs. The
-paths here are the ones that it accepts, so a block is kept only if it would be fused. What lies off them may change.
+onnxruntime's transformers optimizer finds attention, embeddings and rotations by the operators on paths towards the
+inputs. The paths here are those that it accepts, so a block is kept only if it would be fused. The rest may change.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from untranspose.ir import Model, Node, Value, analysis
 from untranspose.ops.schemas import schema_of
@@ -31,11 +32,18 @@ _CHOOSING_MASKS = ("Cast Expand Reshape Equal", "Expand Reshape Equal", "Equal U
 _WINDOW = "Slice Slice Unsqueeze Sub Squeeze Slice Shape"  # of GPT-2's constant triangle
 _CAUSAL_MASKS = (f"Mul Sub {_WINDOW}", f"Cast {_WINDOW}", _WINDOW, "Slice Slice Unsqueeze Squeeze Slice Shape")
 _POSITIONS = ("Slice Unsqueeze Gather Shape", "Expand Unsqueeze Range Gather Shape")
+_HALF = "Unsqueeze Div Gather Shape"  # of the depth of a head
+_CACHED_ANGLES = tuple(
+    f"Unsqueeze Gather {squeezes} Slice Unsqueeze {length}"
+    for squeezes in ("Squeeze Squeeze", "")
+    for length in ("Gather Shape", "Add")
+)
 
 
 def kept_blocks(model: Model, target: Target) -> set[Node]:
-    """The nodes of attention and embedding blocks, which keep their layout too."""
-    return set(_blocks(model) if _stays_spelled("Attention", model, target) else ())
+    """The nodes of attention, embedding and rotary blocks, which keep their layout too."""
+    kept = set(_blocks(model) if _stays_spelled("Attention", model, target) else ())
+    return kept | _rotations(model) if _stays_spelled("RotaryEmbedding", model, target) else kept
 
 
 def kept_nodes(model: Model, target: Target) -> set[Node]:
@@ -56,6 +64,11 @@ def _blocks(model: Model) -> set[Node]:
             block = _bert_attention(node) or _gpt_attention(node) or _embedding(node)
             kept.update(block and [node, normalization, *block])
     return kept
+
+
+@analysis
+def _rotations(model: Model) -> set[Node]:
+    return {each for node in model.graph.walk() if node.op == "Add" for each in _rotation(node)}
 
 
 @analysis
@@ -158,3 +171,38 @@ def _embedding(total: Node) -> Path:
     if len(lookups) < len(terms):
         return []
     return [*inner, *lookups, *_path([node.input(1) for node in lookups], *_POSITIONS)]
+
+
+def _rotation(total: Node) -> Path:
+    """x * cos + rotate_half(x) * sin, where the half is measured on x, as TorchScript exports Llama's."""
+    if not (second := _path(total.inputs[1:], "Mul Concat Neg Slice")):
+        return []
+    first = _path(second[1].inputs[1:], "Slice")
+    straight = _path(total.inputs[:1], "Mul Transpose", "Mul Slice")
+    halves = [_path(second[-1].inputs[1:2], _HALF), first and _path(first[0].inputs[2:3], _HALF)]
+    if not straight or not all(halves) or any(_source(path[-1].operand()) is not straight[1] for path in halves):
+        return []
+    angles = [_angles(straight[0].input(1), "Cos"), _angles(second[0].input(1), "Sin")]
+    if not all(angles):
+        return []
+    casts = [node for path in halves for node in _between(path[0].operand(), path[1])]  # or they would be folded
+    return [total, *second, *first, *straight, *casts, *(node for path in (*halves, *angles) for node in path)]
+
+
+def _between(value: Value, source: Node) -> Iterator[Node]:
+    """The no-ops that `_source` passes on its way."""
+    while (node := value.producer) is not None and node is not source:
+        yield node
+        value = node.operand()
+
+
+def _angles(factor: Value | None, function: str) -> Path:
+    """The way from the positions to their cosines or sines, which are looked up in a table or computed on the fly."""
+    if path := _path([factor], *_CACHED_ANGLES):
+        window = next(node for node in path if node.op == "Slice")
+        table = _path(window.inputs[:1], "Constant")  # the optimizer looks for it among the nodes alone
+        lengths = [] if path[-1].op != "Add" else [_path([each], "Gather Shape") for each in path[-1].inputs]
+        return table and [*path, *table, *_path(path[1].inputs[1:], "Reshape"), *chain(*lengths)]
+    path = _path([factor], *(f"Unsqueeze {cast} Mul {function} Concat Transpose MatMul" for cast in ("", "Cast")))
+    positions = path and _path(path[-1].inputs[1:], "Cast Unsqueeze", "Unsqueeze")
+    return positions and [*path, *positions]

@@ -84,11 +84,22 @@ _FORMULAS: dict[str, Callable[[Value, Given, Builder], Value]] = {
     "ThresholdedRelu": lambda x, given, build: build.Where(build.Greater(x, given("alpha")), x, 0.0),
 }
 _SAFE_IN_FLOAT16 = ("Abs", "Gelu", "HardSwish", "Neg", "Reciprocal", "Swish")  # and so spelled as runtimes fuse them
+_IN_ONE_STEP = {"Abs", "LeakyRelu", "Neg", "Reciprocal", "ThresholdedRelu"}
 
 
-@rule(op(_FORMULAS)("x"), "float[N,3] x: y = Softsign(x)", "opset 20; float[N,3] x: y = Gelu(x)")
+@rule(op(_FORMULAS.keys() - _IN_ONE_STEP)("x"), "float[N,3] x: y = Softsign(x)", "opset 20; float[N,3] x: y = Gelu(x)")
 def spell_activation(m: Match, build: Builder) -> Replacement:
     """An activation, or another function of one float, becomes its formula."""
+    return _by_formula(m, build)
+
+
+@rule(op(_IN_ONE_STEP)("x"), "float[N,3] x: y = Abs(x)", "float[N,3] x: y = LeakyRelu(x)", exact=True)
+def spell_in_one_step(m: Match, build: Builder) -> Replacement:
+    """A function that rounds once at most becomes a product, a quotient or a selection."""
+    return _by_formula(m, build)
+
+
+def _by_formula(m: Match, build: Builder) -> Value:
     require_lacking(m, build)
     x, name = m["x"], m.root.op
     types = (TensorProto.FLOAT, TensorProto.FLOAT16, *(TensorProto.INT32, TensorProto.INT64) * (name in ("Abs", "Neg")))
@@ -97,7 +108,7 @@ def spell_activation(m: Match, build: Builder) -> Replacement:
     return cast(_FORMULAS[name](operand, partial(parameter, m.root), build), x.dtype, build)
 
 
-@rule(op.PRelu("x", "slope"), "float[N,3] x, weight[3] w: y = PRelu(x, w)")
+@rule(op.PRelu("x", "slope"), "float[N,3] x, weight[3] w: y = PRelu(x, w)", exact=True)
 def spell_prelu(m: Match, build: Builder) -> Replacement:
     """A PRelu selects its input or the scaled one."""
     require_lacking(m, build)
@@ -116,6 +127,7 @@ def spell_sum(m: Match, build: Builder) -> Replacement:
     op("GreaterOrEqual", "LessOrEqual")("a", "b"),
     "float[N,3] x: r = Round(x)  y = GreaterOrEqual(r, 0.0)",
     "int64[N,3] x: y = LessOrEqual(x, 1)",
+    exact=True,
 )
 def spell_comparison(m: Match, build: Builder) -> Replacement:
     """A comparison that takes in equality is two, since the negation of its opposite would hold for NaN."""
@@ -123,7 +135,7 @@ def spell_comparison(m: Match, build: Builder) -> Replacement:
     return build.Or(build.op(m.root.op.removesuffix("OrEqual"), m["a"], m["b"]), build.Equal(m["a"], m["b"]))
 
 
-@rule(op.CastLike("x", "like"), "int64[N,3] x, float[2] u: y = CastLike(x, u)")
+@rule(op.CastLike("x", "like"), "int64[N,3] x, float[2] u: y = CastLike(x, u)", exact=True)
 def spell_cast_like(m: Match, build: Builder) -> Replacement:
     """A CastLike is a Cast once the type is known."""
     require_lacking(m, build)

@@ -31,6 +31,7 @@ def respell_mirrored_gelu(m: Match, build: Builder) -> Replacement:
 @rule(
     op.Min(op.Max("x", scalar("low")), scalar("high")),
     "int64[N,30] x: a = Max(x, 10)  y = Min(a, 40)",
+    exact=True,
     is_on=False,
 )
 def bound_integers_by_clip(m: Match, build: Builder) -> Replacement:
@@ -46,6 +47,7 @@ def bound_integers_by_clip(m: Match, build: Builder) -> Replacement:
 @rule(
     op(_DEFAULT_ACTIVATIONS)(...),
     'float[5,N,3] x, weight[1,6,3] w, weight[1,6,2] r: y = GRU<hidden_size=2, activations=["Sigmoid","Tanh"]>(x, w, r)',
+    exact=True,
     is_on=False,
 )
 def drop_default_activations(m: Match, build: Builder) -> Replacement:

@@ -90,6 +90,7 @@ def spell_gemm(m: Match, build: Builder) -> Replacement:
     op.Trilu("x", optional("k")),
     "float[N,H,5] x: y = Trilu(x, 1)",
     "float[N,4,3] x: b = Less(x, 0.5)  y = Trilu<upper=0>(b)",
+    exact=True,
 )
 def spell_trilu(m: Match, build: Builder) -> Replacement:
     """A Trilu selects by a comparison of rows and columns."""

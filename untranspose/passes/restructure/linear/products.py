@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from untranspose.analysis import is_stored
 from untranspose.passes.restructure.linear.gains import require_free_order, take
 from untranspose.passes.restructure.linear.maps import (
     LINEAR,
@@ -86,7 +87,7 @@ def reorder_products(m: Match, build: Builder) -> Replacement:
     require_free_order(m.root, build)
     require(all(len(m.shape(name)) >= 2 for name in "abc"), "a factor is a vector")
     a, b, c = m["a"], m["b"], m["c"]
-    require(not (b.tensor and (c if m.get("left") else a).tensor), "constants merge only if the file has room")
+    require(not is_stored(b), "a table would look like a weight, or a weight no longer")
     result = build.MatMul(a, build.MatMul(b, c)) if m.get("left") else build.MatMul(build.MatMul(a, b), c)
     return take(build, m.nodes, result)
 

@@ -40,7 +40,9 @@ class _Whole:
 
 @rule(
     op.Conv("x", const("w"), ..., group=1),
-    "float[N,192,258] x, weight[200,192,5] w, weight[200] b: y = Conv<pads=[2,1]>(x, w, b)",
+    "float[N,4,258] s, weight[192,4,1] u, weight[200,192,5] w, weight[200] b: x = Conv(s, u)"
+    "  y = Conv<pads=[2,1]>(x, w, b)",
+    finite="x",  # a tile mixes frames that the Conv keeps apart
     is_on=False,
     caveat=LOSES_DIGITS,
 )
