@@ -32,6 +32,7 @@ def converted(before, opset):
         "a, y = Split<axis=2, num_outputs=2>(x)",
         "a, y = Split<num_outputs=2>(x)",
         "y = Unsqueeze(x, 1)",
+        "y = ReduceMax<noop_with_empty_axes=1>(x)",
         'y = Resize<mode="linear", axes=[2, 3]>(x, , , [10, 7])',
         'y = Resize<coordinate_transformation_mode="tf_crop_and_resize", axes=[3]>(x, [0.2, 0.9], , [4])',
         "a = Slice(x, [0], [0], [3])  s = Shape(a)  t = Gather(s, [3, 0, 2, 1])  y = Reshape<allowzero=1>(a, t)",
@@ -78,6 +79,7 @@ def test_branches_and_functions_follow():
         ("y = Cast<to=16>(x)", 12, "Cast 'y' .* it gives no bfloat16 in opset 12"),
         ("h = Cast<to=10>(c)  y = BatchNormalization(x, h, h, c, c)", 14, "it does not mix float and float16"),
         ("d = Cast<to=11>(x)  y = Clip(d)", 11, "onnxruntime has no Clip for double before opset 12"),
+        ("y = Squeeze(x, [])", 12, "the standard squeezes none"),
         ("y = Relu(x)", 10, "none is lowered below 11"),
     ],
 )
@@ -105,3 +107,10 @@ def test_a_sequence_where_only_a_tensor_may_be_is_named():
     before = parse("g (seq(float[2]) x) => (bool y) { y = OptionalHasElement(x) }")
     with pytest.raises(BadInputError, match=r"checker would refuse .* node name: y"):
         converted(before, 17)
+
+
+def test_an_operand_of_unknown_type_is_refused_by_name():
+    before = parse("g (float[2,3] x) => (float[?,?] y) { s = my.Scales(x)  y = Resize<axes=[1]>(x, , s) }")
+    before.opset_import.add(domain="my", version=1)
+    with pytest.raises(BadInputError, match=r"Resize 'y' .* unknown"):
+        converted(before, 13)

@@ -11,6 +11,7 @@ from onnx import FunctionProto, TensorProto, defs, helper
 from untranspose import ir, quirks
 from untranspose.errors import BadInputError
 from untranspose.ir import Model, Node, substitute
+from untranspose.ir.elements import UnknownTypeError
 from untranspose.ir.protos import DEFAULT_DOMAINS, function_key, nested_nodes, op_name
 from untranspose.ir.write import defined_values, skeleton
 from untranspose.ops.history import changes_at, keeps_meaning
@@ -90,7 +91,7 @@ def _convert_nodes(model: Model, opset: int, reasons: Mapping[Node, str]) -> Non
             require(node not in reasons, f"opset {opset} does not have it, and {reasons.get(node)}")
             if node in node.graph:
                 _convert_node(node, build, old)
-        except DeclinedError as error:
+        except (DeclinedError, UnknownTypeError) as error:
             raise DeclinedError(f"{name} cannot be converted from opset {old}: {error}") from None
 
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 from onnx import TensorProto
 
-from untranspose import ir
+from untranspose import ir, quirks
 from untranspose.ir import Node, Value
 from untranspose.ir.elements import numpy_dtype
 from untranspose.ir.tensor import Array
@@ -96,13 +96,15 @@ def _exponent_like_base(node: Node, build: Builder) -> None:
 
 @below(13, "ReduceSum Squeeze Unsqueeze")
 @below(18, REDUCTIONS - {"ReduceSum"})
-def _axes_as_attribute(node: Node, build: Builder) -> None:
-    if node.input(1) is not None:
-        if axes := tuple(_content(node, 1, "axes").ravel().tolist()):
-            node.set_attributes(axes=axes, noop_with_empty_axes=None)
-        elif node.op not in REDUCTIONS:  # the standard then squeezes no axis, and onnxruntime all
-            node.set_attributes(axes=())
+def _axes_as_attribute(node: Node, build: Builder) -> Value | None:
+    axes = None if node.input(1) is None else tuple(_content(node, 1, "axes").ravel().tolist())
+    require(axes != () or node.op != "Squeeze", "with empty axes the standard squeezes none, and onnxruntime all")
+    if not axes and node.attributes.get("noop_with_empty_axes"):
+        require(node.op.removeprefix("Reduce") in ("Max", "Mean", "Min", "Prod", "Sum"), "it reduces over no axis")
+        return node.operand()
+    node.set_attributes(axes=axes if axes or node.op == "Unsqueeze" else None, noop_with_empty_axes=None)
     node.set_inputs(node.inputs[:1])
+    return None
 
 
 @below(13, "DequantizeLinear QuantizeLinear")
@@ -275,7 +277,7 @@ def _type_by_zero_point(node: Node, build: Builder) -> None:
 def _no_window_in_padding(node: Node, build: Builder) -> None:
     """A last window that starts in the padding used to count."""
     if steps.may_start_in_padding(node):
-        pads = node.operand().shape and explicit_pads(node)
+        pads = node.operand().shape and not quirks.pads_itself(node) and explicit_pads(node)
         require(pads, "its last window may start in the padding")
         node.set_attributes(pads=pads, auto_pad=None, ceil_mode=None)
 

@@ -25,7 +25,7 @@ def _as_inputs(*names: str, dtype: type[np.generic] = np.int64) -> Step:
     def step(node: Node, build: Builder) -> None:
         for position, name in enumerate(names, 1):
             given = node.attributes.get(name)
-            if given is not None and (given != () or node.op in ("Reshape", "Squeeze", "Unsqueeze")):
+            if given is not None and (given != () or node.op in ("Reshape", "Unsqueeze")):
                 node.set_input(position, build.constant(np.array(given, dtype).ravel()))
         node.set_attributes(**dict.fromkeys(names))
 
@@ -177,10 +177,11 @@ def _resize(node: Node, build: Builder) -> None:
         if known is not None and (known <= 1).all():
             rounding = "ceil"
         elif known is None or (known < 1).any():
-            data, growth = resized(data, build.Min(scales, 1), "ceil"), build.Max(scales, 1)
+            one = build.constant(np.array(1, np.float32))
+            data, growth = resized(data, build.Min(scales, one), "ceil"), build.Max(scales, one)
             if known is None or known.max() < 2:
                 # A Resize that changes no size copies its input. Halving the shrunk axes again makes it change one.
-                twos = build.Add(build.Cast(build.Less(scales, 1), to=TensorProto.FLOAT), 1)
+                twos = build.Add(build.Cast(build.Less(scales, one), to=TensorProto.FLOAT), one)
                 data, growth = resized(data, twos, "floor"), build.Div(growth, twos)
             scales = growth
     node.set_inputs([data, region, scales])
