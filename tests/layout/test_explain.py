@@ -1,6 +1,7 @@
 from untranspose import ir
+from untranspose.choose import elimination
 from untranspose.layout import TARGETS, explain_layouts
-from untranspose.layout.solver import elimination, plan
+from untranspose.layout.solver import plan
 from untranspose.shapes import infer_shapes
 
 from support import parse

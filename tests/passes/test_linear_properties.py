@@ -9,8 +9,8 @@ import pytest
 
 import untranspose
 from untranspose.passes.restructure.linear import RestructureLinear, tiles
-from untranspose.rewrite import work
 from untranspose.rewrite.examples import example_model
+from untranspose.targets import PORTABLE
 
 from support import assert_same, ops, random_feed, run
 
@@ -205,8 +205,8 @@ def random_model(seed):
 
 
 def test_results_stay_and_a_second_run_changes_nothing(monkeypatch):
-    monkeypatch.setattr(work, "_NODE_TIME", 0)  # so that tiny graphs are worth restructuring
-    monkeypatch.setattr(work, "_SCATTER_BYTES", 0)
+    monkeypatch.setitem(PORTABLE.work, "node", 0)  # so that tiny graphs are worth restructuring
+    monkeypatch.setitem(PORTABLE.work, "scatter", 0)
     for name, least in {"_FEWEST_CHANNELS": 1, "_FEWEST_TILES": 1, "_FEW_NODES": 1000}.items():
         monkeypatch.setattr(tiles, name, least)
     fired = Counter()

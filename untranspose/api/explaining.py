@@ -15,11 +15,11 @@ from untranspose.api.pages import command_of, failure_page, write_page
 from untranspose.api.remedies import find_remedies
 from untranspose.api.result import size_when_saved
 from untranspose.api.run import Original, Run
+from untranspose.choose.cost import Work, running, work
 from untranspose.options import PageOptions, RewriteOptions
 from untranspose.report import Explanation, OperatorTime
 from untranspose.report.command import Command
 from untranspose.report.history import History
-from untranspose.rewrite.work import Work, running, work
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def _explain(call: ExplainCall, command: Command) -> Explanation:
 def _time_by_operator(run: Run) -> tuple[OperatorTime, ...]:
     works: dict[str, Work] = defaultdict(Work)
     for node in running(run.model.graph.walk()):
-        works[node.op] += work(node, run.sizes)
+        works[node.op] += work(node, run.sizes, run.context.target)
     total = sum(each.time for each in works.values())
     return tuple(
         OperatorTime(op, each.nodes, each.time / total, each.multiply_adds, each.bytes)

@@ -101,7 +101,7 @@ class Remedy:
 
 @dataclass(frozen=True)
 class OperatorTime:
-    """The nodes of one operator, and their share of the time that `rewrite.work` estimates for the model."""
+    """The nodes of one operator, and their share of the time that `choose.cost` estimates for the model."""
 
     op: str
     nodes: int

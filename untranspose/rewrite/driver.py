@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 
 from untranspose.analysis import Rounding
+from untranspose.choose.cost import work
 from untranspose.errors import UntransposeError
 from untranspose.ir import Model, Node, Value, clone, substitute
 from untranspose.ir.elements import UnknownTypeError
@@ -16,7 +17,6 @@ from untranspose.rewrite.match import DeclinedError, Match
 from untranspose.rewrite.outline import Outline, outline_of
 from untranspose.rewrite.patterns import Trace, find
 from untranspose.rewrite.rule import Replacement, Rule
-from untranspose.rewrite.work import work
 from untranspose.targets import PORTABLE, Target
 
 _EDITS_PER_NODE = 32  # rules that take more undo one another

@@ -61,8 +61,8 @@ def _among(names: Collection[str], kind: str) -> Callable[[str], str]:
     return lambda typed: known(typed, names, kind)
 
 
-def _number(lowest: float) -> Any:
-    return Annotated[float, Field(strict=True, ge=lowest, le=_MAX_COST, allow_inf_nan=False)]
+def _number(lowest: float, highest: float = _MAX_COST) -> Any:
+    return Annotated[float, Field(strict=True, ge=lowest, le=highest, allow_inf_nan=False)]
 
 
 def _rank_or_false(given: object) -> object:
@@ -96,7 +96,10 @@ _SINCE_1 = dict.fromkeys(_SWITCHES, StrictBool) | {
 }
 # Plug-ins bring rules too, so their names are checked once the passes are known.
 _RULES = _table_of(lambda typed: typed.strip().lower().replace("_", "-"), StrictBool)
-_SINCE_2 = {"tile_side": _TILE, "tile_depth": _TILE, "rules": _RULES}
+_SINCE_2 = {"tile_side": _TILE, "tile_depth": _TILE, "rules": _RULES} | {
+    "work": _table_of(_among(_DEFAULTS["work"], "kind of work"), _number(0, _MAX_COST**2)),
+    "multiply_add": _table_of(_element_type, _number(0)),
+}
 _ONLY_1 = ("image_tiles", "turns_normalizations", "gates_by_hard_sigmoid", "slow_depth_to_space", "tiles_convs")
 
 

@@ -64,6 +64,8 @@ class Target:
     prices: Mapping[str, float] = field(hash=False)
     strided: Mapping[str, float] = field(hash=False)
     costs: Costs
+    work: Mapping[str, float] = field(hash=False)
+    multiply_add: Mapping[str, float] = field(hash=False)
 
     def rank_of(self, op: str) -> int | None:
         """The highest rank at which the target runs an operator."""

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from untranspose.analysis import rounding_of
+from untranspose.choose.cost import running, total_work, work
 from untranspose.ir import Model
 from untranspose.layout.forms.form import Op, PinnedError
 from untranspose.layout.memory.codes import SizeCodes
@@ -17,7 +18,6 @@ from untranspose.passes.choices import Choice
 from untranspose.passes.lower.channels_last import MoveChannelsLast
 from untranspose.passes.lower.fill_tiles import FillTiles
 from untranspose.passes.lower.fold_rows import FoldRows
-from untranspose.rewrite.work import running, total_work, work
 from untranspose.shapes import SizeWriter
 from untranspose.targets import Target
 

@@ -10,11 +10,11 @@ from onnx import TensorProto, helper
 
 from untranspose import ir
 from untranspose.analysis import range_of
+from untranspose.choose.cost import is_fixed, work, work_of
 from untranspose.ir import Model, Node, Value
 from untranspose.ir.sizes import nominal
 from untranspose.passes.choices import region_of
 from untranspose.rewrite import Match, Rule, find
-from untranspose.rewrite.work import is_fixed, work, work_of
 from untranspose.runtime import Feed
 from untranspose.shapes import infer_shapes
 
@@ -26,7 +26,7 @@ class Region:
     kind: str
     match: Match  # the first of its kind
     rules: list[Rule] = field(default_factory=list)  # whose patterns match it
-    time: int = 0  # of all of its kind, as estimated
+    time: float = 0  # of all of its kind, as estimated
 
 
 def find_regions(model: Model, rules: Sequence[Rule], sizes: Mapping[str, int]) -> list[Region]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from untranspose import ir
+from untranspose.choose.cost import total_work
 from untranspose.ir.write import skeleton
 from untranspose.passes import Context, PassError, Pipeline, Step
 from untranspose.passes.choices import ALL_PASSES, Choice, Choices
@@ -18,7 +19,6 @@ from untranspose.passes.lower.leftovers import NameLeftovers
 from untranspose.passes.lower.limit_rank import LimitRank
 from untranspose.passes.lower.spell_out import SpellOut
 from untranspose.rewrite import Rule
-from untranspose.rewrite.work import total_work
 from untranspose.runtime import Feed, RunError
 from untranspose.runtime.timing import LEAST_NOISE, Effort, ratio_of, take_turns
 from untranspose.targets import Target

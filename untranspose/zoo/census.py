@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 from untranspose import ir
+from untranspose.choose.cost import total_work
 from untranspose.passes import Context, build_pipeline
 from untranspose.report import Report
-from untranspose.rewrite.work import total_work
 from untranspose.shapes import nominal_sizes, prove_sizes
+from untranspose.targets import PORTABLE
 from untranspose.zoo.result import Census
+
+_YARDSTICK = replace(PORTABLE, multiply_add={})  # baselines count a multiply-add alike in every type
 
 
 def take_census(path: Path, report: Report) -> Census:
@@ -23,7 +27,7 @@ def take_census(path: Path, report: Report) -> Census:
     values = [value for node in nodes for value in (*node.inputs, *node.outputs) if value and value.name]
     highest = max(values, key=lambda value: len(value.shape or ()), default=None)
     return Census(
-        work=total_work(model, {**nominal_sizes(model), **report.sizes}).time,
+        work=round(total_work(model, {**nominal_sizes(model), **report.sizes}, _YARDSTICK).time),
         operators=dict(sorted(Counter(node.op for node in nodes).items())),
         rank=len(highest.shape or ()) if highest else 0,
         rank_at=highest.name if highest else "",

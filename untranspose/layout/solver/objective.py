@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from untranspose.choose.elimination import Table
 from untranspose.layout.forms.frames import Layout
 from untranspose.layout.memory import orders
 from untranspose.layout.solver.costs import FORBIDDEN, PER_CHANGE, PER_RESHAPE, Pricing, repeats
-from untranspose.layout.solver.elimination import Table
 from untranspose.layout.solver.sites import Net, Site, Sites
 
 _SHARED_TABLE = 1 << 11  # entries; above this, an extra variable says whether a move is made

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from untranspose.choose.elimination import minimize
 from untranspose.ir import Graph, Model, Node
 from untranspose.ir.elements import element_bits
 from untranspose.layout.forms.form import Port, value_at
@@ -14,7 +15,6 @@ from untranspose.layout.memory import orders
 from untranspose.layout.memory.orders import Code, Order
 from untranspose.layout.solver.candidates import collect_candidates
 from untranspose.layout.solver.costs import PER_TRANSPOSE, Pricing, repeats
-from untranspose.layout.solver.elimination import minimize
 from untranspose.layout.solver.objective import Objective
 from untranspose.layout.solver.sites import Candidate, Endpoint, Net, Site, Sites
 from untranspose.targets import Target

@@ -14,13 +14,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from untranspose.choose.cost import is_fixed
 from untranspose.ir import Value
 from untranspose.ir.sizes import Shape, Size, product
 from untranspose.ir.tensor import Array
 from untranspose.passes.restructure.linear.gains import require_free_order
 from untranspose.passes.restructure.toom_cook import LOSES_DIGITS, MOST_POINTS, Transforms, transforms
 from untranspose.rewrite import Builder, Match, Replacement, op, optional, parameter, require, rule, var
-from untranspose.rewrite.work import is_fixed
 
 
 def _is_weight(value: Value) -> bool:

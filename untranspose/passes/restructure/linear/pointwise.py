@@ -5,12 +5,12 @@ from __future__ import annotations
 import numpy as np
 from onnx import TensorProto
 
+from untranspose.choose.cost import bytes_of
 from untranspose.ir import Node, Tensor, Value
 from untranspose.ops.traits import ELEMENTWISE
 from untranspose.passes.restructure.linear import resizes
 from untranspose.passes.restructure.linear.gains import require_free_order, take
 from untranspose.rewrite import Builder, Match, Replacement, const, op, parameter, require, rule
-from untranspose.rewrite.work import bytes_of
 
 _POINTWISE = (ELEMENTWISE | {"Clip"}) - {"Cast", "BitCast"}
 _LARGEST_REGION = 24  # nodes

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from untranspose.analysis import is_stored
+from untranspose.choose.cost import bytes_of
 from untranspose.passes.restructure.linear.gains import require_free_order, take
 from untranspose.passes.restructure.linear.maps import (
     LINEAR,
@@ -19,7 +20,6 @@ from untranspose.passes.restructure.linear.maps import (
     private_producer,
 )
 from untranspose.rewrite import Builder, Match, Replacement, op, require, rule, var
-from untranspose.rewrite.work import bytes_of
 
 
 @rule(

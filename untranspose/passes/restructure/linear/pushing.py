@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from untranspose.choose.cost import bytes_of, time_of, work, work_of
 from untranspose.ir import Node, Tensor, Value
 from untranspose.ir.sizes import product
 from untranspose.ir.tensor import Array
@@ -31,7 +32,7 @@ from untranspose.passes.restructure.linear.maps import (
     rounded,
 )
 from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, const, op, parameter, require, rule
-from untranspose.rewrite.work import Work, built_for, bytes_of, work, work_of
+from untranspose.rewrite.work import built_for
 
 _FURTHEST = 8  # steps in one rewrite
 _SPARE_WEIGHTS = 256  # by which two maps may grow as they merge
@@ -68,10 +69,10 @@ class _Step:
         pushed = self.pushed(f, x)  # first, while nothing new reads x
         return min(filter(None, (_Form(f.apply(x, self.build)), pushed)), key=self.time)
 
-    def time(self, form: _Form) -> int:
-        sizes = self.build.sizes
-        spared = sum(work(node, sizes).time for node in form.spared)
-        return work_of(built_for(self.build, form.result), sizes).time - spared
+    def time(self, form: _Form) -> float:
+        sizes, target = self.build.sizes, self.build.target
+        spared = sum(work(node, sizes, target).time for node in form.spared)
+        return work_of(built_for(self.build, form.result), sizes, target).time - spared
 
 
 def _merge(f: Linear, at: _Step) -> _Form | None:
@@ -155,8 +156,8 @@ def _over_concat(f: Linear, at: _Step) -> _Form | None:
     for part, (start, stop) in zip(parts, pairwise([0, *accumulate(widths)]), strict=True):
         share = f.of_channels(range(start, stop))
         if form := at.pushed(share, part):
-            addition = Work(bytes=3 * bytes_of(form.result, build.sizes) - 2 * bytes_of(part, build.sizes), nodes=1)
-            if at.time(form) + addition.time < at.time(_Form(share.apply(part, build))):
+            added = 3 * bytes_of(form.result, build.sizes) - 2 * bytes_of(part, build.sizes)
+            if at.time(form) + time_of(build.target, bytes=added, nodes=1) < at.time(_Form(share.apply(part, build))):
                 terms.append(form)
                 continue
         rest.append((part, range(start, stop)))

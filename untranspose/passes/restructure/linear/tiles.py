@@ -12,12 +12,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from untranspose.choose.cost import Work, total_work, work, work_of
 from untranspose.ir import Model
 from untranspose.passes.restructure.linear.gains import require_free_order, take
 from untranspose.passes.restructure.linear.maps import computed, linear_map, rounded
 from untranspose.passes.restructure.toom_cook import LOSES_DIGITS, MOST_POINTS, transforms
 from untranspose.rewrite import Builder, Match, Replacement, const, op, require, rule
-from untranspose.rewrite.work import Work, built_for, total_work, work, work_of
+from untranspose.rewrite.work import built_for
 
 _LONGEST_TILE = 4
 _FEWEST_TILES = 64  # with fewer, the time goes into reading the larger weights

@@ -1,9 +1,14 @@
-import pytest
+from dataclasses import replace
 
+import pytest
+from onnx import TensorProto
+
+from untranspose.choose.cost import Cost, Work, estimate
 from untranspose.ir import load
 from untranspose.rewrite.examples import example_model
-from untranspose.rewrite.work import Work, total_work
+from untranspose.rewrite.work import total_work
 from untranspose.shapes import infer_shapes
+from untranspose.targets import PORTABLE
 
 from versions import skip_if_too_new
 
@@ -33,11 +38,24 @@ def test_multiply_adds(text, multiply_adds):
 
 
 def test_bytes_are_those_read_and_written():
-    assert work_in("float[N,3] x, weight[3] b: y = Add(x, b)") == Work(0, 24 + 12 + 24, 1)
-    assert work_in("int64[N] i, weight[100,3] t: y = Gather(t, i)") == Work(0, 24 + 24, 1)
-    assert work_in("float[N,3] x: y = Reshape(x, [-1])") == Work(0, 0, 1)
+    assert work_in("float[N,3] x, weight[3] b: y = Add(x, b)") == Work(0, 24 + 12 + 24, 1, 50_120)
+    assert work_in("int64[N] i, weight[100,3] t: y = Gather(t, i)") == Work(0, 24 + 24, 1, 50_096)
+    assert work_in("float[N,3] x: y = Reshape(x, [-1])") == Work(0, 0, 1, 50_000)
 
 
 def test_what_follows_from_constants_is_free():
     folded = work_in("float[N,3] x, weight[3,3] w: a = MatMul(w, w)  b = Neg(a)  y = MatMul(x, b)")
     assert folded == work_in("float[N,3] x, weight[3,3] w: y = MatMul(x, w)")
+
+
+def test_the_estimate_reads_the_target_and_the_type():
+    model = load(example_model("float[N,4] x, weight[4,8] w: y = MatMul(x, w)"))
+    infer_shapes(model)
+    *_, node = model.graph
+    target = replace(PORTABLE, work={"byte": 3, "node": 1000}, multiply_add={"int8": 0.25})
+    assert estimate(node, {"N": 2}, target) == Cost(64 + 3 * 4 * (8 + 32 + 16) + 1000, 4 * 32)
+    assert estimate(node, {"N": 2}, target, TensorProto.INT8) == Cost(16 + 3 * (8 + 32 + 16) + 1000, 32)
+
+
+def test_errors_add_as_squares():
+    assert Cost(1, 2, 3) + Cost(10, 20, 4) == Cost(11, 22, 5)

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from untranspose import ir
+from untranspose.choose.elimination import Table, minimize
 from untranspose.layout import TARGETS
 from untranspose.layout.solver.costs import FORBIDDEN
-from untranspose.layout.solver.elimination import Table, minimize
 from untranspose.layout.solver.plan import Plan
 from untranspose.shapes import infer_shapes, nominal_sizes
 
