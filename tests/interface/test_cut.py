@@ -39,7 +39,7 @@ def test_a_broadcast_of_namesakes_keeps_their_name():
     assert signature(untranspose.optimize(model, inputs="a", verify=False).model.graph.input) == {"a": ["N", "T"]}
 
 
-def test_the_part_gives_the_originals_values():
+def test_the_part_gives_the_originals_values_and_the_edge_cases():
     shown = parse(MODEL.replace("z)\n", "z, float[] left)\n", 1))
     feed = {"x": np.random.default_rng(0).random((2, 6, 5), "f"), "gain": np.full((2, 1, 1), 3, "f")}
     y, z, left = run(shown, feed)
@@ -48,7 +48,7 @@ def test_the_part_gives_the_originals_values():
     np.testing.assert_array_equal(run(part, {**feed, "left": 0 * left}), [0 * y, z])
 
 
-def test_test_inputs_are_the_originals_values():
+def test_test_inputs_are_the_originals_values_and_the_edge_cases():
     class Unsigned(Pass):
         name = "unsigned"
 
@@ -58,10 +58,15 @@ def test_test_inputs_are_the_originals_values():
 
     text = "g (float[N,3] x) => (float[N,3] y) {{ a = {}(x) y = Abs(a) }}"
     keywords = {"inputs": "a", "passes": Unsigned, "test_input_shape": "x:7,3"}
-    verification = untranspose.optimize(parse(text.format("Sigmoid")), **keywords).report.verification
-    assert verification.input_shapes[0] == {"a": (7, 3)}
-    with pytest.raises(ResultsDifferError, match="unsigned"):
+    with pytest.raises(ResultsDifferError, match=r"new model -?[0-9.]+\nThe pass at fault is unsigned"):
         untranspose.optimize(parse(text.format("Tanh")), **keywords)
+    with pytest.raises(ResultsDifferError, match="with made-up inputs"):  # whoever feeds the part may feed these
+        untranspose.optimize(parse(text.format("Sigmoid")), **keywords)
+    verification = untranspose.optimize(
+        parse(text.format("Sigmoid")), **keywords | {"passes": None}
+    ).report.verification
+    assert verification.input_shapes[0] == {"a": (7, 3)}
+    assert {"a": (1, 3)} in verification.input_shapes
 
 
 @pytest.mark.parametrize(

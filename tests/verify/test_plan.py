@@ -63,11 +63,11 @@ def test_a_name_on_two_sizes_that_must_differ():
     assert any(run["mask"][1] == run["x"][1] + run["past"][1] > run["x"][1] > 1 for run in runs)
 
 
-def test_a_refused_batch_of_0_is_a_warning():
+def test_a_refused_batch_of_0_is_a_fault():
     head = "g (float[N,2,3] x) => (float[N,6] y) <int64[2] s = {SHAPE}> { y = Reshape(x, s) }"
     original, new = (parse(head.replace("SHAPE", shape)) for shape in ("0, 6", "0, -1"))
-    (warning,) = verify_models(original, new).warnings
-    assert "N=0" in warning
+    with pytest.raises(ResultsDifferError, match=r"does not run \(with N=0\)"):
+        verify_models(original, new)
 
 
 @pytest.mark.parametrize(("test", "limit"), [("Equal", 0), ("Equal", 1), ("Equal", 23), ("Greater", 2000), ("Less", 3)])
@@ -86,8 +86,10 @@ def test_a_branch_that_no_run_took_is_named():
 def test_what_the_budget_leaves_out_is_said():
     model = parse("g (float[N,3] x) => (float[N,3] y) { y = Neg(x) }")
     verification = verify_models(model, model, VerifyOptions(budget=0))
-    assert len(verification.input_shapes) == 1
-    assert {"N=1", "N=0", "a long N"} < set(verification.untried)
+    assert {"x": (1, 3)} in verification.input_shapes
+    assert verification.untried == ("a long N",)
+    assert wording.verdict(verification).startswith("Partly verified")
+    assert wording.verdict(verify_models(model, model)).startswith("Verified")
     assert "--verify-budget" in verification.warnings[-1]
 
 

@@ -194,7 +194,7 @@ def test_pinned_sizes_frozen_weights_and_changed_layouts():
     assert {run["x"][1:] for run in verification.input_shapes} == {(9, 3)}
     assert len(verification.warnings) == 2
     data = VerifyOptions(test_data={"x": np.arange(27).reshape(1, 9, 3)})
-    assert verify_models(original, new, data, edges).input_shapes == ({"x": (1, 9, 3)},)
+    assert verify_models(original, new, data, edges).input_shapes[0] == {"x": (1, 9, 3)}
 
 
 def test_links_in_a_cache_with_one_model_in_memory_at_a_time(tmp_path, monkeypatch):

@@ -205,6 +205,8 @@ def build(text, seed):
 def pair(edits, model, name, seed):
     edited, count = re.subn(*edits[model][name], MODELS[model], count=1)
     assert count == 1
+    if "Attention(" in edited:  # onnxruntime's kernel takes no batch of 0 and no 0 queries
+        edited = edited.replace("[B,S,", "[2,7,").replace("[B,", "[2,")
     return build(MODELS[model], seed), build(edited, seed)
 
 

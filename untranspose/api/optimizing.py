@@ -26,7 +26,7 @@ from untranspose.report.history import History
 from untranspose.tune.stored import choices_document
 
 if TYPE_CHECKING:  # `--no-verify` has no use for this package, so it is imported late
-    from untranspose.verify import Reference
+    from untranspose.verify import Bench, Reference
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,8 @@ def _optimize(call: OptimizeCall, command: Command) -> Result:
         config.tell("running the original up to the cut")
         start.config = replace(start.config, testing=cut.verify_options(config.testing, start))
     history = None if call.html is None else History(cut.whole if cut else start.model)
-    reference = _run_original(start) if call.verify else None
+    start.bench = _bench(start) if call.runs_models else None
+    reference = _run_original(start, start.bench) if start.bench and call.verify else None
     start.change_edges()
     if reference:
         reference.edges = start.edges
@@ -110,14 +111,17 @@ def _observers(config: Config) -> list[Observer]:
     return observers
 
 
-def _run_original(run: Run) -> Reference:
+def _bench(run: Run) -> Bench:
+    from untranspose.verify import Bench
+
+    run.config.tell("preparing the original")
+    return Bench(run.original.source, run.config.testing, run.original.graph)
+
+
+def _run_original(run: Run, bench: Bench) -> Reference:
     from untranspose.verify import Reference
 
-    def tell(stage: str) -> None:
-        run.config.tell(f"verifying: {stage}")
-
-    tell("preparing the original")
-    reference = Reference(run.original.source, run.config.testing, progress=tell)
+    reference = Reference(bench, progress=lambda stage: run.config.tell(f"verifying: {stage}"))
     reference.prepare(run.model)
     return reference
 

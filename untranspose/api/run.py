@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from untranspose.runtime.qnn import Compilation
     from untranspose.runtime.timing import Timing
     from untranspose.tune.record import Tuning
-    from untranspose.verify import Fault, Verification
+    from untranspose.verify import Bench, Fault, Verification
 
 _MISSES_SHOWN = 3
 
@@ -60,6 +60,7 @@ class Run:
         self.edges: Sequence[interface.EdgeChange] = ()
         self.steps: Sequence[passes.Step] = ()
         self.left_out: Sequence[Fault] = ()
+        self.bench: Bench | None = None  # shared by all forks, if the models are run
         self.verification: Verification | None = None
         self.inference: Timing | None = None
         self.compilation: Compilation | None = None

@@ -14,7 +14,7 @@ def measure(run: Run) -> None:
     from untranspose.tune.stopwatch import BRIEF, LONG, time_models
 
     config, is_asked = run.config, bool(run.config.given.time)
-    assert config.testing and config.timing
+    assert run.bench and config.timing
     config.tell("timing both models")
     if run.original.file_size > LARGEST_TIMED_UNASKED and not is_asked:
         run.context.note("not timed, as both models would be in memory at once; --time does it all the same")
@@ -27,8 +27,8 @@ def measure(run: Run) -> None:
         if not is_asked:  # the time on a CPU says nothing of the target
             return
     try:
-        original, effort = run.original.source, LONG if is_asked else BRIEF
-        run.inference = time_models(original, run.model, config.testing, config.timing, run.sizes, run.edges, effort)
+        effort = LONG if is_asked else BRIEF
+        run.inference = time_models(run.bench, run.model, config.timing, run.sizes, run.edges, effort)
     except CannotVerifyError as error:
         run.context.note(f"not timed: onnxruntime: {cause_of(error)}")
 

@@ -27,7 +27,7 @@ def tune(run: Run, reference: Reference | None) -> None:
     from untranspose.tune.stopwatch import find_feed
 
     config = run.config
-    assert config.testing and config.timing
+    assert run.bench and config.timing
 
     def is_right(model: ir.Model) -> bool:
         try:
@@ -50,8 +50,8 @@ def tune(run: Run, reference: Reference | None) -> None:
         return
     config.tell("tuning: running the original")
     try:
-        feed = find_feed(run.original.source, run.model, config.testing, config.timing, run.sizes, run.edges)
-        run.take(tuned(feed, Stopwatch(config.testing, config.timing)))
+        feed = find_feed(run.bench, run.model, config.timing, run.sizes, run.edges)
+        run.take(tuned(feed, Stopwatch(run.bench.options, config.timing)))
     except (RunError, CannotVerifyError) as error:
         raise CannotVerifyError(
             f"nothing was tuned: the model does not run\nonnxruntime: {cause_of(error)}\n"

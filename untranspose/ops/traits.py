@@ -17,6 +17,8 @@ ELEMENTWISE = names(
     Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt StringConcat Sub Sum SwiGLU Swish Tan Tanh
     ThresholdedRelu Where Xor"""
 ) | names("Gelu QuickGelu", "com.microsoft::")
+# Runtimes approximate these, and not always alike for the last elements in memory as for the others.
+TRANSCENDENTAL = names("Cos Erf Exp Gelu Log Pow Sigmoid Sin Softplus Tan Tanh")
 COMMUTATIVE = names("Add And BitwiseAnd BitwiseOr BitwiseXor Equal Max Mean Min Mul Or Sum Xor")
 REDUCTIONS = names("L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare", "Reduce")
 # Two of these with equal inputs give different results. Dropout does so in training mode only.

@@ -121,11 +121,12 @@ def verdict(verification: Verification | None) -> str:
     if verification is None:
         return "Not verified."
     runs = counted(len(verification.input_shapes), "run")
+    word = "Partly verified" if verification.untried else "Verified"
     if not verification.max_error:
         where = "" if verification.is_complete else " wherever they were compared"
-        return f"Verified in onnxruntime on {runs}: the results are identical{where}."
+        return f"{word} in onnxruntime on {runs}: the results are identical{where}."
     where = f", with {verification.edge_case}" if verification.edge_case else ""
-    return f"Verified in onnxruntime on {runs}: {error(verification.max_error, verification.relative_error)}{where}."
+    return f"{word} in onnxruntime on {runs}: {error(verification.max_error, verification.relative_error)}{where}."
 
 
 def duration(seconds: float) -> str:

@@ -45,14 +45,14 @@ class Stopwatch:
             yield partial(seconds_of, runner, feed)
 
 
-class Bench:
+class Meters:
     """The models that a judge has loaded. Loading can take longer than measuring, so they stay until unloaded."""
 
     def __init__(self, judge: Judge) -> None:
         self._judge = judge
         self._loaded: dict[Model, tuple[Meter, ExitStack]] = {}
 
-    def meter(self, model: Model, feed: Feed) -> Meter:
+    def of(self, model: Model, feed: Feed) -> Meter:
         if model not in self._loaded:
             stack = ExitStack()
             self._loaded[model] = stack.enter_context(self._judge.load(model, feed)), stack

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,7 +12,8 @@ from onnx import TensorProto, helper
 from untranspose import ir
 from untranspose.analysis import range_of
 from untranspose.choose.cost import is_fixed, work, work_of
-from untranspose.ir import Model, Node, Value
+from untranspose.errors import BadInputError
+from untranspose.ir import Graph, Model, Node, Value
 from untranspose.ir.sizes import nominal
 from untranspose.passes.choices import region_of
 from untranspose.rewrite import Match, Rule, find
@@ -48,9 +50,19 @@ def find_regions(model: Model, rules: Sequence[Rule], sizes: Mapping[str, int]) 
     return sorted(regions.values(), key=lambda region: -region.time)
 
 
-def cut_out(match: Match, sizes: Mapping[str, int]) -> tuple[Model, Feed]:
-    """The match and its neighbours as a model of fixed sizes, and inputs for it."""
-    nodes, whole = _with_neighbours(match.nodes, sizes), match.root.graph.model
+def cut_out(match: Match, sizes: Mapping[str, int]) -> tuple[Model, Feed] | None:
+    """The match and its neighbours as a model of fixed sizes, and inputs for it.
+
+    Nominal sizes are guesses, which need not fit each other. If they do not, it is the match alone, or None.
+    """
+    for nodes in (_with_neighbours(match.nodes, sizes), dict.fromkeys(match.nodes)):
+        with suppress(BadInputError):
+            return _as_model(nodes, match.root.graph, sizes)
+    return None
+
+
+def _as_model(nodes: Mapping[Node, None], home: Graph, sizes: Mapping[str, int]) -> tuple[Model, Feed]:
+    whole = home.model
     shapes = {value: [nominal(size, sizes) for size in value.shape or ()] for value in _operands(nodes)}
     random = np.random.default_rng(0)
     numbers = {value: random.random(shape, np.float32) for value, shape in shapes.items()}
@@ -60,7 +72,7 @@ def cut_out(match: Match, sizes: Mapping[str, int]) -> tuple[Model, Feed]:
     empty = helper.make_graph([], "region", inputs, [])
     model = ir.load(helper.make_model(empty, opset_imports=opsets, ir_version=max(whole.ir_version, 4)))
     graph, copies = model.graph, dict(zip(shapes, model.graph.inputs, strict=True))
-    for node in (node for node in match.root.graph if node in nodes):
+    for node in (node for node in home if node in nodes):
         for value in filter(None, node.inputs):
             if value not in copies:
                 copies[value] = graph.constant(value.tensor or numbers[value], value.name)

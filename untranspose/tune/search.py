@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from untranspose import ir
 from untranspose.choose.cost import total_work
+from untranspose.errors import BadInputError
 from untranspose.ir.write import skeleton
 from untranspose.passes import Context, PassError, Pipeline, Step
 from untranspose.passes.choices import ALL_PASSES, Choice, Choices
@@ -23,7 +24,7 @@ from untranspose.runtime import Feed, RunError
 from untranspose.runtime.timing import LEAST_NOISE, Effort, ratio_of, take_turns
 from untranspose.targets import Target
 from untranspose.tune.candidates import whole_model_choices
-from untranspose.tune.judge import Bench, Judge, Meter, Outcome, duel
+from untranspose.tune.judge import Judge, Meter, Meters, Outcome, duel
 from untranspose.tune.record import Trial, Tuning
 from untranspose.tune.regions import cut_out, find_regions
 
@@ -63,7 +64,7 @@ class Tuner:
 
     def __post_init__(self) -> None:
         self._started = time.monotonic()
-        self._bench = Bench(self.judge)
+        self._meters = Meters(self.judge)
         self._trials: list[Trial] = []
         self._untried = 0
         self._late = {rule.name for each in self.pipeline.once for rule in each.rules}
@@ -73,7 +74,7 @@ class Tuner:
 
     def run(self) -> Tuning:
         """Raises RunError if the untuned result cannot be measured."""
-        with closing(self._bench):
+        with closing(self._meters):
             return self._search()
 
     def _search(self) -> Tuning:
@@ -122,11 +123,13 @@ class Tuner:
                 self._untried += 1
                 continue
             choice = Choice(rule.name, True, region.kind)
-            plain, feed = cut_out(region.match, sizes)
+            if (cut := cut_out(region.match, sizes)) is None:
+                continue
+            plain, feed = cut
             if self._applies(rule, choice, changed := ir.clone(plain)):
                 self._tell(str(choice))
                 outcome = self._challenge(plain, changed, feed, [choice], is_whole=False)
-                self._bench.unload(plain, changed)
+                self._meters.unload(plain, changed)
                 rival = best.get(region.match.root)
                 if outcome.is_gain and (rival is None or outcome.saved > rival[1].saved):
                     best[region.match.root] = choice, outcome
@@ -136,7 +139,7 @@ class Tuner:
         home = tuple(each for each in (*self.pipeline.loop, *self.pipeline.once) if rule in each.rules)
         try:
             steps = Pipeline((), home).run(model, self._context(Choices((choice,))))
-        except PassError as error:
+        except (PassError, BadInputError) as error:
             self.context.note(f"tuning left a choice out: {error}")
             return False
         return any(choice.name in step.rules for step in steps)
@@ -151,7 +154,7 @@ class Tuner:
         except _OutOfTimeError:
             self._untried += 1
             return best
-        except PassError as error:
+        except (PassError, BadInputError) as error:
             self.context.note(f"tuning left a choice out: {error}")
             return best
         if _file_size(other.model) > self._size_limit:
@@ -161,7 +164,7 @@ class Tuner:
             # Regions have shown their gain more exactly than the whole model can, so it need only agree.
             if outcome.is_gain or (choices[0].region and outcome.ratio < 1):
                 best, other = other, best
-            self._bench.unload(other.model)
+            self._meters.unload(other.model)
         self._whole_seconds = max(self._whole_seconds, time.monotonic() - began)
         return best
 
@@ -169,7 +172,7 @@ class Tuner:
         self, holder: ir.Model, challenger: ir.Model, feed: Feed, choices: Sequence[Choice], is_whole: bool
     ) -> Outcome:
         try:
-            meters = self._bench.meter(holder, feed), self._bench.meter(challenger, feed)
+            meters = self._meters.of(holder, feed), self._meters.of(challenger, feed)
             outcome = duel(self.judge, *meters, _WHOLE if is_whole else _REGION)
         except RunError:
             self._trials.append(Trial(tuple(choices), is_whole, None))
@@ -183,10 +186,10 @@ class Tuner:
         original = self._candidate(Choices(_ORIGINAL, untuned.choices.sizes))
         finalists = {"untuned": untuned} | ({} if best is untuned else {"tuned": best})
         if self._elapsed() + self._whole_seconds < self.budget:
-            self._bench.unload(best.model)  # where its buffers landed is luck too
+            self._meters.unload(best.model)  # where its buffers landed is luck too
         kept, ratios = self._ranked(original, finalists)
         if kept == "original":  # which gives up all that the passes did, so chance must not decide it
-            self._bench.close()
+            self._meters.close()
             kept, ratios = self._ranked(original, finalists)
         speedups = {name: 1 / ratio for name, ratio in ratios.items()} if "original" in ratios else {}
         choices = {"original": original, **finalists}[kept].choices
@@ -194,9 +197,9 @@ class Tuner:
 
     def _ranked(self, original: Candidate, finalists: Mapping[str, Candidate]) -> tuple[str, dict[str, float]]:
         """The name of the one to keep, and the costs of all."""
-        meters = {name: self._bench.meter(each.model, self.feed) for name, each in finalists.items()}
+        meters = {name: self._meters.of(each.model, self.feed) for name, each in finalists.items()}
         with suppress(RunError):  # a compiler may take only what the passes make of it
-            meters = {"original": self._bench.meter(original.model, self.feed), **meters}
+            meters = {"original": self._meters.of(original.model, self.feed), **meters}
         ratios = _relative_costs(self.judge, meters)
         kept = min(finalists, key=ratios.__getitem__)
         return "original" if ratios[kept] > ratios.get("original", math.inf) * (1 + LEAST_NOISE) else kept, ratios

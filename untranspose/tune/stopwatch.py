@@ -13,40 +13,31 @@ from untranspose.errors import CannotVerifyError
 from untranspose.ir import Model
 from untranspose.runtime import Feed, RunError, Settings
 from untranspose.runtime.timing import Effort, Timing, summarize, take_turns
-from untranspose.verify import VerifyOptions
+from untranspose.verify.bench import Bench
 from untranspose.verify.inputs.edges import Dim
-from untranspose.verify.inputs.guesses import MOST_ELEMENTS
-from untranspose.verify.inputs.search import GLANCE, Search, find_first
-from untranspose.verify.inputs.space import Guess, InputSpace
+from untranspose.verify.inputs.search import GLANCE, Search
+from untranspose.verify.inputs.space import Guess
+from untranspose.verify.inputs.workload import MOST_ELEMENTS, elements
 from untranspose.verify.interface import Edge, Interface, Port, feed_after
 from untranspose.verify.runner import Runner
-from untranspose.verify.staging import Source, StagedModel, as_graph
 
 BRIEF, LONG = Effort(seconds=1, rounds=11), Effort(seconds=2, rounds=1000)
 
 _COLD_SECONDS = 0.02  # a shorter run is slowed by the caches that the other model left
-_LONGEST_RUN = 10  # seconds; the nominal size of an image is far too large for a decoder of latents
+_LONGEST_RUN = 5  # seconds, as estimated; the nominal size of an image is far too large for a decoder of latents
 _TICK = 1e-7  # for a clock that stood still
 
 
 def time_models(
-    original: Source,
-    result: Source,
-    options: VerifyOptions,
-    settings: Settings,
-    sizes: Mapping[str, int],
-    edges: Sequence[Edge] = (),
-    effort: Effort = BRIEF,
+    bench: Bench, result: Model, settings: Settings, sizes: Mapping[str, int], edges: Sequence[Edge], effort: Effort
 ) -> Timing:
-    """Time the two in turns. `edges` are those whose layout the result changed. Raises CannotVerifyError."""
-    old = StagedModel(original, options.seed)
-    new = StagedModel(result, like=old)
-    inputs = old.interface.narrowed_to(new.interface.before(edges)).inputs
+    """Time the original and `result` in turns. `edges` are those whose layout changed. Raises CannotVerifyError."""
     try:
-        with Runner(old, options, settings=settings) as first:
-            feed = _usual_feed(InputSpace(as_graph(original), inputs, options), first, sizes)
-            with Runner(new, options, settings=settings) as second:
-                second.time(new_feed := feed_after(edges, feed))  # the first run plans memory
+        with Runner(bench.untraced, bench.options, settings=settings) as first:
+            feed = _usual_feed(bench, Interface.of_graph(result).before(edges), first, sizes)
+            with Runner(bench.staged(result), bench.options, settings=settings) as second:
+                first.time(feed)  # the first run plans memory
+                second.time(new_feed := feed_after(edges, feed))
                 runs = partial(seconds_of, first, feed), partial(seconds_of, second, new_feed)
                 before, after = take_turns(runs, effort)
     except RunError as error:
@@ -55,37 +46,31 @@ def time_models(
 
 
 def find_feed(
-    original: Source,
-    changed: Model,
-    options: VerifyOptions,
-    settings: Settings,
-    sizes: Mapping[str, int],
-    edges: Sequence[Edge],
+    bench: Bench, changed: Model, settings: Settings, sizes: Mapping[str, int], edges: Sequence[Edge]
 ) -> Feed:
     """The inputs at which `time_models` times, for a model whose sizes may be pinned and whose `edges` are changed."""
-    old = StagedModel(original, options.seed)
-    inputs = old.interface.narrowed_to(Interface.of_graph(changed).before(edges)).inputs
-    space = InputSpace(as_graph(original), inputs, options)
 
     def feed_with(settings: Settings) -> Feed:
-        with Runner(old, options, settings=settings) as runner:
-            return feed_after(edges, _usual_feed(space, runner, sizes))
+        with Runner(bench.untraced, bench.options, settings=settings) as runner:
+            return _usual_feed(bench, Interface.of_graph(changed).before(edges), runner, sizes)
 
     try:
-        return feed_with(settings)
+        return feed_after(edges, bench.usual_feed or feed_with(settings))
     except (RunError, CannotVerifyError):  # onnxruntime's optimizer breaks some originals whose results it runs
-        return feed_with(replace(settings, optimized=False))
+        return feed_after(edges, feed_with(replace(settings, optimized=False)))
 
 
-def _usual_feed(space: InputSpace, runner: Runner, sizes: Mapping[str, int]) -> Feed:
+def _usual_feed(bench: Bench, new: Interface, runner: Runner, sizes: Mapping[str, int]) -> Feed:
     """Inputs of the user's shapes, and else of the nominal `sizes`, unless the model refuses those or takes long."""
-    first = find_first(space, runner)
-    nominal = space.resized([_at_sizes(port, sizes) for port in space.ports])
-    guess = Guess((1,) * len(nominal.free), ())
-    shapes = nominal.shapes(guess)
-    if shapes == first.shapes or nominal.elements(guess) > MOST_ELEMENTS or first.estimate(shapes) > _LONGEST_RUN:
-        return first.feed
-    return (Search(nominal, runner, nominal.settings()[0], 0).find(GLANCE) or first).feed
+    if bench.usual_feed is None:
+        found, space = bench.first(new, runner), bench.spaces(new)[0]
+        nominal = space.resized([_at_sizes(port, sizes) for port in space.ports])
+        shapes = nominal.shapes(Guess((1,) * len(nominal.free), ()))
+        is_quick = elements(shapes) <= MOST_ELEMENTS and space.workload.seconds(shapes) <= _LONGEST_RUN
+        if shapes != found.shapes and is_quick:
+            found = Search(nominal, runner, nominal.settings()[0], 0).find(GLANCE) or found
+        bench.usual_feed = found.feed
+    return bench.usual_feed
 
 
 def seconds_of(runner: Runner, feed: Feed) -> float:

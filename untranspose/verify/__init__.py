@@ -1,5 +1,6 @@
 """Proof by running: test inputs, onnxruntime, comparison, and the pass at fault."""
 
+from untranspose.verify.bench import Bench
 from untranspose.verify.fault.blame import Fault, FaultError, Finding, find_fault
 from untranspose.verify.fault.each import VerifyEach
 from untranspose.verify.options import VerifyOptions, parse_test_shapes, read_test_data
@@ -7,6 +8,7 @@ from untranspose.verify.reference import Reference, verify_models
 from untranspose.verify.result import OutputCheck, Verification
 
 __all__ = [
+    "Bench",
     "Fault",
     "FaultError",
     "Finding",

@@ -31,7 +31,7 @@ class Case:
         """The options under which verification runs on this case's inputs."""
         names = {value.name for value in self.model.graph.inputs}
         data = {name: data for name, data in (self.feed or {}).items() if name in names}
-        return replace(self.options, test_input_shapes={}, test_data=data)
+        return replace(self.options, test_input_shapes={}, test_data=data, tries_edges=False)
 
     def evaluate(self, names: Sequence[str], seeded_like: StagedModel | None = None) -> dict[str, Any]:
         """The data of these values of the main graph. Raises RunError."""

@@ -33,7 +33,8 @@ class VerifyOptions:
     atol: float | None = None
     seed: int = 0
     custom_ops: Sequence[Text] = ()
-    budget: float = DEFAULT_BUDGET  # seconds to spend on runs; those that are required are made even past it
+    budget: float = DEFAULT_BUDGET  # seconds of a nominal machine, for the runs at large sizes
+    tries_edges: bool = True  # false to replay the given inputs alone
 
     @property
     def patience(self) -> float:

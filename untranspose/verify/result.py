@@ -22,7 +22,7 @@ class Verification:
     outputs: tuple[OutputCheck, ...]
     input_shapes: tuple[dict[str, tuple[int, ...]], ...]  # of each run, in the original's layout
     warnings: tuple[str, ...] = ()
-    untried: tuple[str, ...] = ()  # the runs that the time budget left out
+    untried: tuple[str, ...] = ()  # the runs that were left out, for the budget or because the original hung
     is_complete: bool = True  # false if a difference was excused and is not counted in the errors
 
     @property

@@ -21,7 +21,7 @@ from onnx import TensorProto, helper
 
 from untranspose import ir
 from untranspose.ir import formats
-from untranspose.runtime import Feed
+from untranspose.runtime import Feed, RunError
 from untranspose.verify.interface import Interface
 
 Source = str | os.PathLike[str] | onnx.ModelProto | ir.Model
@@ -56,7 +56,6 @@ class StagedModel:
         outer = list(_walk(proto.graph.node))
         self.data_folder = _follow_links(_tensors(proto, outer + inner), folder)
         self.is_random = any(map(_is_random, outer + inner))
-        self.float_types = _float_types(outer + inner) | {port.dtype for port in self.interface.inputs.values()}
 
         # Inlining renames what is inside a function, so all of that shares one seed.
         for node in filter(_lacks_seed, inner):
@@ -84,6 +83,14 @@ class StagedModel:
             names.get(name, name): np.asarray(data, np.float32) if name in names else data
             for name, data in feed.items()
         }
+
+    def reached(self, error: RunError) -> int:
+        """The position of the node that failed."""
+        return max((self.positions.get(name, 0) for name in error.nodes), default=0)
+
+    def share_run(self, error: RunError) -> float:
+        """How much of a whole run it took to fail."""
+        return self.reached(error) / max(len(self.first_outputs), 1)
 
     def _read(self, source: Source) -> tuple[onnx.ModelProto, Path]:
         """A protobuf that may be edited, and the folder of its external data."""
@@ -128,11 +135,6 @@ def _follow_links(tensors: Iterable[TensorProto], folder: Path) -> Path | None:
     for entry in entries:
         entry.value = files[entry.value].relative_to(folder).as_posix()
     return folder
-
-
-def _float_types(nodes: Sequence[onnx.NodeProto]) -> set[int]:
-    """The types that the model converts to, which bound how precise its results are."""
-    return {one.i for node in nodes if node.op_type == "Cast" for one in node.attribute if one.name == "to"}
 
 
 def _is_random(node: onnx.NodeProto) -> bool:

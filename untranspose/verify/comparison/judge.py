@@ -2,34 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import TensorProto
 
-from untranspose import ir
 from untranspose.errors import ResultsDifferError
 from untranspose.runtime import Feed, RunError
+from untranspose.verify.bench import Bench
 from untranspose.verify.cases import Case
+from untranspose.verify.comparison.noise import Noise
 from untranspose.verify.comparison.stepwise import agree_stepwise
-from untranspose.verify.comparison.tolerance import Comparison, Tolerance, compare, is_within_noise, peak_of
-from untranspose.verify.inputs.recipes import nudge
+from untranspose.verify.comparison.tolerance import (
+    Comparison,
+    Tolerance,
+    compare,
+    has_nan,
+    is_within_noise,
+    peak_of,
+    typical_of,
+)
 from untranspose.verify.interface import Edge, feed_after
-from untranspose.verify.options import VerifyOptions
 from untranspose.verify.plan import Trial
 from untranspose.verify.result import OutputCheck
 from untranspose.verify.runner import Runner
-from untranspose.verify.staging import Source, StagedModel, as_graph
+from untranspose.verify.staging import Source, as_graph
 
 Progress = Callable[[str], None]
 
-_FLOATS = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
-_NUDGES = 3
+OPTIMIZED = "onnxruntime's optimizations on"
 _UNSTABLE = 5e-4  # noise, as a share of the peak, beyond which the tolerance no longer follows it
 _CHAOTIC = 1e-2
+_CANCELLED = 1e-3  # of an ordinary result, which may be left where special values cancel
 
 
 class MismatchError(ResultsDifferError):
@@ -41,95 +48,110 @@ class MismatchError(ResultsDifferError):
         self.feed = feed
         self.output = output
         self.only_optimized = only_optimized
+        self.trial: Trial | None = None
 
 
-@dataclass
-class _Dispute:
-    """A run in which some outputs are out of tolerance."""
+class _Dispute(NamedTuple):
+    """An output of a run that is out of tolerance."""
 
     trial: Trial
-    actual: dict[int, Any]  # those outputs, by position
-    nudged: list[list[Any]] = field(default_factory=list)  # the original's results after a step of rounding
+    position: int
+    actual: Any
 
-    def noise(self, position: int) -> list[Any]:
-        return [outputs[position] for outputs in self.nudged]
+    @property
+    def expected(self) -> Any:
+        return self.trial.outputs[self.position]
 
 
 class Judge:
     """Takes one new model's results run by run, and then gives its verdict."""
 
     def __init__(
-        self, source: Source, original: StagedModel, first: Trial, options: VerifyOptions, edges: Sequence[Edge]
+        self, bench: Bench, noise: Noise, candidate: Source, first: Trial, edges: Sequence[Edge], progress: Progress
     ) -> None:
         self.warnings: list[str] = []
         self.is_complete = True
-        self._source = source
-        self._original = original
-        self._first = first
-        self._peaks = list(map(peak_of, first.outputs))
-        self._options = options
+        self._bench = bench
+        self._noise = noise
+        self._candidate = candidate
         self._edges = edges
-        self._names = [port.name for port in original.interface.outputs]
+        self._progress = progress
+        self._given = Tolerance(bench.options.rtol, bench.options.atol)
+        self._peaks = list(map(peak_of, first.outputs))
+        self._typical = list(map(typical_of, first.outputs))
+        self._names = [port.name for port in bench.original.interface.outputs]
         self._worst = [OutputCheck(name, 0.0, 0.0) for name in self._names]
         self._disputes: list[_Dispute] = []
+        self._chaotic: set[int] = set()  # the outputs that are mostly noise even on ordinary values
         self._pieces_agreed = False
 
     def add(self, trial: Trial, outputs: Sequence[Any]) -> None:
         moved = {edge.name: edge for edge in self._edges if edge.side == "output"}
-        disputed = {}
         for position, (name, actual) in enumerate(zip(self._names, outputs, strict=True)):
             if name in moved:
                 with suppress(ValueError):  # a wrong shape, which the comparison reports
                     actual = moved[name].to_old(actual)
-            if trial.is_scaled:
+            if trial.values.gain != 1:
                 actual = self._excuse_overflow(name, trial.outputs[position], actual)
-            if self._compare(trial, position, actual).problem:
-                disputed[position] = actual
-        if disputed:
-            self._disputes.append(_Dispute(trial, disputed))
+            if self._compare(dispute := _Dispute(trial, position, actual)).problem:
+                self._disputes.append(dispute)
 
-    def verdict(self, candidate: Source, progress: Progress) -> tuple[OutputCheck, ...]:
-        """The worst error of each output. Raises MismatchError."""
-        if self._disputes and self._options.atol is None:
-            progress("measuring the original's rounding noise")
-            self._measure_noise()
+    def verdict(self, optimized: bool = False) -> tuple[OutputCheck, ...]:
+        """The worst error of each output. `optimized` is how the runs since the last one were made.
+
+        Raises MismatchError.
+        """
+        if self._disputes and optimized:
+            self._allow_for_optimizer()
+        if self._disputes and self._given.atol is None:
+            self._progress("measuring the original's rounding noise")
+            self._noise.measure(self._in_doubt)
         for dispute in self._disputes:
-            for position, actual in dispute.actual.items():
-                trial, name, noise = dispute.trial, self._names[position], dispute.noise(position)
-                if not (comparison := self._compare(trial, position, actual, noise)).problem:
-                    continue
-                if trial.is_scaled and self._noise_share(trial, position, noise) > _CHAOTIC:
-                    self.is_complete = False  # the original has no meaningful answer to such values
-                elif trial.is_scaled and noise and is_within_noise(trial.outputs[position], actual, noise):
-                    self._count(trial, position, comparison)
-                elif self._is_amplified_noise(trial, position, actual, noise) and self._pieces_agree(
-                    trial, candidate, progress
-                ):
-                    self._count(trial, position, comparison)
-                    self.warnings.append(
-                        f"output {name!r} differs, but about as much as the original's does after one rounding step "
-                        "in its inputs; the models were also compared piece by piece, and every piece agrees"
-                    )
-                else:
-                    where = f" (with {trial.purpose})" if trial.purpose else ""
-                    raise MismatchError(comparison.problem + where, feed_after(self._edges, trial.feed), name)
+            if self._is_noise(dispute):
+                continue
+            trial, name = dispute.trial, self._names[dispute.position]
+            comparison = self._compare(dispute, self._noise_of(dispute))
+            if trial.values.is_special or not (self._is_amplified_noise(dispute) and self._pieces_agree(trial)):
+                raise self.mismatch(comparison.problem + how_run(trial, optimized), trial, optimized, name)
+            self._count(dispute, comparison)
+            self._chaotic.add(dispute.position)
+            self.warnings.append(
+                f"output {name!r} differs, but about as much as the original's does after one rounding step "
+                "in its inputs; the models were also compared piece by piece, and every piece agrees"
+            )
+        self._disputes = []
         return tuple(self._worst)
 
-    def _tolerance(self, trial: Trial, position: int) -> Tolerance:
-        # On small values the biases dominate, and a variance loses digits that no single rounding step reveals.
-        types = self._original.float_types | ({TensorProto.FLOAT16} if trial.gain < 1 else set())
-        scale = self._peaks[position] if trial.purpose else 0
-        return Tolerance(self._options.rtol, self._options.atol, types, scale, trial.is_scaled)
+    def mismatch(self, problem: str, trial: Trial, optimized: bool, output: str = "") -> MismatchError:
+        error = MismatchError(problem, feed_after(self._edges, trial.feed), output, optimized)
+        error.trial = trial
+        return error
 
-    def _compare(self, trial: Trial, position: int, actual: Any, noise: Sequence[Any] | None = None) -> Comparison:
-        comparison = compare(trial.outputs[position], actual, self._tolerance(trial, position), noise)
+    def _tolerance(self, dispute: _Dispute) -> Tolerance:
+        trial, position, values = dispute.trial, dispute.position, dispute.trial.values
+        # On small values the biases dominate, and a variance loses digits that no single rounding step reveals.
+        return replace(
+            self._given,
+            computed_in=self._bench.rounding_types[position] | ({TensorProto.FLOAT16} if values.gain < 1 else set()),
+            small_scale=self._peaks[position] if trial.purpose else 0,
+            is_touchy=values.is_touchy,
+            floor=_CANCELLED * self._typical[position] * values.is_special,
+        )
+
+    def _compare(self, dispute: _Dispute, noise: Sequence[Any] | None = None) -> Comparison:
+        comparison = compare(dispute.expected, dispute.actual, self._tolerance(dispute), noise)
         if not comparison.problem:
-            self._count(trial, position, comparison)
+            self._count(dispute, comparison)
         return comparison
 
-    def _count(self, trial: Trial, position: int, comparison: Comparison) -> None:
+    def _count(self, dispute: _Dispute, comparison: Comparison) -> None:
         """Keep the error that is the largest share of its peak: runs differ in scale."""
-        check = OutputCheck(self._names[position], comparison.error, comparison.relative_error, trial.purpose)
+        trial, position, share = dispute.trial, dispute.position, comparison.relative_error
+        if trial.values.is_special and self._peaks[position]:  # its own peak may be nothing but rounding
+            share = min(share, comparison.error / self._peaks[position])
+        if share > _CHAOTIC and not trial.values.is_touchy:
+            self._chaotic.add(position)
+        check = OutputCheck(self._names[position], comparison.error, share, trial.purpose)
         self._worst[position] = max(self._worst[position], check, key=lambda one: one.relative_error)
 
     def _excuse_overflow(self, name: str, expected: Any, actual: Any) -> Any:
@@ -143,67 +165,68 @@ class Judge:
         # A NaN comes of an infinite sum, which has spoilt the numbers around it too.
         return expected if np.isnan(expected[mended]).any() else np.where(mended, expected, actual)
 
-    def _open_disputes(self) -> Iterable[_Dispute]:
-        for dispute in self._disputes:
-            outputs = dispute.actual.items()
-            if not dispute.nudged or any(
-                self._compare(dispute.trial, position, actual, dispute.noise(position)).problem
-                for position, actual in outputs
-            ):
-                yield dispute
+    def _allow_for_optimizer(self) -> None:
+        """Keep the disputes that go beyond what onnxruntime's optimizations do to the original's own results."""
+        disputes, self._disputes = self._disputes, []
+        self._given = Tolerance()  # the optimizer rounds as it likes, whatever the user demands of the two models
+        with suppress(RunError), Runner(self._bench.untraced, self._bench.options, optimized=True) as runner:
+            for trial in dict.fromkeys(dispute.trial for dispute in disputes):
+                with suppress(RunError):
+                    outputs = runner.run(trial.feed)
+                    own = ((dispute, outputs[dispute.position]) for dispute in disputes if dispute.trial is trial)
+                    self._disputes += [dispute for dispute, result in own if not self._is_like(dispute, result)]
 
-    def _measure_noise(self) -> None:
-        """Move the inputs, and then the weights, by one rounding step. That redraws every rounding after them."""
-        rng = np.random.default_rng(0)
-        with Runner(self._original, self._options) as runner:
-            for _ in range(_NUDGES):
-                for dispute in self._open_disputes():
-                    feed = dispute.trial.feed
-                    nudged = {name: nudge(data, rng) for name, data in feed.items()}
-                    if any(nudged[name] is not data and (nudged[name] != data).any() for name, data in feed.items()):
-                        with suppress(RunError):
-                            dispute.nudged.append(runner.run(nudged))
-        # Where rounding is amplified in a few places, one draw says little about each place.
-        for seed in range(_NUDGES):
-            disputes = list(self._open_disputes())
-            if not disputes or (shaken := _with_nudged_weights(self._source, seed)) is None:
-                return
-            with suppress(RunError), Runner(StagedModel(shaken, like=self._original), self._options) as runner:
-                for dispute in disputes:
-                    with suppress(RunError):
-                        dispute.nudged.append(runner.run(dispute.trial.feed))
+    def _is_like(self, dispute: _Dispute, optimized: Any) -> bool:
+        return (
+            not compare(optimized, dispute.actual, self._tolerance(dispute)).problem
+            or not self._compare(dispute, [optimized]).problem
+            or is_within_noise(dispute.expected, dispute.actual, [optimized])
+        )
 
-    def _noise_share(self, trial: Trial, position: int, noise: Sequence[Any]) -> float:
-        """How far the original is from itself, as a share of its peak."""
-        return max((compare(trial.outputs[position], one, Tolerance()).relative_error for one in noise), default=0.0)
+    def _noise_of(self, dispute: _Dispute) -> list[Any]:
+        return self._noise.of(dispute.trial, dispute.position) if self._given.atol is None else []
 
-    def _is_amplified_noise(self, trial: Trial, position: int, actual: Any, noise: Sequence[Any]) -> bool:
-        """Whether the original would fail a comparison with itself, or nearly so, and `actual` is not much worse."""
-        expected, tolerance = trial.outputs[position], self._tolerance(trial, position)
-        comparisons = (compare(expected, one, tolerance, noise) for one in noise)
+    def _in_doubt(self) -> list[Trial]:
+        self._disputes = [each for each in self._disputes if not (self._noise_of(each) and self._is_noise(each))]
+        return list(dict.fromkeys(dispute.trial for dispute in self._disputes))
+
+    def _is_noise(self, dispute: _Dispute) -> bool:
+        values, expected, actual = dispute.trial.values, dispute.expected, dispute.actual
+        noise = self._noise_of(dispute)
+        if values.is_special and has_nan(actual) > has_nan([expected, *noise]):
+            return False
+        shares = (compare(expected, one, Tolerance()).relative_error for one in noise)
+        if (values.is_special and dispute.position in self._chaotic) or (
+            values.is_touchy and any(share > _CHAOTIC for share in shares)
+        ):
+            self.is_complete = False  # the original has no meaningful answer to such values
+            return True
+        comparison = self._compare(dispute, noise)
+        if comparison.problem and values.is_touchy and noise and is_within_noise(expected, actual, noise):
+            self._count(dispute, comparison)
+            return True
+        return not comparison.problem
+
+    def _is_amplified_noise(self, dispute: _Dispute) -> bool:
+        """Whether the original would fail a comparison with itself, or nearly so, and the new model is little worse."""
+        noise, tolerance = self._noise_of(dispute), self._tolerance(dispute)
+        comparisons = (compare(dispute.expected, one, tolerance, noise) for one in noise)
         is_unstable = any(one.problem or one.relative_error > _UNSTABLE for one in comparisons)
-        return is_unstable and is_within_noise(expected, actual, noise)
+        return is_unstable and is_within_noise(dispute.expected, dispute.actual, noise)
 
-    def _pieces_agree(self, trial: Trial, candidate: Source, progress: Progress) -> bool:
+    def _pieces_agree(self, trial: Trial) -> bool:
         """It is costly, so one run stands for all."""
         if not self._pieces_agreed:
-            progress("comparing piece by piece")
-            old = Case(as_graph(self._source), trial.feed, self._options)
-            new = Case(as_graph(candidate), feed_after(self._edges, trial.feed), self._options)
+            self._progress("comparing piece by piece")
+            bench = self._bench
+            old = Case(as_graph(bench.source), trial.feed, bench.options)
+            new = Case(as_graph(self._candidate), feed_after(self._edges, trial.feed), bench.options)
+            tolerance = replace(self._given, computed_in=frozenset().union(*bench.rounding_types))
             with suppress(RunError):
-                self._pieces_agreed = agree_stepwise(
-                    old, new, self._original, self._tolerance(self._first, 0), self._edges
-                )
+                self._pieces_agreed = agree_stepwise(old, new, bench.original, tolerance, self._edges)
         return self._pieces_agreed
 
 
-def _with_nudged_weights(source: Source, seed: int) -> ir.Model | None:
-    """A copy whose float matrices are moved by one rounding step, or None if it has none."""
-    model = ir.clone(source) if isinstance(source, ir.Model) else ir.load(source)
-    weights = model.graph.initializers
-    matrices = [value for value, tensor in weights.items() if len(tensor.shape) > 1 and tensor.dtype in _FLOATS]
-    for value in matrices:
-        weights[value] = weights[value].derive(
-            weights[value].shape, lambda data: nudge(data, np.random.default_rng(seed))
-        )
-    return model if matrices else None
+def how_run(trial: Trial, optimized: bool) -> str:
+    ways = " and ".join(filter(None, [trial.purpose, OPTIMIZED * optimized]))
+    return f" (with {ways})" if ways else ""

@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
+from untranspose.ir import Model, Value
 from untranspose.ir.elements import element_type
 from untranspose.ir.tensor import Array
+from untranspose.ops.traits import COPIES, MEASURES
 
 # The error allowed, as a share of the element itself and of the scale around it. Coarsest type first.
 _SHARES: dict[int, tuple[float, float]] = {
@@ -27,6 +29,7 @@ _NEIGHBOURS = 32
 _OUTLIER = 100
 _UNDERFLOW, _NEGLIGIBLE = 16, 1e-3
 _AMPLIFIED_NOISE_FACTOR = 4
+_ABOUT_ZERO = {2: 1e-3, 4: _CANCELLATION, 8: 1e-12}  # by the bytes of a float: what is left when numbers near 1 cancel
 
 
 @dataclass(frozen=True)
@@ -35,10 +38,24 @@ class Tolerance:
     atol: float | None = None
     computed_in: Collection[int] = ()  # a result is no more precise than the types that it passed through
     small_scale: float = 0.0  # the least scale of a result that has too few elements to show its own
-    is_scaled: bool = False  # on scaled inputs, which make softmax and normalizations touchy
+    is_touchy: bool = False  # as softmax and normalizations are on scaled or special values
+    floor: float = 0.0  # an error that is always allowed, unless `atol` is given
 
     def shares(self, dtype: int) -> tuple[float, float]:
         return next(shares for coarse, shares in _SHARES.items() if coarse == dtype or coarse in self.computed_in)
+
+
+def rounding_types(model: Model) -> list[frozenset[int]]:
+    """For each output, the types that values are rounded to on the paths to it. The types must be inferred."""
+    found: dict[Value, frozenset[int]] = {}
+    for node in model.graph.walk():
+        inner = [value for graph in node.subgraphs for value in graph.outputs]
+        sources = [] if node.op in MEASURES else [*filter(None, node.inputs), *inner]
+        before = frozenset().union(*(found.get(value, ()) for value in sources if value.dtype != TensorProto.BOOL))
+        for value in node.outputs:
+            own = {value.dtype} if value.dtype else {source.dtype for source in sources}
+            found[value] = before if node.op in COPIES or node.op == "Constant" else before | own
+    return [found.get(value, frozenset()) for value in model.graph.outputs]
 
 
 @dataclass(frozen=True)
@@ -95,12 +112,22 @@ def _distances(old: Array, new: Array) -> Array:
 
 def peak_of(data: Any) -> float:
     """The largest finite magnitude."""
-    arrays = (
-        np.abs(array.astype(np.complex128 if array.dtype.kind == "c" else float))
-        for _, array in _leaves(data)
-        if array.dtype.kind not in "OU"
-    )
-    return max((float(np.max(array, where=np.isfinite(array), initial=0)) for array in arrays), default=0.0)
+    return float(_magnitudes(data).max(initial=0))
+
+
+def typical_of(data: Any) -> float:
+    """The median magnitude of what is neither 0 nor infinite."""
+    return float(np.median(magnitudes)) if (magnitudes := _magnitudes(data)).size else 0.0
+
+
+def _magnitudes(data: Any) -> Array:
+    arrays = [array for _, array in _leaves(data) if array.dtype.kind not in "OU"]
+    parts = [np.abs(array.astype(complex if array.dtype.kind == "c" else float)).ravel() for array in arrays]
+    return np.concatenate([part[np.isfinite(part) & (part > 0)] for part in parts] or [np.zeros(0)])
+
+
+def has_nan(data: Any) -> bool:
+    return any(array.dtype.kind == "f" and np.isnan(array).any() for _, array in _leaves(data))
 
 
 def is_empty(data: Any) -> bool:
@@ -117,6 +144,11 @@ def weakness(results: Sequence[Any]) -> str:
     if sum(array.size for array in arrays) > 1 and all((array == arrays[0][0]).all() for array in arrays):
         return "constant"
     return ""
+
+
+def is_about_zero(results: Sequence[Any]) -> bool:
+    arrays = (array for result in results for _, array in _leaves(result))
+    return all(array.dtype.kind == "f" and peak_of(array) < _ABOUT_ZERO.get(array.itemsize, 0) for array in arrays)
 
 
 def ignores_inputs(results: Sequence[Any]) -> bool:
@@ -185,7 +217,7 @@ def _compare_arrays(old: Array, new: Array, tolerance: Tolerance, nudged: Sequen
         if tolerance.atol is not None:
             allowed: Array | float = tolerance.atol
         else:
-            allowed = _allowed_error(expected, actual, scale_share, nudged, tolerance.is_scaled)
+            allowed = _allowed_error(expected, actual, scale_share, nudged, tolerance.is_touchy)
             allowed = np.maximum(allowed, _least_allowed(expected, scale_share, tolerance))
         wrong = excess > allowed
     if not wrong.any():
@@ -196,13 +228,13 @@ def _compare_arrays(old: Array, new: Array, tolerance: Tolerance, nudged: Sequen
 
 def _least_allowed(expected: Array, share: float, tolerance: Tolerance) -> float:
     """Kernels differ in where they underflow, and a saturated Softmax gives whole rows of such numbers."""
-    negligible = _NEGLIGIBLE * share * float(np.abs(expected).max()) * tolerance.is_scaled
+    negligible = _NEGLIGIBLE * share * float(np.abs(expected).max()) * tolerance.is_touchy
     borrowed = share * tolerance.small_scale * (expected.size < _NEIGHBOURS)
-    return max(_UNDERFLOW * float(np.finfo(expected.dtype).tiny), negligible, borrowed)
+    return max(_UNDERFLOW * float(np.finfo(expected.dtype).tiny), negligible, borrowed, tolerance.floor)
 
 
 def _allowed_error(
-    expected: Array, actual: Array, share: float, nudged: Sequence[Array] | None, is_scaled: bool
+    expected: Array, actual: Array, share: float, nudged: Sequence[Array] | None, is_touchy: bool
 ) -> Array:
     """A share of the scale around each element, so that a large part of a result hides no fault in a small part."""
     magnitude = np.abs(expected)
@@ -221,7 +253,7 @@ def _allowed_error(
     noise[~(np.isfinite(noise) & ordinary)] = 0
     # A zero is often a clipped value, whose noise does not show in its own neighbourhood.
     noise = np.where((expected == 0) | (actual == 0), noise.max(), _nearby_peak(noise))
-    cap = np.inf if is_scaled else max(_NOISE_CAP, share) * peak + _CANCELLATION
+    cap = np.inf if is_touchy else max(_NOISE_CAP, share) * peak + _CANCELLATION
     return np.asarray(np.maximum(allowed, np.minimum(_NOISE_FACTOR * noise, cap)))
 
 

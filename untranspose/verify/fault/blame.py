@@ -194,7 +194,7 @@ class _Replay:
         with tempfile.TemporaryDirectory(prefix="untranspose-") as scratch:
             save_case(case, Path(scratch))
             model = ir.load(Path(scratch, MODEL))
-            options = replace(case.options, test_input_shapes={}, test_data=read_test_data(Path(scratch, INPUTS)))
+            options = replace(case.fitted_options(), test_data=read_test_data(Path(scratch, INPUTS)))
             only_optimized = isinstance(self.symptom, MismatchError) and self.symptom.only_optimized
             check = VerifyEach(None if isinstance(self.symptom, PassError) else options, (), only_optimized)
             shapes = {

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from untranspose.verify.inputs.space import Shapes
+from untranspose.verify.inputs.workload import Shapes
 from untranspose.verify.interface import Port
 
 _FEW = 4  # of more inputs than this that are declared alike, such as a decoder's caches, the first stands for all
@@ -24,7 +24,7 @@ class Dim(NamedTuple):
 class Edges:
     """The free dims of some shapes. Those that share a name, or a place in many alike inputs, are one *group*."""
 
-    def __init__(self, ports: Mapping[str, Port], shapes: Shapes, fixed: Collection[Dim] = ()) -> None:
+    def __init__(self, ports: Mapping[str, Port], shapes: Shapes) -> None:
         self.shapes = shapes
         self.names: dict[Dim, str] = {}
         self._places: dict[Dim, Hashable] = {}
@@ -33,7 +33,8 @@ class Edges:
             declared = port.dims if port.dims is not None and len(port.dims) == len(shape) else ("",) * len(shape)
             pattern = tuple(size if isinstance(size, int) else None for size in declared)
             for axis, size in enumerate(declared):
-                if isinstance(size, str) and (dim := Dim(name, axis)) not in fixed:
+                if isinstance(size, str):
+                    dim = Dim(name, axis)
                     self.names[dim], self._places[dim] = size or str(dim), (port.dtype, pattern, axis)
         self.sizes = {dim: shapes[dim.input][dim.axis] for dim in self.names}
         self.groups: dict[str, list[Dim]] = {}

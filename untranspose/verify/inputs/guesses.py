@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from untranspose.verify.inputs.space import Guess, InputSpace
+from untranspose.verify.inputs.workload import MOST_ELEMENTS
 
 Change = dict[int, int]  # new values for some of the free sizes
 
@@ -25,7 +26,6 @@ _SQUARES = (224, 256, 128, 64, 32, 28, 384, 512, 640, 299, 112, 96, 48, 160, 192
 _SIZES = (1, 3, 2, 4, 8, 12, 16, 32, 64, 128, 256, 512, 1024, 60, 80, 77, 100, 224, 2048, 3000)
 _SAMPLES = (512, 256, 576, 320, 1024, 1536, 8192, 16000, 16384, 32000, 48000, 65536, 160000, 262144, 480000)
 
-MOST_ELEMENTS = 2**23
 _LARGEST = {"samples": 2**20, "batch": 256}
 _LARGEST_OTHER = 4096  # attention grows with the square of a size
 _FEW = 4

@@ -83,10 +83,6 @@ def constant(value: float) -> Recipe:
     return lambda order: np.full(order.shape, value)
 
 
-def amplified(recipe: Recipe, gain: float) -> Recipe:
-    return lambda order: recipe(order) * gain
-
-
 def vary(default: Array, rng: Generator) -> Array:
     """Other values for a weight that may be overridden, as plausible as its own. Integers may be shapes, and stay."""
     if default.dtype.kind == "f" and default.size > _FEW:

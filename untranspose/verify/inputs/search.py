@@ -9,24 +9,22 @@ from __future__ import annotations
 import itertools
 import math
 import re
-import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from untranspose.errors import CannotVerifyError
 from untranspose.runtime import CrashError, Feed, HangError, RunError
-from untranspose.verify.comparison.tolerance import ignores_inputs, weakness
-from untranspose.verify.inputs.edges import Dim, Edges
+from untranspose.verify.comparison.tolerance import has_nan, ignores_inputs, weakness
+from untranspose.verify.inputs.edges import Edges
 from untranspose.verify.inputs.guesses import first_guess, other_recipes, other_sizes, summed_sizes
-from untranspose.verify.inputs.space import Guess, InputSpace, Settings, Shapes
+from untranspose.verify.inputs.space import Guess, InputSpace, Settings
+from untranspose.verify.inputs.workload import Shapes
 from untranspose.verify.runner import Runner
 
-_FIRST_SECONDS = 60
+_LEAST_PATIENCE, _PATIENCE = 10.0, 50  # in seconds, and in times the estimate
 _TRIES_FOR_BETTER_VALUES = 6
 _SHAPES_SHOWN = 6
 _MOST_CRASHES = 4
@@ -38,15 +36,20 @@ class Effort(NamedTuple):
 
     tries: int
     runs: float  # a try that fails half way through the graph counts as half a run
-    deadline: float = math.inf
+    seconds: float = math.inf  # as estimated
     elements: float = math.inf  # larger inputs are not tried
     least_size: int = 1
 
 
-GLANCE, BRIEF, FAIR, THOROUGH = Effort(3, 3), Effort(24, 8), Effort(150, 60), Effort(1000, 1000)
+GLANCE, BRIEF, FAIR, THOROUGH = Effort(3, 3), Effort(24, 8), Effort(150, 60), Effort(1000, 1000, 60)
 
 
-@dataclass
+def patience_for(seconds: float) -> float:
+    """When a run that is not required, and is estimated to take `seconds`, counts as a hang."""
+    return max(_LEAST_PATIENCE, _PATIENCE * seconds)
+
+
+@dataclass(eq=False)
 class Found:
     """Inputs that the model accepts, how they were made, and its results."""
 
@@ -65,19 +68,10 @@ class Found:
 
     @cached_property
     def edges(self) -> Edges:
-        """Of the dims that the user's test shapes and data leave free."""
-        ports = self.space.ports
-        free = {Dim(port.name, axis) for port, axes in zip(ports, self.space.free_of, strict=True) for axis in axes}
-        return Edges(self.space.interface, self.shapes, self.edges_of_all.names.keys() - free)
-
-    @cached_property
-    def edges_of_all(self) -> Edges:
         return Edges(self.space.interface, self.shapes)
 
-    def estimate(self, shapes: Shapes) -> float:
-        """The seconds that a run at `shapes` will take, going by the input that grows most."""
-        pairs = [(shapes[name], old) for name, old in self.shapes.items() if shapes[name] != old]
-        return self.seconds * max((math.prod(new) / max(math.prod(old), 1) for new, old in pairs), default=1)
+    def feed_at(self, shapes: Shapes) -> Feed:
+        return self.space.feed(self.guess, self.settings, self.run, shapes)
 
 
 class _Failure(NamedTuple):
@@ -91,10 +85,10 @@ class _Failure(NamedTuple):
         return self.reached, re.sub(r"(?<!xis )\d+|,", "", self.error.cause)
 
 
-def find_first(space: InputSpace, runner: Runner) -> Found:
+def find_first(space: InputSpace, runner: Runner, most: Effort = THOROUGH) -> Found:
     """The first inputs that the model accepts. Raises CannotVerifyError."""
-    readings, deadline = space.readings(), time.monotonic() + _FIRST_SECONDS
-    attempts = [(readings[0], THOROUGH)]
+    readings, seconds = space.readings(), most.seconds
+    attempts = [(readings[0], most)]
     if len(readings) > 1:
         attempts[:0] = [(reading, FAIR) for reading in readings]
     if any(port.dims is None for port in space.declared):
@@ -105,11 +99,11 @@ def find_first(space: InputSpace, runner: Runner) -> Found:
     dead_ends: list[tuple[_Failure, InputSpace]] = []
     runs = enumerate(space.settings())
     for (reading, effort), (run, settings) in itertools.product(attempts, runs):
-        search = Search(reading, runner, settings, run)
-        if found := search.find((min(effort, FAIR) if run else effort)._replace(deadline=deadline)):
+        search = Search(reading, runner, settings, run, is_required=most is THOROUGH)
+        if found := search.find((min(effort, FAIR) if run else effort)._replace(seconds=seconds)):
             return found
         dead_ends += [(failure, reading) for failure in search.failures.values()]
-        if search.is_stuck or time.monotonic() > deadline:
+        if (seconds := seconds - search.seconds_spent) < 0 or search.is_stuck:
             break
     failure, reading = max(dead_ends, key=lambda end: (isinstance(end[0].error, HangError), end[0].reached))
     tried = [f"{name!r} {list(shape)}" for name, shape in reading.shapes(failure.guess).items()]
@@ -128,38 +122,46 @@ class Search:
     """The search for one set of inputs, with other sizes than the `earlier` ones where the model allows."""
 
     def __init__(
-        self, space: InputSpace, runner: Runner, settings: Settings, run: int, earlier: Sequence[Found] = ()
+        self,
+        space: InputSpace,
+        runner: Runner,
+        settings: Settings,
+        run: int,
+        earlier: Sequence[Found] = (),
+        is_required: bool = True,
     ) -> None:
         self.space = space
         self.runner = runner
         self.failures: dict[tuple[int, str], _Failure] = {}
         self.is_stuck = False  # after a hang or several crashes, which cost too much to go on
+        self.seconds_spent = 0.0
         self._settings = settings
         self._run = run
         self._earlier = earlier
         self._accepted = [found.guess for found in earlier]
         self._runs_spent = 0.0
         self._crashes = 0
-        self._deadline = math.inf
+        self._is_required = is_required
 
     def find(self, effort: Effort, is_roomy: bool = False) -> Found | None:
-        self._deadline = effort.deadline
         found = self._explore(effort, is_roomy)
         for guess in self._accepted:
             if found is None and not self.is_stuck and isinstance(outcome := self._try(guess), Found):
                 found = outcome
-        return found and self._improve_values(found)
+        return found and self._improve_values(found, effort)
 
     def _try(self, guess: Guess) -> Found | _Failure:
         feed, runner = self.space.feed(guess, self._settings, self._run), self.runner
+        seconds = self.space.workload.seconds(self.space.shapes(guess))
         try:
-            outputs = runner.run(feed, repeatable=False)
+            outputs = runner.run(feed, False, None if self._is_required else patience_for(seconds))
         except RunError as error:
-            reached = max((runner.model.positions.get(name, 0) for name in error.nodes), default=0)
-            self._runs_spent += reached / max(len(runner.model.first_outputs), 1)
+            self._runs_spent += runner.model.share_run(error)
+            self.seconds_spent += runner.model.share_run(error) * seconds
             self._crashes += isinstance(error, CrashError)
             self.is_stuck = isinstance(error, HangError) or self._crashes >= _MOST_CRASHES
-            return _Failure(guess, error, reached)
+            return _Failure(guess, error, runner.model.reached(error))
+        self.seconds_spent += seconds
         return Found(self.space, guess, self._settings, self._run, feed, outputs, runner.seconds, runner.branches)
 
     def _explore(self, effort: Effort, is_roomy: bool) -> Found | None:
@@ -171,7 +173,7 @@ class Search:
         start = first_guess(self.space, self._accepted[-1] if self._accepted else None, is_roomy, effort.elements)
         stack: list[tuple[int, Iterator[Guess]]] = [(0, iter([start]))]
         while (stack or level) and len(tried) < effort.tries and self._runs_spent < effort.runs:
-            if self.is_stuck or (tried and time.monotonic() > effort.deadline):
+            if self.is_stuck or self.seconds_spent > effort.seconds:
                 break
             if not stack:
                 stack.append((level[0].reached, self._changes(level.popleft())))
@@ -210,11 +212,11 @@ class Search:
             hints += self.space.operand_sizes.get(self.runner.model.first_outputs[failure.reached], [])
         return [size for size in dict.fromkeys(hints) if size > 1]
 
-    def _improve_values(self, found: Found) -> Found:
+    def _improve_values(self, found: Found, effort: Effort) -> Found:
         """Prefer values on which the outputs are finite and vary."""
         best = self._weakness(found)
         for other in itertools.islice(dict.fromkeys(other_recipes(self.space, found.guess)), _TRIES_FOR_BETTER_VALUES):
-            if not best or self.is_stuck or (self._earlier and time.monotonic() > self._deadline):
+            if not best or self.is_stuck or self.seconds_spent > effort.seconds:
                 break
             if isinstance(outcome := self._try(other), Found) and (score := self._weakness(outcome)) < best:
                 found, best = outcome, score
@@ -225,6 +227,6 @@ class Search:
         points = 0
         for position, data in enumerate(found.outputs):
             points += bool(weakness([data]))
-            points += isinstance(data, np.ndarray) and data.dtype.kind == "f" and bool(np.isnan(data).any())
+            points += has_nan(data)
             points += any(ignores_inputs([first.outputs[position], data]) for first in self._earlier[:1])
         return points

@@ -16,10 +16,10 @@ from untranspose.errors import BadInputError, CannotVerifyError
 from untranspose.ir import Model
 from untranspose.runtime import Feed
 from untranspose.verify.inputs.given import apply_given
+from untranspose.verify.inputs.landmarks import sizes_decide_branches
 from untranspose.verify.inputs.recipes import (
     Order,
     Recipe,
-    amplified,
     constant,
     is_float,
     is_setting,
@@ -27,18 +27,11 @@ from untranspose.verify.inputs.recipes import (
     settings_of,
     vary,
 )
-from untranspose.verify.inputs.uses import (
-    Uses,
-    find_operand_sizes,
-    find_size_tests,
-    find_stride,
-    find_uses,
-    find_vocabulary,
-)
+from untranspose.verify.inputs.uses import INDEX_TYPES, find_operand_sizes, find_stride, find_uses, find_vocabulary
+from untranspose.verify.inputs.workload import Shapes, Workload, elements
 from untranspose.verify.interface import Port
 from untranspose.verify.options import MAX_TEST_ELEMENTS, VerifyOptions
 
-Shapes = Mapping[str, tuple[int, ...]]
 Settings = Mapping[str, float | None]  # the value of each input that chooses a branch; None leaves an optional out
 
 _WINDOWED = ("Conv", "Pool", "STFT")
@@ -57,13 +50,6 @@ class Guess(NamedTuple):
     recipes: tuple[int, ...]  # which recipe fills each input
 
 
-class Values(NamedTuple):
-    """How the values of a run depart from their recipes."""
-
-    gain: float = 1  # for the inputs that are signals
-    zeros: frozenset[str] = frozenset()  # the inputs that are all 0
-
-
 class FreeSize(NamedTuple):
     role: str  # "batch", "side" (of an image), "samples" (of audio), "frames" (that a window slides over) or "count"
     input: int  # where it is first seen
@@ -74,6 +60,7 @@ class InputSpace:
     """Everything that the search needs to know of a model, so that the model itself need not stay in memory."""
 
     def __init__(self, model: Model, ports: Mapping[str, Port], options: VerifyOptions) -> None:
+        """The shapes of `model` must be inferred."""
         self.interface = ports
         ports, self.given = apply_given(ports, options)
         self.seed = options.seed
@@ -82,12 +69,13 @@ class InputSpace:
             if not port.dtype:
                 raise CannotVerifyError(f"input {port.name!r} has no type, so the model cannot be run; use --no-verify")
         values = {value.name: value for value in model.graph.inputs}
-        uses = {port.name: find_uses(values[port.name]) for port in self.declared}
+        self.uses = uses = {name: find_uses(values[name]) for name, port in ports.items() if not port.has_default}
+        self.workload = Workload(model)
         words, self._keys = find_vocabulary(model)
         self._words = list(dict.fromkeys(words))
         self._is_windowed = any(kind in node.op for node in model.graph.walk() for kind in _WINDOWED)
         self.stride = find_stride(model)
-        self.sizes_decide_branches = find_size_tests(model).decide_branches
+        self.sizes_decide_branches = sizes_decide_branches(model)
         self.operand_sizes = find_operand_sizes(model)
         self.recipes = [recipes_for(port, uses[port.name], self._words) for port in self.declared]
         self._choices: dict[str, list[float | None]] = {}
@@ -97,35 +85,39 @@ class InputSpace:
                 choices = [*(choices or [math.nan]), None]  # NaN stands for any value
             if choices:
                 self._choices[port.name] = choices
-        self._sort_inputs({name: use for name, use in uses.items() if name not in self._choices})
+        self._sort_inputs([ports[name] for name in uses])
         self._overridable = {
             value.name: tensor
             for value, tensor in model.graph.initializers.items()
             if value.name in ports and value.name not in self.given and tensor.dtype < TensorProto.BFLOAT16
         }
         self._number(self._ranked(RANKS[0]))
-        if (elements := self.elements(Guess((1,) * len(self.free), ()))) > MAX_TEST_ELEMENTS:
+        if (count := self.elements(Guess((1,) * len(self.free), ()))) > MAX_TEST_ELEMENTS:
             raise BadInputError(
-                f"the test inputs would have {elements:,} elements, and the limit is {MAX_TEST_ELEMENTS:,}; "
+                f"the test inputs would have {count:,} elements, and the limit is {MAX_TEST_ELEMENTS:,}; "
                 "give smaller ones with --test-input-shape, or use --no-verify"
             )
 
-    def _sort_inputs(self, uses: Mapping[str, Uses]) -> None:
-        """Tell the inputs that may be made larger from masks, and from integers that may be lengths or positions."""
-        kinds: dict[str, set[str]] = {"signal": set(), "mask": set(), "counter": set()}
-        for port in self.declared:
-            if (use := uses.get(port.name)) is None or port.containers[:1] == ("map",):
+    def _sort_inputs(self, ports: Sequence[Port]) -> None:
+        """Tell data from masks, from integers that may be lengths or positions, and from knobs such as a speed."""
+        self.data, self.masks, self.counters, self.knobs = set[str](), set[str](), set[str](), set[str]()
+        self.signals, self.indices = set[str](), set[str]()  # what may be made larger, and what may count from the end
+        for port in ports:
+            name, use, is_integer = port.name, self.uses[port.name], port.dtype in INDEX_TYPES
+            if name in self._choices or port.containers[:1] == ("map",) or port.dtype == TensorProto.STRING:
                 continue
-            is_index = port.dtype in (TensorProto.INT32, TensorProto.INT64)
-            if is_index and port.dims is not None and len(port.dims) <= 1:
-                kinds["counter"].add(port.name)
-            elif port.dtype == TensorProto.BOOL or (is_index and use.is_mask and not use.table_rows):
-                kinds["mask"].add(port.name)
-            elif (is_index or is_float(port.dtype)) and not (
-                use.table_rows or use.sets_sizes or _is_knob(port, self.declared)
-            ):
-                kinds["signal"].add(port.name)
-        self.signals, self.masks, self.counters = map(frozenset, kinds.values())
+            if is_integer and use.is_index:
+                self.indices.add(name)
+            if is_integer and port.dims is not None and len(port.dims) <= 1:
+                self.counters.add(name)
+            elif port.dtype == TensorProto.BOOL or (is_integer and use.is_mask and not use.table_rows):
+                self.masks.add(name)
+            elif use.sets_sizes or _is_knob(port, ports):
+                self.knobs.add(name)
+            else:
+                self.data.add(name)
+                if (is_integer or is_float(port.dtype)) and not use.table_rows:
+                    self.signals.add(name)
 
     def readings(self) -> list[InputSpace]:
         """This space at each rank that an input without one may have, then with declared scalars as tensors."""
@@ -170,7 +162,7 @@ class InputSpace:
         return self
 
     def role(self, name: str, axis: int) -> str:
-        return self._role(next(port for port in self.ports if port.name == name), axis)
+        return self._role(next((port for port in self.ports if port.name == name), self.interface[name]), axis)
 
     def _role(self, port: Port, axis: int) -> str:
         dims = port.dims or ()
@@ -194,7 +186,7 @@ class InputSpace:
         } | {name: data.shape for name, data in self.given.items() if isinstance(data, np.ndarray)}
 
     def elements(self, guess: Guess) -> int:
-        return sum(map(math.prod, self.shapes(guess).values()))
+        return elements(self.shapes(guess))
 
     def settings(self) -> list[Settings]:
         """What to run with: every combination while there are few, and at least each value of each setting."""
@@ -209,11 +201,9 @@ class InputSpace:
             ]
         return [dict(zip(names, combination, strict=True)) for combination in combinations]
 
-    def feed(
-        self, guess: Guess, settings: Settings, run: int, shapes: Shapes | None = None, values: Values | None = None
-    ) -> Feed:
+    def feed(self, guess: Guess, settings: Settings, run: int, shapes: Shapes | None = None) -> Feed:
         """The inputs at a point of the space, or at other `shapes` with the same recipes."""
-        shapes, values = shapes or self.shapes(guess), values or Values()
+        shapes = shapes or self.shapes(guess)
         known = list(shapes.values()) or [()]
         main = max(range(len(known)), key=lambda index: math.prod(known[index]))
         free = [known[main][axis] for axis in self.free_of[main] if axis] if main < len(self.ports) else []
@@ -224,13 +214,11 @@ class InputSpace:
         }
         for index, port in enumerate(self.ports):
             order = Order(np.random.default_rng([self.seed, run, index]), shapes[port.name], known[main], length)
-            setting = 0 if port.name in values.zeros else settings.get(port.name, math.nan)
+            setting = settings.get(port.name, math.nan)
             if setting is None:
                 feed[port.name] = None
                 continue
             recipe = self.recipes[index][guess.recipes[index]] if math.isnan(setting) else constant(setting)
-            if values.gain != 1 and port.name in self.signals:
-                recipe = amplified(recipe, values.gain)
             with np.errstate(over="ignore"):
                 feed[port.name] = self._fill(port, port.containers, recipe, order)
         return feed

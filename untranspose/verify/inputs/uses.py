@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from onnx import TensorProto
 
-from untranspose.ir import Model, Node, Value
+from untranspose.ir import Model, Node, Tensor, Value
 
 # The values of the first operand come out of these as they went in.
-_KEEPS_VALUES = {
+KEEPS_VALUES = {
     *("Cast", "CastLike", "Expand", "Flatten", "Gather", "Identity", "OptionalGetElement", "Pad", "Reshape"),
     *("SequenceAt", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
 }
-_ORDERINGS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+COMPARISONS = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 _LENGTH_OPERANDS = {("GRU", 4), ("LSTM", 4), ("RNN", 4), ("ReverseSequence", 1)}
 _SIZE_OPERANDS = {("ConstantOfShape", 0), ("Expand", 1), ("Range", 1), ("Resize", 2), ("Resize", 3), ("Tile", 1)}
-_LARGEST_COMPARED = 8192
-_INDEX_TYPES = (TensorProto.INT32, TensorProto.INT64)
+_INDEX_OPERANDS = {("OneHot", 0), ("Slice", 1), ("Slice", 2), ("SequenceAt", 1)} | {
+    (op, 1) for op in ("Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND")
+}
+INDEX_TYPES = (TensorProto.INT32, TensorProto.INT64)
 _MOST_WORDS = 64
 
 
@@ -27,6 +28,7 @@ class Uses:
     table_rows: int | None = None  # it indexes tables, the shortest of which has this many rows
     equals: list[float] = field(default_factory=list)  # constants that it is compared with
     thresholds: list[float] = field(default_factory=list)
+    is_index: bool = False  # it counts from the end where it is negative
     is_length: bool = False  # it is compared with computed positions, or cuts sequences short
     is_mask: bool = False  # it becomes floats or booleans
     sets_sizes: bool = False  # its values are the sizes or scales of a result
@@ -37,20 +39,21 @@ def find_uses(source: Value) -> Uses:
     for value in pending:
         for node, position in value.uses:
             _note_use(uses, node, position)
-            if node.op == "Concat" or (node.op in _KEEPS_VALUES and position == 0):
+            if node.op == "Concat" or (node.op in KEEPS_VALUES and position == 0):
                 pending += [output for output in node.outputs if output not in seen]
                 seen.update(node.outputs)
     return uses
 
 
 def _note_use(uses: Uses, node: Node, position: int) -> None:
+    uses.is_index |= (node.op, position) in _INDEX_OPERANDS
     if node.op in ("Gather", "GatherElements") and position == 1:
         table = _behind(node.operand(0), ("Cast", "DequantizeLinear", "Identity"))
         axis = node.attributes.get("axis", 0)
         if table.shape and -len(table.shape) <= axis < len(table.shape) and isinstance(rows := table.shape[axis], int):
             uses.table_rows = min(rows, uses.table_rows or rows)
-    elif (node.op == "Equal" or node.op in _ORDERINGS) and position < 2:
-        other = _behind(node.operand(1 - position), ("Cast", "CastLike", "Identity")).tensor
+    elif node.op in COMPARISONS and position < 2:
+        other = constant_behind(node.operand(1 - position))
         if other is None:
             uses.is_length |= node.op != "Equal"
         elif other.size == 1 and other.dtype != TensorProto.STRING:
@@ -59,40 +62,18 @@ def _note_use(uses: Uses, node: Node, position: int) -> None:
         uses.is_length = True
     elif (node.op, position) in _SIZE_OPERANDS:
         uses.sets_sizes = True
-    elif node.op == "Cast" and node.attributes.get("to") not in _INDEX_TYPES:
+    elif node.op == "Cast" and node.attributes.get("to") not in INDEX_TYPES:
         uses.is_mask = True
+
+
+def constant_behind(value: Value) -> Tensor | None:
+    return _behind(value, ("Cast", "CastLike", "Identity")).tensor
 
 
 def _behind(value: Value, ops: tuple[str, ...]) -> Value:
     while value.producer is not None and value.producer.op in ops:
         value = value.producer.operand(0)
     return value
-
-
-class SizeTests(NamedTuple):
-    """What a model asks about its sizes."""
-
-    sizes: list[int]  # at which a comparison with a constant comes out one way or the other
-    decide_branches: bool
-
-
-def find_size_tests(model: Model) -> SizeTests:
-    from_sizes: set[Value] = set()
-    sizes: list[int] = []
-    decide_branches = False
-    for node in model.graph.walk():
-        operands = [_behind(value, ("Cast", "CastLike", "Identity")) for value in node.inputs if value is not None]
-        constants = [value.tensor for value in operands if value.tensor is not None]
-        variables = [value for value in operands if value.tensor is None]
-        if node.op not in ("Shape", "Size") and not (variables and from_sizes.issuperset(variables)):
-            continue
-        from_sizes.update(node.outputs)
-        decide_branches |= node.op == "If"
-        if node.op in ("Equal", "Mod", *_ORDERINGS):
-            numbers = (one.numpy().item() for one in constants if one.size == 1 and one.dtype != TensorProto.STRING)
-            steps = (0,) if node.op == "Equal" else (0, 1, -1)
-            sizes += (int(number) + step for number in numbers if 1 < number <= _LARGEST_COMPARED for step in steps)
-    return SizeTests(list(dict.fromkeys(sizes)), decide_branches)
 
 
 def find_stride(model: Model) -> int:

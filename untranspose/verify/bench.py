@@ -1,0 +1,94 @@
+"""The original, made ready to run once, and the inputs that were found for it. The proof and the stopwatch share it."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+
+from untranspose import ir
+from untranspose.errors import BadInputError, CannotVerifyError
+from untranspose.passes.canonicalize.inline_functions import inlined
+from untranspose.runtime import Feed, RunError
+from untranspose.shapes import infer_shapes
+from untranspose.verify.comparison.tolerance import rounding_types
+from untranspose.verify.inputs.landmarks import find_landmarks
+from untranspose.verify.inputs.search import Found, find_first
+from untranspose.verify.inputs.space import InputSpace
+from untranspose.verify.interface import Interface
+from untranspose.verify.options import VerifyOptions
+from untranspose.verify.runner import Runner
+from untranspose.verify.staging import Source, StagedModel
+
+
+class Bench:
+    """Holds files and test inputs. A model is in memory only while a `Runner` has it."""
+
+    def __init__(self, source: Source, options: VerifyOptions | None = None, parsed: ir.Model | None = None) -> None:
+        """`parsed` is what `ir.load` made of `source`, if the caller has that. Later edits of either do no harm."""
+        self.source = ir.clone(source) if isinstance(source, ir.Model) else source
+        self.options = options or VerifyOptions()
+        graph = inferred(parsed or source)
+        self._graph: ir.Model | None = graph  # until it is known which inputs the new model takes
+        self.landmarks = find_landmarks(graph)
+        self.rounding_types = rounding_types(graph)
+        self.original = StagedModel(source, self.options.seed, is_traced=True)
+        self.usual_feed: Feed | None = None  # at the sizes of real use, once the stopwatch has looked for it
+        self._spaces: list[InputSpace] = []
+        self._first: Found | None = None
+        self._staged: tuple[ir.Model, int, StagedModel] | None = None
+
+    @cached_property
+    def untraced(self) -> StagedModel:
+        """The original without the output that tells its branches, which would add to its time."""
+        return StagedModel(self.source, self.options.seed) if self.original.branches else self.original
+
+    def stage(self, candidate: Source) -> StagedModel:
+        staged = StagedModel(candidate, like=self.original)
+        self._staged = (candidate, candidate.revision, staged) if isinstance(candidate, ir.Model) else None
+        return staged
+
+    def staged(self, candidate: ir.Model) -> StagedModel:
+        """The copy that was made last, if that is of `candidate` as it is now."""
+        is_fresh = self._staged is not None and self._staged[:2] == (candidate, candidate.revision)
+        return self._staged[2] if self._staged and is_fresh else self.stage(candidate)
+
+    def spaces(self, new: Interface) -> list[InputSpace]:
+        """The inputs that a model with the `new` interface takes too: as the user gave them, and then all made up."""
+        if self._graph is not None:
+            graph, options, ports = self._graph, self.options, self.original.interface.narrowed_to(new).inputs
+            self._spaces, self._graph = [given := InputSpace(graph, ports, options)], None
+            if options.test_data or options.test_input_shapes:
+                with suppress(BadInputError, CannotVerifyError):  # the user gave what cannot be made up
+                    free = InputSpace(graph, ports, replace(options, test_data={}, test_input_shapes={}))
+                    self._spaces += [free] * (free.declared != given.declared or bool(given.given))
+        return self._spaces
+
+    def first(self, new: Interface, runner: Runner) -> Found:
+        """The first inputs that the original accepts. Raises CannotVerifyError."""
+        found = self._first or find_first(self.spaces(new)[0], runner)
+        if runner.model is self.original and not runner.settings.optimized:  # or its results are none to compare with
+            self._first = found
+        return found
+
+    def load_original(self) -> Runner:
+        """With onnxruntime's optimizations off. Raises CannotVerifyError."""
+        try:
+            return Runner(self.original, self.options)
+        except RunError as error:
+            remedy = "If it has custom operators, give their library with --custom-ops LIBRARY; otherwise"
+            if error.is_too_new:
+                remedy = "The model is too new for the installed onnxruntime: upgrade onnxruntime, or"
+            raise CannotVerifyError(
+                f"nothing was proved: onnxruntime cannot load the original\nonnxruntime: {error}\n"
+                f"{remedy} do without the proof with --no-verify."
+            ) from None
+
+
+def inferred(source: Source) -> ir.Model:
+    """A copy with what inference can tell. Whether the model runs is for onnxruntime to say."""
+    model = ir.clone(source) if isinstance(source, ir.Model) else ir.load(source)
+    with suppress(BadInputError):
+        model = inlined(model)
+        infer_shapes(model)
+    return model
