@@ -17,8 +17,8 @@ TEXT = "g (float[2,3] x) => (float[3,2] y) { a = Identity(x)  y = Transpose(a) }
 class Edits(Pass):
     """Edits the model at the runs that `script` marks with a 1."""
 
-    def __init__(self, name, script="", costly=False):
-        self.name, self.script, self.costly = name, iter(script), costly
+    def __init__(self, name, script="", phase="fuse"):
+        self.name, self.script, self.phase = name, iter(script), phase
 
     def run(self, model, context):
         if next(self.script, "0") == "1":
@@ -50,9 +50,20 @@ def test_a_pass_runs_again_only_if_something_changed_since_it_started():
     assert order(Edits("a"), Edits("b", "1"), Edits("c")) == "abcab"
 
 
-def test_a_costly_pass_waits_for_the_cheap_ones():
-    assert order(Edits("a", "11"), Edits("N", costly=True), Edits("t")) == "aaaNt"
-    assert order(Edits("a", "01"), Edits("N", "1", costly=True), Edits("t", "01")) == "aNtatatN"
+def test_a_phase_waits_until_those_before_it_have_settled():
+    assert order(Edits("a", "11"), Edits("N", phase="layout"), Edits("t", phase="layout")) == "aaaNt"
+    assert order(Edits("a", "01"), Edits("N", "1", "layout"), Edits("t", "", "layout")) == "aNtaaNt"
+
+
+def test_a_list_of_passes_keeps_its_order_whatever_their_phases():
+    assert order(Edits("N", phase="layout"), Edits("a", "1"), Edits("t", phase="layout")) == "NaNat"
+
+
+def test_a_plugins_pass_may_ask_to_wait_or_to_run_once():
+    waits = type("Waits", (Tunable,), {"name": "waits", "phase": "fuse", "costly": True})
+    last = type("Last", (Tunable,), {"name": "last", "after_loop": True})
+    pipeline = build_pipeline(plugins=[waits, last])
+    assert (pipeline.loop[-1].name, pipeline.once[0].name) == ("waits", "last")
 
 
 def test_passes_after_the_loop_run_once():
@@ -61,7 +72,7 @@ def test_passes_after_the_loop_run_once():
 
 def test_a_pass_that_never_settles_is_stopped_and_the_rest_go_on():
     context = Context()
-    steps = Pipeline((Edits("a", "1" * 999), Edits("N", costly=True))).run(load(parse(TEXT)), context)
+    steps = Pipeline((Edits("a", "1" * 999), Edits("N", phase="layout"))).run(load(parse(TEXT)), context)
     assert [step.name for step in steps[1:]] == ["a"] * MAX_CHANGES + ["N"]
     assert "a was stopped" in context.notes[0]
 

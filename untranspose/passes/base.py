@@ -13,7 +13,8 @@ from untranspose.passes.choices import Choices
 from untranspose.rewrite import Rule, apply_rules
 from untranspose.targets import PORTABLE, Target
 
-PHASES = ("canonicalize", "fuse", "restructure", "layout", "lower")
+# A phase runs only when those before it have nothing left to do. The last runs once.
+PHASES = ("canonicalize", "fuse", "restructure", "combine", "layout", "select", "lower")
 
 
 @dataclass
@@ -46,11 +47,15 @@ class Pass(ABC):
     phase: ClassVar[str] = "layout"  # it runs at the end of this one of `PHASES`
     rules: ClassVar[Sequence[Rule]] = ()  # those that it applies
     sharpens_shapes: ClassVar[bool] = False  # so that what inference then refuses is a fault of the input
-    costly: ClassVar[bool] = False  # waits until the other passes have nothing left to do
+
+    def __init_subclass__(cls, **keywords: object) -> None:
+        super().__init_subclass__(**keywords)
+        if getattr(cls, "costly", False) and cls.phase != "lower":  # a plugin's word for the last phase of the loop
+            cls.phase = "select"
 
     @property
     def after_loop(self) -> bool:
-        """Whether it runs once, after the loop, because another pass might take out the nodes that it adds."""
+        """The default of the option `once`, which every pass has."""
         return self.phase == "lower"
 
     @property

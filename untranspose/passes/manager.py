@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any
 
 from untranspose import layout
@@ -109,25 +110,21 @@ class Pipeline:
         return Pipeline(chosen(self.loop), chosen(self.once))
 
     def _schedule(self, model: Model, context: Context) -> Iterator[Pass]:
-        """The next pass to run, given what those before it did to `model`."""
+        """The passes of the first phase that has not seen `model` as it is now, again and again."""
+        phases = [list(members) for _, members in groupby(range(len(self.loop)), lambda place: self.loop[place].phase)]
         seen: dict[int, int] = {}  # for each place in the loop, the revision at which its pass last started
         changes: Counter[int] = Counter()
 
         def is_due(place: int) -> bool:
             return seen.get(place) != model.revision and changes[place] < MAX_CHANGES
 
-        while any(map(is_due, range(len(self.loop)))):
-            for place, each in enumerate(self.loop):
-                if each.costly and any(is_due(other) and not self.loop[other].costly for other in seen):
-                    if place in seen:
-                        continue
-                    break  # the first run of every pass keeps to the listed order
-                if is_due(place):
-                    seen[place] = model.revision
-                    yield each
-                    changes[place] += model.revision != seen[place]
-                    if changes[place] == MAX_CHANGES:
-                        context.note(f"{each.name} was stopped after it had changed the model {MAX_CHANGES} times.")
+        while phase := next((places for places in phases if any(map(is_due, places))), None):
+            for place in filter(is_due, phase):
+                seen[place] = model.revision
+                yield (each := self.loop[place])
+                changes[place] += model.revision != seen[place]
+                if changes[place] == MAX_CHANGES:
+                    context.note(f"{each.name} was stopped after it had changed the model {MAX_CHANGES} times.")
         yield from self.once
 
 
@@ -138,7 +135,7 @@ def _run_pass(each: Pass, model: Model, context: Context, previous: Step, domain
     try:
         each.run(model, context)
         changed, has_run = model.revision != revision, True
-        if changed and each.phase == "lower":  # no layout pass follows, which would see to it
+        if changed and each.phase in ("select", "lower"):  # no layout pass follows, which would see to it
             keep_clear_of_quirks(model, context)
         infer_shapes(model)
         seconds = time.perf_counter() - started

@@ -15,9 +15,13 @@ from untranspose.layout.memory.codes import SizeCodes
 from untranspose.layout.rules import port_groups
 from untranspose.passes import Context, Pipeline
 from untranspose.passes.choices import Choice
+from untranspose.passes.layout.fuse_settled import FuseSettled
+from untranspose.passes.layout.normalize_permutations import NormalizePermutations
 from untranspose.passes.lower.channels_last import MoveChannelsLast
 from untranspose.passes.lower.fill_tiles import FillTiles
 from untranspose.passes.lower.fold_rows import FoldRows
+from untranspose.passes.lower.spell_out import SpellOut
+from untranspose.passes.restructure.combine import CombineOperators
 from untranspose.shapes import SizeWriter
 from untranspose.targets import Target
 
@@ -32,13 +36,14 @@ _FORM_PROMISES = {
 _RULE_PROMISE = 0.03
 _LAYOUT_PROMISE, _TILE_PROMISE = 0.01, 0.1  # of the whole model
 _LEAST_PROMISE = 0.005
+_DOUBTFUL = (CombineOperators, NormalizePermutations, FuseSettled)  # each may be left out whole
 _FOR_TILES = (FillTiles, FoldRows, MoveChannelsLast)
 
 
 def whole_model_choices(untuned: Model, pipeline: Pipeline, context: Context) -> list[Choice]:
     """`context` is the one in which `pipeline` made the model, with a record of what the rules touched."""
     total = max(total_work(untuned, context.sizes).time, 1)
-    promises = {Choice(each.name, False): _LAYOUT_PROMISE for each in pipeline.loop if each.costly}
+    promises = {Choice(each.name, False): _LAYOUT_PROMISE for each in pipeline.loop if isinstance(each, _DOUBTFUL)}
     if context.target.channels_last or max(context.target.tile_side, context.target.tile_depth) > 1:
         promises |= {Choice(each.name, False): _TILE_PROMISE for each in pipeline.once if isinstance(each, _FOR_TILES)}
     for name, time in _time_by_form(untuned, context.target, context.sizes).items():
@@ -52,7 +57,8 @@ def whole_model_choices(untuned: Model, pipeline: Pipeline, context: Context) ->
 
 def _optional_rules(pipeline: Pipeline) -> Iterator[str]:
     """Other rules count on the canonical spelling, and a target may depend on what is lowered."""
-    return (rule.name for each in pipeline.loop if each.phase not in ("canonicalize", "lower") for rule in each.rules)
+    optional = (each for each in pipeline.loop if each.phase != "canonicalize" and not isinstance(each, SpellOut))
+    return (rule.name for each in optional for rule in each.rules)
 
 
 def _time_by_form(model: Model, target: Target, sizes: Mapping[str, int]) -> Counter[str]:

@@ -47,11 +47,7 @@ class MergeWeights(Pass):
     """
 
     name = "merge-weights"
-    phase = "canonicalize"
-
-    @property
-    def after_loop(self) -> bool:
-        return True
+    phase = "lower"
 
     def run(self, model: Model, context: Context) -> None:
         for graph in model.graphs():

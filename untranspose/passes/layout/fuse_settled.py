@@ -22,6 +22,5 @@ class FuseSettled(RulePass):
     """Write LayerNormalization for the spelled-out ones that are still along the last axes once layouts are chosen."""
 
     name = "fuse-settled"
-    phase = "layout"
-    costly = True
+    phase = "select"
     rules = (fuse_settled_layer_norm,)

@@ -29,7 +29,6 @@ class NormalizePermutations(Pass):
 
     name = "normalize-permutations"
     phase = "layout"
-    costly = True
 
     def run(self, model: Model, context: Context) -> None:
         may_gain = context.target.seeks_speed or any(node.op in MOVERS for node in model.graph.walk())

@@ -16,10 +16,5 @@ class SpellOut(RulePass):
     """Write the operators that the target lacks in terms of those that it has."""
 
     name = "spell-out"
-    phase = "lower"
+    phase = "select"  # in the loop, which optimizes the new nodes and writes none that the target lacks
     rules = rules_in(elementwise, normalizations, structured, attention, spellings, definitions)
-
-    @property
-    def after_loop(self) -> bool:
-        """No pass writes what the target lacks, so the loop undoes none of this, and may optimize the new nodes."""
-        return False

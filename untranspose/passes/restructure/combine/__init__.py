@@ -12,6 +12,5 @@ class CombineOperators(RulePass):
     """
 
     name = "combine-operators"
-    phase = "restructure"
-    costly = True
+    phase = "combine"
     rules = rules_in(arithmetic, copies)
