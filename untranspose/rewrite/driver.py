@@ -20,6 +20,7 @@ from untranspose.rewrite.rule import Replacement, Rule
 from untranspose.targets import PORTABLE, Target
 
 _EDITS_PER_NODE = 32  # rules that take more undo one another
+_WIDE = 16  # inputs and outputs
 _FEW_READERS = 8  # waking every reader of a much-read value at each edit would take quadratic time
 
 
@@ -60,7 +61,8 @@ def apply_rules(
                     raise RuleError(each.name, "an endless loop: it fires again and again")
                 woken = [other for other in dict.fromkeys(touched) if other.op in roots and other not in waiting]
                 waiting.update(woken)
-                queue.extendleft(reversed(woken))
+                queue.extendleft(other for other in reversed(woken) if not _is_wide(other))
+                queue.extend(filter(_is_wide, woken))  # once for all edits around it, not after each
                 break
     return fired
 
@@ -108,7 +110,8 @@ def _attempt(rule: Rule, node: Node, build: Builder, trace: Trace | None = None)
             raise
         except Exception as error:
             raise RuleError(rule.name, f"{type(error).__name__}: {error}") from error
-        operands = [value for each in match.nodes for value in each.inputs if value and value.tensor is None]
+        narrow = [each for each in match.nodes if each is node or not _is_wide(each)]
+        operands = [value for each in narrow for value in each.inputs if value and value.tensor is None]
         made = set(build.made)
         for old, new in changes.items():
             substitute(old, new, is_new=new in made)
@@ -133,6 +136,10 @@ def _changes(match: Match, replacement: Replacement) -> Mapping[Value, Value]:
     if not changes:
         raise DeclinedError("it would change nothing")
     return changes
+
+
+def _is_wide(node: Node) -> bool:
+    return len(node.inputs) + len(node.outputs) > _WIDE
 
 
 def _readers(values: Iterable[Value]) -> Iterator[Node]:

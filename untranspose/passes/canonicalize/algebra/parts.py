@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
-from untranspose.ir import Node, Value
+from untranspose.ir import Model, Node, Value
 from untranspose.ir.sizes import Size, lowest, product
 from untranspose.ops.traits import RESHAPES
 from untranspose.rewrite import ANY, Builder, DeclinedError, Match, Replacement, const, op, parameter, require, rule
@@ -230,6 +232,17 @@ def joined_axis(concat: Node) -> int:
     return axis
 
 
+def _starts(concat: Node, axis: int) -> list[int]:
+    """Where each input begins along `axis`, and where the last ends."""
+    require(axis == joined_axis(concat), "it joins along another axis")
+    return [0, *accumulate(_fixed((value.shape or ())[axis]) for value in filter(None, concat.inputs))]
+
+
+def _known_starts(model: Model) -> dict[tuple[Node, int], list[int]]:
+    """A wide Concat is measured once, not for each of its readers."""
+    return {}
+
+
 @rule(
     op("Slice", "Gather")(op.Concat(...).shared().named("joined"), ...),
     "float[4,2] a, float[4,3] b: c = Concat<axis=1>(a, b)  y = Gather<axis=1>(c, 3)",
@@ -239,14 +252,18 @@ def joined_axis(concat: Node) -> int:
 def part_of_concat(m: Match, build: Builder) -> Replacement:
     """A part of a Concat is taken from the inputs that it lies in."""
     part, concat = part_of(m.root.output), m.node("joined")
-    if part is None or not part.positions or not (part.is_run or part.drops_axis) or part.axis != joined_axis(concat):
+    if part is None or not part.positions or not (part.is_run or part.drops_axis):
         return None
-    pieces, start, stop = [], part.positions[0], part.positions[-1] + 1
-    for value in filter(None, concat.inputs):
-        length = _fixed((value.shape or ())[part.axis])
-        if positions := range(max(start, 0), min(stop, length)):
-            pieces.append(Part(value, part.axis, positions, part.drops_axis))
-        start, stop = start - length, stop - length
+    known = build.once(_known_starts)
+    if (concat, part.axis) not in known:
+        known[concat, part.axis] = []  # in case it declines
+        known[concat, part.axis] = _starts(concat, part.axis)
+    starts, start, stop = known[concat, part.axis], part.positions[0], part.positions[-1] + 1
+    require(starts, "it joins along another axis, or lengths that are not fixed")
+    pieces = []
+    for at in range(bisect_right(starts, start) - 1, bisect_left(starts, stop)):
+        if positions := range(max(start, starts[at]) - starts[at], min(stop, starts[at + 1]) - starts[at]):
+            pieces.append(Part(concat.operand(at), part.axis, positions, part.drops_axis))
     if len(pieces) == 1:
         return pieces[0].written(build)
     require(len(m["joined"].uses) == 1 and sum(not each.is_whole for each in pieces) <= 1, "it would take more nodes")
@@ -272,15 +289,20 @@ def cancel_split_of_concat(m: Match, build: Builder) -> Replacement:
 )
 def cancel_concat_of_split(m: Match, build: Builder) -> Replacement:
     """All outputs of a Split, joined in order, are its input."""
-    inputs = m.root.inputs
-    for at, value in enumerate(inputs):
-        split = value and value.producer
-        if not split or split.op != "Split" or value is not split.output:
-            continue
-        end = at + len(split.outputs)
-        if inputs[at:end] == split.outputs and parameter(split, "axis") % len(m.shape()) == joined_axis(m.root):
-            return _joined([*inputs[:at], split.operand(), *inputs[end:]], m, build)
-    return None
+    old, at = m.root.inputs, 0
+    inputs: list[Value | None] = []
+    while at < len(old):
+        value, count = old[at], 1
+        if value and (split := value.producer) and split.op == "Split" and value is split.output:
+            is_in_order = old[at : at + len(split.outputs)] == split.outputs
+            if is_in_order and (parameter(split, "axis") - parameter(m.root, "axis", 1)) % len(m.shape()) == 0:
+                value, count = split.operand(), len(split.outputs)
+        inputs.append(value)
+        at += count
+    if tuple(inputs) == old:
+        return None
+    joined_axis(m.root)
+    return _joined(inputs, m, build)
 
 
 @rule(
