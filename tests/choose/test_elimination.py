@@ -11,8 +11,8 @@ import pytest
 from untranspose import ir
 from untranspose.choose.elimination import Table, minimize
 from untranspose.layout import TARGETS
+from untranspose.layout.solver.assignment import Assignment
 from untranspose.layout.solver.costs import FORBIDDEN
-from untranspose.layout.solver.plan import Plan
 from untranspose.shapes import infer_shapes, nominal_sizes
 
 from random_graphs import random_case
@@ -65,7 +65,7 @@ def test_the_problems_of_random_graphs():
     for seed in range(COUNT // 2):
         model = ir.load(random_case(seed, steps=3).model)
         infer_shapes(model)
-        problem = Plan(model, list(TARGETS.values())[seed % 3], nominal_sizes(model, {})).objective
+        problem = Assignment(model, list(TARGETS.values())[seed % 3], nominal_sizes(model, {})).objective
         assert_never_worse(problem.domains, problem.tables)
         if len(problem.domains) > 1 and math.prod(problem.domains) <= 1 << 18:
             compared += 1

@@ -1,7 +1,7 @@
 from untranspose import ir
 from untranspose.choose import elimination
 from untranspose.layout import TARGETS, explain_layouts
-from untranspose.layout.solver import plan
+from untranspose.layout.solver import assignment
 from untranspose.shapes import infer_shapes
 
 from support import parse
@@ -62,7 +62,7 @@ def test_shows_the_inputs_of_a_concat_in_another_order():
 
 
 def test_a_region_past_the_table_cap_is_not_called_exact(monkeypatch):
-    monkeypatch.setattr(plan, "minimize", lambda *problem: elimination.minimize(*problem, max_table=1))
+    monkeypatch.setattr(assignment, "minimize", lambda *problem: elimination.minimize(*problem, max_table=1))
     two_operators = MIXED.replace("[join] y =", "r = Relu(c) y =").replace("(c, q)", "(r, q)")
     assert [region.exact for region in explained(two_operators).regions] == [False]
 

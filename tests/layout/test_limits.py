@@ -6,7 +6,7 @@ import untranspose
 from untranspose import ir
 from untranspose.layout import TARGETS
 from untranspose.layout.solver import objective
-from untranspose.layout.solver.plan import Plan
+from untranspose.layout.solver.assignment import Assignment
 from untranspose.passes.layout import normalize_permutations
 from untranspose.shapes import infer_shapes
 
@@ -28,7 +28,9 @@ def test_a_wide_grid_is_improved_in_few_rounds_and_the_summary_says_so(monkeypat
     monkeypatch.setattr(objective, "MAX_PAIRS", 0)  # which a grid of 800 reaches by itself
     monkeypatch.setattr(normalize_permutations, "MAX_LIMITED_SOLVES", 1)
     plans = []
-    monkeypatch.setattr(normalize_permutations, "Plan", lambda *given: plans.append(Plan(*given)) or plans[-1])
+    monkeypatch.setattr(
+        normalize_permutations, "Assignment", lambda *given: plans.append(Assignment(*given)) or plans[-1]
+    )
     model = grid(8, 12)
     first, second = (untranspose.optimize(model, verify=False) for _ in range(2))
     assert [bool(plan.changes) for plan in plans] == [True, True]  # without the limit, each change is solved again
@@ -41,7 +43,7 @@ def test_a_wide_grid_is_improved_in_few_rounds_and_the_summary_says_so(monkeypat
 def test_candidates_are_dropped_until_the_tables_are_small():
     model = ir.load(grid(10, 16))
     infer_shapes(model)
-    plan = Plan(model, TARGETS["portable"], {})
+    plan = Assignment(model, TARGETS["portable"], {})
     nets = plan.sites.nets.values()
     pairs = sum(len(net.source.layouts) * len(end.layouts) for net in nets for end in net.readers)
     assert plan.objective.trimmed

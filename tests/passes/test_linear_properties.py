@@ -207,6 +207,8 @@ def random_model(seed):
 def test_results_stay_and_a_second_run_changes_nothing(monkeypatch):
     monkeypatch.setitem(PORTABLE.work, "node", 0)  # so that tiny graphs are worth restructuring
     monkeypatch.setitem(PORTABLE.work, "scatter", 0)
+    for name in ("conv-in-tiles", "upsample-by-conv-transpose"):
+        monkeypatch.setitem(PORTABLE.rules, name, True)
     for name, least in {"_FEWEST_CHANNELS": 1, "_FEWEST_TILES": 1, "_FEW_NODES": 1000}.items():
         monkeypatch.setattr(tiles, name, least)
     fired = Counter()

@@ -11,13 +11,13 @@ import pytest
 from onnx import numpy_helper
 
 import untranspose
+from untranspose.choose.stored import read_choices
 from untranspose.errors import BadInputError, CannotVerifyError, ResultsDifferError
-from untranspose.passes import Pass, available_passes
+from untranspose.passes import Pass
 from untranspose.rewrite.examples import example_model
 from untranspose.runtime import RunError
 from untranspose.runtime.timing import Effort
 from untranspose.tune.judge import duel
-from untranspose.tune.stored import read_choices
 
 from support import assert_same, ops
 
@@ -192,7 +192,7 @@ def test_a_tuned_model_that_fails_verification_is_left_out(model, judge, monkeyp
 
 
 def test_the_file_stays_within_a_tenth(model, judge, monkeypatch):
-    monkeypatch.setattr("untranspose.tune.search._GROWTH_BYTES", 0)  # as for a model of many such layers
+    monkeypatch.setattr("untranspose.choose.growth._SLACK", 0)  # as for a model of many such layers
     assert tuned(model).report.tuning.kept == "untuned"
 
 
@@ -303,7 +303,7 @@ def test_a_bad_file_gets_a_clear_error(of_floats, tmp_path, old, new, message):
 def test_a_rule_that_version_1_turned_off_takes_along_what_has_been_split_from_it(tmp_path):
     entries = [{"name": name, "on": False} for name in ("push-linear-map", "fuse-group-norm")]
     (file := tmp_path / "c.json").write_text(json.dumps({"format_version": 1, "choices": entries}))
-    items = read_choices(file, available_passes().values()).choices.items
+    items = read_choices(file, [], ["push-linear-map", "upsample-by-conv-transpose"]).choices.items
     assert list(map(str, items)) == ["push-linear-map off", "upsample-by-conv-transpose off"]
 
 

@@ -18,14 +18,14 @@ from untranspose.api.arguments import (
     several,
     shapes_of_test_data,
 )
+from untranspose.choose.plan import Plan
+from untranspose.choose.stored import Stored, read_choices
 from untranspose.errors import BadInputError
 from untranspose.names import choose
 from untranspose.options import OptimizeOptions, PageOptions, Progress, RewriteOptions, TimeOptions, silent
-from untranspose.passes.choices import Choices
 from untranspose.passes.lower.opsets import require_opset
 from untranspose.rewrite import Rule
 from untranspose.targets import Target
-from untranspose.tune.stored import Stored, read_choices
 
 if TYPE_CHECKING:
     from untranspose.runtime import Settings
@@ -66,7 +66,7 @@ class Config:
     test_data_shapes: ShapeMap
     questioned_rules: Sequence[Rule]
     stored: Sequence[Stored]
-    choices: Choices
+    choices: Plan
     testing: VerifyOptions | None  # None where onnxruntime is not needed, which then is not imported
     timing: Settings | None
     tune_budget: float
@@ -78,14 +78,16 @@ class Config:
         plugins = several(given.plugin)
         testing = read_verify_options(given) if given.runs_models or given.test_data or given.custom_ops else None
         require_opset(given.opset)
-        stored = [read_choices(file, passes.available_passes(plugins).values()) for file in several(given.choices)]
+        known = passes.available_passes(plugins)
+        local = [name for each in known.values() for name in (*(rule.name for rule in each.rules), *each.alternatives)]
+        stored = [read_choices(file, known, local) for file in several(given.choices)]
         return cls(
             given=given,
             plugins=plugins,
             pipeline=passes.build_pipeline(
                 None if given.passes is None else several(given.passes), several(given.skip), plugins
             ),
-            target=read_target(given.target, given.max_rank, passes.available_passes(plugins).values()),
+            target=read_target(given.target, given.max_rank, known.values()),
             input_layouts=several(given.input_layout),
             output_layouts=several(given.output_layout),
             input_shapes=read_shapes(given.input_shape, "--input-shape"),
@@ -121,10 +123,10 @@ def _read_budget(given: OptimizeOptions) -> float:
     return given.tune_budget
 
 
-def _merged(stored: Sequence[Stored]) -> Choices:
+def _merged(stored: Sequence[Stored]) -> Plan:
     """Later files have the last word."""
     sizes = {name: size for each in stored for name, size in each.choices.sizes.items()}
-    return Choices(sizes=sizes).plus(*(choice for each in stored for choice in each.choices.items))
+    return Plan(sizes=sizes).plus(*(choice for each in stored for choice in each.choices.items))
 
 
 def _find_rule(name: str, plugins: Sequence[passes.Plugin]) -> Rule:

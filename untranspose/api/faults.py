@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from untranspose.api.run import Run
+from untranspose.choose.plan import ALL_PASSES
 from untranspose.errors import ResultsDifferError
 from untranspose.ir import Model
 from untranspose.layout.rules import FROM_PLUGINS
 from untranspose.ops.traits import MEASURES
 from untranspose.passes import Pass, PassError, Pipeline
-from untranspose.passes.choices import ALL_PASSES
 from untranspose.passes.lower.limit_rank import is_too_high
 from untranspose.report import wording
 

@@ -18,12 +18,12 @@ from untranspose.api.result import Result, size_when_saved
 from untranspose.api.run import Original, Run
 from untranspose.api.timing import measure
 from untranspose.api.tuning import tune
+from untranspose.choose.stored import choices_document
 from untranspose.options import File
 from untranspose.passes import Dumper, Observer, Printer
 from untranspose.report import Explanation
 from untranspose.report.command import Command
 from untranspose.report.history import History
-from untranspose.tune.stored import choices_document
 
 if TYPE_CHECKING:  # `--no-verify` has no use for this package, so it is imported late
     from untranspose.verify import Bench, Reference

@@ -15,12 +15,12 @@ from untranspose.api.config import Options
 from untranspose.api.destinations import write_json
 from untranspose.api.pages import SPENT, command_of
 from untranspose.api.run import Run
+from untranspose.choose.stored import choices_document
 from untranspose.errors import BadInputError
 from untranspose.ir.save import write_text
 from untranspose.passes import Pass, Plugin, available_passes
 from untranspose.passes.spec import write_spec
 from untranspose.targets import is_file_name
-from untranspose.tune.stored import choices_document
 from untranspose.verify import Fault, Finding
 from untranspose.verify.fault.blame import INPUTS, MODEL, save_case
 

@@ -15,6 +15,7 @@ from untranspose import interface, ir, layout, passes
 from untranspose.api.arguments import Source, path_of
 from untranspose.api.config import Config, ShapeMap
 from untranspose.api.result import size_when_saved
+from untranspose.choose.stored import fingerprint
 from untranspose.errors import BadInputError
 from untranspose.interface.lookup import fed_inputs, find_value
 from untranspose.passes.canonicalize.inline_functions import inlined
@@ -22,7 +23,6 @@ from untranspose.passes.lower.opsets import change_opset
 from untranspose.report import Figures, Report, wording
 from untranspose.rewrite import why_not
 from untranspose.shapes import find_assumptions, infer_shapes, nominal_sizes, prove_sizes
-from untranspose.tune.stored import fingerprint
 
 if TYPE_CHECKING:
     from untranspose.runtime.qnn import Compilation
@@ -106,7 +106,9 @@ class Run:
     def run_passes(self, observers: Sequence[passes.Observer] = ()) -> None:
         self.steps = self.config.pipeline.run(self.model, self.context, [self._tell_step, *observers])
         known = {name for step in self.steps for name in step.rules} | {each.rule for each in self.left_out}
-        for name in dict.fromkeys(each.name for each in self.config.choices.items if each.region and each.is_on):
+        known.update(name for each in self.config.pipeline.passes for name in each.alternatives)
+        plan = self.config.choices
+        for name in dict.fromkeys(each.name for each in plan.items if (each.region or each.site) and each.is_on):
             if name not in known:
                 self.context.note(f"{name} was chosen but found nothing to rewrite; give the flags that --tune had")
         if self.config.declares_values:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import onnx
 from onnx import GraphProto, TensorProto, ValueInfoProto
 
+from untranspose.choose.growth import allowance
 from untranspose.ir import Graph, Model, Value
 from untranspose.ir.declarations import SizeNames, declare, unsized_scan_outputs
 from untranspose.ir.protos import subgraphs_of
@@ -17,7 +18,6 @@ from untranspose.shapes import infer_shapes
 from untranspose.shapes.disputes import after_disputes
 
 _FIELD_BYTES = 2  # what a message takes at least beside its content
-_SLACK = 60_000  # a little under 64 KiB, as the size of the file is an estimate
 
 
 def declare_values(model: Model, context: Context, original_size: int) -> None:
@@ -40,7 +40,7 @@ def declare_values(model: Model, context: Context, original_size: int) -> None:
     model.note_edit()
 
     proto, weight_bytes = skeleton(model)
-    excess = proto.ByteSize() + weight_bytes - (original_size * 11 // 10 + _SLACK)
+    excess = proto.ByteSize() + weight_bytes - original_size - allowance(original_size)
     if not _agrees_with_onnx(proto):
         context.note("no value_info was added, as onnx's own inference would then reject the model")
         for value in values:

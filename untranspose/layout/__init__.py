@@ -4,7 +4,7 @@ from untranspose.layout.explain import LayoutExplanation, explain_layouts
 from untranspose.layout.rules import is_pinned, register_rule
 from untranspose.layout.rules.pointwise import elementwise
 from untranspose.layout.rules.reductions import along
-from untranspose.layout.solver.plan import choose_edge_orders
+from untranspose.layout.solver.assignment import choose_edge_orders
 from untranspose.layout.traffic import bytes_moved, has_known_size, move_bytes, unsized_moves
 from untranspose.targets import TARGETS, Target
 

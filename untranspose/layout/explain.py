@@ -15,7 +15,7 @@ from untranspose.layout.memory import orders
 from untranspose.layout.memory.orders import MoveKind
 from untranspose.layout.memory.views import move_of, perm_of
 from untranspose.layout.rules import needs_of
-from untranspose.layout.solver.plan import Plan
+from untranspose.layout.solver.assignment import Assignment
 from untranspose.layout.solver.sites import Candidate, Endpoint, Net, Site
 from untranspose.layout.traffic import has_known_size, move_bytes
 from untranspose.ops.traits import ELEMENTWISE, VIEWS
@@ -73,7 +73,7 @@ class _Reached(NamedTuple):
 
 def explain_layouts(model: Model, target: Target, sizes: Mapping[str, int]) -> LayoutExplanation:
     """Explain the Transposes of an inferred model, largest first. Nothing is edited."""
-    explainer = _Explainer(Plan(model, target, sizes))
+    explainer = _Explainer(Assignment(model, target, sizes))
     nodes = list(model.graph.walk())
     kept = [explainer.transpose(node) for node in nodes if node.op == "Transpose"]
     concats = [MixedConcat(node.label, tuple(_moved_inputs(node, sizes))) for node in nodes if node.op == "Concat"]
@@ -101,7 +101,7 @@ def _named(node: Node) -> str:
 
 
 class _Explainer:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Assignment) -> None:
         self._plan, self._sites, self._codes = plan, plan.sites, plan.pricing.codes
         self._improvable = {net.group for change in plan.changes for net in change.nets}
         self._region_of: dict[Site | Net, int] = {}

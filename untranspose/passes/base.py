@@ -5,12 +5,12 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
+from untranspose.choose.plan import Plan, region_of, site_of
 from untranspose.ir import Model
-from untranspose.passes.choices import Choices
-from untranspose.rewrite import Rule, apply_rules
+from untranspose.rewrite import Builder, Match, Replacement, Rule, apply_rules, require
 from untranspose.targets import PORTABLE, Target
 
 # A phase runs only when those before it have nothing left to do. The last runs once.
@@ -25,10 +25,10 @@ class Context:
     sizes: Mapping[str, int] = field(default_factory=dict)  # nominal size of each input symbol, for costs alone
     notes: list[str] = field(default_factory=list)
     fired: Counter[str] = field(default_factory=Counter)  # how often each rule has fired in the present step
-    size_limit: int | None = None  # what `growth.stored_bytes` may reach; the manager sets it when a run starts
+    size_limit: int | None = None  # what `choose.growth.stored_bytes` may reach; the manager sets it when a run starts
     solved_revision: int = -1  # that of the model which the layout solver left with nothing more to gain
     limited_solves: int = 0  # how often the layout solver has changed the model after reaching a limit on its work
-    choices: Choices = field(default_factory=Choices)  # of rules and passes; `target` has taken in those of forms
+    choices: Plan = field(default_factory=Plan)  # of rules and passes; `target` has taken in those of forms
     touched: Counter[str] | None = None  # if given, it gets the estimated time of the nodes at which each rule fired
 
     def note(self, text: str) -> None:
@@ -46,6 +46,7 @@ class Pass(ABC):
     name: ClassVar[str]
     phase: ClassVar[str] = "layout"  # it runs at the end of this one of `PHASES`
     rules: ClassVar[Sequence[Rule]] = ()  # those that it applies
+    alternatives: ClassVar[Sequence[str]] = ()  # other names that it looks up in the plan, site by site
     sharpens_shapes: ClassVar[bool] = False  # so that what inference then refuses is a fault of the input
 
     def __init_subclass__(cls, **keywords: object) -> None:
@@ -76,10 +77,28 @@ class RulePass(Pass):
     def run(self, model: Model, context: Context) -> None:
         only, skipped = self.only.split(), self.skip.split()
         rules = [each for each in self.rules if each.name not in skipped and (each.name in only or not only)]
+        plan = context.choices
         defaults = {each: bool(only) or context.target.rules.get(each.name, each.is_on) for each in rules}
-        if chosen := list(filter(None, (context.choices.rule(*each) for each in defaults.items()))):
+        chosen = [
+            _where_chosen(each, plan, default) if each.name in plan.local_names else each
+            for each, default in defaults.items()
+            if each.name in plan.local_names or plan.is_on(each.name, default)
+        ]
+        if chosen:
             context.fired += apply_rules(
                 model, chosen, context.target, context.sizes, context.size_limit, context.touched
             )
         for each in (each for each in chosen if each.caveat and context.fired[each.name]):
             context.note(f"{each.name} {each.caveat}. To quantize the result, add --skip {each.name}.")
+
+
+def _where_chosen(rule: Rule, plan: Plan, default: bool) -> Rule:
+    """`rule`, held to the sites and regions in which it is on."""
+
+    def function(m: Match, build: Builder) -> Replacement:
+        choice = plan.find(rule.name, region_of(m.nodes, build.sizes), site_of(m.root))
+        require(choice.is_on if choice else default, "it is not chosen for this region")
+        build.choice = choice
+        return rule.function(m, build)
+
+    return replace(rule, function=function)

@@ -10,13 +10,13 @@ from itertools import groupby
 from typing import Any
 
 from untranspose import layout
+from untranspose.choose.growth import size_limit
+from untranspose.choose.plan import ALL_PASSES, Plan
 from untranspose.errors import BadInputError, UntransposeError, described
 from untranspose.ir import Model, check
 from untranspose.ir.check import InvariantError
 from untranspose.passes.base import Context, Pass, RulePass
 from untranspose.passes.canonicalize.avoid_quirks import keep_clear_of_quirks
-from untranspose.passes.choices import ALL_PASSES, Choices
-from untranspose.passes.growth import size_limit
 from untranspose.passes.overridable import overridable_note
 from untranspose.passes.spec import write_spec
 from untranspose.rewrite import RuleError
@@ -103,7 +103,7 @@ class Pipeline:
                 observe(steps[-1], model)
         return steps
 
-    def _chosen(self, choices: Choices) -> Pipeline:
+    def _chosen(self, choices: Plan) -> Pipeline:
         def chosen(passes: Sequence[Pass]) -> tuple[Pass, ...]:
             return tuple(each for each in passes if choices.is_on(each.name, choices.is_on(ALL_PASSES)))
 

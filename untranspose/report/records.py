@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from untranspose.tune.stored import as_entry
+from untranspose.choose.stored import as_entry
 
 if TYPE_CHECKING:
     from untranspose.interface import EdgeChange

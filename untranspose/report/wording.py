@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from untranspose.passes.choices import ALL_PASSES
+from untranspose.choose.plan import ALL_PASSES
 from untranspose.report.records import Remedy, Report
 
 if TYPE_CHECKING:

@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from onnx import TensorProto
 
+from untranspose.choose.growth import Room
+from untranspose.choose.plan import Choice
 from untranspose.ir import Graph, Model, Node, Tensor, Value, remove_unused
 from untranspose.ir.elements import numpy_dtype
 from untranspose.ir.sizes import Size
@@ -37,7 +39,8 @@ class Builder:
         self.model = model
         self.target = target
         self.sizes = sizes  # the nominal size of each input symbol, for costs alone
-        self.size_limit = size_limit  # the bytes that the file may grow to
+        self.room = Room(model, size_limit)
+        self.choice: Choice | None = None  # the plan's choice that asks for this attempt
         self._match = Match(model.graph.sink)
         self.made: list[Value] = []
         self._copies: dict[Node, Node] = {}
@@ -121,6 +124,7 @@ class Builder:
     def start(self, match: Match) -> None:
         """Begin an attempt. This and the next are for the driver."""
         self._match, self.made, self._copies, self._revision = match, [], {}, self.model.revision
+        self.choice = None
 
     def finish(self, is_taken: bool) -> list[Node]:
         """Remove what was built and is not read, and return the nodes that stay."""

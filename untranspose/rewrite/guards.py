@@ -25,7 +25,8 @@ def check_changes(rule: Rule, match: Match, changes: Mapping[Value, Value], buil
     for old, new in changes.items():
         _check_fit(old, new)
     _require_not_kept(rule, (value.producer for value in changes), build)
-    for name in rule.finite:
+    # Tuning chooses a region only if its values are finite, which a model of that region alone could not show.
+    for name in () if build.choice and build.choice.region else rule.finite:
         require(range_of(match[name]).is_finite, f"{match[name].name!r} may hold an infinity or NaN")
     if not rule.exact:
         # An operator that the target lacks has to go, even if a quantizer then flips a step here and there.
@@ -34,6 +35,11 @@ def check_changes(rule: Rule, match: Match, changes: Mapping[Value, Value], buil
         for value in (each for each in rounded if may_round(each.dtype)):
             reason = build.once(Rounding).why_shown(value, with_quantizers=is_optional)
             require(not reason, reason)
+
+
+def require_free_order(node: Node) -> None:
+    """For a rule that regroups arithmetic: integers round at each step, and float16 overflows."""
+    require(node.output.dtype == TensorProto.FLOAT, "only float32 arithmetic may be regrouped")
 
 
 def _require_not_kept(rule: Rule, nodes: Iterable[Node | None], build: Builder) -> None:

@@ -69,25 +69,25 @@ class Pattern:
     def __or__(self, other: Operand) -> Pattern:
         return either(self, other)
 
-    def __neg__(self) -> Op:
+    def __neg__(self) -> OpPattern:
         return op.Neg(self)
 
-    def __add__(self, other: Operand) -> Op:
+    def __add__(self, other: Operand) -> OpPattern:
         return op.Add(self, other)
 
-    def __sub__(self, other: Operand) -> Op:
+    def __sub__(self, other: Operand) -> OpPattern:
         return op.Sub(self, other)
 
-    def __rsub__(self, other: Operand) -> Op:
+    def __rsub__(self, other: Operand) -> OpPattern:
         return op.Sub(other, self)
 
-    def __mul__(self, other: Operand) -> Op:
+    def __mul__(self, other: Operand) -> OpPattern:
         return op.Mul(self, other)
 
-    def __truediv__(self, other: Operand) -> Op:
+    def __truediv__(self, other: Operand) -> OpPattern:
         return op.Div(self, other)
 
-    def __rtruediv__(self, other: Operand) -> Op:
+    def __rtruediv__(self, other: Operand) -> OpPattern:
         return op.Div(other, self)
 
     __radd__, __rmul__ = __add__, __mul__
@@ -251,7 +251,7 @@ class _Absent(Pattern):
 
 
 @dataclass(frozen=True)
-class Op(Pattern):
+class OpPattern(Pattern):
     """The first output of one of `ops`, in the graph of the root."""
 
     ops: frozenset[str]
@@ -273,7 +273,7 @@ class Op(Pattern):
         orders = [outline.inputs[::step] + absent for step in (1, -1)[: 1 + (outline.op in COMMUTATIVE)]]
         return any(all(each.may_match(at) for each, at in zip(self.inputs, order, strict=False)) for order in orders)
 
-    def shared(self) -> Op:
+    def shared(self) -> OpPattern:
         """The same, but others may read its result too. It then stays in the graph for them."""
         return replace(self, is_shared=True)
 
@@ -420,16 +420,16 @@ class _Operators:
     must have, with the standard's defaults filled in.
     """
 
-    def __call__(self, *ops: str | Collection[str]) -> Callable[..., Op]:
+    def __call__(self, *ops: str | Collection[str]) -> Callable[..., OpPattern]:
         names = frozenset().union(*([each] if isinstance(each, str) else each for each in ops))
 
-        def pattern(*inputs: Operand | EllipsisType, **parameters: Any) -> Op:
+        def pattern(*inputs: Operand | EllipsisType, **parameters: Any) -> OpPattern:
             given = tuple(_as_pattern(each) for each in inputs if not isinstance(each, EllipsisType))
-            return Op(names, given, parameters, takes_more=len(given) < len(inputs))
+            return OpPattern(names, given, parameters, takes_more=len(given) < len(inputs))
 
         return pattern
 
-    def __getattr__(self, name: str) -> Callable[..., Op]:
+    def __getattr__(self, name: str) -> Callable[..., OpPattern]:
         if name.startswith("_"):
             raise AttributeError(name)
         return self(name)

@@ -1,10 +1,12 @@
-"""The estimate of work, for rules."""
+"""How a rule proposes an alternative, which its cost then decides on."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 
-from untranspose.choose.cost import Work, time_of, total_work, work, work_of
+from untranspose.choose.cost import Cost, Work, time_of, total_work, work, work_of
+from untranspose.choose.growth import constant_bytes, listed_inputs
 from untranspose.ir import Node, Value
 from untranspose.rewrite.builder import Builder
 from untranspose.rewrite.match import require
@@ -24,9 +26,20 @@ def built_for(build: Builder, *results: Value) -> list[Node]:
     return list(reversed(nodes))
 
 
-def require_less_work(build: Builder, replaced: Iterable[Node], *results: Value) -> None:
-    """Decline unless what was built for `results` takes clearly less time than the nodes that then go."""
-    old = sum((work(node, build.sizes, build.target) for node in set(replaced)), Work())
-    new = work_of(built_for(build, *results), build.sizes, build.target)
-    saved, overhead = old.time - new.time, time_of(build.target, nodes=old.nodes)
-    require(saved > _LEAST_GAIN * (old.time - overhead), "the work would not fall by a tenth")
+def require_less_work(build: Builder, replaced: Iterable[Node], *results: Value) -> Value:
+    """Decline unless what was built for `results` is clearly faster than the nodes that go, and the file has room.
+
+    Returns the first result.
+    """
+    gone, built = set(replaced), built_for(build, *results)
+    kept = {value for node in built for value in node.inputs if value}
+    reads = Counter(value for node in gone for value in node.inputs if value)
+    freed = {value for value, count in reads.items() if count == len(value.uses)} - kept - build.once(listed_inputs)
+    before = sum((work(node, build.sizes, build.target) for node in gone), Work())
+    old = Cost(before.time, constant_bytes(freed))
+    new = Cost(work_of(built, build.sizes, build.target).time, constant_bytes(kept.intersection(build.made)))
+    margin = _LEAST_GAIN * (old.time - time_of(build.target, nodes=before.nodes))
+    is_chosen = build.choice and build.choice.site  # a choice for one site overrules the estimate
+    require(is_chosen or old.time - new.time > margin, "the work would not fall by a tenth")
+    require(build.room.take(new.bytes - old.bytes, build.made), "the file would grow too much")
+    return results[0]

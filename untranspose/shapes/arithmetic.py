@@ -19,23 +19,23 @@ class UnwritableError(Exception):
     """A size cannot be computed from the values at hand."""
 
 
-class Step(NamedTuple):
+class Term(NamedTuple):
     """One node of a plan, giving an int64 vector. "Constant" has its integers for `numbers`, "Measure" its axes."""
 
     op: str
-    inputs: tuple[Step | Value, ...] = ()
+    inputs: tuple[Term | Value, ...] = ()
     numbers: tuple[int, ...] = ()
 
 
 Dim: TypeAlias = tuple[Value, int]
 
 
-def constant(*numbers: int) -> Step:
-    return Step("Constant", (), numbers)
+def constant(*numbers: int) -> Term:
+    return Term("Constant", (), numbers)
 
 
-def _binary(op: str, a: Step, b: Step) -> Step:
-    return Step(op, (a, b))
+def _binary(op: str, a: Term, b: Term) -> Term:
+    return Term(op, (a, b))
 
 
 def is_live(value: Value) -> bool:
@@ -75,7 +75,7 @@ class Planner:
             if not self.derivable(factor):
                 self._offers.setdefault(factor, {}).setdefault(dim, []).append((value, axis))
 
-    def vector(self, graph: Graph, sizes: Sequence[Size], source: Value | None) -> Step:
+    def vector(self, graph: Graph, sizes: Sequence[Size], source: Value | None) -> Term:
         failed: set[Size] = set()
         steps = [self._size(size, graph, source, failed) for size in sizes]
         if self._opset < _FIRST_ARITHMETIC and any(step.op not in ("Constant", "Measure") for step in steps):
@@ -83,10 +83,10 @@ class Planner:
         pieces = []
         for (op, inputs), group in groupby(steps, lambda step: (step.op, step.inputs)):
             if op in ("Constant", "Measure"):
-                pieces.append(Step(op, inputs, tuple(number for step in group for number in step.numbers)))
+                pieces.append(Term(op, inputs, tuple(number for step in group for number in step.numbers)))
             else:
                 pieces.extend(group)
-        return Step("Concat", tuple(pieces)) if len(pieces) > 1 else pieces[0] if pieces else constant()
+        return Term("Concat", tuple(pieces)) if len(pieces) > 1 else pieces[0] if pieces else constant()
 
     def _dims_with(self, factors: Iterable[Expr], graph: Graph, source: Value | None) -> Iterator[tuple[Size, Dim]]:
         for factor in factors:
@@ -102,7 +102,7 @@ class Planner:
         if source is not None:
             yield from ((dim, (source, axis)) for axis, dim in enumerate(source.shape or ()))
 
-    def _size(self, size: Size, graph: Graph, source: Value | None, failed: set[Size]) -> Step:
+    def _size(self, size: Size, graph: Graph, source: Value | None, failed: set[Size]) -> Term:
         if not isinstance(size, Expr):
             return constant(size)
         if size in self._inputs:
@@ -147,7 +147,7 @@ class Planner:
         integer, factors = factorize(dim)
         return integer * product(factor for factor in factors if self.derivable(factor) and not may_be_zero(factor))
 
-    def _apply(self, atom: Atom, plan: partial[Step]) -> Step:
+    def _apply(self, atom: Atom, plan: partial[Term]) -> Term:
         if atom.kind == "floor":
             dividend, divisor = plan(atom.args[0]), plan(maximum(atom.args[1], 1))
             if lowest(atom.args[0]) < 0:  # Div rounds toward zero
@@ -157,12 +157,12 @@ class Planner:
             return plan(reduce(maximum, atom.args) * reduce(minimum, (1, *atom.args)))
         args = tuple(map(plan, atom.args))
         if atom.kind == "trunc":
-            return Step("Div", args)
+            return Term("Div", args)
         if self._opset >= 12:
-            return Step(atom.kind.title(), args)
+            return Term(atom.kind.title(), args)
 
-        def pick(a: Step, b: Step) -> Step:  # Min and Max took no integers yet
-            gap = Step("Abs", (_binary("Sub", a, b),))
+        def pick(a: Term, b: Term) -> Term:  # Min and Max took no integers yet
+            gap = Term("Abs", (_binary("Sub", a, b),))
             return _binary(
                 "Div", _binary("Add" if atom.kind == "max" else "Sub", _binary("Add", a, b), gap), constant(2)
             )
@@ -170,5 +170,5 @@ class Planner:
         return reduce(pick, args)
 
 
-def _measure(place: Dim) -> Step:
-    return Step("Measure", place[:1], place[1:])
+def _measure(place: Dim) -> Term:
+    return Term("Measure", place[:1], place[1:])

@@ -10,16 +10,16 @@ from onnx import TensorProto
 
 from untranspose.ir.graph import Graph, Model, Value
 from untranspose.ir.sizes import Expr, Shape, Size, exact_div, factorize, floor_div, lowest, minimum, product
-from untranspose.shapes.arithmetic import Planner, Step, UnwritableError, constant, is_live
+from untranspose.shapes.arithmetic import Planner, Term, UnwritableError, constant, is_live
 from untranspose.shapes.infer import infer_node
 
 
 class Target(NamedTuple):
     """How to write a Reshape."""
 
-    plan: Step
+    plan: Term
     allowzero: bool = False
-    detour: Step | None = None  # set where an empty input needs other dims first, see `SizeWriter._detour`
+    detour: Term | None = None  # set where an empty input needs other dims first, see `SizeWriter._detour`
 
 
 def _is_recovered(source: Sequence[Size], shape: Sequence[Size], axis: int) -> bool:
@@ -36,7 +36,7 @@ class SizeWriter:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._planner = Planner(model)
-        self._written: dict[tuple[Graph, Step], Value] = {}
+        self._written: dict[tuple[Graph, Term], Value] = {}
         self._positive: set[Expr] = set()  # factors that are not zero whenever the model runs at all
 
     def offer(self, value: Value) -> None:
@@ -72,7 +72,7 @@ class SizeWriter:
         result.dtype, result.shape = value.dtype, shape
         return result
 
-    def plan_vector(self, graph: Graph, sizes: Sequence[Size], source: Value | None = None) -> Step:
+    def plan_vector(self, graph: Graph, sizes: Sequence[Size], source: Value | None = None) -> Term:
         return self._planner.vector(graph, sizes, source)
 
     def plan_reshape(self, graph: Graph, value: Value, shape: Shape) -> Target:
@@ -111,7 +111,7 @@ class SizeWriter:
         is_filled = product(minimum(dim, 1) for dim, sure in zip(shape, positive, strict=True) if not sure)
         return Target(plan, detour=self.plan_vector(graph, [1, *[is_filled] * (len(shape) - 1)], value))
 
-    def _detour(self, graph: Graph, value: Value, rank: int, ones_or_zeros: Step) -> Value:
+    def _detour(self, graph: Graph, value: Value, rank: int, ones_or_zeros: Term) -> Value:
         """Before `allowzero`, a 0 in a target can only be copied: make all dims 0 if the tensor is empty."""
         column = graph.add("Reshape", value, graph.constant([-1, *[1] * (rank - 1)], "shape"))
         return graph.add("Expand", column, self.write(graph, ones_or_zeros))
@@ -152,31 +152,31 @@ class SizeWriter:
             return None
         return [-1 if axis in gaps else entry for axis, entry in enumerate(entries)], False
 
-    def _lowered(self, step: Step) -> Step:
+    def _lowered(self, step: Term) -> Term:
         """The ONNX operator for a step."""
         if step.op != "Measure":
             return step
         value, axes = step.inputs[0], step.numbers
         assert isinstance(value, Value)
-        whole = Step("Shape", (value,))
+        whole = Term("Shape", (value,))
         if axes == tuple(range(len(value.shape or ()))):
             return whole
         if self._model.opset >= 15 and axes == tuple(range(axes[0], axes[-1] + 1)):
-            return Step("Shape", (value,), (axes[0], axes[-1] + 1))
-        return Step("Gather", (whole, constant(*axes)))
+            return Term("Shape", (value,), (axes[0], axes[-1] + 1))
+        return Term("Gather", (whole, constant(*axes)))
 
-    def cost(self, plan: Step) -> int:
+    def cost(self, plan: Term) -> int:
         """How many nodes `plan` takes, with none to share."""
-        seen: set[Step] = set()
+        seen: set[Term] = set()
         pending = [plan]
         while pending:
             step = self._lowered(pending.pop())
             if step.op != "Constant" and step not in seen:
                 seen.add(step)
-                pending.extend(inner for inner in step.inputs if isinstance(inner, Step))
+                pending.extend(inner for inner in step.inputs if isinstance(inner, Term))
         return len(seen)
 
-    def write(self, graph: Graph, plan: Step) -> Value:
+    def write(self, graph: Graph, plan: Term) -> Value:
         step = self._lowered(plan)
         scope: Graph | None = graph
         while scope is not None:
@@ -187,7 +187,7 @@ class SizeWriter:
         if step.op == "Constant":
             value = graph.constant(step.numbers, "shape")
         else:
-            inputs = [self.write(graph, inner) if isinstance(inner, Step) else inner for inner in step.inputs]
+            inputs = [self.write(graph, inner) if isinstance(inner, Term) else inner for inner in step.inputs]
             attributes = {"axis": 0} if step.op == "Concat" else dict(zip(("start", "end"), step.numbers, strict=False))
             node = graph.add_node(step.op, inputs, ["size"], **attributes)
             infer_node(node)

@@ -9,12 +9,12 @@ from dataclasses import replace
 
 from untranspose.analysis import rounding_of
 from untranspose.choose.cost import running, total_work, work
+from untranspose.choose.plan import Choice
 from untranspose.ir import Model
 from untranspose.layout.forms.form import Op, PinnedError
 from untranspose.layout.memory.codes import SizeCodes
 from untranspose.layout.rules import port_groups
 from untranspose.passes import Context, Pipeline
-from untranspose.passes.choices import Choice
 from untranspose.passes.layout.fuse_settled import FuseSettled
 from untranspose.passes.layout.normalize_permutations import NormalizePermutations
 from untranspose.passes.lower.channels_last import MoveChannelsLast

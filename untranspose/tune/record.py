@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from untranspose.passes.choices import Choice, Choices
+from untranspose.choose.plan import Choice, Plan
 
 
 class Trial(NamedTuple):
@@ -18,7 +18,7 @@ class Trial(NamedTuple):
 @dataclass(frozen=True)
 class Tuning:
     kept: str  # "tuned", "untuned" or "original"
-    choices: Choices
+    choices: Plan
     speedups: Mapping[str, float]  # of each of those over the original, in the last measurement
     trials: tuple[Trial, ...]
     untried: int  # what the budget left out

@@ -12,10 +12,10 @@ from onnx import TensorProto, helper
 from untranspose import ir
 from untranspose.analysis import range_of
 from untranspose.choose.cost import is_fixed, work, work_of
+from untranspose.choose.plan import region_of
 from untranspose.errors import BadInputError
 from untranspose.ir import Graph, Model, Node, Value
 from untranspose.ir.sizes import nominal
-from untranspose.passes.choices import region_of
 from untranspose.rewrite import Match, Rule, find
 from untranspose.runtime import Feed
 from untranspose.shapes import infer_shapes
@@ -40,7 +40,7 @@ def find_regions(model: Model, rules: Sequence[Rule], sizes: Mapping[str, int]) 
         found: dict[str, Region] = {}
         for rule, match in matches.items():
             if match is not None and _can_be_cut(match.nodes):
-                kind = region_of(match, sizes)
+                kind = region_of(match.nodes, sizes)
                 found[kind] = region = regions.setdefault(kind, Region(kind, match))
                 if not all(range_of(match[name]).is_finite for name in rule.finite):
                     unsafe.add((kind, rule))

@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 from untranspose import ir
 from untranspose.choose.cost import total_work
+from untranspose.choose.growth import allowance
+from untranspose.choose.plan import ALL_PASSES, Choice, Plan
 from untranspose.errors import BadInputError
 from untranspose.ir.write import skeleton
 from untranspose.passes import Context, PassError, Pipeline, Step
-from untranspose.passes.choices import ALL_PASSES, Choice, Choices
 from untranspose.passes.lower.leftovers import NameLeftovers
 from untranspose.passes.lower.limit_rank import LimitRank
 from untranspose.passes.lower.spell_out import SpellOut
@@ -33,7 +34,6 @@ _LEAST_SHARE = 0.005  # of the model's time, for a kind of region to be worth a 
 _CLEAR_RATIO = 0.85  # a region that gains less may owe that to chance, or to a cache that it has to itself
 _REGIONS_SHARE = 0.45  # of the budget
 _TRIALS_AHEAD = 2.5  # a trial of the whole model needs time for itself and for the last measurement
-_GROWTH, _GROWTH_BYTES = 1.1, 32768
 _DEMANDS = (SpellOut, LimitRank, NameLeftovers)  # what a target cannot run is no choice
 _ORIGINAL = (Choice(ALL_PASSES, False), *(Choice(each.name, True) for each in _DEMANDS))
 
@@ -43,7 +43,7 @@ class _OutOfTimeError(Exception):
 
 
 class Candidate(NamedTuple):
-    choices: Choices
+    choices: Plan
     looped: ir.Model  # before the passes that run once
     model: ir.Model
 
@@ -69,7 +69,7 @@ class Tuner:
         self._untried = 0
         self._late = {rule.name for each in self.pipeline.once for rule in each.rules}
         self._late |= {each.name for each in self.pipeline.once}
-        self._size_limit = _GROWTH * _file_size(self.start) + _GROWTH_BYTES
+        self._size_limit = (size := _file_size(self.start)) + allowance(size)
         self._whole_seconds = 0.0  # the longest that a trial of the whole model has taken
 
     def run(self) -> Tuning:
@@ -138,7 +138,7 @@ class Tuner:
     def _applies(self, rule: Rule, choice: Choice, model: ir.Model) -> bool:
         home = tuple(each for each in (*self.pipeline.loop, *self.pipeline.once) if rule in each.rules)
         try:
-            steps = Pipeline((), home).run(model, self._context(Choices((choice,))))
+            steps = Pipeline((), home).run(model, self._context(Plan((choice,))))
         except (PassError, BadInputError) as error:
             self.context.note(f"tuning left a choice out: {error}")
             return False
@@ -183,7 +183,7 @@ class Tuner:
     def _final(self, untuned: Candidate, best: Candidate) -> Tuning:
         """Measured afresh, since the best of many trials owes some of its lead to luck."""
         self._tell("the result against the original")
-        original = self._candidate(Choices(_ORIGINAL, untuned.choices.sizes))
+        original = self._candidate(Plan(_ORIGINAL, untuned.choices.sizes))
         finalists = {"untuned": untuned} | ({} if best is untuned else {"tuned": best})
         if self._elapsed() + self._whole_seconds < self.budget:
             self._meters.unload(best.model)  # where its buffers landed is luck too
@@ -206,7 +206,7 @@ class Tuner:
 
     def _candidate(
         self,
-        choices: Choices,
+        choices: Plan,
         looped: ir.Model | None = None,
         context: Context | None = None,
         is_optional: bool = False,
@@ -223,7 +223,7 @@ class Tuner:
         if self._elapsed() + self._whole_seconds > self.budget:
             raise _OutOfTimeError
 
-    def _context(self, choices: Choices) -> Context:
+    def _context(self, choices: Plan) -> Context:
         return Context(choices.target(self.target), self.context.sizes, choices=choices)
 
     def _elapsed(self) -> float:

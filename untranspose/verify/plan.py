@@ -44,7 +44,7 @@ class Trial:
         return any(data is not None and is_empty(data) for data in self.feed.values()) and is_empty(self.outputs)
 
 
-class Plan:
+class Trials:
     """Which runs are made follows from the models, the options and the estimate of work alone."""
 
     def __init__(self, bench: Bench, new: Interface, runner: Runner) -> None:

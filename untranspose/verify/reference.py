@@ -19,7 +19,7 @@ from untranspose.verify.comparison.tolerance import ignores_inputs, is_about_zer
 from untranspose.verify.inputs.landmarks import Landmark, find_landmarks
 from untranspose.verify.interface import Edge, Interface, check_interfaces, feed_after
 from untranspose.verify.options import VerifyOptions
-from untranspose.verify.plan import Plan, Trial
+from untranspose.verify.plan import Trial, Trials
 from untranspose.verify.result import Verification
 from untranspose.verify.runner import Runner
 from untranspose.verify.staging import Source, StagedModel
@@ -61,7 +61,7 @@ class Reference:
         self._progress = progress or (lambda stage: None)
         self._original = self.bench.original
         self._noise = Noise(self.bench)
-        self._plan: Plan | None = None
+        self._plan: Trials | None = None
 
     def prepare(self, narrowed: ir.Model) -> None:
         """Run the original before any pass does. `narrowed` is the model with its sizes pinned, in the same layout."""
@@ -85,7 +85,7 @@ class Reference:
         warnings = [*plan.warnings, *self._weak_spots(plan), *warnings, *verification.warnings]
         return replace(verification, warnings=tuple(dict.fromkeys(warnings)))
 
-    def _compare(self, plan: Plan, candidate: Source, staged: StagedModel, optimized_too: bool) -> Verification:
+    def _compare(self, plan: Trials, candidate: Source, staged: StagedModel, optimized_too: bool) -> Verification:
         self._progress("running the new model")
         judge = Judge(self.bench, self._noise, candidate, plan.trials[0], self.edges, self._progress)
         compared, warnings = [], []
@@ -117,13 +117,13 @@ class Reference:
             outputs = self.bench.first(self._original.interface, runner).outputs
         return {port.name: data for port, data in zip(self._original.interface.outputs, outputs, strict=True)}
 
-    def _plan_for(self, interface: Interface, landmarks: Sequence[Landmark]) -> Plan:
+    def _plan_for(self, interface: Interface, landmarks: Sequence[Landmark]) -> Trials:
         """With the original run on inputs that `interface` takes too. It is loaded only if there is more to run."""
         if self._plan is None or self._plan.lacks(landmarks):
             self.bench.spaces(interface)  # test inputs that do not fit are bad input, even if the original cannot load
             self._progress("running the original")
             with self.bench.load_original() as runner:
-                self._plan = self._plan or Plan(self.bench, interface, runner)
+                self._plan = self._plan or Trials(self.bench, interface, runner)
                 self._plan.add_edges(runner, landmarks)
         return self._plan
 
@@ -169,7 +169,7 @@ class Reference:
         is_ordinary = any(not trial.purpose for trial, _ in refusals)
         return [f"neither model runs with {OPTIMIZED}"] * is_ordinary
 
-    def _weak_spots(self, plan: Plan) -> Iterator[str]:
+    def _weak_spots(self, plan: Trials) -> Iterator[str]:
         """Warnings of what the original's runs leave unproved."""
         ordinary = [trial for trial in plan.trials if not trial.purpose] or plan.trials
         for position, port in enumerate(self._original.interface.outputs):

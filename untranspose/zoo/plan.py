@@ -31,7 +31,7 @@ _GONE = "is in the baseline but not in the zoo; restore it, or drop it with --up
 
 
 @dataclass(frozen=True)
-class Plan:
+class Agenda:
     jobs: list[Job]
     gone: list[Row]
     records: dict[str, Record] | None
@@ -50,7 +50,7 @@ def make_plan(
     update: bool = False,
     time: bool = False,
     min_speedup: float | None = None,
-) -> Plan:
+) -> Agenda:
     listed = read_zoo(zoo)
     everything = {job.name: job for job in listed.jobs}
     records = _read_records(baseline, update)
@@ -70,7 +70,7 @@ def make_plan(
     # A mistaken folder must neither pass nor empty the baseline.
     if not jobs and (not gone or (update and not everything)):
         raise BadInputError(f"{zoo} has no model to run; give a folder of .onnx files, or a manifest that lists some")
-    return Plan(jobs, gone, records, _with_speed_limit(listed.checks, time, min_speedup))
+    return Agenda(jobs, gone, records, _with_speed_limit(listed.checks, time, min_speedup))
 
 
 def make_limits(timeout: float, max_memory: int | str | None, jobs: int | None) -> Limits:

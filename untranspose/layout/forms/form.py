@@ -133,7 +133,7 @@ class Op:
         return dims
 
 
-Rule = Callable[[Op], Sequence[Form]]
+AxisRule = Callable[[Op], Sequence[Form]]
 
 
 def require(condition: object, reason: str) -> None:

@@ -7,7 +7,7 @@ from functools import cache
 import onnx
 
 from untranspose.ir import Node
-from untranspose.layout.forms.form import Op, PinnedError, PortGroup, Rule, require
+from untranspose.layout.forms.form import AxisRule, Op, PinnedError, PortGroup, require
 from untranspose.layout.rules import copies, einsum, indexing, normalizations, products, reductions, spatial
 from untranspose.layout.rules.control_flow import control_flow
 from untranspose.layout.rules.pointwise import cast_like, dropout, elementwise, last_axis_bias, on_inputs, quantize
@@ -21,7 +21,7 @@ NEWEST_OPSET = 28  # the rules were checked against the schemas up to here; a la
 
 _MICROSOFT = "com.microsoft::"
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, AxisRule] = {
     **dict.fromkeys(sorted(ELEMENTWISE), elementwise),
     **dict.fromkeys(sorted(REDUCTIONS), reductions.reduce),
     **dict.fromkeys(["ArgMax", "ArgMin"], along(default=0)),
@@ -130,7 +130,7 @@ def needs_of(node: Node) -> str:
 FROM_PLUGINS: set[str] = set()  # the operators that `register_rule` was given
 
 
-def register_rule(op: str, rule: Rule) -> None:
+def register_rule(op: str, rule: AxisRule) -> None:
     """Give the operator `domain::Name` an axis rule.
 
     Its outputs are taken to have the type and shape of its first input, or under `elementwise` the broadcast shape of

@@ -7,7 +7,18 @@ from collections.abc import Iterator, Sequence
 
 from untranspose.layout.forms.axes import Axes, Operand, labels, zoned
 from untranspose.layout.forms.editor import NodeEditor
-from untranspose.layout.forms.form import Form, Op, Port, PortGroup, Rule, broadcast, operand, pick, require, value_at
+from untranspose.layout.forms.form import (
+    AxisRule,
+    Form,
+    Op,
+    Port,
+    PortGroup,
+    broadcast,
+    operand,
+    pick,
+    require,
+    value_at,
+)
 
 _BROADCASTING = Axes(loop="broadcast")
 
@@ -28,7 +39,7 @@ def _on_inputs(op: Op, positions: Sequence[int], outputs: int | None = None) -> 
     return [Form(inputs, written, _BROADCASTING)]
 
 
-def on_inputs(*positions: int, outputs: int | None = None) -> Rule:
+def on_inputs(*positions: int, outputs: int | None = None) -> AxisRule:
     """Elementwise in some inputs and the first `outputs`; the others are scalars."""
 
     def rule(op: Op) -> Sequence[Form]:

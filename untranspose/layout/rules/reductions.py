@@ -11,7 +11,7 @@ from onnx import TensorProto
 from untranspose import quirks
 from untranspose.layout.forms.axes import Axes, Operand, labels, zoned
 from untranspose.layout.forms.editor import NodeEditor
-from untranspose.layout.forms.form import Form, Op, Rule, operand, pick, require
+from untranspose.layout.forms.form import AxisRule, Form, Op, operand, pick, require
 
 _ORDER_FREE = ("ReduceMax", "ReduceMin", "GlobalMaxPool")
 _LONGEST_SUM = 1024  # as a MatMul, whose row of weights goes into the file
@@ -111,7 +111,7 @@ def quantized_global_pool(op: Op) -> Sequence[Form]:
     return [form("ncs"), form("nsc")]
 
 
-def along(attribute: str = "axis", default: int = -1, *, strided: float = 0) -> Rule:
+def along(attribute: str = "axis", default: int = -1, *, strided: float = 0) -> AxisRule:
     """The rule of an operator that treats each line of its first input along one axis by itself.
 
     Its outputs have the same axes, and its other inputs are parameters. `attribute` names the axis. `strided` is

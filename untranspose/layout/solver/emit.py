@@ -10,12 +10,12 @@ from untranspose.layout.forms.editor import NodeEditor
 from untranspose.layout.forms.form import Port
 from untranspose.layout.forms.frames import Layout
 from untranspose.layout.memory import orders
-from untranspose.layout.solver.plan import Plan
+from untranspose.layout.solver.assignment import Assignment
 from untranspose.layout.solver.sites import Net, Site
 from untranspose.ops.traits import MEASURES
 
 
-def emit(plan: Plan) -> None:
+def emit(plan: Assignment) -> None:
     if plan.changes:
         _Emitter(plan).run()
 
@@ -27,7 +27,7 @@ def _turned(value: Value) -> str:
 class _NetValues:
     """The values that hold one net's data, in each layout made so far."""
 
-    def __init__(self, plan: Plan, net: Net) -> None:
+    def __init__(self, plan: Assignment, net: Net) -> None:
         self.source = plan.layout(net.source)
         self.placements = plan.placements(net)
         self.made: dict[Layout, Value] = {}
@@ -43,7 +43,7 @@ class _NetValues:
 class _Emitter:
     """Rewrites the nodes in topological order, so that new shape arithmetic only reads values that exist by then."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Assignment) -> None:
         self._plan, self._pricing = plan, plan.pricing
         self._nets = [_NetValues(plan, net) for change in plan.changes for net in change.nets]
         self._net_of = {member: net for net in self._nets for member in net.members}

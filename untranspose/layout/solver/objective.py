@@ -24,7 +24,7 @@ MAX_PAIRS, PAIRS_PER_NET = 50_000, 32
 _FEWEST_CANDIDATES = 4
 
 
-class _Choice(NamedTuple):
+class _End(NamedTuple):
     """An endpoint without its identity, so that equal nets share their tables."""
 
     variable: int  # counted within the net
@@ -95,19 +95,17 @@ class Objective:
         ends = [net.source, *net.readers]
         variables = [self.variables.get(end.site, _NO_CHOICE) if end.site else _NO_CHOICE for end in ends]
         local = {variable: index for index, variable in enumerate(sorted(set(variables) - {_NO_CHOICE}))}
-        choices = (
-            _Choice(local.get(v, v), end.layouts, end.fusion_cost) for v, end in zip(variables, ends, strict=True)
-        )
+        choices = (_End(local.get(v, v), end.layouts, end.fusion_cost) for v, end in zip(variables, ends, strict=True))
         return list(local), (tuple(choices), net.group.root.dtype, repeats(net.group.root.graph))
 
 
-_NetKey = tuple[tuple[_Choice, ...], int, int]  # the source and the readers, the type, and how often it runs
+_NetKey = tuple[tuple[_End, ...], int, int]  # the source and the readers, the type, and how often it runs
 
 
 class _NetTables:
     """A net costs one move for each distinct order that its readers want and its source does not give."""
 
-    def __init__(self, pricing: Pricing, ends: tuple[_Choice, ...], dtype: int, weight: int) -> None:
+    def __init__(self, pricing: Pricing, ends: tuple[_End, ...], dtype: int, weight: int) -> None:
         self._pricing, self._dtype, self._weight = pricing, dtype, weight
         self._source, *readers = ends
         sizes = {end.variable: len(end.layouts) for end in ends if end.variable >= 0}
@@ -133,7 +131,7 @@ class _NetTables:
         grid = dict(zip(scope, np.indices(shape, sparse=True), strict=True))
         return Table(scope, np.zeros(shape) + costs(*(grid.get(variable, 0) for variable in variables)))
 
-    def _connection(self, reader: _Choice) -> Table:
+    def _connection(self, reader: _End) -> Table:
         """The Reshapes between the source and one reader, and the fusion that is lost if any node comes between."""
 
         def cost(source: Layout, wanted: Layout) -> float:

@@ -9,6 +9,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from untranspose.analysis import rounding_of
+from untranspose.choose.growth import COPIES, allowance
 from untranspose.ir import Model, Node, Value
 from untranspose.layout.forms.form import Form, Op, PinnedError, Port, PortGroup, require, value_at
 from untranspose.layout.forms.frames import Frame, Layout, fitter_for
@@ -22,9 +23,6 @@ from untranspose.layout.solver.costs import FORBIDDEN, Pricing
 from untranspose.ops.traits import LAYERS, MEASURES, MOVERS
 from untranspose.rewrite.idioms.kept import kept_blocks
 from untranspose.shapes.disputes import after_disputes
-
-# A shared constant is copied for each layout that it is wanted in. The file may grow by this much for that.
-_COPIED_BYTES, _COPIED_SHARE = 24 << 10, 0.03
 
 
 class Candidate(NamedTuple):
@@ -122,7 +120,7 @@ def _free_constants(model: Model) -> set[Value]:
     read = (value for node in model.graph.walk() for value in node.inputs if value is not None)
     sizes = {value: value.tensor.nbytes for value in read if value.tensor is not None}
     shared = sorted((value for value in sizes if len(value.uses) > 1), key=sizes.__getitem__)
-    budget = _COPIED_BYTES + _COPIED_SHARE * sum(sizes.values())
+    budget = allowance(sum(sizes.values()), COPIES)
     totals = accumulate(sizes[value] for value in shared)
     return sizes.keys() - {value for value, total in zip(shared, totals, strict=True) if total > budget}
 

@@ -15,6 +15,7 @@ import numpy as np
 from onnx import TensorProto as Type
 
 from untranspose.analysis import Rounding
+from untranspose.choose.growth import Room, listed_inputs, node_bytes, size_limit
 from untranspose.ir import Model, Node, Tensor, Value
 from untranspose.ir.elements import element_bits
 from untranspose.ir.tensor import Array
@@ -23,7 +24,6 @@ from untranspose.ops.types import FLOATS, may_round
 from untranspose.passes.base import Context, Pass
 from untranspose.passes.canonicalize.constants import BranchInliner, release, store
 from untranspose.passes.canonicalize.evaluate import INEXACT, VIEWS, can_evaluate, evaluate
-from untranspose.passes.growth import node_bytes, size_limit, stored_bytes
 from untranspose.rewrite.idioms.kept import kept_blocks
 from untranspose.shapes import infer_node, infer_shapes
 
@@ -65,7 +65,7 @@ class _Folder:
     def __init__(self, model: Model, limit: int) -> None:
         self.model = model
         self.limit = limit
-        self.inputs = {value for graph in model.graphs() for value in graph.inputs}
+        self.inputs = listed_inputs(model)
         self.refused: set[Node] = set()
         self.rounding = Rounding(model)
         self.inliner = BranchInliner(model)
@@ -102,7 +102,7 @@ class _Folder:
 
     def _has_room(self, cuts: Iterable[_Cut]) -> bool:
         growth = sum(cut.growth for cut in cuts if cut.growth > 0)
-        return growth == 0 or stored_bytes(self.model) + growth <= self.limit
+        return growth == 0 or Room(self.model, self.limit).has(growth)
 
     def _is_foldable(self, node: Node) -> bool:
         if node in self.refused or not any(value.uses for value in node.outputs) or not can_evaluate(node):

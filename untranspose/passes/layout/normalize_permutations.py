@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from untranspose.ir import Model
 from untranspose.layout.memory.orders import Order
 from untranspose.layout.rules import OLDEST_OPSET
+from untranspose.layout.solver.assignment import Assignment
 from untranspose.layout.solver.emit import emit
-from untranspose.layout.solver.plan import Plan
 from untranspose.layout.solver.sites import Endpoint
 from untranspose.ops.traits import MOVERS
 from untranspose.passes.base import Context, Pass
@@ -36,9 +36,9 @@ class NormalizePermutations(Pass):
             return
         context.notes[:] = [note for note in context.notes if note != ONLY_IMPROVED]  # the last solution counts
         if model.opset >= OLDEST_OPSET and may_gain:
-            revision, plan = model.revision, Plan(model, context.target, context.sizes)
+            revision, plan = model.revision, Assignment(model, context.target, context.sizes)
             if _part_dequantizers(plan):
-                plan = Plan(model, context.target, context.sizes)
+                plan = Assignment(model, context.target, context.sizes)
             if plan.limited:
                 context.limited_solves += bool(plan.changes)
                 context.note(ONLY_IMPROVED)
@@ -49,7 +49,7 @@ class NormalizePermutations(Pass):
                 keep_clear_of_quirks(model, context)
 
 
-def _part_dequantizers(plan: Plan) -> bool:
+def _part_dequantizers(plan: Assignment) -> bool:
     """Give a reader that cannot turn a DequantizeLinear of its own, so that it does not hold the others back."""
     revision = plan.model.revision
     for net in plan.sites.nets.values():

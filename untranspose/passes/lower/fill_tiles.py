@@ -12,9 +12,9 @@ from untranspose.ir import Value
 from untranspose.ir.tensor import Array
 from untranspose.layout.ranks import tiles
 from untranspose.passes.base import RulePass
-from untranspose.passes.restructure.linear.gains import has_room, require_free_order
 from untranspose.passes.restructure.linear.maps import Window, computed, linear_map
 from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, const, op, require, rule
+from untranspose.rewrite.guards import require_free_order
 
 _MOVE_TAPS = 24  # what moving the input into blocks costs, in taps of a kernel
 
@@ -40,7 +40,7 @@ def stride_into_channels(m: Match, build: Builder) -> Replacement:
     sides, counts = ([size for size in shape[2:] if isinstance(size, int)] for shape in (m.shape("x"), m.shape()))
     if f is None or (window := f.window) is None or not len(sides) == len(counts) == len(f.kernel) or 0 in sides:
         raise DeclinedError("its sizes or its padding are not known")
-    require_free_order(m.root, build)
+    require_free_order(m.root)
     steps, rank = window.strides, len(sides)
     is_square = rank == 2 and steps[0] == steps[1]
     require(
@@ -75,7 +75,7 @@ def stride_into_channels(m: Match, build: Builder) -> Replacement:
         return np.asarray(split.transpose(0, *range(3, split.ndim, 2), 1, *range(2, split.ndim, 2)))
 
     weights = computed((f.outputs, channels, *kernel), in_blocks, f.weights)
-    require(has_room(build, 4 * (weights.size - f.weights.size)), "the file would grow too much")
+    require(build.room.take(4 * (weights.size - f.weights.size)), "the file would grow too much")
     x = _cut_or_padded(m["x"], sides, [size * step for size, step in zip(blocks, steps, strict=True)], build)
     if is_square:
         x = build.SpaceToDepth(x, blocksize=steps[0])

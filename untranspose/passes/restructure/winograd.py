@@ -18,9 +18,9 @@ from untranspose.choose.cost import is_fixed
 from untranspose.ir import Value
 from untranspose.ir.sizes import Shape, Size, product
 from untranspose.ir.tensor import Array
-from untranspose.passes.restructure.linear.gains import require_free_order
 from untranspose.passes.restructure.toom_cook import LOSES_DIGITS, MOST_POINTS, Transforms, transforms
 from untranspose.rewrite import Builder, Match, Replacement, op, optional, parameter, require, rule, var
+from untranspose.rewrite.guards import require_free_order
 
 
 def _is_weight(value: Value) -> bool:
@@ -117,7 +117,7 @@ def _require_plain(m: Match, build: Builder) -> None:
     require(build.opset >= 11, "it needs opset 11")
     require(len(m.shape("w")) == len(m.shape("x")) == 4, "it is not of an image")
     require(set(parameter(m.root, "dilations", ())) <= {1}, "it is dilated")
-    require_free_order(m.root, build)
+    require_free_order(m.root)
 
 
 def _plain_conv(m: Match, build: Builder) -> _Conv:

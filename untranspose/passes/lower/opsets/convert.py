@@ -24,7 +24,7 @@ from untranspose.passes.canonicalize.remove_dead import RemoveDead
 from untranspose.passes.canonicalize.remove_no_ops import RemoveNoOps
 from untranspose.passes.lower.leftovers import why_not_spelled
 from untranspose.passes.lower.opsets.downgrades import DOWNGRADES, LOWEST_OPSET
-from untranspose.passes.lower.opsets.steps import Step, StepBuilder
+from untranspose.passes.lower.opsets.steps import Conversion, StepBuilder
 from untranspose.passes.lower.opsets.upgrades import UPGRADES
 from untranspose.passes.lower.opsets.validity import require_as_valid, require_fit
 from untranspose.passes.lower.spell_out import SpellOut
@@ -117,7 +117,7 @@ def _convert_node(node: Node, build: Builder, old: int) -> None:
             raise DeclinedError(f"that needs a {added.op}, and {error}") from None
 
 
-def _steps(op: str, version: int, *, is_raised: bool) -> Sequence[Step]:
+def _steps(op: str, version: int, *, is_raised: bool) -> Sequence[Conversion]:
     steps = (UPGRADES if is_raised else DOWNGRADES).get((op, version), ())
     is_judged = steps or keeps_meaning(op, version, is_raised=is_raised)
     require(is_judged, f"opset {version} changed {op} in a way that this version of untranspose does not know")

@@ -13,7 +13,7 @@ from untranspose.ir.elements import numpy_dtype
 from untranspose.ir.tensor import Array
 from untranspose.ops.traits import REDUCTIONS
 from untranspose.passes.lower.opsets import steps
-from untranspose.passes.lower.opsets.steps import Step, Steps, rank_of
+from untranspose.passes.lower.opsets.steps import Conversion, Steps, rank_of
 from untranspose.rewrite import Builder, DeclinedError, require
 from untranspose.shapes.neural import explicit_pads
 
@@ -30,12 +30,12 @@ def _content(node: Node, position: int, name: str) -> Array:
     return tensor.numpy()
 
 
-def _without(name: str) -> Step:
+def _without(name: str) -> Conversion:
     """An attribute that has an effect only on types which are as new as it is."""
     return lambda node, build: node.set_attributes(**{name: None})
 
 
-def _lacking(name: str, *contents: str) -> Step:
+def _lacking(name: str, *contents: str) -> Conversion:
     def step(node: Node, build: Builder) -> None:
         require(node.attributes.get(name) not in contents, f"the {name} {node.attributes.get(name)} is newer")
 

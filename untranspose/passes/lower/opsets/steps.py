@@ -21,14 +21,14 @@ from untranspose.ops.schemas import Schema
 from untranspose.rewrite import Builder, DeclinedError, require
 from untranspose.targets import PORTABLE
 
-Step: TypeAlias = Callable[[Node, Builder], Value | None]
+Conversion: TypeAlias = Callable[[Node, Builder], Value | None]
 
 
-class Steps(defaultdict[tuple[str, int], list[Step]]):
+class Steps(defaultdict[tuple[str, int], list[Conversion]]):
     """By operator and version."""
 
-    def register(self, version: int, ops: str | Iterable[str]) -> Callable[[Step], Step]:
-        def add(step: Step) -> Step:
+    def register(self, version: int, ops: str | Iterable[str]) -> Callable[[Conversion], Conversion]:
+        def add(step: Conversion) -> Conversion:
             for op in ops.split() if isinstance(ops, str) else ops:
                 self[op, version].append(step)
             return step

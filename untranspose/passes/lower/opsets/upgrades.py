@@ -10,7 +10,7 @@ from untranspose.ir.elements import numpy_dtype
 from untranspose.ir.sizes import Size, exact_div, lowest
 from untranspose.ops.traits import REDUCTIONS
 from untranspose.passes.lower.opsets import steps
-from untranspose.passes.lower.opsets.steps import Step, Steps, rank_of
+from untranspose.passes.lower.opsets.steps import Conversion, Steps, rank_of
 from untranspose.rewrite import Builder, DeclinedError, parameter, require
 
 UPGRADES = Steps(list)
@@ -19,7 +19,7 @@ at = UPGRADES.register
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
-def _as_inputs(*names: str, dtype: type[np.generic] = np.int64) -> Step:
+def _as_inputs(*names: str, dtype: type[np.generic] = np.int64) -> Conversion:
     """These attributes become the vectors that follow the first input."""
 
     def step(node: Node, build: Builder) -> None:
@@ -32,7 +32,7 @@ def _as_inputs(*names: str, dtype: type[np.generic] = np.int64) -> Step:
     return step
 
 
-def _old_defaults(**defaults: object) -> Step:
+def _old_defaults(**defaults: object) -> Conversion:
     def step(node: Node, build: Builder) -> None:
         node.set_attributes(**{**defaults, **node.attributes})
 

@@ -9,8 +9,9 @@ from untranspose.choose.cost import bytes_of
 from untranspose.ir import Node, Tensor, Value
 from untranspose.ops.traits import ELEMENTWISE
 from untranspose.passes.restructure.linear import resizes
-from untranspose.passes.restructure.linear.gains import require_free_order, take
 from untranspose.rewrite import Builder, Match, Replacement, const, op, parameter, require, rule
+from untranspose.rewrite.guards import require_free_order
+from untranspose.rewrite.work import require_less_work
 
 _POINTWISE = (ELEMENTWISE | {"Clip"}) - {"Cast", "BitCast"}
 _LARGEST_REGION = 24  # nodes
@@ -32,7 +33,7 @@ def comparison_as_gather(m: Match, build: Builder) -> Replacement:
     require(shape[-1:] == (1,) and len(classes.shape) <= len(shape), "the indices are no column")
     table = _with_zero_row(m, build)
     rows = build.Min(build.Max(build.Squeeze(m["index"], axes=[len(shape) - 1]), -1), count)  # -1 is the last row too
-    return take(build, m.nodes, build.Gather(table, rows))
+    return require_less_work(build, m.nodes, build.Gather(table, rows))
 
 
 @rule(
@@ -48,7 +49,7 @@ def one_hot_as_gather(m: Match, build: Builder) -> Replacement:
     # Negative indices count back from the last of the weights, and one that goes too far comes round to the zeros.
     clipped = build.Min(build.Max(m["index"], -count - 1), count)
     rows = build.Where(build.Less(clipped, 0), build.Add(clipped, count), clipped)
-    return take(build, m.nodes, build.Gather(table, rows))
+    return require_less_work(build, m.nodes, build.Gather(table, rows))
 
 
 def _with_zero_row(m: Match, build: Builder) -> Tensor:
@@ -78,7 +79,7 @@ def pointwise_before_repeat(m: Match, build: Builder) -> Replacement:
     region = _region(repeater, _unchanged_axes(m))
     if not region:
         return None
-    require_free_order(region[-1], build)
+    require_free_order(region[-1])
     small = {repeater.output: x}
     for node in region:
         operands = (
@@ -87,7 +88,7 @@ def pointwise_before_repeat(m: Match, build: Builder) -> Replacement:
         )
         small[node.output] = build.like(node, *operands)
     result = build.like(repeater, small[region[-1].output], *repeater.inputs[1:])
-    return {region[-1].output: take(build, (repeater, *region), result)}
+    return {region[-1].output: require_less_work(build, (repeater, *region), result)}
 
 
 def _unchanged_axes(m: Match) -> set[int]:

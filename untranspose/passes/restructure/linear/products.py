@@ -8,7 +8,6 @@ import numpy as np
 
 from untranspose.analysis import is_stored
 from untranspose.choose.cost import bytes_of
-from untranspose.passes.restructure.linear.gains import require_free_order, take
 from untranspose.passes.restructure.linear.maps import (
     LINEAR,
     Applied,
@@ -20,6 +19,8 @@ from untranspose.passes.restructure.linear.maps import (
     private_producer,
 )
 from untranspose.rewrite import Builder, Match, Replacement, op, require, rule, var
+from untranspose.rewrite.guards import require_free_order
+from untranspose.rewrite.work import require_less_work
 
 
 @rule(
@@ -40,14 +41,14 @@ def merge_parallel_maps(m: Match, build: Builder) -> Replacement:
         second = applied_in(m["b"]) if private_producer(m["b"], m.root) else None
     if second is None or second.source is not first.source:
         return None
-    require_free_order(m.root, build)
+    require_free_order(m.root)
     f, g = first.map, second.map
     require(f.axis == g.axis and m.shape("a") == m.shape("b"), "they map other axes, or are broadcast")
     if f.window or g.window:
         both = _overlaid(f.as_conv(len(m.shape())), g.as_conv(len(m.shape())))
     else:
         both = replace(f, weights=computed(f.weights.shape, np.add, f.weights, g.weights), bias=added(f.bias, g.bias))
-    return take(build, (m.root, *first.nodes, *second.nodes), both.apply(first.source, build))
+    return require_less_work(build, (m.root, *first.nodes, *second.nodes), both.apply(first.source, build))
 
 
 def _identity(like: Linear) -> Linear:
@@ -84,12 +85,12 @@ def _overlaid(f: Linear, g: Linear) -> Linear:
 )
 def reorder_products(m: Match, build: Builder) -> Replacement:
     """A product of three matrices is taken in the cheaper order."""
-    require_free_order(m.root, build)
+    require_free_order(m.root)
     require(all(len(m.shape(name)) >= 2 for name in "abc"), "a factor is a vector")
     a, b, c = m["a"], m["b"], m["c"]
     require(not is_stored(b), "a table would look like a weight, or a weight no longer")
     result = build.MatMul(a, build.MatMul(b, c)) if m.get("left") else build.MatMul(build.MatMul(a, b), c)
-    return take(build, m.nodes, result)
+    return require_less_work(build, m.nodes, result)
 
 
 @rule(
@@ -99,7 +100,7 @@ def reorder_products(m: Match, build: Builder) -> Replacement:
 )
 def factor_out(m: Match, build: Builder) -> Replacement:
     """`x * a + x * b` is `x * (a + b)`, and `x + x * b` is `x * (1 + b)`, where that sum is the smaller tensor."""
-    require_free_order(m.root, build)
+    require_free_order(m.root)
     factor = build.like(m.root, m.get("a") or np.ones((), np.float32), m["b"])
     require(2 * bytes_of(factor, build.sizes) <= bytes_of(m["x"], build.sizes), "the factors are as large")
-    return take(build, m.nodes, build.Mul(m["x"], factor))
+    return require_less_work(build, m.nodes, build.Mul(m["x"], factor))

@@ -16,12 +16,12 @@ from typing import NamedTuple
 import numpy as np
 
 from untranspose.choose.cost import bytes_of, time_of, work, work_of
+from untranspose.choose.growth import constant_bytes
 from untranspose.ir import Node, Tensor, Value
 from untranspose.ir.sizes import product
 from untranspose.ir.tensor import Array
 from untranspose.ops.traits import RESHAPES
 from untranspose.passes.restructure.linear import resizes
-from untranspose.passes.restructure.linear.gains import has_room, require_free_order, take
 from untranspose.passes.restructure.linear.maps import (
     LINEAR,
     Linear,
@@ -32,7 +32,8 @@ from untranspose.passes.restructure.linear.maps import (
     rounded,
 )
 from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, const, op, parameter, require, rule
-from untranspose.rewrite.work import built_for
+from untranspose.rewrite.guards import require_free_order
+from untranspose.rewrite.work import built_for, require_less_work
 
 _FURTHEST = 8  # steps in one rewrite
 _SPARE_WEIGHTS = 256  # by which two maps may grow as they merge
@@ -138,7 +139,7 @@ def _summed_taps(taps: Tensor, box: tuple[int, ...], build: Builder) -> Value:
 
     shape = (*taps.shape[:2], *(size + more - 1 for size, more in zip(taps.shape[2:], box, strict=True)))
     sums = rounded(computed(shape, summed, taps))
-    if has_room(build, sums.nbytes + sum(value.tensor.nbytes for value in build.made if value.tensor)):
+    if build.room.has(sums.nbytes + constant_bytes(build.made), build.made):
         return build.constant(sums)
     scaled = rounded(computed(taps.shape, lambda w: w * math.prod(box), taps))
     return build.AveragePool(scaled, kernel_shape=box, pads=[size - 1 for size in box * 2], count_include_pad=1)
@@ -183,11 +184,11 @@ def _pushed(m: Match, build: Builder, may_upsample: bool) -> Value | None:
     f = linear_map(m.root)
     if f is None:
         return None
-    require_free_order(m.root, build)
+    require_free_order(m.root)
     form = _Step(m.root, build, may_upsample).pushed(f, m["x"])
     if form is None or may_upsample != any(node.op == "ConvTranspose" for node in built_for(build, form.result)):
         return None
-    return take(build, (m.root, *form.spared), form.result)
+    return require_less_work(build, (m.root, *form.spared), form.result)
 
 
 @rule(

@@ -9,7 +9,6 @@ from untranspose.ir import Node, Value
 from untranspose.ir.sizes import lowest
 from untranspose.ops.traits import ELEMENTWISE
 from untranspose.passes.fuse.weights.padding import averages_zeros
-from untranspose.passes.restructure.linear.gains import require_free_order, take
 from untranspose.passes.restructure.linear.maps import (
     LINEAR,
     applied_in,
@@ -17,7 +16,9 @@ from untranspose.passes.restructure.linear.maps import (
     window_of,
 )
 from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, op, parameter, require, rule
+from untranspose.rewrite.guards import require_free_order
 from untranspose.rewrite.idioms.activations import GELU, SWISH
+from untranspose.rewrite.work import require_less_work
 
 _MEANS = op("AveragePool", "GlobalAveragePool", "ReduceMean")
 _FURTHEST = 8  # nodes that a stride passes in one rewrite
@@ -34,12 +35,14 @@ def average_before_map(m: Match, build: Builder) -> Replacement:
     found = applied_in(m["x"])
     if found is None or found.map.window:
         return None
-    require_free_order(m.root, build)
+    require_free_order(m.root)
     f, axes = found.map, _averaged_axes(m, is_shifted=found.map.bias is not None)
     require(f.axis not in axes, "it averages the channels")
     if not parameter(m.root, "keepdims", 1):
         f = replace(f, axis=f.axis - sum(axis < f.axis for axis in axes))
-    return take(build, (m.root, *found.nodes), f.apply(build.like(m.root, found.source, *m.root.inputs[1:]), build))
+    return require_less_work(
+        build, (m.root, *found.nodes), f.apply(build.like(m.root, found.source, *m.root.inputs[1:]), build)
+    )
 
 
 def _reduced_axes(m: Match) -> Collection[int]:
@@ -68,7 +71,7 @@ def _averaged_axes(m: Match, is_shifted: bool) -> Collection[int]:
 )
 def extremes_before_activation(m: Match, build: Builder) -> Replacement:
     """Gelu and Swish fall and then rise, so their maximum lies at the least or at the greatest of their arguments."""
-    require_free_order(m.root, build)
+    require_free_order(m.root)
     require(all(m.number(name) > 0 for name in ("gain", "slope") if name in m.bound), "the curve is turned over")
     axes = sorted(_reduced_axes(m))
     require(
@@ -82,7 +85,7 @@ def extremes_before_activation(m: Match, build: Builder) -> Replacement:
             copies[value] = build.like(node, *map(copy, node.inputs))
         return value and copies.get(value, value)
 
-    return take(build, m.nodes, build.like(m.root, *map(copy, m.root.inputs)))
+    return require_less_work(build, m.nodes, build.like(m.root, *map(copy, m.root.inputs)))
 
 
 @rule(
@@ -101,14 +104,14 @@ def stride_early(m: Match, build: Builder) -> Replacement:
     is_alike = all(at == 0 and node.graph is x.graph and _skipping(node) == strides for node, at in x.uses)
     require(is_alike, "another reader needs other pixels")
     for reader in readers:
-        require_free_order(reader, build)
+        require_free_order(reader)
     replaced = list(readers)
     small = _strided(m.node("x"), strides, replaced, build)
     require(any(node.op == "Conv" for node in replaced[len(readers) :]), "no Conv takes the stride")
     results = [
         build.like(node, small, *node.inputs[1:], strides=None) if node.op == "Conv" else small for node in readers
     ]
-    take(build, replaced, *results)
+    require_less_work(build, replaced, *results)
     return {node.output: result for node, result in zip(readers, results, strict=True)}
 
 

@@ -14,11 +14,11 @@ import numpy as np
 
 from untranspose.choose.cost import Work, total_work, work, work_of
 from untranspose.ir import Model
-from untranspose.passes.restructure.linear.gains import require_free_order, take
 from untranspose.passes.restructure.linear.maps import computed, linear_map, rounded
 from untranspose.passes.restructure.toom_cook import LOSES_DIGITS, MOST_POINTS, transforms
 from untranspose.rewrite import Builder, Match, Replacement, const, op, require, rule
-from untranspose.rewrite.work import built_for
+from untranspose.rewrite.guards import require_free_order
+from untranspose.rewrite.work import built_for, require_less_work
 
 _LONGEST_TILE = 4
 _FEWEST_TILES = 64  # with fewer, the time goes into reading the larger weights
@@ -62,7 +62,7 @@ def conv_in_tiles(m: Match, build: Builder) -> Replacement:
     tile = min(_LONGEST_TILE, MOST_POINTS + 1 - taps)
     if not isinstance(count, int) or count < tile * _FEWEST_TILES:
         return None
-    require_free_order(m.root, build)
+    require_free_order(m.root)
 
     whole = build.once(_Whole).at(build.sizes)
     data, kernel, result = transforms(tile, taps)
@@ -88,4 +88,4 @@ def conv_in_tiles(m: Match, build: Builder) -> Replacement:
         saved / whole.time > len(new) / max(whole.nodes, _FEW_NODES),
         "it would add a larger share of nodes than it saves of time",
     )
-    return take(build, [m.root], y)
+    return require_less_work(build, [m.root], y)

@@ -5,15 +5,15 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from untranspose.choose.plan import ALL_PASSES, Choice, Plan
 from untranspose.errors import BadInputError
 from untranspose.ir import Model
 from untranspose.names import choose
-from untranspose.passes import Pass
-from untranspose.passes.choices import ALL_PASSES, Choice, Choices
 from untranspose.targets import PORTABLE
 
 FORMAT_VERSION = 2
@@ -21,7 +21,7 @@ FORMAT_VERSION = 2
 
 class Stored(NamedTuple):
     file: str
-    choices: Choices
+    choices: Plan
     model: str  # the fingerprint of the one that was tuned, or empty for any
 
     def require_model(self, given: str) -> None:
@@ -39,7 +39,7 @@ def fingerprint(model: Model) -> str:
     return hashlib.sha256(json.dumps([ops, shapes]).encode()).hexdigest()[:16]
 
 
-def choices_document(choices: Choices, model: str) -> dict[str, Any]:
+def choices_document(choices: Plan, model: str) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "model": model,
@@ -49,23 +49,26 @@ def choices_document(choices: Choices, model: str) -> dict[str, Any]:
 
 
 def as_entry(choice: Choice) -> dict[str, Any]:
-    return {"name": choice.name, "on": choice.is_on} | ({"region": choice.region} if choice.region else {})
+    optional = {"region": choice.region, "site": choice.site, "data": dict(choice.data)}
+    return {"name": choice.name, "on": choice.is_on} | {key: value for key, value in optional.items() if value}
 
 
-def read_choices(file: str | os.PathLike[str], passes: Collection[type[Pass]]) -> Stored:
-    """`passes` are those whose names and rules may be chosen."""
-    from untranspose.tune.schema import read_document  # pydantic is slow to import
+def read_choices(file: str | os.PathLike[str], passes: Iterable[str], local: Collection[str]) -> Stored:
+    """`local` names the rules and other alternatives, which unlike passes and forms may have a region or a site."""
+    from untranspose.choose.schema import read_document  # pydantic is slow to import
 
-    document = read_document(Path(file).expanduser())
-    rules = [rule.name for each in passes for rule in each.rules]
-    names = [*rules, *(each.name for each in passes), *PORTABLE.forms, ALL_PASSES]
+    document, names = read_document(Path(file).expanduser()), [*local, *passes, *PORTABLE.forms, ALL_PASSES]
+    spelled = cache(lambda typed: choose(typed, names, "form, rule or pass"))
     try:
         items = [
-            Choice(choose(entry.name, names, "form, rule or pass"), entry.on, " ".join(entry.region.split()))
-            for entry in document.choices
+            Choice(spelled(one.name), one.on, " ".join(one.region.split()), one.site, one.data)
+            for one in document.choices
         ]
-        if wrong := [each.name for each in items if each.region and each.name not in rules]:
-            raise BadInputError(f"{wrong[0]} is no rule, and so has no region; leave that out")
+        for each in items:
+            if (each.region or each.site) and each.name not in local:
+                raise BadInputError(f"{each.name} is no rule, and so has no region or site; leave that out")
+            if each.region and each.site:
+                raise BadInputError(f"{each.name} has both a region and a site; keep one")
     except BadInputError as error:
         raise BadInputError(f"--choices: {file}: {error}") from None
-    return Stored(str(file), Choices(sizes=document.sizes).plus(*items), document.model)
+    return Stored(str(file), Plan(sizes=document.sizes).plus(*items), document.model)

@@ -28,7 +28,7 @@ class Change:
     nets: list[Net] = field(default_factory=list)
 
 
-class Plan:
+class Assignment:
     """The layouts to use. Nothing is edited until it is emitted."""
 
     def __init__(
@@ -151,7 +151,7 @@ def choose_edge_orders(
     graph = model.graph
     ports: list[Port] = [value for value in graph.inputs if value.name in inputs]
     ports += [(graph.sink, position) for position, value in enumerate(graph.outputs) if value.name in outputs]
-    plan, chosen = Plan(model, target, sizes, ports), {}
+    plan, chosen = Assignment(model, target, sizes, ports), {}
     for port in ports:
         value, found = value_at(port), plan.sites.site_at(port)
         chosen[value.name] = tuple(range(len(value.shape or ())))

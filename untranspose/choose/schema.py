@@ -23,6 +23,8 @@ class Entry(Fields):
     name: str
     on: StrictBool
     region: str = ""
+    site: str = ""
+    data: dict[str, Any] = Field(default_factory=dict)
 
 
 class Document(Fields):

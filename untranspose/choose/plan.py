@@ -1,0 +1,103 @@
+"""The plan: the choices that replace what a target, a default or an estimate would decide."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from untranspose.ir import Node, Value
+from untranspose.ops.work import nominal_dims
+from untranspose.targets import Target
+
+ALL_PASSES = "default"  # with it off, only the passes that are turned on by name run
+
+_FAVOURED_PRICE = -4  # a form that is turned on pays for a Transpose on either side, and for their share of its inputs
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A form, rule, pass or other alternative, turned on or off: everywhere, in one kind of region, or at one site."""
+
+    name: str
+    is_on: bool = True
+    region: str = ""  # as `region_of` writes it
+    site: str = ""  # as `site_of` writes it
+    data: Mapping[str, Any] = field(default_factory=dict, hash=False)  # JSON that the alternative needs, such as scales
+
+    @property
+    def everywhere(self) -> Choice:
+        return Choice(self.name, self.is_on)
+
+    def __str__(self) -> str:
+        place = f" at {self.site}" if self.site else f" for {self.region}" * bool(self.region)
+        return f"{self.name} {'on' if self.is_on else 'off'}{place}"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Of two choices for one name and place, the later counts."""
+
+    items: tuple[Choice, ...] = ()
+    sizes: Mapping[str, int] = field(default_factory=dict, hash=False)  # at which regions were told apart
+
+    def plus(self, *items: Choice) -> Plan:
+        return replace(self, items=tuple(Plan((*self.items, *items))._by_place.values()))
+
+    @cached_property
+    def _by_place(self) -> dict[tuple[str, str, str], Choice]:
+        return {(each.name, each.region, each.site): each for each in self.items}
+
+    def find(self, name: str, region: str = "", site: str = "") -> Choice | None:
+        """The choice for the site, or else for its kind of region, or else the one for everywhere."""
+        places = [(name, "", site)] * bool(site) + [(name, region, ""), (name, "", "")]
+        return next(filter(None, map(self._by_place.get, places)), None)
+
+    def is_on(self, name: str, default: bool = True) -> bool:
+        """Everywhere that has no choice of its own."""
+        return choice.is_on if (choice := self.find(name)) else default
+
+    @cached_property
+    def local_names(self) -> frozenset[str]:
+        """The names that have a choice for a region or a site."""
+        return frozenset(each.name for each in self.items if each.region or each.site)
+
+    def sizes_for(self, nominal: Mapping[str, int]) -> dict[str, int]:
+        """The nominal sizes, with those at which the choices were made in their place."""
+        return {name: self.sizes.get(name, size) for name, size in nominal.items()}
+
+    def target(self, base: Target) -> Target:
+        """`base` without the forms that are off. Those that are on are preferred, and cheap enough to be taken."""
+        forms, prices = dict(base.forms), dict(base.prices)
+        for each in (each for each in self.items if each.name in forms):
+            forms[each.name] = "prefer" if each.is_on else False
+            if each.is_on:
+                prices[each.name] = _FAVOURED_PRICE
+        return replace(base, forms=forms, prices=prices)
+
+
+def site_of(node: Node) -> str:
+    """The name of its first output. Rewrites keep the names of the values that they replace."""
+    return next((value.name for value in node.outputs if value.name), "")
+
+
+def region_of(nodes: Iterable[Node], sizes: Mapping[str, int]) -> str:
+    """A text that is the same for nodes which take the same time: their operators, shapes and integer attributes."""
+
+    def shape(value: Value) -> str:
+        return "x".join(map(str, nominal_dims(value, sizes))) if value.shape else "scalar"
+
+    def described(node: Node) -> str:
+        numbers = ((name, given) for name, given in sorted(node.attributes.items()) if _is_telling(name, given))
+        attributes = [f"{name}={given}".replace(" ", "") for name, given in numbers]
+        return " ".join([node.op, *map(shape, filter(None, node.inputs)), *attributes])
+
+    return ", ".join(map(described, nodes))
+
+
+def _is_telling(name: str, given: object) -> bool:
+    """Leaves out what the weights' shape says too, and the steps of 1 that only some exporters spell out."""
+    items = given if isinstance(given, tuple) else (given,)
+    is_plain = name == "kernel_shape" or (name in ("dilations", "group", "strides") and set(items) == {1})
+    return not is_plain and all(isinstance(item, int) for item in items)
