@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import onnx
 
 from untranspose.errors import BadInputError
@@ -91,7 +90,3 @@ def read_settings(given: OptimizeOptions) -> Settings:
     name = name[: -len(_SUFFIX)] if name.lower().endswith(_SUFFIX.lower()) else name
     names = ["CPU"] if name.upper() == "CPU" else [each.removesuffix(_SUFFIX) for each in available_providers()]
     return Settings(threads=given.threads, provider=choose(name, names, "provider in this onnxruntime") + _SUFFIX)
-
-
-def shapes_of_test_data(options: VerifyOptions) -> dict[str, Sequence[int]]:
-    return {name: data.shape for name, data in options.test_data.items() if isinstance(data, np.ndarray)}

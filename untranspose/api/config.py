@@ -6,7 +6,9 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from untranspose import passes
 from untranspose.api.arguments import (
@@ -16,13 +18,12 @@ from untranspose.api.arguments import (
     read_target,
     read_verify_options,
     several,
-    shapes_of_test_data,
 )
 from untranspose.choose.plan import Plan
 from untranspose.choose.stored import Stored, read_choices
 from untranspose.errors import BadInputError
 from untranspose.names import choose
-from untranspose.options import OptimizeOptions, PageOptions, Progress, RewriteOptions, TimeOptions, silent
+from untranspose.options import OptimizeOptions, PageOptions, RewriteOptions, TimeOptions
 from untranspose.passes.lower.opsets import require_opset
 from untranspose.rewrite import Rule
 from untranspose.targets import Target
@@ -62,8 +63,6 @@ class Config:
     output_layouts: Sequence[str]
     input_shapes: ShapeMap
     dims: Mapping[str, int]
-    test_shapes: ShapeMap
-    test_data_shapes: ShapeMap
     questioned_rules: Sequence[Rule]
     stored: Sequence[Stored]
     choices: Plan
@@ -76,10 +75,12 @@ class Config:
     @classmethod
     def of(cls, given: Options) -> Config:
         plugins = several(given.plugin)
-        testing = read_verify_options(given) if given.runs_models or given.test_data or given.custom_ops else None
+        is_tested = given.runs_models or given.test_data or given.test_input_shape or given.custom_ops
+        testing = read_verify_options(given) if is_tested else None
         require_opset(given.opset)
         known = passes.available_passes(plugins)
-        local = [name for each in known.values() for name in (*(rule.name for rule in each.rules), *each.alternatives)]
+        rules = {rule.name: rule for each in known.values() for rule in each.rules}
+        local = [*rules, *(name for each in known.values() for name in each.alternatives)]
         stored = [read_choices(file, known, local) for file in several(given.choices)]
         return cls(
             given=given,
@@ -92,9 +93,7 @@ class Config:
             output_layouts=several(given.output_layout),
             input_shapes=read_shapes(given.input_shape, "--input-shape"),
             dims=read_dims(given.dim),
-            test_shapes=read_shapes(given.test_input_shape, "--test-input-shape"),
-            test_data_shapes=shapes_of_test_data(testing) if testing else {},
-            questioned_rules=[_find_rule(name, plugins) for name in several(given.why_not)],
+            questioned_rules=[rules[choose(name, rules, "rule")] for name in several(given.why_not)],
             stored=stored,
             choices=_merged(stored),
             testing=testing,
@@ -104,10 +103,19 @@ class Config:
         )
 
     @classmethod
-    def without_runs(cls, given: RewriteOptions, progress: Progress = silent) -> Config:
+    def without_runs(cls, given: RewriteOptions, **others: Any) -> Config:
         """Of the options that shape the result alone."""
         shaping = {each.name: getattr(given, each.name) for each in fields(RewriteOptions)}
-        return cls.of(Options(**shaping, verify=False, progress=progress))
+        return cls.of(Options(**shaping, **others, verify=False))
+
+    @property
+    def test_shapes(self) -> ShapeMap:
+        return self.testing.test_input_shapes if self.testing else {}
+
+    @property
+    def test_data_shapes(self) -> ShapeMap:
+        data = self.testing.test_data if self.testing else {}
+        return {name: np.shape(each) if isinstance(each, np.ndarray) else () for name, each in data.items()}
 
     def tell(self, stage: str) -> None:
         self.given.progress(stage)
@@ -127,8 +135,3 @@ def _merged(stored: Sequence[Stored]) -> Plan:
     """Later files have the last word."""
     sizes = {name: size for each in stored for name, size in each.choices.sizes.items()}
     return Plan(sizes=sizes).plus(*(choice for each in stored for choice in each.choices.items))
-
-
-def _find_rule(name: str, plugins: Sequence[passes.Plugin]) -> Rule:
-    rules = {rule.name: rule for each in passes.available_passes(plugins).values() for rule in each.rules}
-    return rules[choose(name, rules, "rule")]

@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, TypeVar
 from untranspose import interface, ir
 from untranspose.api.arguments import several
 from untranspose.api.config import Config
-from untranspose.api.run import Run, figures_of
+from untranspose.api.run import Original, Run
 from untranspose.errors import CannotVerifyError
 from untranspose.interface.lookup import fed_inputs
 from untranspose.ir.sizes import symbols
-from untranspose.report import Figures
 from untranspose.shapes import declared_shape, infer_shapes, nominal_sizes, prove_sizes
 
 if TYPE_CHECKING:
@@ -22,53 +21,57 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Cut:
-    """Cuts a copy of `original`. Flags may name the inputs and sizes of the whole model and of the part."""
+def cut_and_pin(original: Original, config: Config) -> Run:
+    """The start of a run. Flags may name the inputs and sizes of the whole model as well as those of the part."""
+    given = config.given
+    if not given.inputs and not given.outputs:
+        run = Run(original, config)
+        run.count_from(run.model, run.sizes)
+        return run
 
-    def __init__(self, original: ir.Model, config: Config) -> None:
-        model, given = ir.clone(original), config.given
-        own = [value.name for value in fed_inputs(model)]
-        sizes = [name for value in fed_inputs(model) for size in declared_shape(value) or () for name in symbols(size)]
-        interface.pin_sizes(model, _only(config.input_shapes, own), _only(config.dims, sizes))
-        prove_sizes(model)  # to infer the shapes at the cut
-        self.whole, self._own = ir.clone(model), own
-        self._whole_sizes = nominal_sizes(model, {**config.test_data_shapes, **config.test_shapes})
-        interface.cut(model, several(given.inputs), several(given.outputs))
-        self.part = model
-        self._gone = set(own) - {value.name for value in model.graph.inputs}
-        self.config = replace(
-            config,
-            input_shapes=_without(config.input_shapes, own),
-            dims=_without(config.dims, sizes),
-            test_shapes=_without(config.test_shapes, self._gone),
-            test_data_shapes=_without(config.test_data_shapes, self._gone),
-        )
+    whole = ir.clone(original.graph)
+    own = [value.name for value in fed_inputs(whole)]
+    sizes = [name for value in fed_inputs(whole) for size in declared_shape(value) or () for name in symbols(size)]
+    interface.pin_sizes(whole, _only(config.input_shapes, own), _only(config.dims, sizes))
+    prove_sizes(whole)  # to infer the shapes at the cut
+    interface.cut(part := ir.clone(whole), several(given.inputs), several(given.outputs))
+    rest = replace(
+        config,
+        input_shapes=_without(config.input_shapes, own),
+        dims=_without(config.dims, sizes),
+        testing=config.testing and _for_inputs_of(part, config.testing, own),
+    )
+    run = Run(replace(original, source=part, graph=part), rest)
+    infer_shapes(whole)
+    run.count_from(whole, nominal_sizes(whole, {**config.test_data_shapes, **config.test_shapes}))
 
-    def figures(self, file_size: int) -> Figures:
-        """Of the whole model."""
-        infer_shapes(self.whole)
-        return figures_of(self.whole, self._whole_sizes, file_size)
+    is_told = rest.input_shapes or rest.dims or _without({**rest.test_data_shapes, **rest.test_shapes}, own)
+    if config.testing and given.runs_models and not is_told and any(each.name not in own for each in fed_inputs(part)):
+        _test_on_values_at_cut(run, whole, config.testing, own)
+    return run
 
-    def verify_options(self, given: VerifyOptions, run: Run) -> VerifyOptions:
-        """With the original's own values as test data, unless the user has said how to test the new inputs."""
-        data, shapes = given.test_data, given.test_input_shapes
-        options = replace(given, test_data=_without(data, self._gone), test_input_shapes=_without(shapes, self._gone))
-        names = [value.name for value in fed_inputs(self.part)]
-        is_told = _without({**data, **shapes}, self._own) or self.config.input_shapes or self.config.dims
-        if is_told or set(names) <= set(self._own):
-            return options
-        from untranspose.verify import Reference
 
-        showing = ir.clone(self.whole)
-        interface.cut(showing, (), [*names, *(value.name for value in self.part.graph.outputs)])
-        unread = set(self._own) - {value.name for value in showing.graph.inputs}
-        given = replace(given, test_data=_without(data, unread), test_input_shapes=_without(shapes, unread))
-        try:
-            values = Reference(showing, given).first_results()
-        except CannotVerifyError:
-            run.context.note("the original does not run up to the cut, so the test inputs are made up")
-            return options
-        return replace(options, test_data=_only(values, names), test_input_shapes={})
+def _test_on_values_at_cut(run: Run, whole: ir.Model, options: VerifyOptions, own: Collection[str]) -> None:
+    """What flows there in the whole model becomes the part's test data."""
+    from untranspose.verify import Reference
+
+    run.config.tell("running the original up to the cut")
+    part, showing = run.original.graph, ir.clone(whole)
+    names = [value.name for value in fed_inputs(part)]
+    interface.cut(showing, (), [*names, *(value.name for value in part.graph.outputs)])
+    try:
+        values = Reference(showing, _for_inputs_of(showing, options, own)).first_results()
+    except CannotVerifyError:
+        run.context.note("the original does not run up to the cut, so the test inputs are made up")
+    else:
+        run.config = replace(run.config, testing=replace(options, test_data=_only(values, names), test_input_shapes={}))
+
+
+def _for_inputs_of(part: ir.Model, options: VerifyOptions, own: Collection[str]) -> VerifyOptions:
+    """Without the data and shapes for those of the whole model's `own` inputs that were cut away."""
+    gone = set(own) - {value.name for value in part.graph.inputs}
+    data, shapes = _without(options.test_data, gone), _without(options.test_input_shapes, gone)
+    return replace(options, test_data=data, test_input_shapes=shapes)
 
 
 def _only(given: Mapping[str, T], names: Collection[str]) -> dict[str, T]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from untranspose.api.arguments import Source
 from untranspose.api.calls import called_with
 from untranspose.api.config import Config
-from untranspose.api.cutting import Cut
+from untranspose.api.cutting import cut_and_pin
 from untranspose.api.destinations import check_destinations, write_json
 from untranspose.api.faults import without_faults
 from untranspose.api.pages import command_of, failure_page, write_page
@@ -18,8 +18,6 @@ from untranspose.api.run import Original, Run
 from untranspose.choose.cost import Work, running, work
 from untranspose.options import PageOptions, RewriteOptions
 from untranspose.report import Explanation, OperatorTime
-from untranspose.report.command import Command
-from untranspose.report.history import History
 
 
 @dataclass(frozen=True)
@@ -33,35 +31,28 @@ def explain(call: ExplainCall) -> Explanation:
 
     Nothing is run in onnxruntime and no model is written.
     """
-    command = command_of("explain", call, call.model_or_path)
-    with failure_page(call.html, command, [call.model_or_path, call.json]):
-        return _explain(call, command)
+    source = call.model_or_path
+    command = command_of("explain", call, source)
+    with failure_page(call.html, command, [source, call.json]):
+        config = Config.without_runs(call, html=call.html, progress=call.progress)
+        check_destinations([source], json=call.json, html=call.html)
 
+        start = cut_and_pin(Original.load(source, config), config)
+        start.change_edges()
 
-def _explain(call: ExplainCall, command: Command) -> Explanation:
-    config = Config.without_runs(call, call.progress)
-    check_destinations([call.model_or_path], json=call.json, html=call.html)
+        run = without_faults(Run.run_passes, start)
+        run.note_misses()
+        reasons = run.reasons()
+        remedies = find_remedies(run, reasons.transposes)
+        report = run.report(size_when_saved(run.model))
+        explanation = replace(Explanation.of(report, reasons, remedies), operators=_time_by_operator(run))
 
-    original = Original.load(call.model_or_path, config)
-    cut = Cut(original.graph, config) if call.inputs or call.outputs else None
-    start = Run(replace(original, source=cut.part, graph=cut.part), cut.config) if cut else Run(original, config)
-    before = (cut or start).figures(original.file_size)
-    history = None if call.html is None else History(cut.whole if cut else start.model)
-    start.change_edges()
-
-    run = without_faults(lambda run: run.run_passes([history] if history else []), start)
-    run.note_misses()
-    reasons = run.reasons()
-    remedies = find_remedies(run, reasons.transposes)
-    report = run.report(before, size_when_saved(run.model))
-    explanation = replace(Explanation.of(report, reasons, remedies), operators=_time_by_operator(run))
-
-    if call.html is not None and history is not None:
-        config.tell("drawing the page")
-        write_page(call.html, command, explanation, history)
-    if call.json is not None:
-        write_json(call.json, explanation.to_dict())
-    return explanation
+        if call.html is not None and run.history is not None:
+            config.tell("drawing the page")
+            write_page(call.html, command, explanation, run.history)
+        if call.json is not None:
+            write_json(call.json, explanation.to_dict())
+        return explanation
 
 
 def _time_by_operator(run: Run) -> tuple[OperatorTime, ...]:

@@ -21,6 +21,7 @@ from untranspose.interface.lookup import fed_inputs, find_value
 from untranspose.passes.canonicalize.inline_functions import inlined
 from untranspose.passes.lower.opsets import change_opset
 from untranspose.report import Figures, Report, wording
+from untranspose.report.history import History
 from untranspose.rewrite import why_not
 from untranspose.shapes import find_assumptions, infer_shapes, nominal_sizes, prove_sizes
 
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
     from untranspose.runtime.qnn import Compilation
     from untranspose.runtime.timing import Timing
     from untranspose.tune.record import Tuning
-    from untranspose.verify import Bench, Fault, Verification
+    from untranspose.verify import Bench, Fault, Reference, Verification
 
 _MISSES_SHOWN = 3
 
@@ -60,7 +61,9 @@ class Run:
         self.edges: Sequence[interface.EdgeChange] = ()
         self.steps: Sequence[passes.Step] = ()
         self.left_out: Sequence[Fault] = ()
-        self.bench: Bench | None = None  # shared by all forks, if the models are run
+        self.history: History | None = None
+        self.bench: Bench | None = None  # shared by all forks, as are `history` and `reference`
+        self.reference: Reference | None = None
         self.verification: Verification | None = None
         self.inference: Timing | None = None
         self.compilation: Compilation | None = None
@@ -85,6 +88,12 @@ class Run:
                 "so most of it is left as it is; upgrade onnx"
             )
 
+    def count_from(self, model: ir.Model, sizes: Mapping[str, int]) -> None:
+        """Take `model`, as it is now, for what the report and the page show as "before"."""
+        self.before = figures_of(model, sizes, self.original.file_size)
+        if self.config.given.html is not None:
+            self.history = History(model)
+
     def fork(self) -> Run:
         """A copy to go on with, so that this one stays as a point to return to."""
         twin = copy.copy(self)
@@ -97,6 +106,8 @@ class Run:
         if config.given.opset is not None:
             change_opset(self.model, self.context, config.given.opset)
         self.edges = interface.change_edges(self.model, self.context, config.input_layouts, config.output_layouts)
+        if self.reference:
+            self.reference.edges = self.edges
 
     def take(self, tuning: Tuning) -> None:
         """Have the passes make the choices that tuning kept."""
@@ -104,7 +115,8 @@ class Run:
         self.context.choices, self.context.target = tuning.choices, tuning.choices.target(self.config.target)
 
     def run_passes(self, observers: Sequence[passes.Observer] = ()) -> None:
-        self.steps = self.config.pipeline.run(self.model, self.context, [self._tell_step, *observers])
+        observers = [self._tell_step, *filter(None, [self.history]), *observers]
+        self.steps = self.config.pipeline.run(self.model, self.context, observers)
         known = {name for step in self.steps for name in step.rules} | {each.rule for each in self.left_out}
         known.update(name for each in self.config.pipeline.passes for name in each.alternatives)
         plan = self.config.choices
@@ -130,20 +142,17 @@ class Run:
             for node, reason in misses[:_MISSES_SHOWN]:
                 self.context.note(f"{rule.name} does not fire at {node.op} {node.label!r}: {reason}")
 
-    def figures(self, file_size: int) -> Figures:
-        return figures_of(self.model, self.context.sizes, file_size)
-
     def reasons(self) -> layout.LayoutExplanation:
         return layout.explain_layouts(self.model, self.context.target, self.context.sizes)
 
-    def report(self, before: Figures, file_size: int) -> Report:
+    def report(self, file_size: int) -> Report:
         assumed = self.assumed | find_assumptions(self.model)
         return Report(
             source=self.original.path,
             target=self.config.target.name,
             sizes=self.sizes,
-            before=before,
-            after=self.figures(file_size),
+            before=self.before,
+            after=figures_of(self.model, self.context.sizes, file_size),
             verification=self.verification,
             edges=tuple(self.edges),
             notes=tuple(self.context.notes),

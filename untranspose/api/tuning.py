@@ -15,11 +15,10 @@ if TYPE_CHECKING:
     from untranspose.runtime import Feed
     from untranspose.tune.judge import Judge
     from untranspose.tune.record import Tuning
-    from untranspose.verify import Reference
 
 
-def tune(run: Run, reference: Reference | None) -> None:
-    """Settle the choices of a run whose passes are next. A tuned model must pass `reference` to be kept."""
+def tune(run: Run) -> None:
+    """Settle the choices of a run whose passes are next. A tuned model must pass the proof to be kept."""
     from untranspose.runtime import RunError
     from untranspose.tune.compiler import Compiler
     from untranspose.tune.judge import Stopwatch
@@ -31,7 +30,7 @@ def tune(run: Run, reference: Reference | None) -> None:
 
     def is_right(model: ir.Model) -> bool:
         try:
-            return reference is None or bool(reference.check(model))
+            return run.reference is None or bool(run.reference.check(model))
         except ResultsDifferError:
             return False
 

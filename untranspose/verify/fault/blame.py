@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from untranspose import ir
-from untranspose.errors import BadInputError, CannotVerifyError, ResultsDifferError, UntransposeError
+from untranspose.errors import BadInputError, CannotVerifyError, ResultsDifferError, UntransposeError, log_surprise
 from untranspose.passes import Context, Pass, PassError, Pipeline, RulePass, Step
 from untranspose.passes.spec import write_spec
 from untranspose.runtime import Feed, RunError
@@ -101,7 +101,7 @@ def find_fault(
     case = replace(start, model=tracer.before, feed=getattr(symptom, "feed", start.feed))
     fault, replay = Fault(culprit.name, tracer.passed + 1, _describe(symptom)), _Replay(culprit, context, symptom)
 
-    with suppress(OSError, BadInputError):  # as on a full disk; the verdict matters more than its details
+    try:
         fault = replace(fault, rule=getattr(symptom, "rule", "") or _rule_at_fault(replay, case, list(context.fired)))
         tell("looking for the first value that differs")
         difference = _difference(case, after) if isinstance(symptom, MismatchError) else None
@@ -110,6 +110,10 @@ def find_fault(
         tell("cutting the model down")
         case = shrink(case, replay.fails, [difference.value, difference.outer_value] if difference else [])
         fault = replace(fault, replays=replay.fails(case))
+    except (OSError, UntransposeError):  # as on a full disk; the verdict matters more than its details
+        pass
+    except Exception:
+        log_surprise("the search for a reproducer")
     return Finding(fault, culprit, case)
 
 
