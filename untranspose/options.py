@@ -97,15 +97,13 @@ class CompareOptions:
     """How two models are compared: for `optimize`, `compare` and the zoo."""
 
     test_input_shape: Shapes | None = _test_input_shape()
-    test_data: Arrays | None = repeatable(
-        "FILE.npz|NAME:FILE.npy", "Test on these inputs, not on random ones.", reads_files=True
-    )
+    test_data: Arrays | None = repeatable("FILE.npz|NAME:FILE.npy", "Test on these inputs too.", reads_files=True)
     rtol: float | None = option(None, float, "X", "Relative tolerance. The default fits each output's type.")
     atol: float | None = option(None, float, "X", "Absolute tolerance. The default fits each output's type and scale.")
     seed: int = option(0, int, "N", "Seed of the test inputs and of random operators. The default is 0.")
     custom_ops: Files | None = repeatable("LIBRARY", "Load this onnxruntime custom operator library.", reads_files=True)
     verify_budget: float | None = option(
-        None, float, "SECONDS", "Spend about this long on test runs at most. The default is 40."
+        None, float, "SECONDS", "Estimated time for the test runs at large sizes. The default is 40."
     )
 
 

@@ -20,6 +20,7 @@ from untranspose.rewrite import Match, Rule, find
 from untranspose.runtime import Feed
 from untranspose.shapes import infer_shapes
 
+_MOST_BYTES = 2**32  # that a region reads and writes
 _REACH = 2  # steps from a match to the neighbours that may fuse with it, or set the layout of its operands
 
 
@@ -53,11 +54,12 @@ def find_regions(model: Model, rules: Sequence[Rule], sizes: Mapping[str, int]) 
 def cut_out(match: Match, sizes: Mapping[str, int]) -> tuple[Model, Feed] | None:
     """The match and its neighbours as a model of fixed sizes, and inputs for it.
 
-    Nominal sizes are guesses, which need not fit each other. If they do not, it is the match alone, or None.
+    Nominal sizes are guesses, which need not fit each other or the memory. Then it is the match alone, or None.
     """
     for nodes in (_with_neighbours(match.nodes, sizes), dict.fromkeys(match.nodes)):
-        with suppress(BadInputError):
-            return _as_model(nodes, match.root.graph, sizes)
+        if work_of(nodes, sizes).bytes <= _MOST_BYTES:
+            with suppress(BadInputError):
+                return _as_model(nodes, match.root.graph, sizes)
     return None
 
 

@@ -22,6 +22,7 @@ _SHARES: dict[int, tuple[float, float]] = {
     TensorProto.FLOAT: (1e-5, 1e-4),
     TensorProto.DOUBLE: (1e-11, 1e-10),
 }
+_CHOOSING = (TensorProto.BOOL, TensorProto.INT64)  # a condition or an index passes no rounding on
 _NOISE_FACTOR = 16
 # However noisy the original is, noise excuses no more than this share of the peak, plus what is lost in cancellation.
 _NOISE_CAP, _CANCELLATION = 1e-2, 1e-5
@@ -49,10 +50,11 @@ def rounding_types(model: Model) -> list[frozenset[int]]:
     """For each output, the types that values are rounded to on the paths to it. The types must be inferred."""
     found: dict[Value, frozenset[int]] = {}
     for node in model.graph.walk():
-        inner = [value for graph in node.subgraphs for value in graph.outputs]
-        sources = [] if node.op in MEASURES else [*filter(None, node.inputs), *inner]
-        before = frozenset().union(*(found.get(value, ()) for value in sources if value.dtype != TensorProto.BOOL))
-        for value in node.outputs:
+        for position, value in enumerate(node.outputs):
+            place = slice(position, position + 1) if node.op == "If" else slice(None)
+            inner = [result for graph in node.subgraphs for result in graph.outputs[place]]
+            sources = [] if node.op in MEASURES else [*filter(None, node.inputs), *inner]
+            before = frozenset().union(*(found.get(one, ()) for one in sources if one.dtype not in _CHOOSING))
             own = {value.dtype} if value.dtype else {source.dtype for source in sources}
             found[value] = before if node.op in COPIES or node.op == "Constant" else before | own
     return [found.get(value, frozenset()) for value in model.graph.outputs]

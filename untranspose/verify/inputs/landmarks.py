@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -19,9 +19,10 @@ from untranspose.verify.inputs.workload import MOST_ELEMENTS
 _CLAMPS = names("Clip Max Min")
 _SUMMARIES = names("AveragePool GlobalAveragePool GlobalMaxPool MaxPool ReduceMax ReduceMean ReduceMin")
 _THRESHOLD_ATTRIBUTES = {"Clip": ("min", "max"), "Shrink": ("lambd",), "ThresholdedRelu": ("alpha",)}
+_REACHES = {"Loop": 0, "Trilu": 1}  # the operand that limits the rounds, or the width of a band
 _TIES = (0.5, 1.5, 2.5, -0.5, -1.5)
 _ROUNDINGS = names("Ceil Floor Round")
-_LARGEST_WHOLE = {
+_LARGEST_WHOLE: dict[int, int] = {
     TensorProto.INT8: 2**7,
     TensorProto.UINT8: 2**8,
     TensorProto.BFLOAT16: 2**8,
@@ -40,13 +41,16 @@ class Bound(NamedTuple):
     number: int
     is_limit: bool  # any size past it will do, whereas a comparison is tried on both sides and at the number itself
 
-    def crossings(self, sizes: Mapping[str, int]) -> dict[str, int]:
-        """For each input size that this one grows with, the least at which it reaches the number. Else for all."""
-        size, found, tried = self.size or 0, {}, range(1, MOST_ELEMENTS)
+    def crossings(self, sizes: Mapping[str, int], suspects: Iterable[str]) -> dict[str, int]:
+        """For each input size that this one grows with, the least at which it reaches the number.
+
+        Where inference knows of none, it is the number itself for each of the `suspects`.
+        """
+        size, found, tried = self.size or 0, dict[str, int](), range(1, MOST_ELEMENTS)
         for name in set(symbols(size)) & sizes.keys():
             at = bisect.bisect_left(tried, self.number, key=lambda one: nominal(size, {**sizes, name: one}))
             found |= {name: tried[at]} if at < len(tried) else {}
-        return dict(sorted(found.items())) or dict.fromkeys(sizes, self.number)
+        return dict(sorted(found.items())) or dict.fromkeys(suspects, self.number)
 
 
 class Level(NamedTuple):
@@ -82,7 +86,11 @@ def _size_arithmetic(model: Model) -> Iterator[Node]:
 
 def _bounds(model: Model) -> Iterator[Bound]:
     found = [bound for node in _size_arithmetic(model) for bound in _bounds_in_arithmetic(node)]
-    found += [bound for node in model.graph.walk() if node.op == "Slice" for bound in _bounds_of_slice(node)]
+    for node in model.graph.walk():
+        if node.op == "Slice":
+            found += _bounds_of_slice(node)
+        elif node.op in _REACHES and (reach := node.input(_REACHES[node.op])):
+            found += [Bound(None, abs(number), True) for number in reach.ints() or ()]
     return (bound for bound in found if 1 < bound.number < MOST_ELEMENTS and not isinstance(bound.size, int))
 
 
@@ -96,8 +104,9 @@ def _bounds_in_arithmetic(node: Node) -> Iterator[Bound]:
         yield from (Bound(size, number, node.op in _CLAMPS) for size, number in pairs)
     elif node.op in CASTS and (largest := _LARGEST_WHOLE.get(node.output.dtype)):
         yield from (Bound(size, largest, True) for size in sizes)
-    elif node.op in ("Gather", "Slice") and (table := constant_behind(operands[0])) is not None:
-        yield from (Bound(None, rows - 1, True) for rows in table.shape if node.output.contents is None)
+    elif node.op in ("Gather", "Slice") and (table := constant_behind(operands[0])) and node.output.contents is None:
+        kept = set(node.output.shape or ())  # a table of positions is tried up to its last row
+        yield from (Bound(None, rows - 1, True) for rows in table.shape if rows not in kept)
 
 
 def _bounds_of_slice(node: Node) -> Iterator[Bound]:

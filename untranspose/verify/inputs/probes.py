@@ -15,6 +15,7 @@ from untranspose.verify.inputs.workload import Shapes
 _LONG = {"batch": (9, 5, 3), "samples": (180_001, 48_001, 16_001), "side": (544, 288, 160, 96, 48, 24)}
 _LONG_OTHER = (1031, 509, 131, 67, 37)
 _MOST_LONG, _MOST_FOR_BRANCHES = 3, 48
+_LARGEST_BATCH = 16  # a larger constant is taken to bound another size, unless inference tells
 _SLOW = 0.1  # seconds, from which a run does with a batch of 1 where the batch is not what it tests
 
 
@@ -69,8 +70,10 @@ def landmark_probes(base: Found, landmarks: Sequence[Landmark]) -> Iterator[Prob
     edges, wanted = base.edges, set[tuple[int, str]]()
     sizes = {name: edges.sizes[dim] for dim, name in edges.names.items()}
     groups = {name: edges.group_of[dim] for dim, name in edges.names.items()}
+    inner = [name for dim, name in edges.names.items() if base.space.role(*dim) != "batch"]
     for bound in (landmark for landmark in landmarks if isinstance(landmark, Bound)):
-        reached, passed = (bound._replace(number=bound.number + step).crossings(sizes) for step in (0, 1))
+        suspects = inner if inner and bound.number > _LARGEST_BATCH else sizes
+        reached, passed = (bound._replace(number=bound.number + step).crossings(sizes, suspects) for step in (0, 1))
         wanted |= {(size, groups[name]) for name, size in passed.items() if size > sizes[name] or not bound.is_limit}
         if not bound.is_limit:
             wanted |= {(size - step, groups[name]) for name, size in reached.items() for step in (0, 1)}

@@ -58,6 +58,7 @@ def usual_values(space: InputSpace, feed: Feed) -> Iterator[tuple[str, Values]]:
     yield "negative indices", _all(space.indices, _partly_negative)
     positive = {name for name in signals - space.indices if _kind(feed[name]) in "fi" and (feed[name] >= 0).all()}
     yield "negative numbers", _all(positive, _partly_negative)
+    yield "negative counts", _all(space.counters - space.indices, _partly_negative)
 
 
 def own_constants(space: InputSpace, feed: Feed, levels: Sequence[Level]) -> Iterator[tuple[str, Values]]:
@@ -68,11 +69,11 @@ def own_constants(space: InputSpace, feed: Feed, levels: Sequence[Level]) -> Ite
     pools: dict[str, list[float]] = {}
     for name, value, _ in levels:
         rows = space.uses[name].table_rows or np.inf
-        near = (value, 2 * value) if abs(value) > _REACHED else (value,)
+        near = [value, 2 * value] if abs(value) > _REACHED else [value]
         if _kind(feed[name]) in "iu":
             limits = np.iinfo(feed[name].dtype)
             least, most = max(limits.min, -rows), min(limits.max, rows - 1)
-            near = tuple(one for step in (0, 1, -1) if least <= (one := round(value) + step) <= most)
+            near = [one for step in (0, 1, -1) if least <= (one := round(value) + step) <= most]
         pools.setdefault(name, []).extend(near)
     parts = {name: _in_parts(pool, feed[name].size) for name, pool in pools.items()}
     for turn in range(min(max(map(len, parts.values()), default=0), _MOST_ROUNDS)):
@@ -128,7 +129,7 @@ def _padded_in_front(data: Array, rng: Generator) -> Array:
 
 def _whole(data: Array, rng: Generator) -> Array:
     """Few different ones, so that there are ties."""
-    return np.round(data.astype(float) * (3 if np.abs(data).max() < 4 else 1)) + 0.0
+    return np.asarray(np.round(data.astype(float) * (3 if np.abs(data).max() < 4 else 1)))
 
 
 def _partly_negative(data: Array, rng: Generator) -> Array:
@@ -140,6 +141,6 @@ def _partly_negative(data: Array, rng: Generator) -> Array:
 def _strewn(pool: Sequence[float], data: Array, rng: Generator) -> Array:
     """Half of the elements are taken from `pool`, or more if all of it would not fit."""
     places = rng.permutation(data.size)[: max(data.size // 2, len(pool))]
-    strewn = data.copy()
+    strewn: Array = data.copy()
     strewn.flat[places] = np.resize(pool, len(places)).astype(data.dtype)
     return strewn
