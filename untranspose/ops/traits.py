@@ -30,8 +30,13 @@ MOVERS = names("DepthToSpace SpaceToDepth Transpose")  # they do nothing but reo
 MEASURES = names("Shape Size")  # they read the shape of their input, not its elements
 COPIES = VIEWS | names("Concat Expand Gather Slice Split Tile")  # each element of the result is one of an input
 MAXIMA = names("GlobalMaxPool MaxPool ReduceMax")
+MEANS = names("AveragePool GlobalAveragePool ReduceMean")
+RECTIFIERS = names("LeakyRelu PRelu Relu")
+SCALINGS = names("Add BatchNormalization Div Mul Neg Sub")  # with constant operands, they scale and shift their input
 CASTS = names("Cast CastLike")
 RESIZES = names("Resize Upsample")
+# f(s * x) is s * f(x) for a positive s, unless the node fills in a number other than 0.
+HOMOGENEOUS = RECTIFIERS | MAXIMA | MEANS | RESIZES | MOVERS | COPIES - {"Concat", "Split"} | {"Pad"}
 LAYERS = names("Conv ConvTranspose Gemm MatMul")  # the operators that apply float weights
 NORMALIZATIONS = names(
     "BatchNormalization GroupNormalization InstanceNormalization LayerNormalization RMSNormalization"

@@ -8,11 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 from untranspose.analysis import is_pooled_whole, range_of
+from untranspose.analysis.layers import Window, plain_layer
+from untranspose.analysis.weights import computed
 from untranspose.ir import Value
 from untranspose.ir.tensor import Array
 from untranspose.layout.ranks import tiles
 from untranspose.passes.base import RulePass
-from untranspose.passes.restructure.linear.maps import Window, computed, linear_map
+from untranspose.passes.restructure.linear.maps import applied
 from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, const, op, require, rule
 from untranspose.rewrite.guards import require_free_order
 
@@ -36,7 +38,7 @@ def _cut_or_padded(x: Value, sides: list[int], wanted: list[int], build: Builder
 def stride_into_channels(m: Match, build: Builder) -> Replacement:
     """A strided Conv of few channels reads each block of pixels as the channels of one, and has fewer taps."""
     require(build.target.tile_depth > 1, "the target does not compute in tiles")
-    f = linear_map(m.root)
+    f = plain_layer(m.root.output)
     sides, counts = ([size for size in shape[2:] if isinstance(size, int)] for shape in (m.shape("x"), m.shape()))
     if f is None or (window := f.window) is None or not len(sides) == len(counts) == len(f.kernel) or 0 in sides:
         raise DeclinedError("its sizes or its padding are not known")
@@ -82,7 +84,7 @@ def stride_into_channels(m: Match, build: Builder) -> Replacement:
     else:
         x = build.reshape(build.Transpose(x, perm=(0, *range(2, rank + 2), 1)), (m.shape()[0], *blocks, channels))
         x = build.Transpose(x, perm=(0, rank + 1, *range(1, rank + 1)))
-    return replace(f, weights=weights, window=Window((1,) * rank, (1,) * rank, (*before, *after))).apply(x, build)
+    return applied(replace(f, weights=weights, window=Window((1,) * rank, (1,) * rank, (*before, *after))), x, build)
 
 
 class FillTiles(RulePass):

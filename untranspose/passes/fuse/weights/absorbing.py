@@ -9,14 +9,16 @@ from dataclasses import replace
 import numpy as np
 from onnx import TensorProto
 
+from untranspose.analysis.layers import weights_position
 from untranspose.ir import Node, Value
 from untranspose.ir.tensor import Array
-from untranspose.ops.traits import LAYERS, NORMALIZATIONS
-from untranspose.passes.fuse.weights.affine import LARGEST, LONGEST_NEW_VECTOR, STEPS, Affine, across, as_arithmetic
+from untranspose.ops.traits import LAYERS, NORMALIZATIONS, SCALINGS
+from untranspose.passes.fuse.weights.affine import LARGEST, LONGEST_NEW_VECTOR, Affine, across, as_arithmetic
 from untranspose.passes.fuse.weights.arithmetic import Rescaled, Rounded, exact
 from untranspose.passes.fuse.weights.kept import is_part_of_normalization, movable_step, require_editable
-from untranspose.passes.fuse.weights.layers import Layer
+from untranspose.passes.fuse.weights.layers import followed_by, reading
 from untranspose.passes.growth import replaceable
+from untranspose.passes.propagation import spans_of
 from untranspose.rewrite import Builder, DeclinedError, parameter, require
 
 _REACH = 8  # nodes between a scale and the layer that takes it
@@ -42,7 +44,7 @@ def absorbed_above(value: Value, affine: Affine, build: Builder, reach: int = _R
     if node.op in LAYERS:
         becomes_gemm = reach < _REACH and len(value.shape or ()) == 2
         require(node.op != "MatMul" or affine.scales or becomes_gemm, "a MatMul has no bias")
-        return Layer.of(node).followed_by(affine, build)
+        return followed_by(node, affine, build)
     if node.op in NORMALIZATIONS:
         return _changed_normalization(node, affine, build)
     if node.op == "Concat":
@@ -50,8 +52,8 @@ def absorbed_above(value: Value, affine: Affine, build: Builder, reach: int = _R
     if node.op in ("Clip", "HardSigmoid"):
         line, low, high = _clipped_line(node, affine)
         return build.Clip(changed(0, line), min=low, max=high)
-    if node.op not in STEPS:
-        return build.like(node, changed(0, across(node, affine, upwards=True)), *node.inputs[1:])
+    if node.op not in SCALINGS:
+        return build.like(node, changed(0, across(node, affine, build, upwards=True)), *node.inputs[1:])
     with suppress(DeclinedError):
         return _changed_operands(node, affine, changed, build)
     x, step = movable_step(node, build)
@@ -90,17 +92,16 @@ def absorbed_below(old: Value, new: Value, affine: Affine, build: Builder, reach
         require(node.graph is build.graph and not old.is_output, f"{old.name!r} is read outside the graph")
         require_editable(node, build)
         if node.op in LAYERS:
-            layer = Layer.of(node)
-            require(position == 1 - layer.position, f"{old.name!r} is no input of the layer")
+            require(position == 1 - weights_position(node), f"{old.name!r} is no input of the layer")
             if node.op == "MatMul" and affine.shifts:
                 require(_has_bias(node), "a MatMul has no bias")
-            found = {node.output: layer.reading(new, affine, build)}
+            found = {node.output: reading(node, new, affine, build)}
         else:
             if node.op == "Mul":
                 require(not affine.shifts, "no shift crosses a Mul")
             else:
                 require(position == 0, f"no scale crosses {node.op} {node.label!r}")
-            moved = affine if node.op == "Mul" else across(node, affine, upwards=False)
+            moved = affine if node.op == "Mul" else across(node, affine, build, upwards=False)
             inputs = [new if at == position else each for at, each in enumerate(node.inputs)]
             found = absorbed_below(node.output, build.like(node, *inputs), moved, build, reach - 1)
         require(changes.keys().isdisjoint(found), "it reaches one layer in two ways")
@@ -126,7 +127,7 @@ def _changed_constant(value: Value, affine: Affine, build: Builder) -> Value:
 
 
 def _vector(constant: Value | None, build: Builder) -> Array:
-    """The numbers of a vector for which another is about to be stored."""
+    """The numbers of a vector that is about to be replaced. Declines if it is large and must stay as well."""
     if constant is not None and constant.tensor is not None:
         replaceable(constant, build, 4 * LONGEST_NEW_VECTOR)
     return exact(constant)
@@ -149,7 +150,7 @@ def _changed_normalization(node: Node, affine: Affine, build: Builder) -> Value:
 
 def _clipped_line(node: Node, affine: Affine) -> tuple[Affine, float, float]:
     """`affine` of a Clip or a HardSigmoid, as a scale and shift of its input and the bounds of a Clip."""
-    require(affine.axis is None and affine.scale > 0, "the bounds of a Clip are two numbers in order")
+    require(affine.axis is None and affine.scale > 0, "only one positive scale can go into a Clip")
     require(node.output.dtype == TensorProto.FLOAT, "the bounds would be rounded")
     line, bounds = Affine(), [0.0, 1.0]
     if node.op == "Clip":
@@ -163,12 +164,7 @@ def _clipped_line(node: Node, affine: Affine) -> tuple[Affine, float, float]:
 
 def _parts(concat: Node, affine: Affine) -> list[Affine]:
     """What `affine` of a Concat does to each of its inputs."""
-    axis, count = affine.axis, len(concat.inputs)
-    if axis is None or (parameter(concat, "axis") - axis) % len(concat.output.shape or ()):
-        return [affine] * count
-    sizes = [
-        size for each in concat.inputs if each and each.shape and isinstance(size := each.shape[axis], int) and size
-    ]
-    require(len(sizes) == count, "the size of a part is unknown")
-    scales, shifts = (np.split(each, np.cumsum(sizes)[:-1]) for each in affine.along(axis, affine.length))
-    return [Affine(scale, shift, axis) for scale, shift in zip(scales, shifts, strict=True)]
+    if affine.axis is None or not (spans := spans_of(concat, affine.axis)):
+        return [affine] * len(concat.inputs)
+    scale, shift = affine.along(affine.axis, affine.length)
+    return [Affine(scale[span], shift[span], affine.axis) for span in spans]

@@ -2,35 +2,29 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 from onnx import TensorProto
 
 from untranspose.ir import Node, Value
-from untranspose.ir.sizes import Shape, may_be_zero
+from untranspose.ir.sizes import may_be_zero
 from untranspose.ir.tensor import Array
-from untranspose.ops.traits import MAXIMA, RESHAPES, names
+from untranspose.ops.traits import HOMOGENEOUS, MAXIMA, RECTIFIERS, SCALINGS
 from untranspose.ops.types import FLOATS
 from untranspose.passes.fuse.weights.arithmetic import Rounded, exact
-from untranspose.passes.fuse.weights.padding import averages_zeros, fill_of, is_padded, pads_of
+from untranspose.passes.fuse.weights.padding import averages_zeros, fill_of, is_padded
+from untranspose.passes.propagation import Place, place_after, places_before
 from untranspose.rewrite import ANY, CONSTANT, Builder, DeclinedError, op, parameter, require
 
-STEPS = names("Add BatchNormalization Div Mul Neg Sub")
 _ARITHMETIC = op("Add", "Div", "Mul", "Sub")
 STEP = _ARITHMETIC(ANY, CONSTANT) | op.Sub(CONSTANT, ANY) | op("BatchNormalization", "Neg")(...)
 
-LARGEST = 2.0**20  # beyond it a constant is a mask, or rounds on purpose, and is no real number to compute with
-LARGEST_OFFSET = 256.0  # a shift that later arithmetic must cancel costs as many digits
+LARGEST = 2.0**20  # a larger constant is a mask or rounds on purpose, so it must stay where it is
+LARGEST_OFFSET = 256.0  # a larger shift loses too many digits when later arithmetic cancels it
 LONGEST_NEW_VECTOR = 4096  # elements by which one rewrite may make the file grow
 _SMALLEST_SHARE = 2.0**-16  # a term that is smaller beside another one is an epsilon
 _LARGEST_PLAIN_TERM = 16.0  # up to here, rounding a term changes a sum by less than 1e-6
-_RECTIFIERS = names("LeakyRelu PRelu Relu")
-_MEANS = names("AveragePool GlobalAveragePool ReduceMean Resize")
-_COPIES = names("DepthToSpace Expand Gather Slice SpaceToDepth Tile")
-CROSSABLE = _RECTIFIERS | MAXIMA | _MEANS | _COPIES | RESHAPES | {"Pad", "Transpose"}
 
 
 @dataclass(frozen=True)
@@ -64,7 +58,7 @@ class Affine:
         return Affine(self.scale * other.scale, other.of_term(self.shift), self.axis or other.axis)
 
     def of_term(self, term: Array) -> Array:
-        """Applied to a constant that is added to a value, which may cancel it and leave only its rounding error."""
+        """Applied to a constant term of a sum. Declines a large one: if the sum cancels it, its error remains."""
         scaled = term * self.scale
         is_large = np.maximum(abs(term), abs(scaled)) > LARGEST_OFFSET
         require(not (is_large & (abs(self.scale) != 1)).any(), "scaling so large a term would cost digits")
@@ -87,10 +81,10 @@ class Affine:
 
 
 def require_both_terms(first: Array, second: Array) -> None:
-    """Decline to add them ahead of time if `x + first + second` would lose `second`, in any element.
+    """Decline to add two constants ahead of time if `x + first + second` would lose `second`, in any element.
 
-    It is all that is left where x cancels `first`, as in `1 - p + 1e-8` and in `x - 500000.3 + 0.01`. Where `second`
-    cancels `first`, as in `x + 2**23 - 2**23`, they are there to round x.
+    Where x cancels `first`, `second` is the whole result, as in `1 - p + 1e-8` and `x - 500000.3 + 0.01`. Where
+    `second` cancels `first`, as in `x + 2**23 - 2**23`, the two are there to round x.
     """
     least_share = np.where(abs(first) > _LARGEST_PLAIN_TERM, 1 / LARGEST_OFFSET, _SMALLEST_SHARE)
     is_swallowed = np.minimum(abs(second), abs(first + second)) < least_share * abs(first)
@@ -100,7 +94,8 @@ def require_both_terms(first: Array, second: Array) -> None:
 def step_of(node: Node) -> tuple[Value, Affine]:
     """The input of a node that only scales and shifts it, and by how much. Any other node declines."""
     require(
-        node.op in STEPS and node.output.dtype in FLOATS and node.graph.model.opset >= 7, "it is no real arithmetic"
+        node.op in SCALINGS and node.output.dtype in FLOATS and node.graph.model.opset >= 7,
+        "it is no float scale or shift",
     )
     with np.errstate(all="ignore"):
         x, affine = _batch_norm(node) if node.op == "BatchNormalization" else _arithmetic(node)
@@ -140,7 +135,7 @@ def _batch_norm(node: Node) -> tuple[Value, Affine]:
 
 
 def as_arithmetic(x: Value, affine: Affine, build: Builder) -> Value:
-    """`affine` of `x` as a Mul and an Add, less those that would do nothing."""
+    """`affine` of `x` as a Mul and an Add, leaving out either if it would do nothing."""
     require(affine.length <= LONGEST_NEW_VECTOR, "the file would grow")
     if affine.scales:
         x = build.Mul(x, Rounded(affine.placed(affine.scale), x.dtype))
@@ -160,34 +155,30 @@ def as_batch_norm(x: Value, affine: Affine, build: Builder) -> Value:
     return build.BatchNormalization(x, *(Rounded(each, x.dtype) for each in vectors), epsilon=epsilon)
 
 
-def across(node: Node, affine: Affine, *, upwards: bool) -> Affine:
-    """What does the same on the other side of a node: on its first input if `upwards`, or else on its result."""
-    require(node.op in CROSSABLE and len(node.outputs) == 1, f"no scale crosses {node.op} {node.label!r}")
-    require(node.op not in _RECTIFIERS | MAXIMA or (affine.scale > 0).all(), "the scale is not positive")
-    require(not affine.shifts or _hands_on_shifts(node), f"no shift crosses {node.op} {node.label!r}")
+def across(node: Node, affine: Affine, build: Builder, *, upwards: bool) -> Affine:
+    """`affine` moved to the other side of a node: to its first input if `upwards`, or else to its result."""
+    require(node.op in HOMOGENEOUS and len(node.outputs) == 1, f"no scale crosses {node.op} {node.label!r}")
+    require(node.op not in RECTIFIERS | MAXIMA or (affine.scale > 0).all(), "the scale is not positive")
+    require(not affine.shifts or _commutes_with_shifts(node), f"no shift crosses {node.op} {node.label!r}")
     require(not _fills_in(node), "what it fills in would not be scaled")
-    if affine.axis is None:
-        return affine
-    before, after = node.operand().shape, node.output.shape
-    if before is None or after is None:
-        raise DeclinedError("a rank is unknown")
-    if node.op in RESHAPES:
-        return _reshaped(affine, affine.axis, *((after, before) if upwards else (before, after)))
-    pairs = ((old - len(before), new - len(after)) for old, new in _untouched_axes(node, len(before), len(after)))
-    axis = next((pair[not upwards] for pair in pairs if pair[upwards] == affine.axis), None)
-    moved = replace(affine, axis=axis)
-    require(axis and moved.fits(node.operand() if upwards else node.output), f"{node.op} works along the channels")
-    return moved
+    if affine.axis is None or affine.length == 1:
+        return Affine(affine.scale.squeeze(), affine.shift.squeeze())
+    old, value = Place(affine.axis, affine.length), node.operand() if upwards else node.output
+    new = places_before(node, old, build).get(0) if upwards else place_after(node, old, build)
+    if not new or not isinstance(size := (value.shape or ())[new.axis], int) or not isinstance(new.inner, int):
+        raise DeclinedError(f"{node.op} {node.label!r} mixes the channels, or spreads them over several axes")
+    scale, shift = (np.resize(v.repeat(new.inner), size) if v.ndim else v for v in (affine.scale, affine.shift))
+    return Affine(scale, shift, new.axis)
 
 
-def _hands_on_shifts(node: Node) -> bool:
+def _commutes_with_shifts(node: Node) -> bool:
     if node.op == "Pad":
         return bool(parameter(node, "mode") != "constant")
     if node.op == "AveragePool":
         return not averages_zeros(node)
     if node.op == "ReduceMean":  # the mean of nothing is not shifted
         return not any(map(may_be_zero, node.operand().shape or (0,)))
-    return node.op not in _RECTIFIERS
+    return node.op not in RECTIFIERS
 
 
 def _fills_in(node: Node) -> bool:
@@ -197,46 +188,3 @@ def _fills_in(node: Node) -> bool:
     if node.op == "Resize":
         return bool(parameter(node, "coordinate_transformation_mode") == "tf_crop_and_resize")
     return node.op == "MaxPool" and is_padded(node) and max(parameter(node, "dilations", (1,))) > 1
-
-
-def _untouched_axes(node: Node, before: int, after: int) -> list[tuple[int, int]]:
-    """The axes of its input along which it neither mixes nor moves elements, each with its place in the result."""
-    kept: Sequence[int] = ()
-    if node.op == "Transpose":
-        kept = parameter(node, "perm") or range(before)[::-1]
-        return [(old, new) for new, old in enumerate(kept)]
-    if node.op.startswith("Reduce"):
-        reduced = {axis % before for axis in parameter(node, "axes") or range(before)}
-        kept = [axis for axis in range(before) if axis not in reduced]
-        return [(old, old if before == after else new) for new, old in enumerate(kept)]
-    if node.op in _RECTIFIERS:
-        kept = range(before)
-    elif node.op.endswith("Pool"):
-        kept = (0, 1)
-    elif node.op == "Slice":
-        cut = {axis % before for axis in parameter(node, "axes") or range(len(parameter(node, "starts")))}
-        kept = [axis for axis in range(before) if axis not in cut]
-    elif node.op == "Pad":
-        kept = [axis for axis, pads in enumerate(pads_of(node, before)) if pads == (0, 0)]
-    elif node.op == "Resize" and not parameter(node, "axes") and node.graph.model.opset >= 11:
-        has_sizes = (sizes := node.input(3)) is not None and sizes.shape != (0,)
-        scales = [1] * before if has_sizes else parameter(node, "scales")
-        kept = [axis for axis, scale in enumerate(scales) if scale == 1]
-        require(parameter(node, "keep_aspect_ratio_policy", "stretch") == "stretch", "Resize chooses its own scales")
-    return [(axis, axis) for axis in kept]
-
-
-def _reshaped(affine: Affine, axis: int, old: Shape, new: Shape) -> Affine:
-    """The same elements get the same numbers, if one axis of `new` covers all of the channels."""
-    block = math.prod(old[axis:][1:])  # how many elements in a row belong to one channel
-    for place in range(-1, -len(new) - 1, -1):
-        size, inner = new[place], math.prod(new[place:][1:])
-        repeats = int(block == inner)
-        if isinstance(block, int) and isinstance(inner, int) and inner and block % inner == 0:
-            repeats = block // inner
-        if isinstance(size, int) and size and repeats and size % (affine.length * repeats) == 0:
-            scale, shift = (
-                np.resize(each.repeat(repeats), size) if each.ndim else each for each in (affine.scale, affine.shift)
-            )
-            return Affine(scale, shift, place)
-    raise DeclinedError("a Reshape spreads the channels over several axes")

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from untranspose.ir import Model, Node, Value
-from untranspose.ops.traits import VIEWS
-from untranspose.passes.fuse.weights.affine import STEPS, Affine, step_of
+from untranspose.ops.traits import SCALINGS, VIEWS
+from untranspose.passes.fuse.weights.affine import Affine, step_of
 from untranspose.rewrite import Builder, require
 from untranspose.rewrite.idioms.attention import ATTENTION
 from untranspose.rewrite.idioms.normalizations import fusable_normalizations
@@ -25,7 +25,7 @@ def movable_step(node: Node, build: Builder) -> tuple[Value, Affine]:
 
 def require_editable(node: Node, build: Builder) -> None:
     require(node not in build.kept or is_part_of_normalization(node, build), "other tools fuse it as it is spelled")
-    require(not build.target.keeps_attention or node not in build.once(_attention), "tools know attention by it")
+    require(not build.target.keeps_attention or node not in build.once(_attention), "tools match attention by it")
 
 
 def is_part_of_normalization(node: Node, build: Builder) -> bool:
@@ -54,8 +54,8 @@ def _attention(model: Model) -> set[Node]:
 
 def _scales_of(value: Value) -> Iterator[Node]:
     for _ in range(_REACH):
-        if (node := value.producer) is None or node.op not in VIEWS | STEPS:
+        if (node := value.producer) is None or node.op not in VIEWS | SCALINGS:
             return
         if node.op in ("Mul", "Div"):
             yield node
-        value = node.operand(node.op in STEPS and node.op != "Neg" and node.operand().tensor is not None)
+        value = node.operand(node.op in SCALINGS and node.op != "Neg" and node.operand().tensor is not None)

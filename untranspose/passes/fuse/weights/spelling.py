@@ -5,8 +5,8 @@ from __future__ import annotations
 from onnx import TensorProto
 
 from untranspose.ir import Value
-from untranspose.ops.traits import DEQUANTIZERS
-from untranspose.passes.fuse.weights.affine import STEP, STEPS, as_batch_norm
+from untranspose.ops.traits import DEQUANTIZERS, SCALINGS
+from untranspose.passes.fuse.weights.affine import STEP, as_batch_norm
 from untranspose.passes.fuse.weights.kept import movable_step, require_editable
 from untranspose.rewrite import ANY, Builder, Match, Replacement, op, require, rule
 
@@ -14,7 +14,7 @@ _STEP = STEP.named("first")
 
 
 @rule(
-    op(STEPS)(_STEP, ...) | op.Sub(ANY, _STEP),
+    op(SCALINGS)(_STEP, ...) | op.Sub(ANY, _STEP),
     "float[N,3,H,W] x, weight[3,1,1] s, weight[1,3,1,1] t: a = Mul(x, s)  y = Add(a, t)",
 )
 def scale_and_shift_as_batch_norm(m: Match, build: Builder) -> Replacement:

@@ -10,17 +10,8 @@ from untranspose.ir import Node, Value
 from untranspose.ir.sizes import Shape, may_be_zero
 from untranspose.ops.traits import DEQUANTIZERS, VIEWS
 from untranspose.passes.fuse.weights.padding import fill_of, is_padded, kernel_of, pads_of
-from untranspose.rewrite import (
-    Builder,
-    DeclinedError,
-    Match,
-    Pattern,
-    Replacement,
-    op,
-    parameter,
-    require,
-    rule,
-)
+from untranspose.passes.propagation import Place, place_after
+from untranspose.rewrite import Builder, DeclinedError, Match, Pattern, Replacement, op, parameter, require, rule
 
 _NO_PADS = (0, 0)
 _PAD = op.Pad("x", ...).shared().named("pad")
@@ -94,20 +85,19 @@ def space_to_batch_as_dilation(m: Match, build: Builder) -> Replacement:
 
 
 def _without_padding(value: Value, pad: Node, build: Builder) -> tuple[Value, list[tuple[int, int]]]:
-    """For a view of a Pad's result: that view of its input, and what each axis lacks."""
+    """For a view of a Pad's result: that view of its input, and the padding that each axis then needs."""
     view = value.producer
     if view is pad or view is None:
         return pad.operand(), pads_of(pad, len(_shape(pad.operand())))
     source, pads = _without_padding(view.operand(), pad, build)
-    if view.op == "Transpose":
-        return build.like(view, source), [pads[axis] for axis in parameter(view, "perm") or range(len(pads))[::-1]]
-    before, after = _shape(view.operand()), _shape(value)
-    old, new = ([axis for axis, size in enumerate(shape) if size != 1] for shape in (before, after))
-    require([before[axis] for axis in old] == [after[axis] for axis in new], "a Reshape merges or splits axes")
-    require(all(pads[axis] == _NO_PADS for axis, size in enumerate(before) if size == 1), "it pads an axis to size 1")
-    origins = [dict(zip(new, old, strict=True)).get(axis) for axis in range(len(after))]
-    shape = [1 if axis is None else _shape(source)[axis] for axis in origins]
-    return build.reshape(source, shape), [_NO_PADS if axis is None else pads[axis] for axis in origins]
+    shape, moved = list(_shape(value)), [_NO_PADS] * len(_shape(value))
+    for axis, (size, added) in enumerate(zip(_shape(view.operand()), pads, strict=True), -len(pads)):
+        if added != _NO_PADS:
+            place = place_after(view, Place(axis, size), build)
+            if place is None or not place.is_whole_axis(value) or size == 1:
+                raise DeclinedError("a Reshape merges, splits or may drop a padded axis")
+            shape[place.axis], moved[place.axis] = _shape(source)[axis], added
+    return build.like(view, source) if view.op == "Transpose" else build.reshape(source, shape), moved
 
 
 def _shape(value: Value) -> Shape:

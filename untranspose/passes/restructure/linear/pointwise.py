@@ -1,4 +1,4 @@
-"""Pointwise work is done before an operator that repeats elements, and a one-hot product is such an operator."""
+"""Pointwise work moves ahead of an operator that repeats elements, and a one-hot product becomes a Gather."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from onnx import TensorProto
 
 from untranspose.choose.cost import bytes_of
 from untranspose.ir import Node, Tensor, Value
-from untranspose.ops.traits import ELEMENTWISE
-from untranspose.passes.restructure.linear import resizes
+from untranspose.ops.traits import ELEMENTWISE, RESIZES
+from untranspose.passes import resizes
+from untranspose.passes.propagation import Place, places_before
 from untranspose.rewrite import Builder, Match, Replacement, const, op, parameter, require, rule
 from untranspose.rewrite.guards import require_free_order
 from untranspose.rewrite.work import require_less_work
@@ -63,7 +64,7 @@ def _with_zero_row(m: Match, build: Builder) -> Tensor:
 
 
 @rule(
-    op(resizes.RESIZES, "Tile")("x", ...) | op.Gather(const("x"), "rows", axis=0),
+    op(RESIZES, "Tile")("x", ...) | op.Gather(const("x"), "rows", axis=0),
     "float[N,3,40,50] x, weight[3,1,1] b: r = Resize(x, , [1.0, 1.0, 2.0, 3.0])  a = Add(r, b)"
     "  s = Sigmoid(a)  y = Mul(a, s)",
     "float[N,3,400] x: t = Tile(x, [1, 4, 1])  y = Exp(t)",
@@ -73,10 +74,11 @@ def _with_zero_row(m: Match, build: Builder) -> Tensor:
 def pointwise_before_repeat(m: Match, build: Builder) -> Replacement:
     """A function of each element goes ahead of a nearest Resize or a Tile, and into the table of a Gather."""
     x, repeater = m["x"], m.root
-    require(repeater.op not in resizes.RESIZES or resizes.is_nearest(repeater), "it interpolates")
+    require(repeater.op not in RESIZES or resizes.is_nearest(repeater), "it interpolates or crops")
     require(x.tensor is None or len(x.uses) == 1, "the table would be stored twice")
     require(bytes_of(x, build.sizes) < bytes_of(repeater.output, build.sizes), "the result is no larger")
-    region = _region(repeater, _unchanged_axes(m))
+    places = (Place(axis, size) for axis, size in enumerate(m.shape(), -len(m.shape())))
+    region = _region(repeater, {place.axis for place in places if 0 in places_before(repeater, place, build)})
     if not region:
         return None
     require_free_order(region[-1])
@@ -89,16 +91,6 @@ def pointwise_before_repeat(m: Match, build: Builder) -> Replacement:
         small[node.output] = build.like(node, *operands)
     result = build.like(repeater, small[region[-1].output], *repeater.inputs[1:])
     return {region[-1].output: require_less_work(build, (repeater, *region), result)}
-
-
-def _unchanged_axes(m: Match) -> set[int]:
-    """Counted from the end, as broadcasting does."""
-    before, after = m.shape("x"), m.shape()
-    if m.root.op == "Gather":
-        return set(range(1 - len(before), 0))
-    if m.root.op == "Tile":
-        return {axis for axis in range(-len(before), 0) if before[axis] == after[axis]}
-    return {axis for axis in range(-len(before), 0) if resizes.leaves_alone(m.root, axis)}
 
 
 def _region(start: Node, free_axes: set[int]) -> list[Node]:
@@ -136,7 +128,7 @@ def _varies_along(value: Value, axes: set[int]) -> bool:
 
 
 def _within_rank(constant: Value, rank: int, build: Builder) -> Value:
-    """Less its leading axes of 1, if those would raise the rank of a table."""
+    """The constant without its leading axes of size 1, if those would raise the rank of a table."""
     tensor = constant.tensor
     if tensor is None or len(tensor.shape) <= rank:
         return constant

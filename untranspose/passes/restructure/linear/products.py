@@ -7,24 +7,18 @@ from dataclasses import replace
 import numpy as np
 
 from untranspose.analysis import is_stored
+from untranspose.analysis.layers import Layer, plain_layer, private_producer
+from untranspose.analysis.weights import added, computed
 from untranspose.choose.cost import bytes_of
-from untranspose.passes.restructure.linear.maps import (
-    LINEAR,
-    Applied,
-    Linear,
-    Window,
-    added,
-    applied_in,
-    computed,
-    private_producer,
-)
+from untranspose.ops.traits import LAYERS
+from untranspose.passes.restructure.linear.maps import applied, as_conv, ungrouped
 from untranspose.rewrite import Builder, Match, Replacement, op, require, rule, var
 from untranspose.rewrite.guards import require_free_order
 from untranspose.rewrite.work import require_less_work
 
 
 @rule(
-    op.Add(op(LINEAR, "Add")(...).named("a"), "b"),
+    op.Add(op(LAYERS, "Add")(...).named("a"), "b"),
     "float[N,4,6,7] x, weight[5,4,3,3] u, weight[5,4,1,1] w, weight[5] b: p = Conv<pads=[1,1,1,1]>(x, u)"
     "  q = Conv(x, w, b)  y = Add(p, q)",
     "float[N,4,6,7] x, weight[4,1,3,3] w: c = Conv<pads=[1,1,1,1], group=4>(x, w)  y = Add(x, c)",
@@ -32,46 +26,40 @@ from untranspose.rewrite.work import require_less_work
 )
 def merge_parallel_maps(m: Match, build: Builder) -> Replacement:
     """The sum of two maps of one input, or of a map and its input, is one map."""
-    first = applied_in(m["a"])
-    if first is None or m["a"] is m["b"]:
+    f, other = plain_layer(m["a"]), m["b"]
+    if f is None or m["a"] is other:
         return None
-    if m["b"] is first.source:
-        second: Applied | None = Applied(_identity(first.map), first.source, ())
-    else:
-        second = applied_in(m["b"]) if private_producer(m["b"], m.root) else None
-    if second is None or second.source is not first.source:
+    g = _identity(f) if other is f.source else plain_layer(other) if private_producer(other, m.root) else None
+    if g is None or (g.nodes and g.source is not f.source):
         return None
     require_free_order(m.root)
-    f, g = first.map, second.map
     require(f.axis == g.axis and m.shape("a") == m.shape("b"), "they map other axes, or are broadcast")
-    if f.window or g.window:
-        both = _overlaid(f.as_conv(len(m.shape())), g.as_conv(len(m.shape())))
-    else:
-        both = replace(f, weights=computed(f.weights.shape, np.add, f.weights, g.weights), bias=added(f.bias, g.bias))
-    return require_less_work(build, (m.root, *first.nodes, *second.nodes), both.apply(first.source, build))
+    return require_less_work(build, (m.root, *f.nodes, *g.nodes), applied(_overlaid(f, g), f.source, build))
 
 
-def _identity(like: Linear) -> Linear:
+def _identity(like: Layer) -> Layer:
     """With the groups of `like`."""
     require(like.inputs == like.outputs, "the input is broadcast")
-    ones, width = (1,) * len(like.kernel), like.weights.shape[1]
-    weights = computed((like.outputs, width, *ones), lambda: np.tile(np.eye(width), (like.group, 1)))
-    return Linear(weights, None, like.axis, like.window and Window(ones, ones, (0, 0) * len(ones), like.group))
+    width = like.weights.shape[1]
+    weights = computed((like.outputs, width), lambda: np.tile(np.eye(width), (like.group, 1)))
+    return Layer(weights, None, like.axis, group=like.group)
 
 
-def _overlaid(f: Linear, g: Linear) -> Linear:
-    """The sum of two Convs, if the taps of `g` are among those of `f`."""
+def _overlaid(f: Layer, g: Layer) -> Layer:
+    """The sum of two layers, if the taps of `g` are among those of `f`."""
+    if not f.window and not g.window:
+        return replace(f, weights=computed(f.weights.shape, np.add, f.weights, g.weights), bias=added(f.bias, g.bias))
+    (f, wide), (g, narrow) = as_conv(f), as_conv(g)
     if f.group != g.group:
         dense = f if f.group == 1 else g
         require(dense.group == 1 and dense.kernel == f.kernel, "zeros between the groups would spread a NaN")
-        f, g = f.ungrouped(), g.ungrouped()
-    assert f.window and g.window
-    require(f.window.strides == g.window.strides, "their strides differ")
+        f, g = ungrouped(f), ungrouped(g)
+    require(wide.strides == narrow.strides, "their strides differ")
     places = []
     for at, (outer, inner) in enumerate(zip(f.kernel, g.kernel, strict=True)):
-        spacing = f.window.dilations[at]
-        start, misfit = divmod(f.window.pads[at] - g.window.pads[at], spacing)
-        is_spaced_alike = inner == 1 or g.window.dilations[at] == spacing
+        spacing = wide.dilations[at]
+        start, misfit = divmod(wide.pads[at] - narrow.pads[at], spacing)
+        is_spaced_alike = inner == 1 or narrow.dilations[at] == spacing
         require(is_spaced_alike and not misfit and 0 <= start <= outer - inner, "their taps do not coincide")
         places.append((start, outer - inner - start))
     weights = computed(f.weights.shape, lambda a, b: a + np.pad(b, [(0, 0), (0, 0), *places]), f.weights, g.weights)

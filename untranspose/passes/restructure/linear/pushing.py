@@ -1,7 +1,7 @@
-"""A linear map moves toward the inputs, through whatever it commutes with, distributes over or merges with.
+"""A layer moves toward the inputs, through whatever it commutes with, distributes over or merges with.
 
-One step alone often gains nothing: a Conv is worth splitting over a Concat for what then becomes of its parts. So each
-law builds on the cheapest way to apply the map further up, and the work decides on the whole.
+One step alone often gains nothing: splitting a Conv over a Concat pays only if its parts then move further. So each law
+builds the cheapest way to apply the layer further up, and the estimated work of the whole rewrite decides.
 """
 
 from __future__ import annotations
@@ -10,52 +10,45 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import reduce
-from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
+from untranspose.analysis.layers import Layer, plain_layer, private_producer
+from untranspose.analysis.weights import computed, rounded
 from untranspose.choose.cost import bytes_of, time_of, work, work_of
 from untranspose.choose.growth import constant_bytes
 from untranspose.ir import Node, Tensor, Value
-from untranspose.ir.sizes import product
 from untranspose.ir.tensor import Array
-from untranspose.ops.traits import RESHAPES
-from untranspose.passes.restructure.linear import resizes
-from untranspose.passes.restructure.linear.maps import (
-    LINEAR,
-    Linear,
-    applied_in,
-    computed,
-    linear_map,
-    private_producer,
-    rounded,
-)
-from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, const, op, parameter, require, rule
+from untranspose.ops.traits import LAYERS, RESIZES, VIEWS
+from untranspose.passes import resizes
+from untranspose.passes.propagation import Place, places_before, rebuilt, spans_of
+from untranspose.passes.restructure.linear.maps import applied, composed, of_channels
+from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, const, op, require, rule
 from untranspose.rewrite.guards import require_free_order
 from untranspose.rewrite.work import built_for, require_less_work
 
 _FURTHEST = 8  # steps in one rewrite
-_SPARE_WEIGHTS = 256  # by which two maps may grow as they merge
+_SPARE_WEIGHTS = 256  # by which two layers may grow as they merge
 
 
 class _Form(NamedTuple):
-    """One way to compute a map's result, and the nodes ahead of the map that it does without."""
+    """One way to compute a layer's result, and the nodes before the layer that it makes needless."""
 
     result: Value
     spared: tuple[Node, ...] = ()
 
 
 @dataclass(frozen=True)
-class _Step:
-    """At `node`, whose result the map is to be applied to."""
+class _Site:
+    """The layer has arrived at `node`, and is to be applied to its result."""
 
     node: Node
     build: Builder
     may_upsample: bool  # whether a Conv may take in a Resize, and so become a ConvTranspose
     depth: int = 0
 
-    def pushed(self, f: Linear, x: Value) -> _Form | None:
+    def pushed(self, f: Layer, x: Value) -> _Form | None:
         """`f` of an input of this node, by the law for the operator that computes it."""
         producer = private_producer(x, self.node)
         if producer is None or producer.op not in _LAWS or self.depth == _FURTHEST or x.shape is None:
@@ -66,9 +59,9 @@ class _Step:
             return None
         return form and _Form(form.result, (producer, *form.spared))
 
-    def cheapest(self, f: Linear, x: Value) -> _Form:
+    def cheapest(self, f: Layer, x: Value) -> _Form:
         pushed = self.pushed(f, x)  # first, while nothing new reads x
-        return min(filter(None, (_Form(f.apply(x, self.build)), pushed)), key=self.time)
+        return min(filter(None, (_Form(applied(f, x, self.build)), pushed)), key=self.time)
 
     def time(self, form: _Form) -> float:
         sizes, target = self.build.sizes, self.build.target
@@ -76,50 +69,38 @@ class _Step:
         return work_of(built_for(self.build, form.result), sizes, target).time - spared
 
 
-def _merge(f: Linear, at: _Step) -> _Form | None:
-    """Two maps in a row are one."""
-    first = applied_in(at.node.output)
-    both = first and f.after(first.map)
-    if not first or not both or both.weights.size > f.weights.size + first.map.weights.size + _SPARE_WEIGHTS:
+def _merge(f: Layer, at: _Site) -> _Form | None:
+    """Two layers in a row are one."""
+    first = plain_layer(at.node.output)
+    both = first and composed(first, f)
+    if not first or not both or both.weights.size > f.weights.size + first.weights.size + _SPARE_WEIGHTS:
         return None
     form = replace(at, node=first.nodes[0]).cheapest(both, first.source)
     return _Form(form.result, (*first.nodes[:-1], *form.spared))
 
 
-def _through_view(f: Linear, at: _Step) -> _Form | None:
-    """A map of each position commutes with a Transpose, and with a Reshape that keeps the channels whole."""
-    x, after = at.node.operand(), at.node.output.shape or ()
-    if f.window or x.shape is None:
-        return None
-    if at.node.op == "Transpose":
-        require(f.outputs <= f.inputs, "the Transpose would move more")
-        perm = at.node.attributes.get("perm") or range(len(after))[::-1]
-        form = at.pushed(replace(f, axis=perm[f.axis]), x)
-        return form and form._replace(result=at.build.like(at.node, form.result))
-    inner = product(after[f.axis + 1 :])
-    axes = (axis for axis, size in enumerate(x.shape) if size == f.inputs and product(x.shape[axis + 1 :]) == inner)
-    axis = next(axes, None)
-    form = None if axis is None else at.pushed(replace(f, axis=axis), x)
-    return form and form._replace(
-        result=at.build.reshape(form.result, (*after[: f.axis], f.outputs, *after[f.axis + 1 :]))
-    )
+def _commute(f: Layer, at: _Site) -> _Form | None:
+    """A layer without a window commutes with a view or a Resize that leaves the channels alone.
 
-
-def _through_resize(f: Linear, at: _Step) -> _Form | None:
-    """A map of each position commutes with a Resize, bias and all, since the weights of an interpolation sum to 1."""
+    So does its bias, since the weights of an interpolation sum to 1.
+    """
+    node, x, place = at.node, at.node.operand(), Place(f.axis, f.inputs)
     if f.window:
-        return _Form(_at_low_resolution(f, at.node, at.build)) if at.may_upsample else None
-    require(resizes.leaves_alone(at.node, f.axis), "it resizes the channels")
-    form = at.cheapest(f, at.node.operand())
-    return form._replace(result=resizes.resized(at.node, form.result, f.axis, at.build))
+        return _Form(_at_low_resolution(f, node, at.build)) if at.may_upsample and node.op in RESIZES else None
+    require(node.op != "Transpose" or f.outputs <= f.inputs, "the Transpose would move more")
+    source = places_before(node, place, at.build).get(0)
+    if source is None or not source.is_whole_axis(x):
+        return None
+    form = (at.cheapest if node.op in RESIZES else at.pushed)(replace(f, axis=source.axis), x)
+    return form and form._replace(result=rebuilt(node, [form.result, *node.inputs[1:]], place, f.outputs, at.build))
 
 
-def _at_low_resolution(f: Linear, resize: Node, build: Builder) -> Value:
+def _at_low_resolution(f: Layer, resize: Node, build: Builder) -> Value:
     """A Conv of repeated pixels is a ConvTranspose, in whose kernel the taps that meet one pixel are summed."""
     repeats, window, count = resizes.repeats_of(resize), f.window, len(f.kernel)
     if repeats is None or window is None or repeats[:2] != (1, 1) or count > 2:
         raise DeclinedError("the Resize does more than repeat an image's pixels")
-    require({*window.strides, *window.dilations, window.group} == {1}, "the Conv has strides, dilations or groups")
+    require({*window.strides, *window.dilations, f.group} == {1}, "the Conv has strides, dilations or groups")
     pads = [size - 1 - pad for size, pad in zip(f.kernel * 2, window.pads, strict=True)]
     require(all(pads[at] >= window.pads[at + count] for at in range(count)), "the Conv enlarges the image")
     sides = tuple(range(2, 2 + count))
@@ -145,35 +126,33 @@ def _summed_taps(taps: Tensor, box: tuple[int, ...], build: Builder) -> Value:
     return build.AveragePool(scaled, kernel_shape=box, pads=[size - 1 for size in box * 2], count_include_pad=1)
 
 
-def _over_concat(f: Linear, at: _Step) -> _Form | None:
-    """A map of joined channels is the sum of maps of the parts. The parts that gain nothing by that stay joined."""
-    parts, build = list(filter(None, at.node.inputs)), at.build
-    rank = len(at.node.output.shape or ())
-    widths = [width for part in parts if part.shape and isinstance(width := part.shape[f.axis], int) and width]
-    require(parameter(at.node, "axis") % rank == f.axis and f.group == 1, "it joins no channels of one group")
-    require(len(widths) == len(parts), "a part is empty or of unknown width")
+def _over_concat(f: Layer, at: _Site) -> _Form | None:
+    """A layer on joined channels is a sum of layers on the parts. The parts that gain nothing by that stay joined."""
+    build, spans = at.build, spans_of(at.node, f.axis)
+    if spans is None or f.group != 1:
+        return None
     terms: list[_Form] = []
     rest: list[tuple[Value, range]] = []
-    for part, (start, stop) in zip(parts, pairwise([0, *accumulate(widths)]), strict=True):
-        share = f.of_channels(range(start, stop))
+    for part, span in zip(filter(None, at.node.inputs), spans, strict=True):
+        share = of_channels(f, span)
         if form := at.pushed(share, part):
             added = 3 * bytes_of(form.result, build.sizes) - 2 * bytes_of(part, build.sizes)
-            if at.time(form) + time_of(build.target, bytes=added, nodes=1) < at.time(_Form(share.apply(part, build))):
+            whole = _Form(applied(share, part, build))
+            if at.time(form) + time_of(build.target, bytes=added, nodes=1) < at.time(whole):
                 terms.append(form)
                 continue
-        rest.append((part, range(start, stop)))
+        rest.append((part, span))
     if not terms:
         return None
     if rest:
         joined = build.like(at.node, *(part for part, _ in rest)) if len(rest) > 1 else rest[0][0]
-        terms.append(_Form(f.of_channels([channel for _, span in rest for channel in span]).apply(joined, build)))
+        terms.append(_Form(applied(of_channels(f, [each for _, span in rest for each in span]), joined, build)))
     return _Form(reduce(build.Add, (term.result for term in terms)), sum((term.spared for term in terms), ()))
 
 
-_LAWS: dict[str, Callable[[Linear, _Step], _Form | None]] = {
-    **dict.fromkeys((*LINEAR, "Add"), _merge),
-    **dict.fromkeys((*RESHAPES, "Transpose"), _through_view),
-    **dict.fromkeys(resizes.RESIZES, _through_resize),
+_LAWS: dict[str, Callable[[Layer, _Site], _Form | None]] = {
+    **dict.fromkeys(LAYERS | {"Add"}, _merge),
+    **dict.fromkeys(VIEWS | RESIZES, _commute),
     "Concat": _over_concat,
 }
 
@@ -181,18 +160,18 @@ _DOUBLED = "Resize(x, , [1.0, 1.0, 2.0, 2.0])"
 
 
 def _pushed(m: Match, build: Builder, may_upsample: bool) -> Value | None:
-    f = linear_map(m.root)
+    f = plain_layer(m.root.output)
     if f is None:
         return None
     require_free_order(m.root)
-    form = _Step(m.root, build, may_upsample).pushed(f, m["x"])
+    form = _Site(m.root, build, may_upsample).pushed(f, m["x"])
     if form is None or may_upsample != any(node.op == "ConvTranspose" for node in built_for(build, form.result)):
         return None
     return require_less_work(build, (m.root, *form.spared), form.result)
 
 
 @rule(
-    op(LINEAR)(op(_LAWS)(...).named("x"), const("w"), ...),
+    op(LAYERS)(op(_LAWS)(...).named("x"), const("w"), ...),
     f"float[N,32,5,6] x, weight[4,32,3,3] w, weight[4] b: r = {_DOUBLED}  y = Conv<pads=[1,1,1,1]>(r, w, b)",
     is_on=False,
     caveat="wrote a ConvTranspose, which has no int8 kernel in onnxruntime and may compute its weights at load",
@@ -203,7 +182,7 @@ def upsample_by_conv_transpose(m: Match, build: Builder) -> Replacement:
 
 
 @rule(
-    op(LINEAR)(op(_LAWS)(...).named("x"), const("w"), ...),
+    op(LAYERS)(op(_LAWS)(...).named("x"), const("w"), ...),
     "float[N,9,4] x, weight[4,16] u, weight[16] b, weight[16,5] w: p = MatMul(x, u)  a = Add(p, b)  y = MatMul(a, w)",
     "float[N,2,6,7] x, weight[8,2,3,3] u, weight[8] b, weight[4,8,1,1] w: c = Conv<pads=[1,0,1,2]>(x, u, b)"
     "  y = Conv(c, w)",

@@ -1,63 +1,51 @@
-"""Pooling and striding come first, so that the work ahead of them is done on what they leave."""
+"""Pools and strides move toward the inputs, so that the nodes they pass work on fewer pixels."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
 
+from untranspose.analysis.layers import Window, plain_layer, private_producer
 from untranspose.ir import Node, Value
 from untranspose.ir.sizes import lowest
-from untranspose.ops.traits import ELEMENTWISE
+from untranspose.ops.traits import ELEMENTWISE, LAYERS, MEANS
 from untranspose.passes.fuse.weights.padding import averages_zeros
-from untranspose.passes.restructure.linear.maps import (
-    LINEAR,
-    applied_in,
-    private_producer,
-    window_of,
-)
+from untranspose.passes.propagation import Place, place_after
+from untranspose.passes.restructure.linear.maps import applied
 from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, op, parameter, require, rule
 from untranspose.rewrite.guards import require_free_order
 from untranspose.rewrite.idioms.activations import GELU, SWISH
 from untranspose.rewrite.work import require_less_work
 
-_MEANS = op("AveragePool", "GlobalAveragePool", "ReduceMean")
 _FURTHEST = 8  # nodes that a stride passes in one rewrite
 
 
 @rule(
-    _MEANS(op(LINEAR, "Add")(...).named("x"), ...),
+    op(MEANS)(op(LAYERS, "Add")(...).named("x"), ...),
     "float[N,16,8,9] x, weight[12,16,1,1] w, weight[12] b: c = Conv(x, w, b)"
     "  y = AveragePool<kernel_shape=[2,2], strides=[2,2]>(c)",
     "float[N,9,4] x, weight[4,6] w, weight[6] b: p = MatMul(x, w)  a = Add(p, b)  y = ReduceMean<keepdims=0>(a, [1])",
 )
 def average_before_map(m: Match, build: Builder) -> Replacement:
     """An average over positions goes ahead of a map of each position."""
-    found = applied_in(m["x"])
-    if found is None or found.map.window:
+    f, mean = plain_layer(m["x"]), m.root
+    if f is None or f.window:
         return None
-    require_free_order(m.root)
-    f, axes = found.map, _averaged_axes(m, is_shifted=found.map.bias is not None)
-    require(f.axis not in axes, "it averages the channels")
-    if not parameter(m.root, "keepdims", 1):
-        f = replace(f, axis=f.axis - sum(axis < f.axis for axis in axes))
-    return require_less_work(
-        build, (m.root, *found.nodes), f.apply(build.like(m.root, found.source, *m.root.inputs[1:]), build)
-    )
+    require_free_order(mean)
+    place, sizes = place_after(mean, Place(f.axis, f.outputs), build), [m.shape("x")[at] for at in _reduced_axes(m)]
+    if place is None:
+        raise DeclinedError("it averages the channels")
+    if f.bias:
+        require(mean.op != "AveragePool" or not averages_zeros(mean), "it averages padding, which has no bias")
+        require(min(map(lowest, sizes)) >= 1, "it may average nothing")
+    small = build.like(mean, f.source, *mean.inputs[1:])
+    return require_less_work(build, (mean, *f.nodes), applied(replace(f, axis=place.axis), small, build))
 
 
 def _reduced_axes(m: Match) -> Collection[int]:
     rank = len(m.shape("x"))
     axes = range(2, rank) if m.root.op.endswith("Pool") else {axis % rank for axis in parameter(m.root, "axes", ())}
     require(axes and parameter(m.root, "keepdims", 1) in (0, 1), "it reduces everything or nothing")
-    return axes
-
-
-def _averaged_axes(m: Match, is_shifted: bool) -> Collection[int]:
-    """Declines unless each result is a true mean of inputs, or one with zeros that nothing has to shift."""
-    node, shape, axes = m.root, m.shape("x"), _reduced_axes(m)
-    if is_shifted and node.op == "AveragePool":
-        require(not averages_zeros(node), "it averages padding, which has no bias")
-    require(not is_shifted or all(lowest(shape[axis]) >= 1 for axis in axes), "it may average nothing")
     return axes
 
 
@@ -72,7 +60,9 @@ def _averaged_axes(m: Match, is_shifted: bool) -> Collection[int]:
 def extremes_before_activation(m: Match, build: Builder) -> Replacement:
     """Gelu and Swish fall and then rise, so their maximum lies at the least or at the greatest of their arguments."""
     require_free_order(m.root)
-    require(all(m.number(name) > 0 for name in ("gain", "slope") if name in m.bound), "the curve is turned over")
+    require(
+        all(m.number(name) > 0 for name in ("gain", "slope") if name in m.bound), "a negative factor flips the curve"
+    )
     axes = sorted(_reduced_axes(m))
     require(
         m.shape("x") == m.shape("active") and all(lowest(m.shape("x")[axis]) >= 1 for axis in axes), "it may be empty"
@@ -100,7 +90,7 @@ def stride_early(m: Match, build: Builder) -> Replacement:
     if strides is None:
         return None
     readers = x.readers
-    require(readers[0] is m.root, "the first reader speaks for all")
+    require(readers[0] is m.root, "the rule runs at the first reader only")
     is_alike = all(at == 0 and node.graph is x.graph and _skipping(node) == strides for node, at in x.uses)
     require(is_alike, "another reader needs other pixels")
     for reader in readers:
@@ -120,16 +110,16 @@ def _skipping(node: Node) -> tuple[int, ...] | None:
     if node.op not in ("Conv", "MaxPool", "AveragePool") or len(node.outputs) > 1 or node.attributes.get("ceil_mode"):
         return None
     kernel = (node.operand(1).shape or ())[2:] if node.op == "Conv" else node.attributes["kernel_shape"]
-    window = window_of(node, (1,) * len(kernel)) if set(kernel) == {1} else None
+    window = Window.of(node, (1,) * len(kernel)) if set(kernel) == {1} else None
     return window.strides if window and not any(window.pads) and max(window.strides) > 1 else None
 
 
 def _strided(node: Node, strides: tuple[int, ...], replaced: list[Node], build: Builder) -> Value:
-    """The result of `node` at every so many pixels. Adds the nodes that this does without to `replaced`."""
+    """The result of `node` at the pixels that the strides select. Adds the nodes that then go to `replaced`."""
     replaced.append(node)
     if node.op == "Conv":
         weights = node.operand(1).tensor
-        if not weights or not (window := window_of(node, weights.shape[2:])):
+        if not weights or not (window := Window.of(node, weights.shape[2:])):
             raise DeclinedError("a Conv has computed weights, or pads by the size of its input")
         longer = [own * more for own, more in zip(window.strides, strides, strict=True)]
         return build.like(node, *node.inputs, strides=longer, pads=window.pads, auto_pad=None)

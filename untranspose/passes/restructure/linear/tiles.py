@@ -12,9 +12,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from untranspose.analysis.layers import plain_layer
+from untranspose.analysis.weights import computed, rounded
 from untranspose.choose.cost import Work, total_work, work, work_of
 from untranspose.ir import Model
-from untranspose.passes.restructure.linear.maps import computed, linear_map, rounded
 from untranspose.passes.restructure.toom_cook import LOSES_DIGITS, MOST_POINTS, transforms
 from untranspose.rewrite import Builder, Match, Replacement, const, op, require, rule
 from untranspose.rewrite.guards import require_free_order
@@ -49,7 +50,7 @@ class _Whole:
 )
 def conv_in_tiles(m: Match, build: Builder) -> Replacement:
     """A wide Conv along a signal of known length, if it takes much of the model's time, is computed as Winograd's."""
-    f = linear_map(m.root)
+    f = plain_layer(m.root.output)
     if f is None or f.window is None:
         return None
     require(min(f.inputs, f.outputs) >= _FEWEST_CHANNELS and f.outputs % _LANES == 0, "it has too few or odd channels")

@@ -12,8 +12,6 @@ from untranspose.ir.sizes import exact_div
 from untranspose.rewrite import Builder, DeclinedError, parameter, require
 from untranspose.shapes.narrow import takes_scales
 
-RESIZES = ("Resize", "Upsample")
-
 _HALF = Fraction(1, 2)
 # An output position p is read at (p + before) / scale - after.
 _SHIFTS: dict[str, tuple[Fraction | int, Fraction | int]] = {
@@ -47,11 +45,12 @@ def leaves_alone(node: Node, axis: int) -> bool:
 
 
 def is_nearest(node: Node) -> bool:
-    return bool(node.attributes.get("mode", "nearest") == "nearest")
+    """Whether each element of its result is one of its input."""
+    return node.attributes.get("mode", "nearest") == "nearest" and _coordinates(node) != "tf_crop_and_resize"
 
 
 def repeats_of(node: Node) -> tuple[int, ...] | None:
-    """How often each element stands in a row along each axis, if that is all that a Resize does."""
+    """How many times each element is repeated along each axis, if that is all that a Resize does."""
     scales = scales_of(node)
     counts = tuple(int(scale) for scale in scales if scale and scale % 1 == 0)
     is_repeating = is_nearest(node) and len(counts) == len(scales) and all(_repeats(node, count) for count in counts)
