@@ -87,6 +87,33 @@ def test_dims_that_the_model_takes_for_one_another_may_differ():
     assert_same(before, after, {"x": np.ones((4, 6), np.float32), "other": np.ones((2, 4), np.float32)})
 
 
+def test_a_decoder_whose_caches_agree_copies_none_of_them_at_any_size():
+    layer = """all{n} = Concat<axis=2>(past{n}, new)  u{n} = Unsqueeze(all{n}, axis)  e{n} = Expand(u{n}, spread)
+        h{n} = Reshape<allowzero=1>(e{n}, heads)  y{n} = MatMul(shares, h{n})"""
+    before, after, assumed = optimized(f"""
+        g (float[B,2,P,4] past0, float[B,2,P,4] past1, float[B,2,S,4] new, float[B,6,5,T] a)
+        => (float[] all0, float[] all1, float[] y0, float[] y1)
+        <int64[1] axis = {{2}}, int64[2] copies = {{2,3}}, int64[1] six = {{6}}, int64[1] depth = {{4}}> {{
+        b = Shape<end=1>(past0)  p = Shape<start=2, end=3>(past0)  s = Shape<start=2, end=3>(new)  t = Add(p, s)
+        spread = Concat<axis=0>(b, copies, t, depth)  heads = Concat<axis=0>(b, six, t, depth)
+        rows = Concat<axis=0>(b, six, s, t)  shares = Reshape<allowzero=1>(a, rows)
+        {layer.format(n=0)} {layer.format(n=1)} }}""")
+    assert "past1[2] equals past0[2]" in assumed
+    assert "Expand" not in ops(after)
+    for batch, past in ((2, 3), (2, 0), (0, 3)):
+        assert_same(before, after, B=batch, P=past, S=5, T=past + 5)
+
+
+def test_a_sum_is_positive_where_a_reshape_has_nothing_to_copy_for_it():
+    model = ir.load(
+        parse("""g (float[P] a, float[S] b) => (float[] y) <int64[1] one = {1}> {
+        c = Concat<axis=0>(a, b)  n = Shape(c)  s = Concat<axis=0>(one, n)  y = Reshape(c, s) }""")
+    )
+    assert not prove_sizes(model)
+    assert list(map(str, model.positive_sizes)) == ["S+P"]
+    assert lowest(model.graph.outputs[0].shape[1]) == 1
+
+
 @pytest.mark.parametrize("factors", [(160, 441), (3, 7)])
 def test_a_product_in_float32_rounds_as_it_did(factors):
     before, after, _ = optimized(

@@ -74,7 +74,8 @@ class Run:
         if config.given.freeze_initializers:
             interface.freeze_initializers(model)
         interface.pin_sizes(model, _by_input(model, config.input_shapes, "--input-shape"), config.dims)
-        model.positive_dims = prove_sizes(flat := inlined(model))
+        prove_sizes(flat := inlined(model), ties_caches=True)
+        model.take_sizes(flat)
         self.assumed = find_assumptions(flat)
         infer_shapes(model)
         interface.declare_scan_outputs(model)

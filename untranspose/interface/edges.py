@@ -209,7 +209,8 @@ def _change_input(value: Value, moves: Sequence[Move], context: Context) -> None
     if (model := value.graph.model).positive_dims is not None:
         others = (dim for dim in model.positive_dims if dim[0] != value.name)
         moved = ((value.name, axis) for axis, size in enumerate(expected) if lowest(size) >= 1)
-        model.positive_dims = frozenset([*others, *moved])
+        model.positive_dims, model.positive_sizes = frozenset([*others, *moved]), frozenset()
+        model.ties = {dim: tie for dim, tie in model.ties.items() if value.name not in (dim[0], tie.dim[0])}
     value.shape = dict(input_shapes(model))[value]  # inference has to wait until its readers get the old layout again
     as_before = _emit(value, value.shape or (), undo(moves), f"{value.name}_old_layout")
     for reader, position in readers:

@@ -15,7 +15,7 @@ def clone(model: Model) -> Model:
     twin.opsets, twin.ir_version, twin.names = dict(model.opsets), model.ir_version, dict(model.names)
     twin.revision, twin.loaded_revision = model.revision, model.loaded_revision
     twin.source, twin.has_external_data = model.source, model.has_external_data
-    twin.positive_dims = model.positive_dims
+    twin.take_sizes(model)
     values: dict[Value, Value] = {}
     nodes: dict[Node, Node] = {}
     with bulk_allocation():

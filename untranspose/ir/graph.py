@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -22,6 +22,13 @@ Attribute = Any
 OUTPUTS = "<outputs>"
 InputDim = tuple[str, int]  # an input's name and an axis
 _FIRST_CONSTANT_TYPES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)  # before opset 9
+
+
+class Tie(NamedTuple):
+    """What an input dim is taken to equal."""
+
+    dim: InputDim
+    may_be_one: bool  # it may also be 1, and then broadcasts
 
 
 class Value:
@@ -312,6 +319,8 @@ class Model:
         self.has_external_data = False
         # The input dims that the original fails without. Until that is proved, inference believes the declarations.
         self.positive_dims: frozenset[InputDim] | None = None
+        self.positive_sizes: frozenset[Size] = frozenset()  # likewise, such as a cache's length plus the new tokens
+        self.ties: Mapping[InputDim, Tie] = {}
         self.names: dict[str, int] = {}  # every value name ever used, with the last suffix given to it
         self.graph = Graph(self)
 
@@ -335,6 +344,10 @@ class Model:
         if revision != self.revision:
             self.revision = revision
             self.analyses = {key: known for key, known in self.analyses.items() if known[0] <= revision}
+
+    def take_sizes(self, other: Model) -> None:
+        """Rest on what is known of the input sizes of `other`, which has the same inputs."""
+        self.positive_dims, self.positive_sizes, self.ties = other.positive_dims, other.positive_sizes, other.ties
 
     def fresh_name(self, hint: str) -> str:
         name = hint

@@ -21,6 +21,7 @@ class Atom(str):
     kind: str  # "symbol", "unknown", or the function that it applies to `args`
     label: str = ""
     place: str = ""  # of an input dim that is not the first of its name
+    broadcasts_to: Size | None = None  # a size that this input dim equals unless it is 1
     args: tuple[Size, ...] = ()
     low: float = -math.inf
     high: float = math.inf

@@ -77,11 +77,14 @@ _FUNCTIONS: dict[str, Callable[..., int]] = {
 }
 
 
-def symbol(name: str, least: int = 1, place: str = "") -> Expr:
-    """A size of the model's inputs. Those of one `name` differ if their `place` does, but count alike in costs."""
-    size = leaf("symbol", f"{name}@{place}>={least}", name, least)
+def symbol(name: str, least: int = 1, place: str = "", broadcasts_to: Size | None = None) -> Expr:
+    """A size of the model's inputs. Those of one `name` differ if their `place` does, but count alike in costs.
+
+    It is 1 or equal to `broadcasts_to`, if that is given.
+    """
+    size = leaf("symbol", f"{name}@{place}>={least}|{broadcasts_to and canonical_text(broadcasts_to)}", name, least)
     (atom,) = atoms_of(size)
-    atom.place = place
+    atom.place, atom.broadcasts_to = place, broadcasts_to
     return size
 
 
@@ -231,6 +234,8 @@ def broadcast(a: Size, b: Size) -> Size:
     if isinstance(a, int):
         return a
     for first, second in ((a, b), (b, a)):
+        if (atom := as_atom(second)) is not None and atom.broadcasts_to == first:
+            return first
         if lowest(first) > 1 or (lowest(second) >= 1 and lowest(first - second) >= 0):
             return first
     args = _flattened("broadcast", a, b)

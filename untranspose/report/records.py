@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from untranspose.passes import Step
     from untranspose.runtime.qnn import Compilation
     from untranspose.runtime.timing import Timing
-    from untranspose.shapes.narrow import Assumption
+    from untranspose.shapes.assumptions import Assumption
     from untranspose.tune.record import Tuning
     from untranspose.verify import Fault, Verification
 

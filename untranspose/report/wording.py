@@ -101,7 +101,10 @@ def how_counted(report: Report) -> str:
 
 def assumed(report: Report) -> str:
     """What the result rests on, which its inputs must keep to."""
-    claims = list(map(str, report.assumptions))
+    alike: dict[tuple[str, str], list[str]] = {}  # a decoder may have the same claim for each layer's cache
+    for each in report.assumptions:
+        alike.setdefault((each.kind, each.name), []).append(str(each))
+    claims = [same[0] + f" (and {len(same) - 1} more like it)" * (len(same) > 1) for same in alike.values()]
     return f"Assumed: {listed(claims)}." if claims else ""
 
 

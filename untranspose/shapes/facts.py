@@ -1,4 +1,4 @@
-"""Which input dims are never 0 in a run that succeeds. A rewrite may rest on that, and on nothing else about them.
+"""Which input dims are never 0 in a run that succeeds. A rewrite may rest on that.
 
 The proof is by contradiction: infer the model with the dim at 0, and find a node that then cannot run.
 """
@@ -6,12 +6,13 @@ The proof is by contradiction: infer the model with the dim at 0, and find a nod
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from untranspose.errors import BadInputError
 from untranspose.ir.graph import Graph, InputDim, Model, Node
 from untranspose.ir.polynomial import Atom, as_atom, atoms_of
 from untranspose.ir.sizes import Size, highest, lowest
+from untranspose.shapes.caches import tie_cache_dims
 from untranspose.shapes.contents import CALCULABLE, contents_of, integer_option
 from untranspose.shapes.infer import infer_inputs, infer_node, infer_shapes
 from untranspose.shapes.neural import conv_sides
@@ -20,23 +21,42 @@ from untranspose.shapes.rules import MalformedError, is_filled
 _MOST_TRIED = 8  # each try may infer the whole model again
 
 
-def prove_sizes(model: Model) -> frozenset[InputDim]:
-    """Set `model.positive_dims`, and leave the model inferred. Its functions should be inlined."""
-    model.positive_dims = frozenset()
+def prove_sizes(model: Model, *, ties_caches: bool = False) -> frozenset[InputDim]:
+    """Set and return `model.positive_dims`, and leave the model inferred. Its functions should be inlined."""
+    model.positive_dims, model.positive_sizes, model.ties = frozenset(), frozenset(), {}
     infer_shapes(model)
+    if ties_caches:
+        tie_cache_dims(model)
     if dims := _most_used_dims(model):
         needed = _needed_nodes(model.graph)
         for dim in dims:
             if _fails_when_empty(model, dim, needed):
                 model.positive_dims |= {dim}
         infer_shapes(model)
+        if sizes := frozenset(size for node in needed if node.op == "Reshape" for size in _never_zero(node)):
+            model.positive_sizes = sizes
+            for node in model.graph:
+                node.stale = True
+            infer_shapes(model)
     return model.positive_dims
+
+
+def _never_zero(reshape: Node) -> Iterator[Size]:
+    """The sums of input dims that a Reshape takes where a 0 would have no dim to copy."""
+    source = reshape.operand().shape
+    if source is not None and not reshape.attributes.get("allowzero"):
+        for size in (contents_of(reshape.input(1)) or ())[len(source) :]:
+            if lowest(size) == 0 and all(atom.kind == "symbol" for atom in atoms_of(size)) and size != 0:
+                yield size
 
 
 def _most_used_dims(model: Model) -> list[InputDim]:
     """The symbolic input dims, those first that the most values have in their shape."""
-    inputs = model.graph.inputs
-    dims = {atom: (x.name, axis) for x in inputs for axis, size in enumerate(x.shape or ()) if (atom := as_atom(size))}
+    dims: dict[Atom, InputDim] = {}
+    for value in model.graph.inputs:
+        for axis, size in enumerate(value.shape or ()):
+            if atom := as_atom(size):
+                dims.setdefault(atom, (value.name, axis))
     sizes = Counter(size for node in model.graph for value in node.outputs for size in value.shape or () if dims)
     uses: Counter[Atom] = Counter()
     for size, count in sizes.items():

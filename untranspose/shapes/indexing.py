@@ -154,7 +154,7 @@ def _slice(node: Node) -> Inferred:
 
 def _is_beyond_memory(end: int, shape: Shape, axis: int) -> bool:
     """Whether no tensor can reach this far along `axis`. jax2tf writes 10**9 for "to the end"."""
-    others = (max(lowest(size), 0) for at, size in enumerate(shape) if at != axis % len(shape))
+    others = (max(lowest(size), 1) for at, size in enumerate(shape) if at != axis % len(shape))
     return isinstance(shape[axis], Expr) and end * math.prod(others) >= _MOST_ELEMENTS
 
 

@@ -99,7 +99,7 @@ def _completed_shape(value: Value, dims: Dims) -> tuple[Size, ...] | None:
         if dim is None:
             dim = unknown_of(value, len(shape))
         elif isinstance(dim, Expr):
-            dim = at_least(bounded(dim), 0)
+            dim = at_least(bounded(dim), int(dim in value.graph.model.positive_sizes))
         elif not 0 <= dim <= _MAX_DIM:
             return None
         shape.append(dim)
@@ -116,6 +116,7 @@ def _completed_contents(value: Value, dtype: int, shape: Dims | None, elements: 
         kept = [None if isinstance(each, Expr) and not fits(each, dtype, model) else each for each in kept]
     if dtype in FLOATS and (None in kept or kept != list(elements)):  # an atom would pass for a whole number
         return None
+    kept = [at_least(each, 1) if each in value.graph.model.positive_sizes else each for each in kept]
     if kept and all(element is None for element in kept):
         return None
     return tuple(

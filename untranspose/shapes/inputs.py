@@ -39,23 +39,28 @@ def declared_shape(value: Value) -> Shape | None:
 def input_shapes(model: Model, empty: InputDim | None = None) -> Iterator[tuple[Value, Shape | None]]:
     """What holds of the declared inputs in every run, or in those where the dim `empty` is 0.
 
-    Dims of one name are different symbols: runtimes do not check that they are equal, and exporters do use one name for
-    the new tokens and for the whole mask. Nor does onnxruntime check the rank of an input that is declared as a scalar.
+    Dims of one name are different symbols unless they are tied: runtimes do not check that they are equal, and
+    exporters do use one name for the new tokens and for the whole mask. Nor is the rank of a declared scalar checked.
     """
-    positive, named = model.positive_dims, set[str]()
+    positive, ties = model.positive_dims, model.ties
+    shapes = {value: declared_shape(value) for value in model.graph.inputs if value.tensor is None and value.declared}
+    dims = (((value.name, axis), size) for value, shape in shapes.items() for axis, size in enumerate(shape or ()))
+    names = {dim: name for dim, size in dims for name in symbols(size)}
+    first = {name: dim for dim, name in reversed(names.items())}
 
-    def size_of(dim: InputDim, name: str) -> Size:
-        place = "{}[{}]".format(*dim) if name in named else ""
-        named.add(name)
-        return 0 if dim == empty else symbol(name, int(positive is None or dim in positive), place)
+    def size_of(dim: InputDim) -> Size:
+        tie = ties.get(dim)
+        if tie and not tie.may_be_one:
+            return size_of(tie.dim)
+        place = "" if dim == first[names[dim]] else "{}[{}]".format(*dim)
+        least = int(positive is None or dim in positive)
+        return 0 if dim == empty else symbol(names[dim], least, place, size_of(tie.dim) if tie else None)
 
-    for value in model.graph.inputs:
-        if value.tensor is None and value.declared:
-            if shape := declared_shape(value):
-                sizes = enumerate(shape)
-                yield value, tuple(s if isinstance(s, int) else size_of((value.name, i), *symbols(s)) for i, s in sizes)
-            else:
-                yield value, shape if positive is None else None
+    for value, shape in shapes.items():
+        if shape:
+            yield value, tuple(s if isinstance(s, int) else size_of((value.name, at)) for at, s in enumerate(shape))
+        else:
+            yield value, shape if positive is None else None
 
 
 def nominal_sizes(

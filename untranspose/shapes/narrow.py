@@ -6,20 +6,17 @@ Such a size is followed only if a tensor would need 2^30 elements or more to tak
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from onnx import TensorProto
 
-from untranspose.ir.graph import InputDim, Model, Node
+from untranspose.ir.graph import Model
 from untranspose.ir.sizes import Size, evaluate, highest, lowest, symbols
 from untranspose.shapes.contents import EXACT_BELOW, fraction
 
-NARROW_TYPES: dict[int, str] = {TensorProto.FLOAT: "float32", TensorProto.INT32: "int32"}
+NARROW_TYPES = (TensorProto.FLOAT, TensorProto.INT32)
 
 _MOST_ELEMENTS = 2**30
-# These refuse the negative size that an overflow of int32 gives.
-_TAKE_SIZES = {("ConstantOfShape", 0), ("Expand", 1), ("Reshape", 1), ("Resize", 3), ("Tile", 1)}
 
 
 def fits(element: Size, dtype: int, model: Model) -> bool:
@@ -54,38 +51,3 @@ def resizes_exactly(result: Sequence[Size], axis: int) -> bool:
 def _smallest(shape: Sequence[Size]) -> int:
     """How many elements it has with every symbol at 1."""
     return math.prod(max(evaluate(size, {}, 1), 1) for size in shape)
-
-
-class Assumption(NamedTuple):
-    """The sizes that the model computes in the type `name` are small enough for that type to hold exactly."""
-
-    kind: str  # "fits"
-    name: str
-    dims: tuple[InputDim, ...] = ()
-
-    def __str__(self) -> str:
-        return f"sizes computed in {self.name} are below 2^{24 if self.name == 'float32' else 31}"
-
-
-def find_assumptions(model: Model) -> set[Assumption]:
-    """What inference took for granted. Nothing is listed where the model would fail on a size that has overflowed."""
-    return {Assumption("fits", NARROW_TYPES[dtype]) for dtype in _types_that_matter(model)}
-
-
-def _types_that_matter(model: Model) -> Iterator[int]:
-    after_int32: set[Node] = set()
-    for node in model.graph.walk():
-        reads = [position for position, value in enumerate(node.inputs) if value and value.producer in after_int32]
-        results = [value for value in node.outputs if value.contents]
-        if not results and any((node.op, position) not in _TAKE_SIZES for position in reads):
-            yield TensorProto.INT32
-        for value in (value for value in results if any(map(symbols, value.contents or ()))):
-            if value.dtype == TensorProto.FLOAT:
-                yield TensorProto.FLOAT
-            elif reads or value.dtype == TensorProto.INT32:
-                after_int32.add(node)
-        if node.op in ("Resize", "Upsample") and node.input(3) is None:
-            pairs = zip(node.operand().shape or (), node.output.shape or (), strict=False)
-            yield from (TensorProto.FLOAT for old, new in pairs if old != new and symbols(new))
-    if any(value.producer in after_int32 for value in model.graph.outputs):
-        yield TensorProto.INT32

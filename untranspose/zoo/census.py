@@ -22,7 +22,7 @@ def take_census(path: Path, report: Report) -> Census:
     model = ir.load(path)
     if model.proto.functions:
         build_pipeline(["inline-functions"]).run(model, Context())
-    prove_sizes(model)
+    prove_sizes(model, ties_caches=True)
     nodes = list(model.graph.walk())
     values = [value for node in nodes for value in (*node.inputs, *node.outputs) if value and value.name]
     highest = max(values, key=lambda value: len(value.shape or ()), default=None)
