@@ -53,6 +53,13 @@ def folded(model):
             "Gemm Reshape",
         ),
         ("weight[200,3] w, int64[N] i: e = Gather(w, i)  y = Mul(e, 8.0)", "Gather"),
+        ("weight[200,3] w, int64[N] i, weight[3] s: e = Gather(w, i)  y = Mul(e, s)", "Gather"),
+        (f"{IMAGE}: c = Conv(x, w)  t = Tile(c, [1, 1, 2, 3])  y = Mul(t, s)", "Conv Tile"),
+        (f"{IMAGE}: a = Mul(x, s)  r = Resize(a, , [1.0, 1.0, 2.0, 3.0])  y = Conv(r, w)", "Resize Conv"),
+        (
+            "float[N,2,3,5] x, weight[4,6,3] w: p = Pad(x, [0,0,0,1,0,0,0,2])  r = Reshape(p, [0,6,8])  y = Conv(r, w)",
+            "Reshape Conv",
+        ),
         (
             f"{ROWS}: {PROJECTIONS}  a = Mul(q, 0.5)  b = Mul(t, 0.5)  z = MatMul(a, b)  {ATTEND}",
             "MatMul MatMul Transpose MatMul Softmax MatMul",
@@ -78,6 +85,12 @@ NEAR_MISSES = {
     "a shift after Relu": f"{IMAGE}: c = Conv(x, w)  r = Relu(c)  y = Add(r, p)",
     "a negative scale after a maximum": f"{IMAGE}: c = Conv(x, w)  r = GlobalMaxPool(c)  y = Neg(r)",
     "a scale after a Pad by ones": f"{IMAGE}: c = Conv(x, w)  r = Pad(c, [0,0,1,1,0,0,1,1], 1.0)  y = Mul(r, p)",
+    "a scale along the indices": "weight[9,3] w, int64[3] i, weight[3,1] s: e = Gather(w, i)  y = Mul(e, s)",
+    "a Gather of channels": f"{IMAGE}: c = Conv(x, w)  r = Gather<axis=1>(c, [3, 0, 1, 2])  y = Mul(r, s)",
+    "a Resize that shifts the channels": f"""opset 11; {IMAGE}: c = Conv(x, w)  r = Resize<nearest_mode="ceil",
+        coordinate_transformation_mode="tf_half_pixel_for_nn">(c, [0.0], [1.0, 1.0, 2.0, 2.0])  y = Mul(r, s)""",
+    "a Pad of an axis that is merged": """float[N,2,3,5] x, weight[4,2,3] w: p = Pad(x, [0,0,0,1,0,0,0,2])
+        r = Reshape(p, [0,2,24])  y = Conv(r, w)""",
     "rounding by a large number": f"{IMAGE}: c = Conv(x, w)  r = Add(c, 12582912.0)  y = Sub(r, 12582912.0)",
     "shared weights": f"{ROWS}: a = MatMul(x, w)  b = Mul(a, v)  c = Tanh(b)  y = MatMul(c, w)",
     "a quantizer": f"{IMAGE}: c = Conv(x, w)  a = Mul(c, s)  y = QuantizeLinear(a, 0.5)",

@@ -48,6 +48,15 @@ def test_a_long_chain_merges_without_deep_recursion():
     assert ops(restructured(model)) == ["MatMul", "Neg"]
 
 
+def test_merged_layers_keep_a_nan_within_its_group():
+    before = example_model(
+        "float[N,4,90,90] x, weight[64,2,1,1] u, weight[4,32,1,1] w: c = Conv<group=2>(x, u)  y = Conv<group=2>(c, w)"
+    )
+    x = np.ones((1, 4, 90, 90), np.float32)
+    x[:, 0] = np.nan
+    assert np.isfinite(run(restructured(before), {"x": x})[0][:, 2:]).all()
+
+
 def test_indices_out_of_range_give_zeros():
     before = example_model("int64[N,900] i, weight[20,70] w: h = OneHot(i, 20, [0.0, 1.0])  y = MatMul(h, w)")
     after, indices = restructured(before), np.resize([-(2**40), -22, -21, -20, -1, 0, 19, 20, 21, 2**40], (1, 900))
@@ -94,6 +103,12 @@ def test_a_signal_is_tiled_if_its_length_is_known_and_the_target_allows_it():
             "float[N,16,8,9] x, weight[12,16,1,1] w, weight[12] b: c = Conv(x, w, b)"
             "  y = AveragePool<kernel_shape=[2,2], strides=[2,2], pads=[1,1,1,1], count_include_pad=1>(c)",
             id="averaged padding",
+        ),
+        pytest.param(
+            "float[N,8,20,20] x: r = Resize<extrapolation_value=1.0, "
+            'coordinate_transformation_mode="tf_crop_and_resize">'
+            "(x, [0.0,0.0,0.0,0.0,1.0,1.0,2.0,2.0], [1.0,1.0,4.0,4.0])  y = Exp(r)",
+            id="a function of extrapolated pixels",
         ),
         pytest.param("float[N,300,500] x: n = Neg(x)  s = Sigmoid(n)  a = Mul(x, s)  y = GlobalMaxPool(a)", id="hill"),
     ],

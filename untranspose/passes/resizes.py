@@ -64,14 +64,10 @@ def resized(node: Node, x: Value, axis: int, build: Builder) -> Value:
     shape, size = list(node.output.shape or ()), (x.shape or ())[axis]
     wanted = [*shape[:axis], size, *shape[axis:][1:]]
     if None not in scales_of(node) and takes_scales(wanted):
-        return _by_scales(node, x, build)
+        return build.like(node, x, node.input(1), np.array(scales_of(node), np.float32))
     if size == shape[axis]:
         return build.like(node, x, *node.inputs[1:])
     return build.like(node, x, node.input(1), node.input(2), build.vector(wanted, x))
-
-
-def _by_scales(node: Node, x: Value, build: Builder) -> Value:
-    return build.like(node, x, node.input(1), np.array(scales_of(node), np.float32))
 
 
 def _has_sizes(node: Node) -> bool:
