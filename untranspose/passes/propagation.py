@@ -19,6 +19,7 @@ from untranspose.layout.memory.views import perm_of
 from untranspose.layout.rules import RULES, port_groups
 from untranspose.ops.traits import RESHAPES, RESIZES
 from untranspose.passes import resizes
+from untranspose.passes.padding import pads_of
 from untranspose.rewrite import Builder, DeclinedError, require
 from untranspose.targets import PORTABLE
 
@@ -44,9 +45,12 @@ def places_before(node: Node, place: Place, build: Builder) -> dict[int, Place]:
     if node.op == "Transpose":
         return {0: place._replace(axis=perm_of(node, len(after))[place.axis] % len(after) - len(after))}
     with suppress(DeclinedError, PinnedError):
-        if node.op in RESIZES:  # its axis rule gives the layouts that have a kernel, which are fewer
+        # The axis rules of these three also hold back axes that the node leaves alone, for the sake of layouts.
+        if node.op in RESIZES:
             return {0: place} if resizes.leaves_alone(node, place.axis) else {}
-        if node.op == "Tile":  # whose repeats may be computed
+        if node.op == "Pad":
+            return {0: place} if pads_of(node, len(after))[place.axis] == (0, 0) else {}
+        if node.op == "Tile":
             return {0: place} if before[place.axis] == after[place.axis] else {}
         return {at: place._replace(axis=axis) for at, axis in _by_axis_rule(node, place.axis, build).items()}
     return {}

@@ -13,7 +13,7 @@ from untranspose.ir.tensor import Array
 from untranspose.ops.traits import HOMOGENEOUS, MAXIMA, RECTIFIERS, SCALINGS
 from untranspose.ops.types import FLOATS
 from untranspose.passes.fuse.weights.arithmetic import Rounded, exact
-from untranspose.passes.fuse.weights.padding import averages_zeros, fill_of, is_padded
+from untranspose.passes.padding import averages_zeros, fill_of, is_padded
 from untranspose.passes.propagation import Place, place_after, places_before
 from untranspose.rewrite import ANY, CONSTANT, Builder, DeclinedError, op, parameter, require
 

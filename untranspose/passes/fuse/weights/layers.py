@@ -10,8 +10,8 @@ from untranspose.ir import Node, Value
 from untranspose.ir.tensor import Array
 from untranspose.passes.fuse.weights.affine import LARGEST_OFFSET, Affine
 from untranspose.passes.fuse.weights.arithmetic import Rescaled, Rounded, exact
-from untranspose.passes.fuse.weights.padding import is_padded
 from untranspose.passes.growth import replaceable
+from untranspose.passes.padding import is_padded
 from untranspose.rewrite import Builder, DeclinedError, parameter, require
 
 

@@ -9,7 +9,7 @@ from untranspose.analysis import range_of
 from untranspose.ir import Node, Value
 from untranspose.ir.sizes import Shape, may_be_zero
 from untranspose.ops.traits import DEQUANTIZERS, VIEWS
-from untranspose.passes.fuse.weights.padding import fill_of, is_padded, kernel_of, pads_of
+from untranspose.passes.padding import fill_of, is_padded, kernel_of, pads_of
 from untranspose.passes.propagation import Place, place_after
 from untranspose.rewrite import Builder, DeclinedError, Match, Pattern, Replacement, op, parameter, require, rule
 

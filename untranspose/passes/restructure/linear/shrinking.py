@@ -9,7 +9,7 @@ from untranspose.analysis.layers import Window, plain_layer, private_producer
 from untranspose.ir import Node, Value
 from untranspose.ir.sizes import lowest
 from untranspose.ops.traits import ELEMENTWISE, LAYERS, MEANS
-from untranspose.passes.fuse.weights.padding import averages_zeros
+from untranspose.passes.padding import averages_zeros
 from untranspose.passes.propagation import Place, place_after
 from untranspose.passes.restructure.linear.maps import applied
 from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, op, parameter, require, rule
