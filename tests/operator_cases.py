@@ -20,8 +20,15 @@ from support import nodes, run
 from versions import runs_opset
 
 FAMILIES = sorted(module.name for module in iter_modules(node_cases.__path__) if not module.ispkg)
-# The opsets in which onnx's evaluator departs from the standard: it trains, counts the padding, or lacks the operator.
-MISJUDGED = {"BatchNormalization": range(9, 14), "AveragePool": range(7), "DequantizeLinear": range(19)}
+# The opsets in which onnx's evaluator departs from the standard.
+MISJUDGED = {
+    "AveragePool": range(7),  # it counts the padding
+    "BatchNormalization": range(9, 14),  # it trains
+    "DequantizeLinear": range(19),  # it has none
+    **dict.fromkeys(["Hardmax", "LogSoftmax", "Softmax"], range(13)),  # it takes the meaning of the newest version
+    "Resize": range(11),  # the same
+    "RoiAlign": range(16),  # the same
+}
 
 
 def is_valid(model):

@@ -107,6 +107,8 @@ def test_a_sequence_where_only_a_tensor_may_be_is_named():
     before = parse("g (seq(float[2]) x) => (bool y) { y = OptionalHasElement(x) }")
     with pytest.raises(BadInputError, match=r"checker would refuse .* node name: y"):
         converted(before, 17)
+    with pytest.raises(BadInputError, match="opset 17 needs its input"):
+        converted(parse('g () => (bool y) { y = OptionalHasElement("") }'), 17)
 
 
 def test_an_operand_of_unknown_type_is_refused_by_name():

@@ -141,6 +141,7 @@ def test_a_clip_keeps_the_limits_of_float32():
     ("body", "expected"),
     [
         ("y = Selu(x)", [[[[-1.0507 * 1.6732, 1.0507]]]]),
+        (f"{floats('s', 0.5, 2.0)} y = PRelu(x, s)", [[[[-49.5, 1]]]]),
         ("y = GlobalLpPool<p=1.0>(x)", [[[[100]]]]),
         ("y = Upsample<height_scale=2.0, width_scale=1.0>(x)", [[[[-99, 1], [-99, 1]]]]),
         ("a = Concat(x, x) y = Dropout<is_test=1, consumed_inputs=[0]>(a)", [[[[-99, 1]], [[-99, 1]]]]),

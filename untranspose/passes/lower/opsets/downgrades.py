@@ -97,7 +97,7 @@ def _exponent_like_base(node: Node, build: Builder) -> None:
 @below(13, "ReduceSum Squeeze Unsqueeze")
 @below(18, REDUCTIONS - {"ReduceSum"})
 def _axes_as_attribute(node: Node, build: Builder) -> Value | None:
-    axes = None if node.input(1) is None else tuple(_content(node, 1, "axes").ravel().tolist())
+    axes = None if node.input(1) is None else tuple(sorted(_content(node, 1, "axes").ravel().tolist()))
     require(axes != () or node.op != "Squeeze", "with empty axes the standard squeezes none, and onnxruntime all")
     if not axes and node.attributes.get("noop_with_empty_axes"):
         require(node.op.removeprefix("Reduce") in ("Max", "Mean", "Min", "Prod", "Sum"), "it reduces over no axis")

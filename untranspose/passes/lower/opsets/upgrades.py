@@ -83,7 +83,9 @@ def _broadcast_from_axis(node: Node, build: Builder) -> None:
 
 @at(7, "PRelu")
 def _slope_per_channel(node: Node, build: Builder) -> None:
-    if rank_of(node.operand(1)) == 1:
+    """A vector of slopes lay along the channels. One of another length can only be meant for the last axis."""
+    sizes = [*(node.operand().shape or ())[1:2], *(node.operand(1).shape or ())]
+    if rank_of(node.operand(1)) == 1 and len({size for size in sizes if isinstance(size, int)}) < 2:
         _align(node, build, 1)
 
 

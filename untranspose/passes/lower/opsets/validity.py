@@ -22,8 +22,12 @@ def require_fit(node: Node, old: int) -> None:
         require(name in schema.attributes or name[:2] == "__", f"opset {opset} does not have its attribute {name!r}")
     for name, attribute in schema.attributes.items():
         require(name in node.attributes or not attribute.required, f"opset {opset} needs its attribute {name!r}")
-    fits = schema.min_input <= len(node.inputs) <= schema.max_input and len(node.outputs) <= schema.max_output
-    require(fits, f"opset {opset} gives it other inputs or outputs")
+    for position, formal in enumerate(schema.inputs):
+        is_optional = formal.option == defs.OpSchema.FormalParameterOption.Optional
+        is_missing = position < schema.min_input and node.input(position) is None
+        require(is_optional or not is_missing, f"opset {opset} needs its input {formal.name!r}")
+    require(len(node.inputs) <= schema.max_input, f"opset {opset} gives it only {schema.max_input} inputs")
+    require(len(node.outputs) <= schema.max_output, f"opset {opset} gives it only {schema.max_output} outputs")
 
     bound: dict[str, str] = {}  # the type that each variable of the signature stands for
     for verb, values, formals in ("takes", node.inputs, schema.inputs), ("gives", node.outputs, schema.outputs):
