@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -18,9 +18,16 @@ from untranspose.choose.cost import is_fixed
 from untranspose.ir import Value
 from untranspose.ir.sizes import Shape, Size, product
 from untranspose.ir.tensor import Array
-from untranspose.passes.restructure.toom_cook import LOSES_DIGITS, MOST_POINTS, Transforms, transforms
 from untranspose.rewrite import Builder, Match, Replacement, op, optional, parameter, require, rule, var
 from untranspose.rewrite.guards import require_free_order
+from untranspose.rewrite.work import require_less_work
+
+# With infinity as the last. Small points of both signs keep the rounding error low; more than these lose too much.
+_POINTS = (1, -1, 0, 2, -0.5, -2, 0.5)
+MOST_POINTS = len(_POINTS) + 1
+
+_FEWEST_CHANNELS, _FEWEST_RESULTS = 192, 256  # with fewer, the time goes into reading the larger weights
+_LEAST_SHARE = 0.1  # of the model's time, which a Conv must save to be tiled without a measurement
 
 
 def _is_weight(value: Value) -> bool:
@@ -37,7 +44,9 @@ _TRANSPOSED_EXAMPLE = (
     "  y = ConvTranspose<strides=[2,2], pads=[1,0,1,1]>(x, w, b)"
 )
 # A tile mixes pixels that the Conv keeps apart, so an infinity or NaN would spread.
-_tiling = partial(rule, finite="x", is_on=False, caveat=LOSES_DIGITS)
+_tiling = partial(
+    rule, finite="x", is_on=False, caveat="wrote a Conv in Winograd's tiles, which lose most of their accuracy in int8"
+)
 
 
 # Those that win most often come first, as tuning tries them in this order.
@@ -85,6 +94,24 @@ def conv_by_phases(m: Match, build: Builder) -> Replacement:
     return _from_phases(m, build, build.Conv(conv.data, conv.weights, *filter(None, [conv.bias]), pads=conv.pads))
 
 
+@_tiling(
+    _CONV,
+    "float[N,4,258] s, weight[192,4,1] u, weight[200,192,5] w, weight[200] b: "
+    "x = Conv(s, u)  y = Conv<pads=[2,1]>(x, w, b)",
+)
+def conv_in_tiles(m: Match, build: Builder) -> Replacement:
+    """A wide Conv along a long signal in tiles of up to 4 results, if that saves much of the model's estimated time."""
+    filters, channels, *taps = _sizes(m["w"])
+    length = product(m.shape()[2:])
+    require(min(filters, channels) >= _FEWEST_CHANNELS, "it has too few channels")
+    require(isinstance(length, int) and length >= _FEWEST_RESULTS, "its length is short or unknown")
+    require(2 < max(taps) == math.prod(taps) < MOST_POINTS, "it is no Conv of 3 to 7 taps along one axis")
+    conv = _plain_conv(m, build)
+    (axis,) = conv.wide_axes(least=1)
+    y = _cropped(m, build, _tiled(build, conv, {axis: min(4, MOST_POINTS + 1 - max(taps))}))
+    return require_less_work(build, [m.root], y)
+
+
 class _Conv(NamedTuple):
     """Of an image, with no strides, dilations or groups."""
 
@@ -113,20 +140,25 @@ def _shape(value: Value) -> Shape:
     return value.shape or ()
 
 
-def _require_plain(m: Match, build: Builder) -> None:
+def _require_plain(m: Match, build: Builder, ranks: Sequence[int] = (4,)) -> None:
     require(build.opset >= 11, "it needs opset 11")
-    require(len(m.shape("w")) == len(m.shape("x")) == 4, "it is not of an image")
+    require(len(m.shape("w")) == len(m.shape("x")) in ranks, "it is not of an image")
     require(set(parameter(m.root, "dilations", ())) <= {1}, "it is dilated")
     require_free_order(m.root)
 
 
 def _plain_conv(m: Match, build: Builder) -> _Conv:
-    _require_plain(m, build)
+    """A signal becomes an image of height 1."""
+    _require_plain(m, build, ranks=(3, 4))
     require(set(parameter(m.root, "strides", ())) <= {1}, "it is strided")
     mode, extents = parameter(m.root, "auto_pad"), [taps - 1 for taps in _sizes(m["w"])[2:]]
     less, more = [each // 2 for each in extents], [each - each // 2 for each in extents]
-    automatic = {"SAME_UPPER": less + more, "SAME_LOWER": more + less, "VALID": [0] * 4}
-    return _Conv(m["x"], m["w"], m.get("b"), automatic.get(mode) or parameter(m.root, "pads", [0] * 4))
+    automatic = {"SAME_UPPER": less + more, "SAME_LOWER": more + less, "VALID": [0, 0] * len(extents)}
+    pads = automatic.get(mode) or parameter(m.root, "pads", automatic["VALID"])
+    if len(extents) == 1:
+        x, w = (build.Unsqueeze(m[name], axes=[2]) for name in ("x", "w"))
+        return _Conv(x, w, m.get("b"), [0, pads[0], 0, pads[1]])
+    return _Conv(m["x"], m["w"], m.get("b"), pads)
 
 
 def _phases(m: Match, build: Builder) -> _Conv:
@@ -158,10 +190,12 @@ def _from_phases(m: Match, build: Builder, phases: Value) -> Value:
 
 def _cropped(m: Match, build: Builder, image: Value, starts: Sequence[int] = (0, 0)) -> Value:
     """The root's result, from an image that may be larger."""
+    if len(m.shape()) == 3:
+        image, starts = build.Squeeze(image, axes=[2]), [0]
     if image.shape == m.shape() and not any(starts):
         return image
     ends = [start + size for start, size in zip(starts, m.shape()[2:], strict=True)]
-    return build.Slice(image, list(starts), build.vector(ends, m["x"]), [2, 3])
+    return build.Slice(image, list(starts), build.vector(ends, m["x"]), [2, 3][: len(ends)])
 
 
 def _tiled(build: Builder, conv: _Conv, tiles: Mapping[int, int]) -> Value:
@@ -229,3 +263,22 @@ def _interleaved(build: Builder, values: Value, axis: int, parts: int, mixing: A
     turns = build.Transpose(build.reshape(values, (batch, count, outer, *inner)), perm=(0, 2, 1, 3)[: 3 + len(inner)])
     image[axis] *= count
     return build.reshape(turns, (batch, channels, *image))
+
+
+class Transforms(NamedTuple):
+    """The results of a tile are `result @ ((kernel @ weights) * (data @ inputs))`."""
+
+    data: Array
+    kernel: Array
+    result: Array
+
+
+@cache
+def transforms(tile: int, taps: int) -> Transforms:
+    """The Toom-Cook product of two polynomials, transposed."""
+    count = tile + taps - 1
+
+    def powers(terms: int) -> Array:
+        return np.vstack([np.vander(_POINTS[: count - 1], terms, increasing=True), np.eye(terms)[-1]])
+
+    return Transforms(np.linalg.inv(powers(count)).T.round(14), powers(taps), powers(tile).T)
