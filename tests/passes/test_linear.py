@@ -11,7 +11,6 @@ from support import assert_same, ops, run
 
 DOUBLED = "Resize(x, , [1.0, 1.0, 2.0, 2.0])"
 UPSAMPLING = f"float[N,64,9,11] x, weight[32,64,3,3] w: r = {DOUBLED}  y = Conv<pads=[1,1,1,1]>(r, w)"
-SIGNAL = "float[N,4,L] s, weight[256,4,1] u, weight[256,256,5] w: c = Conv(s, u)  x = Relu(c)  y = Conv(x, w)"
 
 
 def restructured(model, **options):
@@ -62,13 +61,6 @@ def test_indices_out_of_range_give_zeros():
     after, indices = restructured(before), np.resize([-(2**40), -22, -21, -20, -1, 0, 19, 20, 21, 2**40], (1, 900))
     assert "MatMul" not in ops(after)
     np.testing.assert_array_equal(*(run(model, {"i": indices})[0] for model in (before, after)))
-
-
-def test_a_signal_is_tiled_if_its_length_is_known_and_the_target_allows_it():
-    known = SIGNAL.replace("L]", "401]")
-    assert "ConvTranspose" in ops(restructured(known, target="ort-cpu"))
-    assert ops(restructured(known)) == ["Conv", "Relu", "Conv"]
-    assert ops(untranspose.optimize(example_model(SIGNAL), verify=False, target="ort-cpu").model).count("Conv") == 2
 
 
 @pytest.mark.parametrize(

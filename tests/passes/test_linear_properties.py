@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import untranspose
-from untranspose.passes.restructure.linear import RestructureLinear, tiles
+from untranspose.passes.restructure.linear import RestructureLinear
 from untranspose.rewrite.examples import example_model
 from untranspose.targets import PORTABLE
 
@@ -149,15 +149,6 @@ class Maker:
         )
         return self.add("GlobalMaxPool", x)
 
-    def signal(self, x):
-        _, channels, height, width = self.shape(x)
-        turn, taps = self.pick(list, list, lambda sizes: sizes[::-1]), self.pick(2, 3, 4, 5, 6, 7, 8)
-        x = self.add("Tile", self.add("Reshape", x, [0, channels, *turn([1, height * width])]), [1, 48, *turn([1, 9])])
-        pads = [*turn([self.pick(0, 0, 0, 1), self.pick(0, 2, 3)]), *turn([0, self.pick(0, 1)])]
-        return self.conv(
-            x, self.pick(96, 96, 96, 92), turn([1, taps]), pads=pads, dilations=turn([1, self.pick(1, 1, 1, 2)])
-        )
-
     def products(self, x):
         turned = self.add("Transpose", small := self.add("Tanh", x), perm=[0, 1, 3, 2])
         return self.add("MatMul", self.add("MatMul", small, turned), self.weight(self.shape(x)[2], 2))
@@ -188,7 +179,6 @@ STEPS = [
     "products",
     "looked_up",
     "maximum",
-    "signal",
 ]
 
 
@@ -207,10 +197,7 @@ def random_model(seed):
 def test_results_stay_and_a_second_run_changes_nothing(monkeypatch):
     monkeypatch.setitem(PORTABLE.work, "node", 0)  # so that tiny graphs are worth restructuring
     monkeypatch.setitem(PORTABLE.work, "scatter", 0)
-    for name in ("conv-in-tiles", "upsample-by-conv-transpose"):
-        monkeypatch.setitem(PORTABLE.rules, name, True)
-    for name, least in {"_FEWEST_CHANNELS": 1, "_FEWEST_TILES": 1, "_FEW_NODES": 1000}.items():
-        monkeypatch.setattr(tiles, name, least)
+    monkeypatch.setitem(PORTABLE.rules, "upsample-by-conv-transpose", True)
     fired = Counter()
     for seed in range(COUNT):
         if (before := random_model(seed)) is None:

@@ -32,7 +32,7 @@ def stored_weights(model):
 def test_what_a_quantizer_suffers_from_is_for_onnxruntime_alone_and_is_named(text, rule):
     plain, fast = optimized(text), optimized(text, target="ort-cpu")
     assert (ops(plain.model), plain.report.notes) == (ops(example_model(text)), ())
-    assert "ConvTranspose" in ops(fast.model)
+    assert any(rule in step.rules for step in fast.report.steps)
     (note,) = fast.report.notes
     assert f"To quantize the result, add --skip {rule}." in note
     assert not optimized(text, target="ort-cpu", skip=rule).report.notes

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import untranspose
-from untranspose.passes.restructure.toom_cook import MOST_POINTS, transforms
 from untranspose.passes.restructure.tuned_forms import TunedForms
+from untranspose.passes.restructure.winograd import MOST_POINTS, transforms
 from untranspose.rewrite.examples import example_model
 
 from support import assert_same, ops, random_feed, run
@@ -133,3 +133,32 @@ def test_a_late_guard_gives_what_it_gave_where_numbers_are_not_finite(optimized)
 )
 def test_near_misses_stay(rules, text):
     assert not any(applied(rule, text)[2] for rule in rules)
+
+
+SIGNAL = "float[N,4,{}] s, weight[192,4,1] u, weight[192,192,{}] w: c = Conv(s, u)  x = Relu(c)  y = Conv{}(x, w)"
+
+
+def tiled_signals(text, **options):
+    result = untranspose.optimize(model := example_model(text), verify=False, **options)
+    return model, result.model, sum(step.rules.get("conv-in-tiles", 0) for step in result.report.steps)
+
+
+@pytest.mark.parametrize(
+    ("taps", "attributes"), [(3, ""), (4, '<auto_pad="SAME_LOWER">'), (6, "<pads=[0,3]>"), (7, '<auto_pad="VALID">')]
+)
+def test_a_signal_is_tiled_with_any_padding(taps, attributes):
+    before, after, count = tiled_signals(SIGNAL.format(401, taps, attributes), passes="conv-in-tiles")
+    assert count == 1
+    assert_same(before, after, N=2)
+
+
+@pytest.mark.parametrize(
+    ("length", "target", "count"), [(401, "ort-cpu", 1), (401, "portable", 0), ("L", "ort-cpu", 0)]
+)
+def test_a_signal_is_tiled_if_its_length_is_known_and_the_target_asks(length, target, count):
+    assert tiled_signals(SIGNAL.format(length, 5, ""), target=target)[2] == count
+
+
+def test_a_signal_that_takes_little_of_the_time_is_not_tiled():
+    text = SIGNAL.format(401, 5, "").replace("w:", "w, float[2000,2000] m:").replace("y =", "z = MatMul(m, m)  t =")
+    assert tiled_signals(text + "  r = ReduceSum(z)  y = Add(t, r)", target="ort-cpu")[2] == 0

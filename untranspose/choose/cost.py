@@ -64,6 +64,16 @@ def time_of(target: Target, *, multiply_adds: int = 0, dtype: int = 0, bytes: fl
     return arithmetic + bytes * target.work["byte"] + nodes * target.work["node"]
 
 
+def move_time(target: Target, elements: float, dtype: int = TensorProto.FLOAT) -> float:
+    """The time to read and write so many elements once, as the fastest Transpose does."""
+    return 2 * elements * element_bits(dtype) / 8 * target.work["byte"]
+
+
+def tile_count(target: Target, sides: Iterable[int] = (), channels: int = 1) -> int:
+    """How many of the target's tiles cover an image. It pays for each in full."""
+    return math.prod(-(-side // target.tile_side) for side in sides) * -(-channels // target.tile_depth)
+
+
 def work(node: Node, sizes: Sizes, target: Target = PORTABLE, dtype: int = 0) -> Work:
     """What one run of `node` takes, without its subgraphs. With `dtype`, as if its floats were of that type."""
     if node.op in TOUCHES_NO_DATA:

@@ -11,7 +11,7 @@ from untranspose.layout.memory import orders
 from untranspose.layout.memory.chains import COMPUTED_RESHAPE, Link, chain, route
 from untranspose.layout.memory.orders import Dims, Order, Perm
 from untranspose.layout.memory.views import move_of, perm_of
-from untranspose.layout.solver.costs import SAFE_RANK, Pricing
+from untranspose.layout.solver.costs import PER_RESHAPE, SAFE_RANK, Pricing
 
 _LONGEST = 64  # a longer run is shortened piece by piece, which keeps the work linear
 
@@ -102,16 +102,18 @@ def shortest(run: Run, pricing: Pricing) -> Options:
 def improve(run: Run, options: Options, pricing: Pricing, *, rank_first: bool = False) -> None:
     """Replace `run` with the best of `options` if that is better.
 
-    The criteria, in order: safe in onnxruntime, within the target's rank, fewest Transposes, fewest nodes, lowest rank.
+    The criteria, in order: safe in onnxruntime, within the target's rank, least time, lowest rank.
+    With `rank_first`, a lower rank is worth more Reshapes.
     """
+    move_time = pricing.as_swap(run.move, run.nodes[0].output.dtype)
 
-    def score(perms: Sequence[Perm | None], nodes: int) -> tuple[int, ...]:
+    def score(perms: Sequence[Perm | None], nodes: int) -> tuple[float, ...]:
         ranks = [len(perm) for perm in perms if perm is not None]
         rank, is_fatal = max(ranks, default=0), _trips_runtime(run, perms, pricing)
         is_too_high = rank > (pricing.target.rank_of("Transpose") or SAFE_RANK)
-        return (is_fatal, is_too_high, len(ranks), *((rank, nodes) if rank_first else (nodes, rank)))
+        return is_fatal, is_too_high, len(ranks) * move_time + (not rank_first) * nodes * PER_RESHAPE, rank, nodes
 
-    def score_of(links: Sequence[Link]) -> tuple[int, ...]:
+    def score_of(links: Sequence[Link]) -> tuple[float, ...]:
         return score([link.perm for link in links], pricing.chains.nodes(run.source, links))
 
     nodes = sum(COMPUTED_RESHAPE if _has_computed_target(node) else node.op != "Identity" for node in run.nodes)
@@ -148,7 +150,10 @@ def _trips_runtime(run: Run, perms: Sequence[Perm | None], pricing: Pricing) -> 
 
 
 def _harmless_rank(run: Run, pricing: Pricing) -> int:
-    """Under a limit of 3 there is none, and a model that runs matters more than the limit."""
+    """The rank from which a Transpose avoids those quirks.
+
+    It may be 4 even if the target's limit is 3: no lower rank avoids them, and the model must run.
+    """
     return min(len(run.result) + 1, SAFE_RANK, max(pricing.transpose_rank, 4))
 
 

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 
+from untranspose.choose.cost import bytes_of
 from untranspose.ir import Model, Node, Value
-from untranspose.ir.elements import element_bits
 from untranspose.ir.polynomial import atoms_of
-from untranspose.ir.sizes import Size, nominal
+from untranspose.ir.sizes import Size
 from untranspose.ops.traits import MOVERS
 
 
 def move_bytes(node: Node, sizes: Mapping[str, int]) -> int:
     """What a Transpose, DepthToSpace or SpaceToDepth writes in one run; 0 for other nodes and if that is unknown."""
-    if node.op not in MOVERS or not has_known_size(node.output, sizes):
-        return 0
-    elements = math.prod(nominal(size, sizes) for size in node.output.shape or ())
-    return elements * element_bits(node.output.dtype) // 8
+    return bytes_of(node.output, sizes) if node.op in MOVERS and has_known_size(node.output, sizes) else 0
 
 
 def bytes_moved(model: Model, sizes: Mapping[str, int]) -> int:

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from onnx import TensorProto
 
+from untranspose.choose.cost import total_work
 from untranspose.choose.growth import Room
 from untranspose.choose.plan import Choice
 from untranspose.ir import Graph, Model, Node, Tensor, Value, remove_unused
@@ -68,6 +69,11 @@ class Builder:
     def kept(self) -> set[Node]:
         """The nodes whose spelling a tool further on relies on. The driver lets no rule replace one."""
         return kept_nodes(self.model, self.target)
+
+    @cached_property
+    def total_time(self) -> float:
+        """The estimated time of the whole model, at the first use in this pass."""
+        return max(total_work(self.model, self.sizes, self.target).time, 1)
 
     def once(self, analysis: Callable[[Model], Any]) -> Any:
         """The result of an analysis of the whole model, made at its first use in this pass. It knows no later node."""

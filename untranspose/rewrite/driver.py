@@ -51,7 +51,7 @@ def apply_rules(
     waiting, fired, build = set(queue), Counter[str](), Builder(model, target, sizes or {}, size_limit)
     while queue:
         waiting.remove(node := queue.popleft())
-        time = work(node, build.sizes).time if times is not None and node in node.graph else 0
+        time = work(node, build.sizes, target).time if times is not None and node in node.graph else 0
         for each in _worth_trying(rules, outline_of(node)) if node in node.graph else ():
             if (touched := _attempt(each, node, build)) is not None:
                 fired[each.name] += 1

@@ -77,6 +77,13 @@ def _has_weight(costs: dict[str, float]) -> dict[str, float]:
     return costs
 
 
+def _has_byte(work: dict[str, float]) -> dict[str, float]:
+    if not 1 <= work.get("byte", 1) <= _MAX_COST:
+        raise ValueError(f"byte must be from 1 to {_MAX_COST}")
+    return work
+
+
+_WORK = _among(_DEFAULTS["work"], "kind of work")
 _FORM, _TILE = _among(_DEFAULTS["forms"], "form"), Annotated[int, Field(strict=True, ge=1, le=1 << 16)]
 _SWITCHES = [key for key, default in _DEFAULTS.items() if isinstance(default, bool)]
 _SINCE_1 = dict.fromkeys(_SWITCHES, StrictBool) | {
@@ -97,7 +104,8 @@ _SINCE_1 = dict.fromkeys(_SWITCHES, StrictBool) | {
 # Plug-ins bring rules too, so their names are checked once the passes are known.
 _RULES = _table_of(lambda typed: typed.strip().lower().replace("_", "-"), StrictBool)
 _SINCE_2 = {"tile_side": _TILE, "tile_depth": _TILE, "rules": _RULES} | {
-    "work": _table_of(_among(_DEFAULTS["work"], "kind of work"), _number(0, _MAX_COST**2)),
+    "promises": _table_of(_FORM, _number(0, 1)),
+    "work": Annotated[_table_of(_WORK, _number(0, _MAX_COST**2)), AfterValidator(_has_byte)],
     "multiply_add": _table_of(_element_type, _number(0)),
 }
 _ONLY_1 = ("image_tiles", "turns_normalizations", "gates_by_hard_sigmoid", "slow_depth_to_space", "tiles_convs")

@@ -25,15 +25,7 @@ from untranspose.passes.restructure.combine import CombineOperators
 from untranspose.shapes import SizeWriter
 from untranspose.targets import Target
 
-# What a choice may save, as a share of the time of the nodes that it is about. Rules are seldom a loss.
-_FORM_PROMISES = {
-    "planar-conv": 0.15,
-    "einsum-as-matmul": 0.15,
-    "dense-as-conv": 0.05,
-    "conv-as-matmul": 0.05,
-    "turned-window": 0.01,
-}
-_RULE_PROMISE = 0.03
+_RULE_PROMISE = 0.03  # what leaving a rule out may save, as a share of the time of the nodes that it rewrote
 _LAYOUT_PROMISE, _TILE_PROMISE = 0.01, 0.1  # of the whole model
 _LEAST_PROMISE = 0.005
 _DOUBTFUL = (CombineOperators, NormalizePermutations, FuseSettled)  # each may be left out whole
@@ -42,12 +34,12 @@ _FOR_TILES = (FillTiles, FoldRows, MoveChannelsLast)
 
 def whole_model_choices(untuned: Model, pipeline: Pipeline, context: Context) -> list[Choice]:
     """`context` is the one in which `pipeline` made the model, with a record of what the rules touched."""
-    total = max(total_work(untuned, context.sizes).time, 1)
+    total = max(total_work(untuned, context.sizes, context.target).time, 1)
     promises = {Choice(each.name, False): _LAYOUT_PROMISE for each in pipeline.loop if isinstance(each, _DOUBTFUL)}
     if context.target.channels_last or max(context.target.tile_side, context.target.tile_depth) > 1:
         promises |= {Choice(each.name, False): _TILE_PROMISE for each in pipeline.once if isinstance(each, _FOR_TILES)}
     for name, time in _time_by_form(untuned, context.target, context.sizes).items():
-        promises[Choice(name, True)] = _FORM_PROMISES.get(name, 0) * time / total
+        promises[Choice(name, True)] = context.target.promises.get(name, 0) * time / total
     for name, time in (context.touched or {}).items():
         if name in _optional_rules(pipeline):
             promises[Choice(name, False)] = _RULE_PROMISE * min(time / total, 1)
@@ -62,12 +54,12 @@ def _optional_rules(pipeline: Pipeline) -> Iterator[str]:
 
 
 def _time_by_form(model: Model, target: Target, sizes: Mapping[str, int]) -> Counter[str]:
-    """The time of the nodes that each form could write. The target's ban on one holds."""
+    """For each form that the target does not forbid, the time of the nodes that it could write."""
     target = replace(target, forms={name: bool(preference) for name, preference in target.forms.items()})
     times, codes, rounding = Counter[str](), SizeCodes(sizes, SizeWriter(model).derivable), rounding_of(model)
     for node in running(model.graph.walk()):
         with suppress(PinnedError):
             groups = port_groups(Op(node, codes, target, rounding.shows(node)))
             for name in dict.fromkeys(form.name for group in groups for form in group.forms):
-                times[name] += work(node, sizes).time
+                times[name] += work(node, sizes, target).time
     return times

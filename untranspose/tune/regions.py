@@ -19,6 +19,7 @@ from untranspose.ir.sizes import nominal
 from untranspose.rewrite import Match, Rule, find
 from untranspose.runtime import Feed
 from untranspose.shapes import infer_shapes
+from untranspose.targets import Target
 
 _MOST_BYTES = 2**32  # that a region reads and writes
 _REACH = 2  # steps from a match to the neighbours that may fuse with it, or set the layout of its operands
@@ -32,7 +33,7 @@ class Region:
     time: float = 0  # of all of its kind, as estimated
 
 
-def find_regions(model: Model, rules: Sequence[Rule], sizes: Mapping[str, int]) -> list[Region]:
+def find_regions(model: Model, rules: Sequence[Rule], sizes: Mapping[str, int], target: Target) -> list[Region]:
     """The most time first. A rule that needs finite values is left out for a kind unless all of that kind have them."""
     regions: dict[str, Region] = {}
     unsafe: set[tuple[str, Rule]] = set()
@@ -47,7 +48,7 @@ def find_regions(model: Model, rules: Sequence[Rule], sizes: Mapping[str, int]) 
                     unsafe.add((kind, rule))
                 region.rules = [each for each in dict.fromkeys([*region.rules, rule]) if (kind, each) not in unsafe]
         for region in found.values():
-            region.time += work_of(region.match.nodes, sizes).time
+            region.time += work_of(region.match.nodes, sizes, target).time
     return sorted(regions.values(), key=lambda region: -region.time)
 
 

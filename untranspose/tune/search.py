@@ -113,8 +113,10 @@ class Tuner:
         rules = [
             rule for each in passes for rule in each.rules if not rule.is_on and rule.name not in self.target.rules
         ]
-        total = total_work(model, sizes).time
-        regions = [region for region in find_regions(model, rules, sizes) if region.time >= _LEAST_SHARE * total]
+        total = total_work(model, sizes, self.target).time
+        regions = [
+            region for region in find_regions(model, rules, sizes, self.target) if region.time >= _LEAST_SHARE * total
+        ]
         # A region's later rules add less than its first, so they wait for the first of smaller regions.
         queue = [(each.time / 4**at, each, rule) for each in regions for at, rule in enumerate(each.rules)]
         best: dict[ir.Node, tuple[Choice, Outcome]] = {}  # by root, as only one rule can replace that

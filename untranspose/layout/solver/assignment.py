@@ -48,7 +48,7 @@ class Assignment:
 
     @property
     def takes_other_forms(self) -> bool:
-        """Whether an operator is written another way, which may open choices that this plan did not see."""
+        """Whether an operator is written another way, which may open choices that this solution did not see."""
         return any((form := self.candidate(site).form) and form.name for site in self._chosen)
 
     def candidate(self, site: Site) -> Candidate:

@@ -13,6 +13,7 @@ from untranspose.ops.traits import MOVERS
 
 _MAX_CANDIDATES = 16
 _MAX_SHAPES = 3  # candidates that differ in the shapes alone
+_SAME_TIME = 4  # times that are closer than this count as equal
 _WIDE = 8  # ports
 
 Proposal = tuple[Net, Layout]
@@ -90,7 +91,7 @@ def _is_wanted(site: Site, candidate: Candidate) -> bool:
         return False
     wanted = [layout.order for layout in candidate.layouts]
     alike = [known for known in site.candidates if [layout.order for layout in known.layouts] == wanted]
-    if all(candidate.time < known.time - 1 for known in alike):
+    if all(candidate.time < known.time - _SAME_TIME for known in alike):
         return True
     if any(known.layouts == candidate.layouts for known in alike):
         return False

@@ -1,4 +1,4 @@
-"""The cost of a move, and of running an operator in a layout. The unit is the time to move one byte."""
+"""The time of a move, and what a layout adds to the time of an operator, in the unit of `choose.cost`."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from onnx import TensorProto
 
+from untranspose.choose.cost import move_time
 from untranspose.ir import Graph, Model, Value
-from untranspose.ir.elements import element_bits
 from untranspose.layout.forms.frames import Frame, Layout
 from untranspose.layout.memory import orders
 from untranspose.layout.memory.chains import ChainWriter, Link, chain, is_swap, route
@@ -19,18 +19,17 @@ from untranspose.layout.memory.orders import Order
 from untranspose.shapes import SizeWriter
 from untranspose.targets import Target
 
-FORBIDDEN = 1e15
+FORBIDDEN = 4e15
 
-# PortGroup-breakers, each far below the one before and all below one byte.
-PER_TRANSPOSE = 2**-3
-PER_RESHAPE = 2**-10
-PER_CHANGE = 2**-14
+# Tie-breakers: each is far below the one before, and all are below the time to move one byte.
+PER_TRANSPOSE = 2**-1
+PER_RESHAPE = 2**-8
+PER_CHANGE = 2**-12
 
 SAFE_RANK = 5
 NOMINAL_TRIPS = 8
 
 _SMALL = 4096  # elements; below this, calling an operator takes longer than any order can add
-_FLOAT_BYTES = 4
 _FLOAT8 = range(TensorProto.FLOAT8E4M3FN, TensorProto.FLOAT8E5M2FNUZ + 1)
 
 
@@ -85,7 +84,8 @@ class Pricing:
     def as_swap(self, move: Order, dtype: int) -> float:
         """The cost of a move at the best speed. A tie goes to the move that does not grow with the batch."""
         count = orders.elements(move)
-        return self.codes.nominal(count) * element_bits(dtype) / 8 + PER_TRANSPOSE * (1 + self.codes.batches(count))
+        tie = PER_TRANSPOSE * (1 + self.codes.batches(count))
+        return move_time(self.target, self.codes.nominal(count), dtype) + tie
 
     def _priced(self, moves: tuple[Order, ...], dtype: int) -> Price:
         costs, count = self.target.costs, self.codes.nominal(orders.elements(moves[0]))
@@ -94,7 +94,7 @@ class Pricing:
             if count >= _SMALL and not is_swap(move):
                 size, stride = move[-1]
                 run = self.codes.nominal(size) if stride == 1 else 1
-                total += count * element_bits(dtype) / 8 * min(costs.general_run / run, costs.general_limit)
+                total += move_time(self.target, count, dtype) * min(costs.general_run / run, costs.general_limit)
         return Price(total, moves)
 
     def links(self, source: Layout, wanted: Layout, dtype: int) -> tuple[Link, ...] | None:
@@ -117,19 +117,21 @@ class Pricing:
     def overhead(self, frame: Frame, op: str) -> float:
         """The part of an operator's time that depends on its layout and form."""
         if (key := (frame, op)) not in self._overheads:
-            self._overheads[key] = self._extra_elements(frame, op) * _FLOAT_BYTES * self.target.costs.weight
+            self._overheads[key] = move_time(self.target, self._extra_elements(frame, op)) * self.target.costs.weight
         return self._overheads[key]
 
     def unfused(self, value: Value) -> float:
         """The time of one elementwise operator on `value` that is no longer fused."""
         count = self.codes.count(self.codes.dims(value) or ())
-        return count * _FLOAT_BYTES * self.target.costs.unfused * (count >= _SMALL)
+        return move_time(self.target, count) * self.target.costs.unfused * (count >= _SMALL)
 
     def longer_loop(self, frame: Frame, op: str, index: int) -> Layout | None:
         """If a frame's overhead exceeds two moves: the layout of one operand that gives the longest inner loop."""
         dims = frame.layouts[index].dims
         count = self.codes.count(dims)
-        if frame.fitter.is_broadcast[index] or self.overhead(frame, op) < 2 * _FLOAT_BYTES * max(count, _SMALL):
+        if frame.fitter.is_broadcast[index] or self.overhead(frame, op) < 2 * move_time(
+            self.target, max(count, _SMALL)
+        ):
             return None
         kinds = [slot and frame.fitter.kind[slot[0].label] for slot in frame.slots_of(index)[-len(dims) :]]
         stretches = [list(axes) for _, axes in groupby(range(len(dims)), kinds.__getitem__)]

@@ -10,6 +10,7 @@ import numpy as np
 from untranspose.analysis import is_pooled_whole, range_of
 from untranspose.analysis.layers import Window, plain_layer
 from untranspose.analysis.weights import computed
+from untranspose.choose.cost import tile_count
 from untranspose.ir import Value
 from untranspose.ir.tensor import Array
 from untranspose.layout.ranks import tiles
@@ -60,10 +61,8 @@ def stride_into_channels(m: Match, build: Builder) -> Replacement:
     is_harmless = not any((*ahead, *behind)) or range_of(m["x"]).is_finite or is_pooled_whole(m.root.output)
     require(is_harmless, "a tap of zero might turn an infinity into a NaN further off")
     channels = f.inputs * math.prod(steps)
-    old, new = (
-        math.prod(taps) * tiles(depth, build.target.tile_depth)
-        for taps, depth in ((f.kernel, f.inputs), (kernel, channels))
-    )
+    old = math.prod(f.kernel) * tile_count(build.target, channels=f.inputs)
+    new = math.prod(kernel) * tile_count(build.target, channels=channels)
     require(max(2 * new, new + _MOVE_TAPS) <= old, "it would save too few taps")
 
     read = [count + taps - 1 - pad for count, taps, pad in zip(counts, kernel, before, strict=True)]

@@ -1,4 +1,4 @@
-"""Rows of tokens as images. To an accelerator `[1, 3136, C]` is an image one pixel high, one row of each tile."""
+"""Rows of tokens as images. An accelerator takes `[1, 3136, C]` as an image one pixel high, and wastes its tiles."""
 
 from __future__ import annotations
 
@@ -9,15 +9,17 @@ from dataclasses import dataclass
 from functools import partial
 
 from untranspose.analysis import feeding_quantizers
+from untranspose.choose.cost import tile_count
 from untranspose.ir import Model, Node, Value
 from untranspose.layout.forms.form import PinnedError
 from untranspose.layout.memory.orders import Dims
-from untranspose.layout.ranks import Fit, before_reshapes, fits, refit, skip_reshapes, tiles
+from untranspose.layout.ranks import Fit, before_reshapes, fits, refit, skip_reshapes
 from untranspose.layout.rules import OLDEST_OPSET
 from untranspose.layout.solver.costs import Pricing
 from untranspose.ops.traits import ELEMENTWISE, REDUCTIONS, names
 from untranspose.passes.base import Context, Pass
 from untranspose.shapes import infer_shapes
+from untranspose.targets import Target
 
 _ROW_WISE = (
     ELEMENTWISE | REDUCTIONS | names("Clip Concat LayerNormalization MatMul RMSNormalization Slice Softmax Split")
@@ -63,29 +65,27 @@ def _static(value: Value) -> Dims:
 
 
 def _sides_of_images(model: Model) -> Sides:
-    """Those that the model has already. Rows that take them need no Reshape next to a Conv."""
+    """The sides of the images that the model's Convs write. Rows folded to these need no Reshape next to a Conv."""
     shapes = (_static(node.output) for node in model.graph.walk() if node.op == "Conv")
     return {math.prod(dims[2:]): dims[2:] for dims in shapes if len(dims) == _IMAGE_RANK}
 
 
-def _images_for(value: Value, known: Sides, tile_side: int) -> Iterator[Dims]:
-    def tile_count(sides: Dims) -> int:
-        return math.prod(tiles(side, tile_side) for side in sides)
-
+def _images_for(value: Value, known: Sides, target: Target) -> Iterator[Dims]:
+    count = partial(tile_count, target)
     dims = _static(value)
-    if len(dims) == 3 and (rows := dims[0] * dims[1]) >= tile_side**2:
+    if len(dims) == 3 and (rows := dims[0] * dims[1]) >= target.tile_side**2:
         options = ((height, rows // height) for height in range(math.isqrt(rows), 0, -1) if rows % height == 0)
-        best: Dims = min(options, key=tile_count)
-        if rows in known and tile_count(known[rows]) < 2 * tile_count(best):
+        best: Dims = min(options, key=count)
+        if rows in known and count(known[rows]) < 2 * count(best):
             best = known[rows]
-        if _LEAST_GAIN * tile_count(best) <= dims[0] * tiles(dims[1], tile_side):
+        if _LEAST_GAIN * count(best) <= dims[0] * count([dims[1]]):
             yield (1, *best, dims[2])
 
 
 def _on_image(node: Node, sides: Sides, pricing: Pricing) -> Fit | None:
-    """A fit in which all that is computed is the same image, whatever its channels."""
+    """Shapes in which every computed operand of `node` is an image with the same sides."""
     if all(value.shape == () or _static(value) for value in (*node.inputs, *node.outputs) if value):
-        images = partial(_images_for, known=sides, tile_side=pricing.target.tile_side)
+        images = partial(_images_for, known=sides, target=pricing.target)
         with suppress(PinnedError):
             for fit, is_exact in fits(node, images, _IMAGE_RANK, pricing):
                 if is_exact and len({dims[:-1] for value, dims in fit.shapes if value.tensor is None}) == 1:
@@ -105,6 +105,6 @@ def _regions(nodes: Collection[Node]) -> Iterator[set[Node]]:
 
 
 def _is_worth_folding(region: Collection[Node], known: Sides, tile_depth: int) -> bool:
-    """Only dense layers that are deeper than a tile repay new Reshapes. Rows that come from an image lose theirs."""
+    """Folding pays for a dense layer that is deeper than a tile, or where the rows were an image before."""
     is_deep = any(node.op == "MatMul" and max(_static(node.operand(1))) > tile_depth for node in region)
     return is_deep or any(math.prod(_static(node.output)[:-1]) in known for node in region)

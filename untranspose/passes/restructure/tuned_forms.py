@@ -6,7 +6,7 @@ from untranspose.rewrite import rules_in
 
 
 class TunedForms(RulePass):
-    """Write the forms that only sometimes win, such as Winograd's, where --tune or --choices has chosen them."""
+    """Write the forms that only sometimes win, such as Winograd's, where the target, --tune or --choices asks."""
 
     name = "tuned-forms"
     phase = "lower"  # after the loop, which would fold their weights into the file

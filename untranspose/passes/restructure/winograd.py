@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from untranspose.choose.cost import is_fixed
+from untranspose.choose.cost import is_fixed, work
 from untranspose.ir import Value
 from untranspose.ir.sizes import Shape, Size, product
 from untranspose.ir.tensor import Array
@@ -27,7 +27,7 @@ _POINTS = (1, -1, 0, 2, -0.5, -2, 0.5)
 MOST_POINTS = len(_POINTS) + 1
 
 _FEWEST_CHANNELS, _FEWEST_RESULTS = 192, 256  # with fewer, the time goes into reading the larger weights
-_LEAST_SHARE = 0.1  # of the model's time, which a Conv must save to be tiled without a measurement
+_LEAST_SHARE = 0.1  # of the model's time, which a Conv must take to be tiled without a measurement
 
 
 def _is_weight(value: Value) -> bool:
@@ -100,12 +100,14 @@ def conv_by_phases(m: Match, build: Builder) -> Replacement:
     "x = Conv(s, u)  y = Conv<pads=[2,1]>(x, w, b)",
 )
 def conv_in_tiles(m: Match, build: Builder) -> Replacement:
-    """A wide Conv along a long signal in tiles of up to 4 results, if that saves much of the model's estimated time."""
+    """A wide Conv along a long signal in tiles of up to 4 results, if it takes much of the model's estimated time."""
     filters, channels, *taps = _sizes(m["w"])
     length = product(m.shape()[2:])
     require(min(filters, channels) >= _FEWEST_CHANNELS, "it has too few channels")
     require(isinstance(length, int) and length >= _FEWEST_RESULTS, "its length is short or unknown")
     require(2 < max(taps) == math.prod(taps) < MOST_POINTS, "it is no Conv of 3 to 7 taps along one axis")
+    share = work(m.root, build.sizes, build.target).time / build.total_time
+    require(share >= _LEAST_SHARE, "it takes too little of the model's time")
     conv = _plain_conv(m, build)
     (axis,) = conv.wide_axes(least=1)
     y = _cropped(m, build, _tiled(build, conv, {axis: min(4, MOST_POINTS + 1 - max(taps))}))
