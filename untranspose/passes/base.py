@@ -29,7 +29,7 @@ class Context:
     solved_revision: int = -1  # that of the model which the layout solver left with nothing more to gain
     limited_solves: int = 0  # how often the layout solver has changed the model after reaching a limit on its work
     choices: Plan = field(default_factory=Plan)  # of rules and passes; `target` has taken in those of forms
-    touched: Counter[str] | None = None  # if given, it gets the estimated time of the nodes at which each rule fired
+    touched: dict[str, float] | None = None  # if given, it gets the estimated time of the nodes that each rule rewrote
 
     def note(self, text: str) -> None:
         """Tell the user something in the summary, once."""

@@ -38,7 +38,7 @@ def apply_rules(
     target: Target = PORTABLE,
     sizes: Mapping[str, int] | None = None,
     size_limit: int | None = None,
-    times: Counter[str] | None = None,
+    times: dict[str, float] | None = None,
 ) -> Counter[str]:
     """Rewrite an inferred model in place, and count how often each rule fired. At a node, earlier rules go first.
 
@@ -56,7 +56,7 @@ def apply_rules(
             if (touched := _attempt(each, node, build)) is not None:
                 fired[each.name] += 1
                 if times is not None:
-                    times[each.name] += time
+                    times[each.name] = times.get(each.name, 0) + time
                 if fired[each.name] > _EDITS_PER_NODE * len(nodes):
                     raise RuleError(each.name, "an endless loop: it fires again and again")
                 woken = [other for other in dict.fromkeys(touched) if other.op in roots and other not in waiting]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -53,10 +53,11 @@ def _optional_rules(pipeline: Pipeline) -> Iterator[str]:
     return (rule.name for each in optional for rule in each.rules)
 
 
-def _time_by_form(model: Model, target: Target, sizes: Mapping[str, int]) -> Counter[str]:
+def _time_by_form(model: Model, target: Target, sizes: Mapping[str, int]) -> dict[str, float]:
     """For each form that the target does not forbid, the time of the nodes that it could write."""
     target = replace(target, forms={name: bool(preference) for name, preference in target.forms.items()})
-    times, codes, rounding = Counter[str](), SizeCodes(sizes, SizeWriter(model).derivable), rounding_of(model)
+    times: dict[str, float] = defaultdict(float)
+    codes, rounding = SizeCodes(sizes, SizeWriter(model).derivable), rounding_of(model)
     for node in running(model.graph.walk()):
         with suppress(PinnedError):
             groups = port_groups(Op(node, codes, target, rounding.shows(node)))

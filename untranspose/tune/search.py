@@ -79,7 +79,7 @@ class Tuner:
 
     def _search(self) -> Tuning:
         self._tell("the untuned result")
-        record = replace(self._context(self.context.choices), touched=Counter())
+        record = replace(self._context(self.context.choices), touched={})
         untuned = self._candidate(record.choices, context=record)
         self._whole_seconds = self._elapsed()
         best = self._with_regions(untuned)
