@@ -163,6 +163,20 @@ def test_a_rotary_embedding(attributes, dtype):
     assert_agrees(*spelled(f"RotaryEmbedding{attributes}(x, c, s)", feed, 23), feed, slack=4)
 
 
+def test_packed_heads_of_any_width_and_no_tokens():
+    feed = {"x": noise((2, 3, 8), np.float32), "c": noise((2, 3, 2), np.float32)}
+    assert_agrees(*spelled("Attention<q_num_heads=2, kv_num_heads=2>(x, x, x)", feed, 23), feed, slack=8)
+    before, after = spelled("RotaryEmbedding<num_heads=2>(x, c, c)", feed, 23)
+    for length in (3, 0):
+        assert_agrees(before, after, {name: array[:, :length] for name, array in feed.items()}, slack=4)
+
+
+@pytest.mark.parametrize("name", ["Blackman", "Hamming", "Hann"])
+def test_a_window(name):
+    feed = {"n": np.array(7)}
+    assert_agrees(*spelled(f"{name}Window<periodic=0>(n)", feed, 18), feed, slack=4)
+
+
 def attention_feed(dtype, queries=3, keys=3, heads=4):
     shapes = {"q": (2, heads, queries, 4), "k": (2, 2, keys, 4), "v": (2, 2, keys, 6)}
     return {name: noise(shape, dtype, seed) for seed, (name, shape) in enumerate(shapes.items())}

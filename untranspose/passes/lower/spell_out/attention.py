@@ -1,4 +1,4 @@
-"""Attention in matrix products. Where onnxruntime's kernel departs from the standard, this follows the kernel."""
+"""Attention and RotaryEmbedding. Where onnxruntime's kernel departs from the standard, this follows the kernel."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from onnx import TensorProto
 
 from untranspose.ir import Node, Value
 from untranspose.ir.elements import numpy_dtype
-from untranspose.ir.sizes import Shape, exact_div
+from untranspose.ir.sizes import Shape, Size, exact_div, floor_div
+from untranspose.ir.tensor import Array
 from untranspose.passes.lower.spell_out.shared import cast, measured, positions, require_lacking, widened
-from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, op, parameter, require, rule
+from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, op, optional, parameter, require, rule
 
 _MASK, _PAST_KEYS, _PAST_VALUES, _KEY_COUNTS = 3, 4, 5, 6  # among the inputs
 _LAST_KERNEL = 24  # from the next opset on, onnxruntime runs the standard's definition, which has no quirks
@@ -31,6 +32,7 @@ def spell_attention(m: Match, build: Builder) -> Replacement:
     node = m.root
     require(not any(value.uses for value in node.outputs[3:]), "runtimes mask the scores that it returns differently")
     require(m["queries"].dtype == m["values"].dtype, "its queries and values differ in type")
+    require(m["queries"].dtype in (TensorProto.FLOAT, TensorProto.FLOAT16), "it is neither float32 nor float16")
     queries = _by_heads(m["queries"], parameter(node, "q_num_heads"), build)
     new_keys, new_values = (_by_heads(m[name], parameter(node, "kv_num_heads"), build) for name in ("keys", "values"))
     keys, values = (
@@ -49,6 +51,40 @@ def spell_attention(m: Match, build: Builder) -> Replacement:
     return [result, keys, values]
 
 
+@rule(
+    op.RotaryEmbedding("x", "cosines", "sines", optional("positions")),
+    "opset 23; float[N,2,S,8] x, float[N,S,4] c, float[N,S,4] s: y = RotaryEmbedding(x, c, s)",
+    """opset 23; float[N,3,12] x, weight[3,2] c, weight[3,2] s, int64[N,3] i: p = Mod(i, 3)
+    y = RotaryEmbedding<num_heads=2, interleaved=1, rotary_embedding_dim=4>(x, c, s, p)""",
+)
+def spell_rotation(m: Match, build: Builder) -> Replacement:
+    """A RotaryEmbedding turns the pairs of each head by products and sums."""
+    require_lacking(m, build)
+    is_packed = len(m.shape("x")) == 3
+    x = _unpacked(m["x"], parameter(m.root, "num_heads"), build) if is_packed else m["x"]
+    *outer, depth = _shape(x)
+    turned = parameter(m.root, "rotary_embedding_dim") or depth
+    tables = (build.Gather(m[name], m["positions"]) if m.get("positions") else m[name] for name in ("cosines", "sines"))
+    cosines, sines = (build.Unsqueeze(table, axes=[2 if is_packed else 1]) for table in tables)
+
+    def part(start: Size, end: Size, step: int = 1) -> Value:
+        return build.Slice(x, build.vector([start], x), build.vector([end], x), [3], [step])
+
+    is_interleaved, half = parameter(m.root, "interleaved"), floor_div(turned, 2)
+    a, b = (part(0, turned, 2), part(1, turned, 2)) if is_interleaved else (part(0, half), part(half, turned))
+    parts = [
+        build.Sub(build.Mul(a, cosines), build.Mul(b, sines)),
+        build.Add(build.Mul(a, sines), build.Mul(b, cosines)),
+    ]
+    if is_interleaved:
+        parts = [
+            build.reshape(build.Concat(*(build.Unsqueeze(each, axes=[4]) for each in parts), axis=4), (*outer, turned))
+        ]
+    if turned != depth:
+        parts.append(part(turned, depth))
+    return build.reshape(build.Concat(*parts, axis=3) if parts[1:] else parts[0], m.shape("x"))
+
+
 def _shape(value: Value) -> Shape:
     if value.shape is None:
         raise DeclinedError("the rank of an operand is unknown")
@@ -57,11 +93,14 @@ def _shape(value: Value) -> Shape:
 
 def _by_heads(x: Value, heads: int | None, build: Builder) -> Value:
     """As [batch, heads, tokens, depth]."""
-    if len(shape := _shape(x)) == 4:
-        return x
+    return x if len(_shape(x)) == 4 else build.Transpose(_unpacked(x, heads, build), perm=_SWAP_HEADS)
+
+
+def _unpacked(x: Value, heads: int | None, build: Builder) -> Value:
     if not heads:
         raise DeclinedError("it does not say how many heads it has")
-    return build.Transpose(build.reshape(x, (*shape[:2], heads, shape[2] // heads)), perm=_SWAP_HEADS)
+    batch, length, width = _shape(x)
+    return build.reshape(x, (batch, length, heads, floor_div(width, heads)))
 
 
 def _for_each_head(x: Value, queries: Value, build: Builder) -> Value:
@@ -89,7 +128,7 @@ def _shares(node: Node, scores: Value, build: Builder) -> Value:
     bias, limits = _mask_as_bias(node, scores, build), _out_of_reach(node, scores, build)
     if limits:
         zero = build.constant(np.zeros((), numpy_dtype(scores.dtype)))
-        bias = build.Where(reduce(build.Or, limits), -math.inf, bias or zero)
+        bias = build.Where(reduce(build.Or, limits), _filler(scores, build), bias or zero)
     masked = build.Add(scores, bias) if bias else scores
     if node.input(_KEY_COUNTS):  # the unused end of a cache may hold anything
         masked = build.Where(limits[0], -math.inf, masked)
@@ -97,11 +136,17 @@ def _shares(node: Node, scores: Value, build: Builder) -> Value:
     shares = cast(build.Softmax(wide, axis=3), scores.dtype, build)
     if bias is None or not (node.input(_MASK) or node.input(_KEY_COUNTS) or _window(node, "left") is not None):
         return shares
-    least_kept = np.finfo(numpy_dtype(scores.dtype)).min
-    if build.opset <= _LAST_KERNEL:  # quirk attention-lowest-mask: that masks a key as -inf does
-        least_kept = np.nextafter(least_kept, np.zeros_like(least_kept))
-    is_void = build.Less(build.ReduceMax(bias, axes=[len(_shape(bias)) - 1]), least_kept)
+    filler = _filler(scores, build)
+    is_void = build.Less(
+        build.ReduceMax(bias, axes=[len(_shape(bias)) - 1]), np.nextafter(filler, np.zeros_like(filler))
+    )
     return build.Where(is_void, 0, shares)
+
+
+def _filler(scores: Value, build: Builder) -> Array:
+    """What is added to the score of a masked key. By quirk attention-lowest-mask, it is finite in the kernel."""
+    dtype = numpy_dtype(scores.dtype)
+    return np.array(np.finfo(dtype).min if build.opset <= _LAST_KERNEL else -math.inf, dtype)
 
 
 def _mask_as_bias(node: Node, scores: Value, build: Builder) -> Value | None:
@@ -109,7 +154,7 @@ def _mask_as_bias(node: Node, scores: Value, build: Builder) -> Value | None:
         return None
     shape, total = _shape(mask), _shape(scores)[3]
     if mask.dtype == TensorProto.BOOL:
-        bias = build.Where(mask, build.constant(np.zeros((), numpy_dtype(scores.dtype))), -math.inf)
+        bias = build.Where(mask, build.constant(np.zeros((), numpy_dtype(scores.dtype))), _filler(scores, build))
     else:
         bias = cast(mask, scores.dtype, build)
     if shape[-1] == total:

@@ -15,14 +15,14 @@ from untranspose.passes.lower.spell_out.shared import cast, require_lacking, wid
 from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, op, require, rule
 from untranspose.shapes import infer_node
 
-_DEFINED = names("BlackmanWindow CenterCropPad HammingWindow HannWindow LogSoftmax RotaryEmbedding Softmax SwiGLU")
+_DEFINED = names("BlackmanWindow CenterCropPad HammingWindow HannWindow LogSoftmax Softmax SwiGLU")
 _SUMMING = ("LogSoftmax", "Softmax")
 _SPELLED_IN_TURN = {"CastLike", "GreaterOrEqual", "LessOrEqual", "Neg", "Reciprocal", "Swish", "Trilu"}
 
 
 @rule(op(_DEFINED)(...), "float[N,3,4] x: y = LogSoftmax<axis=1>(x)")
 def spell_by_definition(m: Match, build: Builder) -> Replacement:
-    """RotaryEmbedding, Softmax and the like become the function by which the standard defines them."""
+    """Softmax, the window functions and the like become the function by which the standard defines them."""
     require_lacking(m, build)
     node = m.root
     inputs = [value and widened(value, build) if node.op in _SUMMING else value for value in node.inputs]
@@ -44,7 +44,8 @@ def spell_by_definition(m: Match, build: Builder) -> Replacement:
         added.touch()
         build.made += added.outputs
         infer_node(added)
-    return cast(scope[function.output[0]], node.output.dtype, build)
+    result = scope[function.output[0]]
+    return cast(result, node.operand().dtype, build) if node.op in _SUMMING else result
 
 
 def _definition(node: Node, operands: Sequence[Value | None], opset: int) -> tuple[FunctionProto, int]:
