@@ -159,7 +159,7 @@ def attention(s):
     x = s.declare("float", *((2, 3) if past else ("N", "S")), 3)
 
     def heads(count):
-        split = s("Reshape", s("MatMul", x, s.declare("weight", 3, 4 * count)), [0, 0, count, 4])
+        split = s("Reshape", s("MatMul", x, s.declare("weight", 3, 4 * count)), [0, 0, -1, 4])  # so x is not empty
         return s("Transpose<perm=[0,2,1,3]>", split)
 
     def keys():

@@ -7,8 +7,10 @@ import untranspose
 
 from support import assert_same, ops, parse
 
-WINDOWS = """g (float[N,H,W,3] x) => (float[?,?,3] y)
-    <int64[4] by = {1,1,4,2}, int64[6] places = {0,1,2,4,3,5}, int64[2] window = {4,2}, int64[3] rows = {-1,8,3}> {
+# The Gathers prove that `x` is not empty, and only then must its sides divide.
+WINDOWS = """g (float[N,H,W,3] x) => (float[?,?,3] y, float[?,?,3] top, float[?,3] flat)
+    <int64[4] by = {1,1,4,2}, int64[6] places = {0,1,2,4,3,5}, int64[2] window = {4,2}, int64[3] rows = {-1,8,3},
+    int64 first = {0}> {
     a = Transpose <perm = [0,3,1,2]> (x)
     s = Shape(a)
     d = Div(s, by)
@@ -18,6 +20,8 @@ WINDOWS = """g (float[N,H,W,3] x) => (float[?,?,3] y)
     c = Reshape(b, target)
     e = Transpose <perm = [0,2,4,3,5,1]> (c)
     y = Reshape(e, rows)
+    top = Gather <axis = 1> (x, first)
+    flat = Gather <axis = 0> (top, first)
 }"""
 
 

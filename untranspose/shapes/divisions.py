@@ -28,8 +28,12 @@ class Divisions:
             if source is None or result is None or all(isinstance(size, int) for size in source):
                 continue
             before, after = self.factors(source), self.factors(result)
-            if before != after and min(map(lowest, source)) >= 1 and all(map(derivable, before[1] + after[1])):
-                for size, divisor, quotient in _match(before, after) or _match(after, before):
+            if before == after or not all(map(derivable, before[1] + after[1])):
+                continue
+            found = _match(before, after) or _match(after, before)
+            # Between empty tensors any Reshape succeeds. But a lone size that is 0 divides all the same.
+            if all(lowest(size) >= 1 or [size] == [each for each, *_ in found] for size in source):
+                for size, divisor, quotient in found:
                     self._quotient[size], self._dividend[quotient] = (divisor, quotient), (divisor, size)
 
     def split(self, size: Size) -> tuple[int, list[Size]]:

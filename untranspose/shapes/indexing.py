@@ -56,9 +56,9 @@ def _quantized_concat(node: Node) -> Inferred:
 
 
 def _joined(values: Sequence[Value], axis: int) -> Dims | None:
-    """onnxruntime skips an empty input whatever its other sizes, so only one that is surely filled speaks for all."""
+    """onnxruntime skips an empty input whatever its other sizes, so not every input speaks for all."""
     shapes = [value.shape for value in values if value.shape is not None]
-    filled = {value.name: value.shape for value in values if value.shape is not None and is_filled(value.shape)}
+    filled = {value.name: value.shape for value in values if value.shape is not None and _must_fit(value.shape, axis)}
     if not filled and (len(shapes) < len(values) or len(set(map(len, shapes))) != 1):
         return None
     first, reference = next(iter(filled.items()), (values[0].name, shapes[0]))
@@ -85,12 +85,15 @@ def _joined(values: Sequence[Value], axis: int) -> Dims | None:
     dims: Dims
     if filled:
         dims = [filled[name][index] for index, name in enumerate(sources)]
-    elif all(lowest(dim) >= 1 or all(dim in shape for shape in shapes) for dim in reference):
-        dims = reference  # it is empty only if all are, as at a batch of 0, and then the first gives the sizes
     else:
         dims = [column[0] if len(set(column)) == 1 else None for column in zip(*shapes, strict=True)]
     lengths = [shape[axis] for shape in shapes if len(shape) == rank]
     return changed(dims, axis, _total(lengths) if len(lengths) == len(values) else None)
+
+
+def _must_fit(shape: Shape, axis: int) -> bool:
+    """If an input with room in the result is skipped, that room is never written, or the result has no elements."""
+    return is_filled(shape) or (0 not in shape and -len(shape) <= axis < len(shape) and lowest(shape[axis]) >= 1)
 
 
 def _total(sizes: Sequence[Size]) -> Size:
