@@ -4,8 +4,10 @@ import numpy as np
 import onnx
 import pytest
 
+import untranspose
+
 from layout_oracle import Setup, assert_sound_apart, rewritten
-from support import ops, parse, random_feed, run
+from support import assert_same, ops, parse, random_feed, run
 
 SETUPS = [Setup(), Setup(target="npu"), Setup(target="ort-cpu"), Setup("normalize-permutations")]
 every_setup = pytest.mark.parametrize("setup", SETUPS, ids=lambda setup: setup.passes or setup.target)
@@ -121,6 +123,13 @@ def test_folding_a_shape_shows_inference_nothing_that_it_gets_wrong(node, dims):
         y = Add(p, w)
     }}""")
     assert ops(sound(model)) == [node.partition("(")[0].partition("<")[0], "Add"]
+
+
+@pytest.mark.parametrize("batch", ["1", "n"])
+def test_a_size_that_cannot_be_respelled_stays_hidden_from_inference(batch):
+    before = parse(f"""g (float[{batch},2,9] x, float[1,2,7] z) => (float[?,?,?] y) {{ s = Shape(x)  u = Abs(s)
+        r = Reshape(x, u)  p = MaxPool<kernel_shape=[3], dilations=[2], auto_pad="SAME_UPPER">(r)  y = Add(p, z) }}""")
+    assert_same(before, untranspose.optimize(before, verify=False).model)
 
 
 def test_a_slice_that_leaves_the_standard_for_onnxruntime_is_noted():

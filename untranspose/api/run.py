@@ -126,6 +126,7 @@ class Run:
                 self.context.note(f"{name} was chosen but found nothing to rewrite; give the flags that --tune had")
         if self.config.declares_values:
             interface.declare_values(self.model, self.context, self.original.file_size)
+        interface.hide_disputed_sizes(self.model)
 
     def _tell_step(self, step: passes.Step, model: ir.Model) -> None:
         left = wording.counted(step.transposes, "Transpose")

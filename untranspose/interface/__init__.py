@@ -4,7 +4,7 @@ from untranspose.interface.cut import cut
 from untranspose.interface.edges import EdgeChange, change_edges
 from untranspose.interface.freeze import freeze_initializers
 from untranspose.interface.pin import pin_sizes
-from untranspose.interface.value_info import declare_scan_outputs, declare_values
+from untranspose.interface.value_info import declare_scan_outputs, declare_values, hide_disputed_sizes
 
 __all__ = [
     "EdgeChange",
@@ -13,5 +13,6 @@ __all__ = [
     "declare_scan_outputs",
     "declare_values",
     "freeze_initializers",
+    "hide_disputed_sizes",
     "pin_sizes",
 ]

@@ -15,7 +15,7 @@ from untranspose.ir.write import skeleton
 from untranspose.passes import Context
 from untranspose.quirks import may_join_normalization
 from untranspose.shapes import infer_shapes
-from untranspose.shapes.disputes import after_disputes
+from untranspose.shapes.disputes import after_disputes, is_disputed
 
 _FIELD_BYTES = 2  # what a message takes at least beside its content
 
@@ -52,6 +52,17 @@ def declare_values(model: Model, context: Context, original_size: int) -> None:
         if excess > 0 and (info := value.declared) and not (info.doc_string or info.metadata_props):
             excess -= info.ByteSize() + _FIELD_BYTES
             value.declared = None
+
+
+def hide_disputed_sizes(model: Model) -> None:
+    """Where folding has shown onnx's inference a size that it gets wrong, put a Reshape in its way again."""
+    infer_shapes(model)
+    disputed = list(filter(is_disputed, model.graph.walk()))
+    if disputed and model.opset >= 6 and not _agrees_with_onnx(skeleton(model)[0]):
+        for node in disputed:
+            graph, value = node.graph, node.operand()
+            sizes = graph.add("Abs", graph.add("Shape", value))  # onnx follows no sizes through an Abs
+            node.set_input(0, graph.add("Reshape", value, sizes))
 
 
 def declare_scan_outputs(model: Model) -> None:

@@ -95,7 +95,7 @@ def _fails_when_empty(model: Model, dim: InputDim, needed: Collection[Node]) -> 
 
 def _cannot_run(node: Node) -> bool:
     """Whether the node fails on an empty operand, by the standard and in onnxruntime."""
-    shapes = [value and value.shape for value in node.inputs]
+    shapes = [value.shape if value else None for value in node.inputs]
     shape = shapes[0] if shapes else None
     if shape is None:
         return False
