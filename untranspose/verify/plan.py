@@ -16,7 +16,7 @@ from untranspose.verify.inputs.landmarks import Landmark
 from untranspose.verify.inputs.probes import Probe, branch_probes, landmark_probes, long_probes, small_probes
 from untranspose.verify.inputs.search import FAIR, Found, Search, find_first, patience_for
 from untranspose.verify.inputs.values import Values
-from untranspose.verify.inputs.workload import MOST_ELEMENTS, elements
+from untranspose.verify.inputs.workload import MOST_ELEMENTS, Shapes, elements
 from untranspose.verify.interface import Interface
 from untranspose.verify.runner import Runner
 
@@ -122,7 +122,7 @@ class Trials:
 
     def _try(self, runner: Runner, probe: Probe) -> None:
         """An edge that the original refuses, or crashes on, is dropped. One that takes too long is noted."""
-        base, is_left_out = probe.base, False
+        base, left_out = probe.base, list[Shapes]()
         for shapes in probe.shapes:
             if shapes == base.shapes and not probe.values.edits:
                 continue
@@ -131,7 +131,7 @@ class Trials:
                 seconds = base.space.workload.seconds(shapes)
                 most = min(self._seconds_left, self._longest_run) if probe.is_generous else self._seconds_left
                 if probe.is_large and (seconds > most or elements(shapes) > MOST_ELEMENTS + elements(base.shapes)):
-                    is_left_out = True
+                    left_out.append(shapes)
                     continue
                 feed = probe.values.put_into(base.feed_at(shapes), self._options.seed)
                 self._outcomes[key] = made = self._run(runner, feed, probe, patience_for(seconds))
@@ -140,19 +140,21 @@ class Trials:
             outcome = self._outcomes[key]
             if isinstance(outcome, Trial) and not outcome.is_void:  # a size may have followed to 0 by chance
                 return
-            is_left_out = isinstance(outcome, HangError)
+            left_out = [shapes] if isinstance(outcome, HangError) else []
             if isinstance(outcome, CrashError | HangError):
                 break
-        if is_left_out:
+        if left_out and probe.is_generous:  # even the smallest is costly, so it may take what is left
+            self._try(runner, probe._replace(shapes=[min(left_out, key=elements)], is_generous=False))
+        elif left_out:
             self.untried.append(probe.purpose)
 
     def _run(
         self, runner: Runner, feed: Feed, probe: Probe | None = None, limit: float | None = None
     ) -> Trial | RunError:
         try:
-            outputs = runner.run(feed, False, limit)
-            if runner.model.is_random:  # most edges are refused, so only now is it worth loading the model anew
-                outputs = runner.run(feed, True, limit)
+            if runner.model.is_random and any(map(is_empty, feed.values())):
+                runner.run(feed, False, limit)  # most of these are refused, and not worth loading the model anew
+            outputs = runner.run(feed, True, limit)
         except RunError as error:
             return error.with_traceback(None)
         trial = Trial(feed, outputs, runner.seconds)

@@ -143,7 +143,10 @@ class Reference:
             for trial in trials:
                 limit = max(_HANG_SECONDS, _HANG_FACTOR * trial.seconds)
                 try:
-                    yield trial, runner.run(feed_after(self.edges, trial.feed), limit=limit)
+                    yield (
+                        trial,
+                        runner.run(feed_after(self.edges, trial.feed), _is_compared(staged, trial, optimized), limit),
+                    )
                 except RunError as error:
                     yield trial, error
 
@@ -155,7 +158,7 @@ class Reference:
                 if isinstance(outcome, RunError):
                     problem = _refusal("run", how_run(trial, True), outcome)
                     refusals.append((trial, judge.mismatch(problem, trial, True)))
-                else:
+                elif _is_compared(staged, trial, True):
                     judge.add(trial, outcome)
         except MismatchError as error:
             refusals = [(trial, error) for trial in trials]
@@ -190,6 +193,11 @@ class Reference:
         ports = self._original.interface.inputs.values()
         arrays = ((port.name, trial.feed.get(port.name)) for port in ports if not port.has_default)
         return {name: data.shape for name, data in arrays if isinstance(data, np.ndarray)}
+
+
+def _is_compared(staged: StagedModel, trial: Trial, optimized: bool) -> bool:
+    """A model with random operators is loaded anew for each comparison, and the optimizer makes that slow."""
+    return not (optimized and staged.is_random and trial.purpose)
 
 
 def _refusal(verb: str, how: str, error: RunError) -> str:
