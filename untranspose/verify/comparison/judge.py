@@ -57,6 +57,7 @@ class _Dispute(NamedTuple):
     trial: Trial
     position: int
     actual: Any
+    draws: int = 0  # of noise, which did not explain it
 
     @property
     def expected(self) -> Any:
@@ -187,7 +188,12 @@ class Judge:
         return self._noise.of(dispute.trial, dispute.position) if self._given.atol is None else []
 
     def _in_doubt(self) -> list[Trial]:
-        self._disputes = [each for each in self._disputes if not (self._noise_of(each) and self._is_noise(each))]
+        """The runs with a dispute that the draws so far do not settle. Each is judged again only after a new one."""
+        disputes, self._disputes = self._disputes, []
+        for dispute in disputes:
+            draws = len(self._noise_of(dispute))
+            if draws == dispute.draws or not self._is_noise(dispute):
+                self._disputes.append(dispute._replace(draws=draws))
         return list(dict.fromkeys(dispute.trial for dispute in self._disputes))
 
     def _is_noise(self, dispute: _Dispute) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -55,12 +55,14 @@ class Noise:
                 for seed in range(_NUDGES):
                     for trial in waiting(seed, False):
                         self._draw(runner, trial, seed, np.random.default_rng(seed))
+        graph = cache(partial(inferred, self._bench.source))
         for change, count, is_special in ((_nudge_weights, _NUDGES, False), (_shake_results, _SHAKES, True)):
             for seed in range(count):
                 if not (trials := waiting((change, seed), is_special)):
                     continue
-                if not change(model := inferred(self._bench.source), seed):
+                if not change(model := ir.clone(graph()), seed):
                     break
+                model.has_external_data = True  # so that staging never holds all weights in memory
                 staged = StagedModel(model, like=self._bench.original)
                 staged.is_random = self._bench.original.is_random  # the shaking need not start over for each run
                 with suppress(RunError), Runner(staged, self._bench.options) as runner:
