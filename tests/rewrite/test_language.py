@@ -126,13 +126,35 @@ def test_rules_are_counted_skipped_and_run_by_name():
     assert "via-mean" in build_pipeline(plugins=[via_mean]).names
 
 
-def test_an_operator_of_another_domain_needs_its_import(tmp_path):
+@pytest.mark.parametrize("is_taken", [True, False])
+def test_the_builder_imports_the_domain_of_a_node_that_stays(is_taken):
     @rule(op.Relu(x))
     def foreign(m, build):
-        return build.op("com.microsoft::Gelu", m["x"])
+        built = build.op("com.microsoft::Gelu", m["x"])
+        return built if is_taken else None
 
-    with pytest.raises(untranspose.ResultsDifferError, match=r"without importing it; set model\.opsets"):
-        untranspose.optimize(example_model("float[N] x: y = Relu(x)"), verify=False, plugin=foreign, dump_dir=tmp_path)
+    result = untranspose.optimize(example_model("float[N] x: y = Relu(x)"), verify=False, plugin=foreign)
+    imports = {entry.domain: entry.version for entry in result.model.opset_import}
+    assert imports.get("com.microsoft") == (1 if is_taken else None)
+
+
+@pytest.mark.parametrize(
+    ("typed", "advice"), [("Matmul", "mean MatMul"), ("Sigmiod", "mean Sigmoid"), ("Xyzzy", "domain::Name")]
+)
+def test_a_misspelt_operator_is_an_error(typed, advice):
+    with pytest.raises(ValueError, match=advice):
+        op("Relu", typed)
+    for function in (lambda m, build: build.op(typed, m["x"]), lambda m, build: build.has(typed)):
+        infer_shapes(model := load(example_model("float[N] x: y = Relu(x)")))
+        with pytest.raises(RuleError, match=advice):
+            apply_rules(model, [rule(op.Relu(x))(function)])
+
+
+@pytest.mark.parametrize("name", ["Swish", "SwiGLU", "Upsample", "SimplifiedLayerNormalization"])
+def test_an_operator_that_the_opset_lacks_only_declines(name):
+    assert op(name)(x).roots == {name}
+    infer_shapes(model := load(example_model("float[N] x: y = Relu(x)")))
+    assert not apply_rules(model, [rule(op.Relu(x))(lambda m, build: build.op(name, m["x"]))])
 
 
 def test_onnxruntime_has_the_kernels_that_the_builder_counts_on():

@@ -13,17 +13,6 @@ from untranspose.ir.protos import FunctionKey, nested_nodes, op_name
 from untranspose.ir.tensor import Tensor
 
 AGAIN = "export the model again"
-# Added after onnx 1.17. A target or a manifest that names one must still open where onnx is older.
-_RECENT_OPERATORS = (
-    "Attention BitCast CausalConvWithState CumProd DequantizePacked Expm1 GeGLU GroupedMatMul LinearAttention "
-    "Log1p LogCumSumExp Pack RMSNormalization RotaryEmbedding SwiGLU Swish TensorScatter Unpack"
-)
-
-
-def standard_operators() -> list[str]:
-    return sorted(
-        {*_RECENT_OPERATORS.split(), *(schema.name for schema in defs.get_all_schemas() if not schema.domain)}
-    )
 
 
 @lru_cache(maxsize=4096)

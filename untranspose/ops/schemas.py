@@ -3,12 +3,47 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from difflib import get_close_matches
 from functools import cache
 from typing import NamedTuple
 
 from onnx import defs, helper
 
 from untranspose.ir.graph import Attribute
+from untranspose.ops.traits import names
+
+# Added after onnx 1.17. A rule, a target or a manifest that names one must still load where onnx is older.
+_RECENT = names(
+    """Attention BitCast CausalConvWithState CumProd DequantizePacked Expm1 GeGLU GroupedMatMul LinearAttention Log1p
+    LogCumSumExp Pack RMSNormalization RotaryEmbedding SwiGLU Swish TensorScatter Unpack"""
+)
+# No standard has these, but onnxruntime takes them in the default domain.
+_RUNTIME_EXTRAS = names(
+    """Affine Crop DisentangledAttention_TRT DynamicSlice EfficientNMS_TRT GivenTensorFill GRUUnit ImageScaler
+    MemcpyFromHost MemcpyToHost MultilevelCropAndResize_TRT ParametricSoftplus PyramidROIAlign_TRT Scale ScaledTanh
+    SimplifiedLayerNormalization"""
+)
+
+
+def standard_operators() -> list[str]:
+    return sorted({*_RECENT, *(schema.name for schema in defs.get_all_schemas() if not schema.domain)})
+
+
+def check_spelling(op: str) -> None:
+    """Raise `ValueError` for a name without a domain that is no operator in any opset."""
+    if "::" in op or op in _RECENT or op in _RUNTIME_EXTRAS or defs.has(op):
+        return
+    known = {name.lower(): name for name in (*standard_operators(), *_RUNTIME_EXTRAS)}
+    close = get_close_matches(op.lower(), known, n=1)
+    advice = f"did you mean {known[close[0]]}?" if close else "write one of another domain as domain::Name"
+    raise ValueError(f"there is no operator named {op!r}; {advice}")
+
+
+def first_version(op: str) -> int:
+    """The version of its domain to import for `domain::Name`: 1, unless onnx knows that the operator came later."""
+    domain, _, name = op.rpartition("::")
+    latest = defs.get_schema(name, domain).since_version if defs.has(name, domain) else 1
+    return next((version for version in range(1, latest) if defs.has(name, version, domain)), latest)
 
 
 class Schema(NamedTuple):

@@ -16,7 +16,7 @@ from untranspose.ir import Graph, Model, Node, Tensor, Value, remove_unused
 from untranspose.ir.elements import numpy_dtype
 from untranspose.ir.sizes import Size
 from untranspose.ir.tensor import Array
-from untranspose.ops.schemas import Schema, schema_of
+from untranspose.ops.schemas import Schema, check_spelling, first_version, schema_of
 from untranspose.ops.traits import ELEMENTWISE, has_kernel
 from untranspose.rewrite.idioms.kept import kept_nodes
 from untranspose.rewrite.match import DeclinedError, Match, require
@@ -45,6 +45,7 @@ class Builder:
         self._match = Match(model.graph.sink)
         self.made: list[Value] = []
         self._copies: dict[Node, Node] = {}
+        self._imported: set[str] = set()  # the domains that the present attempt has added to the model
         self._revision = model.revision
         self._memos: dict[Callable[[Model], Any], Any] = {}
 
@@ -63,6 +64,7 @@ class Builder:
 
     def has(self, op: str) -> bool:
         """Whether the opset has a standard operator and the target takes it."""
+        check_spelling(op)
         return schema_of(op, self.opset) is not None and op not in self.target.lacks
 
     @cached_property
@@ -89,9 +91,13 @@ class Builder:
         """A node with any number of outputs."""
         operands, schema = list(inputs), schema_of(op, self.opset)
         attributes = {name: _as_attribute(given) for name, given in parameters.items() if given is not None}
-        if "::" not in op:
-            if schema is None:
-                raise DeclinedError(f"opset {self.opset} has no {op}")
+        if "::" in op:
+            self._import_domain(op)
+        elif schema is None:
+            if all(node.op != op for node in self._match.nodes):
+                check_spelling(op)
+            raise DeclinedError(f"opset {self.opset} has no {op}")
+        else:
             for name in [name for name in attributes if name not in schema.defaults]:
                 require(name in schema.inputs, f"{op} has no {name} in opset {self.opset}")
                 position = schema.inputs.index(name)
@@ -147,7 +153,17 @@ class Builder:
                 new.name = old.name
         if not is_taken:
             self.model.rewind(self._revision)
-        return [node for value in self.made if (node := value.producer) is not None and node in node.graph]
+        staying = [node for value in self.made if (node := value.producer) is not None and node in node.graph]
+        while self._imported:
+            domain = self._imported.pop()
+            if all(node.op.rpartition("::")[0] != domain for node in staying):
+                del self.model.opsets[domain]
+        return staying
+
+    def _import_domain(self, op: str) -> None:
+        if (domain := op.rpartition("::")[0]) and domain not in self.model.opsets:
+            self.model.opsets[domain] = first_version(op)
+            self._imported.add(domain)
 
     @cached_property
     def _writer(self) -> SizeWriter:

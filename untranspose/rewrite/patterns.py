@@ -20,6 +20,7 @@ import numpy as np
 from onnx import TensorProto
 
 from untranspose.ir import Model, Node, Value
+from untranspose.ops.schemas import check_spelling
 from untranspose.ops.traits import COMMUTATIVE, ELEMENTWISE
 from untranspose.rewrite.match import DeclinedError, Match, parameter
 from untranspose.rewrite.outline import STORED, Outline, outline_of
@@ -422,6 +423,8 @@ class _Operators:
 
     def __call__(self, *ops: str | Collection[str]) -> Callable[..., OpPattern]:
         names = frozenset().union(*([each] if isinstance(each, str) else each for each in ops))
+        for name in sorted(names):
+            check_spelling(name)
 
         def pattern(*inputs: Operand | EllipsisType, **parameters: Any) -> OpPattern:
             given = tuple(_as_pattern(each) for each in inputs if not isinstance(each, EllipsisType))

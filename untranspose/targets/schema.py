@@ -13,8 +13,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, create_
 
 from untranspose.errors import BadInputError
 from untranspose.formats import Fields, known, read_file
-from untranspose.ir.validate import standard_operators
 from untranspose.names import canonical, choose
+from untranspose.ops.schemas import standard_operators
 from untranspose.targets import files
 from untranspose.targets.files import BUILT_IN, DEFAULT, REMOVE, Table
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PlainValidator
 
 from untranspose.formats import Fields, Repeatable, known
-from untranspose.ir.validate import standard_operators
+from untranspose.ops.schemas import standard_operators
 from untranspose.report.wording import counted, listed
 from untranspose.zoo.baseline import Record
 from untranspose.zoo.result import Row
