@@ -167,6 +167,11 @@ def _has_computed_target(node: Node) -> bool:
 
 
 def _can_write(run: Run, links: Sequence[Link], pricing: Pricing) -> bool:
-    reshapes = [link.dims for link in links if link.perm is None]
+    def is_writable(old: Dims, new: Dims) -> bool:
+        needs_no_sizes = [size for size in old if size != 1] == [size for size in new if size != 1]  # as for Squeeze
+        return len(new) <= pricing.max_rank and (needs_no_sizes or pricing.codes.is_writable(new))
+
+    sources = (run.source, *(link.dims for link in links))
+    reshapes = [(old, link.dims) for old, link in zip(sources, links, strict=False) if link.perm is None]
     has_kernels = not reshapes or pricing.has_kernels(run.nodes[0].output.dtype)
-    return has_kernels and all(pricing.codes.is_writable(dims) and len(dims) <= pricing.max_rank for dims in reshapes)
+    return has_kernels and all(is_writable(*each) for each in reshapes)

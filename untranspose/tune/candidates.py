@@ -48,7 +48,7 @@ def whole_model_choices(untuned: Model, pipeline: Pipeline, context: Context) ->
 
 
 def _optional_rules(pipeline: Pipeline) -> Iterator[str]:
-    """Other rules count on the canonical spelling, and a target may depend on what is lowered."""
+    """The rules that may be left out. Other rules need the canonical spellings, and the target needs spell-out."""
     optional = (each for each in pipeline.loop if each.phase != "canonicalize" and not isinstance(each, SpellOut))
     return (rule.name for each in optional for rule in each.rules)
 

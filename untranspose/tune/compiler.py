@@ -13,7 +13,7 @@ from untranspose.runtime import Feed, qnn
 from untranspose.tune.judge import Meter
 
 _STEEPNESS = 4  # the first node on the CPU counts as 16 times the cycles, since it also splits the graph
-_UNCOSTED = 2  # the factor on cycles that leave operators out, which are the slow ones
+_UNCOSTED = 2  # a factor for an estimate that lacks some operators, since those are the slow ones
 
 
 def estimate_of(model: ir.Model, limit: float | None) -> qnn.Estimate:

@@ -18,7 +18,7 @@ from untranspose.verify.staging import StagedModel
 
 Meter = Callable[[], float]  # gives the cost of one run of a loaded model
 
-LEAST_GAIN = 0.02  # less does not outlast loading the model again
+LEAST_GAIN = 0.02  # times vary by this much between two loads of one model
 
 
 class Judge(Protocol):
@@ -68,7 +68,7 @@ class Meters:
 
 
 class Outcome(NamedTuple):
-    """Of a challenger against the holder."""
+    """How a new model, the challenger, compares with the best so far, the holder."""
 
     ratio: float  # of their costs
     noise: float

@@ -89,7 +89,7 @@ def _as_model(nodes: Mapping[Node, None], home: Graph, sizes: Mapping[str, int])
 
 
 def _with_neighbours(matched: Sequence[Node], sizes: Mapping[str, int]) -> dict[Node, None]:
-    """Neighbours take no more time than the match itself, or they would drown its difference."""
+    """The neighbours take no more time than the match, so that a change in the match can still be measured."""
     nodes, room = dict.fromkeys(matched), work_of(matched, sizes).time
     for _ in range(_REACH):
         for other in [other for node in nodes for other in _neighbours(node)]:
@@ -112,6 +112,6 @@ def _operands(nodes: Iterable[Node]) -> dict[Value, None]:
 
 
 def _can_be_cut(nodes: Sequence[Node]) -> bool:
-    """Any floats will do for an input, which is not so for sizes and indices."""
+    """Whether all their inputs are floats, for which random values will do. Sizes and indices need real ones."""
     are_data = all(value.dtype == TensorProto.FLOAT and value.shape is not None for value in _operands(nodes))
     return are_data and not any(node.subgraphs or "::" in node.op for node in nodes)

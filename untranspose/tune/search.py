@@ -31,10 +31,10 @@ from untranspose.tune.regions import cut_out, find_regions
 
 _REGION, _WHOLE, _FINAL = Effort(0.1, 11), Effort(1, 21), Effort(1.5, 31)
 _LEAST_SHARE = 0.005  # of the model's time, for a kind of region to be worth a trial
-_CLEAR_RATIO = 0.85  # a region that gains less may owe that to chance, or to a cache that it has to itself
+_CLEAR_RATIO = 0.85  # a smaller gain may be chance, or come from having the cache to itself
 _REGIONS_SHARE = 0.45  # of the budget
 _TRIALS_AHEAD = 2.5  # a trial of the whole model needs time for itself and for the last measurement
-_DEMANDS = (SpellOut, LimitRank, NameLeftovers)  # what a target cannot run is no choice
+_DEMANDS = (SpellOut, LimitRank, NameLeftovers)  # these run even for the original, since the target needs them
 _ORIGINAL = (Choice(ALL_PASSES, False), *(Choice(each.name, True) for each in _DEMANDS))
 
 
@@ -108,7 +108,7 @@ class Tuner:
         return best
 
     def _regional_choices(self, model: ir.Model) -> list[tuple[Choice, Outcome]]:
-        """For each kind of region, the best of the rules that are off unless chosen, unless the target names it."""
+        """For each kind of region, the fastest rule among those that are off by default and not in the target."""
         sizes, passes = self.context.sizes, (*self.pipeline.loop, *self.pipeline.once)
         rules = [
             rule for each in passes for rule in each.rules if not rule.is_on and rule.name not in self.target.rules
@@ -117,7 +117,7 @@ class Tuner:
         regions = [
             region for region in find_regions(model, rules, sizes, self.target) if region.time >= _LEAST_SHARE * total
         ]
-        # A region's later rules add less than its first, so they wait for the first of smaller regions.
+        # Each further rule for a region is less likely to help, so it waits while smaller regions try their first.
         queue = [(each.time / 4**at, each, rule) for each in regions for at, rule in enumerate(each.rules)]
         best: dict[ir.Node, tuple[Choice, Outcome]] = {}  # by root, as only one rule can replace that
         for _, region, rule in sorted(queue, key=lambda entry: -entry[0]):
@@ -163,7 +163,7 @@ class Tuner:
             return self._better(best, choices[: len(choices) // 2]) if len(choices) > 1 else best
         if _outline(other.model) != _outline(best.model):
             outcome = self._challenge(best.model, other.model, self.feed, choices, is_whole=True)
-            # Regions have shown their gain more exactly than the whole model can, so it need only agree.
+            # A region is measured more exactly than the whole model, so there any gain will do.
             if outcome.is_gain or (choices[0].region and outcome.ratio < 1):
                 best, other = other, best
             self._meters.unload(other.model)
@@ -188,9 +188,9 @@ class Tuner:
         original = self._candidate(Plan(_ORIGINAL, untuned.choices.sizes))
         finalists = {"untuned": untuned} | ({} if best is untuned else {"tuned": best})
         if self._elapsed() + self._whole_seconds < self.budget:
-            self._meters.unload(best.model)  # where its buffers landed is luck too
+            self._meters.unload(best.model)  # load it again, as the addresses of its buffers affect its time
         kept, ratios = self._ranked(original, finalists)
-        if kept == "original":  # which gives up all that the passes did, so chance must not decide it
+        if kept == "original":  # that would discard all rewrites, so measure once more
             self._meters.close()
             kept, ratios = self._ranked(original, finalists)
         speedups = {name: 1 / ratio for name, ratio in ratios.items()} if "original" in ratios else {}
@@ -200,7 +200,7 @@ class Tuner:
     def _ranked(self, original: Candidate, finalists: Mapping[str, Candidate]) -> tuple[str, dict[str, float]]:
         """The name of the one to keep, and the costs of all."""
         meters = {name: self._meters.of(each.model, self.feed) for name, each in finalists.items()}
-        with suppress(RunError):  # a compiler may take only what the passes make of it
+        with suppress(RunError):  # a compiler may refuse the original
             meters = {"original": self._meters.of(original.model, self.feed), **meters}
         ratios = _relative_costs(self.judge, meters)
         kept = min(finalists, key=ratios.__getitem__)
@@ -236,7 +236,7 @@ class Tuner:
 
 
 def _relative_costs(judge: Judge, meters: Mapping[str, Meter]) -> dict[str, float]:
-    """Of each model to the first."""
+    """The cost of each model, divided by that of the first."""
     series = take_turns(list(meters.values()), _FINAL)
     ratios = (ratio_of(series[0], costs)[0] for costs in series)
     least = judge.resolution / min(series[0])

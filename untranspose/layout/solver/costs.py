@@ -173,7 +173,7 @@ class Pricing:
         return counts[-1] * by_output + count * strided + max(loop - costs.overlooked * count, 0)
 
     def _unit_tail(self, frame: Frame, counts: list[int]) -> float:
-        """What a last axis of size 1 adds for each element of the result. Not every kernel looks past it."""
+        """What a last axis of size 1 adds for each element of the result. Some kernels loop over that axis."""
         if frame.layouts[-1].dims[-1:] != (1,) or counts[-1] < _SMALL:
             return 0
         if frame.fitter.axes.loop == "broadcast":

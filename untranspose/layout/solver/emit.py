@@ -1,4 +1,4 @@
-"""Writing a plan into the model."""
+"""Writing the chosen layouts into the model."""
 
 from __future__ import annotations
 
