@@ -138,7 +138,7 @@ def read_target(path: Path, depth: int = 0) -> Table:
 def _from_version_1(given: Table, base: Table) -> Table:
     """Then lists replaced, --tune tried no form that was off, and keys of their own turned rules on."""
     new = {key: value for key, value in given.items() if key not in _ONLY_1}
-    slow = {*given.get("slow_operators", base["slow_operators"])} - {"DepthToSpace"}
+    slow = set((base | given)["slow_operators"]) - {"DepthToSpace"}
     is_slow = given.get("slow_depth_to_space", "DepthToSpace" in base["slow_operators"])
     new["slow_operators"] = [*slow, *["DepthToSpace"] * is_slow]
     for key in new.keys() & {"lacks", "lacks_types", "slow_operators"}:

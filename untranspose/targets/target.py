@@ -98,7 +98,8 @@ class Target:
 
 
 def _target(name: str, table: Table) -> Target:
-    return Target(name, **table | {"costs": Costs(**table["costs"]), "max_rank": table["max_rank"] or None})
+    converted: Table = {"costs": Costs(**table["costs"]), "max_rank": table["max_rank"] or None}
+    return Target(name, **table | converted)
 
 
 TARGETS = {name: _target(name, files.built_in(name)) for name in files.BUILT_IN}
