@@ -28,6 +28,7 @@ FAULTS_OF_OLDER_LIBRARIES = {
         r"test_operators_fold_to_what_onnxruntime_computes\[ReduceSum<noop",
         r"test_no_rewrite_relies_on_a_disputed_size\[Resize",
         r"test_shapes.*ReduceSum<noop",
+        r"test_results_stay.*ReduceMax<noop",
         r"test_a_wrong_permutation_is_caught\[int4",
         "test_a_session_goes_on_after_a_crash",
         "test_a_crash_or_hang_of_the_original",
