@@ -74,6 +74,11 @@ def test_shared_weights_stay_stored(text):
     [
         ("ort-cpu", "float[1,192,256] x, weight[192,192,3] w: y = Conv<pads=[2,0]>(x, w)"),
         ("npu", "float[1,3,32,32] x, weight[8,3,7,7] w: y = Conv<strides=[2,2], pads=[3,3,3,3]>(x, w)"),
+        (
+            "npu",
+            "float[1,3,32,32] x, weight[8,3,7,7] w: c = Conv<strides=[2,2], pads=[3,3,3,3]>(x, w)"
+            "  s = Slice(c, [12], [16], [3])  y = GlobalAveragePool(s)",
+        ),
     ],
 )
 def test_an_infinity_reaches_no_further_results(target, layer):

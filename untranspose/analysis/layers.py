@@ -139,15 +139,25 @@ def is_stored(value: Value) -> bool:
     return value.tensor is not None or value in value.graph.initializers
 
 
-def is_pooled_whole(value: Value) -> bool:
-    """Whether all that follows is averaged over its positions, with none left out. One NaN then spoils the result."""
-    pending, seen = list(value.readers), set(value.readers)
-    for node in pending:
-        if node.op in _SELECTING or node.subgraphs or node is node.graph.sink:
-            return False
-        shape = node.output.shape if node.op in _AVERAGING else None
-        if node.op not in MEASURES and (shape is None or sum(size != 1 for size in shape[1:]) > 1):
-            readers = {reader for result in node.outputs for reader in result.readers} - seen
-            seen |= readers
-            pending += readers
-    return True
+def spoils_all_outputs(start: Value) -> bool:
+    """Whether one NaN anywhere in an image reaches all of every output, as it does through a global pool."""
+    reached, spoiled = {start}, set[Value]()
+    for node in start.graph:
+        if node.op in MEASURES or node.subgraphs:
+            continue
+        if not spoiled.isdisjoint(node.inputs) and node.op not in ("Concat", "Where"):
+            spoiled.update(node.outputs)
+        elif not reached.isdisjoint(node.inputs) and node.op not in _SELECTING:
+            (spoiled if _mixes_all_positions(node, start) else reached).update(node.outputs)
+    return spoiled.issuperset(start.graph.outputs)
+
+
+def _mixes_all_positions(node: Node, image: Value) -> bool:
+    """A global pool does, and so does attention unless it runs on windows, which would enlarge its batch."""
+    if (shape := node.output.shape) is None or image.shape is None:
+        return False
+    has_same_batch = shape[:1] == image.shape[:1]
+    if node.op in _AVERAGING:
+        return has_same_batch and sum(size != 1 for size in shape[1:]) <= 1
+    shares = node.operand().producer if node.op == "MatMul" else None
+    return shares is not None and shares.op == "Softmax" and (len(shape) == 2 or (has_same_batch and len(shape) <= 4))

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from untranspose.analysis import is_pooled_whole, range_of
+from untranspose.analysis import range_of, spoils_all_outputs
 from untranspose.analysis.layers import Window, plain_layer
 from untranspose.analysis.weights import computed
 from untranspose.choose.cost import tile_count
@@ -58,7 +58,7 @@ def stride_into_channels(m: Match, build: Builder) -> Replacement:
     behind = [
         size * step - zeros - taps for size, step, zeros, taps in zip(kernel, steps, ahead, f.kernel, strict=True)
     ]
-    is_harmless = not any((*ahead, *behind)) or range_of(m["x"]).is_finite or is_pooled_whole(m.root.output)
+    is_harmless = not any((*ahead, *behind)) or range_of(m["x"]).is_finite or spoils_all_outputs(m.root.output)
     require(is_harmless, "a tap of zero might turn an infinity into a NaN further off")
     channels = f.inputs * math.prod(steps)
     old = math.prod(f.kernel) * tile_count(build.target, channels=f.inputs)
