@@ -11,6 +11,7 @@ import onnx
 import pytest
 
 import untranspose
+from untranspose.targets import load_target
 from untranspose.verify import FaultError
 
 from support import ops, parse
@@ -133,6 +134,15 @@ def test_a_pass_that_raises_on_a_model_that_cannot_run(blame):
     fault, small = blame(text, "spoil{how=explode}", verify=False)
     assert ops(small) == ["Softplus"]
     assert "--no-verify" in fault.command
+
+
+def test_a_reproducer_holds_the_target_with_all_that_it_extends(blame, tmp_path):
+    (tmp_path / "base.toml").write_text('format_version = 2\nlacks = ["Gemm"]')
+    (tmp_path / "mine.toml").write_text('format_version = 2\nextends = "base.toml"')
+    fault, _ = blame(CHAIN, "spoil{how=permute,once}", target=tmp_path / "mine.toml")
+    (tmp_path / "base.toml").unlink()
+    assert "target.toml" in fault.command
+    assert load_target(fault.folder / "target.toml").lacks == {"Gemm"}
 
 
 def test_the_command_replays_and_names_stay_out_of_paths(blame, tmp_path):

@@ -147,7 +147,7 @@ def spoils_all_outputs(start: Value) -> bool:
             continue
         if not spoiled.isdisjoint(node.inputs) and node.op not in ("Concat", "Where"):
             spoiled.update(node.outputs)
-        elif not reached.isdisjoint(node.inputs) and node.op not in _SELECTING:
+        elif any(value in reached or value in spoiled for value in node.inputs) and node.op not in _SELECTING:
             (spoiled if _mixes_all_positions(node, start) else reached).update(node.outputs)
     return spoiled.issuperset(start.graph.outputs)
 
