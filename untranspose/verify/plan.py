@@ -41,7 +41,7 @@ class Trial:
     @property
     def is_void(self) -> bool:
         """Whether an input and all outputs are empty, as for a batch of 0."""
-        return any(data is not None and is_empty(data) for data in self.feed.values()) and is_empty(self.outputs)
+        return _has_empty_input(self.feed) and is_empty(self.outputs)
 
 
 class Trials:
@@ -152,7 +152,7 @@ class Trials:
         self, runner: Runner, feed: Feed, probe: Probe | None = None, limit: float | None = None
     ) -> Trial | RunError:
         try:
-            if runner.model.is_random and any(map(is_empty, feed.values())):
+            if runner.model.is_random and _has_empty_input(feed):
                 runner.run(feed, False, limit)  # most of these are refused, and not worth loading the model anew
             outputs = runner.run(feed, True, limit)
         except RunError as error:
@@ -160,6 +160,9 @@ class Trials:
         trial = Trial(feed, outputs, runner.seconds)
         if probe is not None:
             trial.purpose, trial.values = probe.purpose, probe.values
+        # Other runs are checked only once they differ, but an empty input leads to this too often for that.
+        if _has_empty_input(feed) and not trial.is_void and _is_unwritten(runner, trial):
+            return RunError("its results come of memory that was never written")
         self.trials.append(trial)
         self.untaken -= runner.branches
         return trial
@@ -184,6 +187,10 @@ class Trials:
             self.warnings.append("on the first test inputs, the original returns memory that it never wrote")
         self.trials = kept
         return True
+
+
+def _has_empty_input(feed: Feed) -> bool:
+    return any(data is not None and is_empty(data) for data in feed.values())
 
 
 def _is_unwritten(runner: Runner, trial: Trial) -> bool:
