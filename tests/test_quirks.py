@@ -5,7 +5,8 @@ import onnx
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, get_all_opkernel_def
 
-from untranspose.quirks import FIRST_OPSET, LAST_OPSET, QUIRKS
+from untranspose.ops.runtimes import FIRST_OPSET, LAST_OPSET
+from untranspose.quirks import QUIRKS
 
 from layout_oracle import CrashError, in_child
 from support import operators_in_onnxruntime, parse, random_feed, run

@@ -11,6 +11,8 @@ from onnx import TensorProto
 
 from untranspose.ir import Node, Value
 from untranspose.ir.sizes import may_be_zero
+from untranspose.ops.runtimes import STOP_TRANSPOSES, VANISH_INTO_MATMUL
+from untranspose.ops.traits import CASTS, POOLS
 
 QUIRKS = {
     # Kernels
@@ -60,32 +62,9 @@ QUIRKS = {
     "unread-initializer": "An initializer that nothing reads may lack its data.",
 }
 
-POOLS = frozenset({"AveragePool", "LpPool", "MaxPool"})
 LARGEST_INTEGERS = (2**31 - 1, 2**63 - 1)  # as the end of a Slice, both mean "to the end" in either direction
-# no-newer-kernel: the last opset in which each of these runs
-LAST_OPSET = {
-    **dict.fromkeys(["RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"], 21),
-    **dict.fromkeys(["Bernoulli", "GlobalLpPool", "MaxRoiPool", "Multinomial", "RoiAlign"], 21),
-    **dict.fromkeys(["DequantizeLinear", "QuantizeLinear", "Optional", "OptionalGetElement", "OptionalHasElement"], 27),
-    **dict.fromkeys(["GatherND", "Gemm", "HammingWindow", "MeanVarianceNormalization"], 28),
-    **dict.fromkeys(["ScatterElements", "ScatterND"], 28),
-}
-# no-older-kernel: the first opset in which each of these runs on this type
-FIRST_OPSET = {
-    ("Clip", TensorProto.DOUBLE): 12,
-    ("GridSample", TensorProto.DOUBLE): 20,
-    ("IsNaN", TensorProto.BFLOAT16): 20,
-    ("Pad", TensorProto.BFLOAT16): 21,
-    **{
-        (op, float8): 21
-        for op in ("Reshape", "Shape")
-        for float8 in range(TensorProto.FLOAT8E4M3FN, TensorProto.FLOAT8E5M2FNUZ + 1)
-    },
-}
 
 _REACH = 64  # nodes; how far a search for the readers of a value goes
-_SCALES = frozenset({"Cast", "CastLike", "Div", "Dropout", "Identity", "Mul"})  # removed, or fused into a MatMul
-_STOP_TRANSPOSES = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", "Shape", "Size", "Transpose"})
 _BETWEEN_CHANNELS = ((0, 2, 3, 1), (0, 3, 1, 2))
 
 
@@ -140,8 +119,8 @@ def crashes_matmul(value: Value, perm: Sequence[int] | None = None) -> bool:
     if rank < 3 or not moves_batch:
         return False
     is_cast = False
-    for read, reader in reached(value, lambda node: node.op in _SCALES or _gathers_transposes(node)):
-        is_cast = is_cast or reader.op.startswith("Cast") or read.dtype == TensorProto.FLOAT16
+    for read, reader in reached(value, lambda node: node.op in VANISH_INTO_MATMUL or _gathers_transposes(node)):
+        is_cast = is_cast or reader.op in CASTS or read.dtype == TensorProto.FLOAT16
         is_product = reader.op in ("MatMul", "com.microsoft::FusedMatMul")
         if is_cast and is_product and any(len(each.shape or ()) != rank for each in filter(None, reader.inputs)):
             return True
@@ -170,7 +149,7 @@ def may_join_normalization(node: Node) -> bool:
 
 
 def _lets_transposes_pass(node: Node) -> bool:
-    return node.op not in _STOP_TRANSPOSES and node.op != "Reshape"
+    return node.op not in STOP_TRANSPOSES and node.op != "Reshape"
 
 
 def _gathers_transposes(node: Node) -> bool:

@@ -13,7 +13,8 @@ from onnx import numpy_helper
 
 import untranspose
 from untranspose.errors import BadInputError
-from untranspose.layout.rules import GROUP_RULES, NEWEST_OPSET, PINNED, RULES
+from untranspose.layout.rules import GROUP_RULES, NEWEST_OPSET, RULES
+from untranspose.ops.axes import PINNED
 from untranspose.ops.traits import ELEMENTWISE, MEASURES, VIEWS
 
 from rule_examples import EXAMPLES

@@ -3,8 +3,10 @@ import pytest
 from onnx import helper, numpy_helper
 
 from untranspose.ir import Tensor, load
+from untranspose.ops.runtimes import EVALUATED_BY_ONNX
+from untranspose.ops.traits import VIEWS
 from untranspose.passes import Context, build_pipeline
-from untranspose.passes.canonicalize.evaluate import _BY_NUMPY, _BY_ONNX, VIEWS
+from untranspose.passes.canonicalize.evaluate import _BY_NUMPY
 
 from support import assert_same, ops, parse, run
 
@@ -71,7 +73,7 @@ def test_operators_fold_to_what_onnxruntime_computes(rewrite, expression):
 
 def test_every_operator_that_folds_is_tested():
     tested = {computing(f"y = {expression}").graph.node[0].op_type for expression in EXPRESSIONS}
-    assert tested == {*_BY_NUMPY, *_BY_ONNX, *VIEWS}
+    assert tested == {*_BY_NUMPY, *EVALUATED_BY_ONNX, *VIEWS}
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ from onnx import defs, helper
 from operator_cases import FAMILIES, cases_of, conversions, convert, is_valid, opset_of
 
 import untranspose
-from untranspose import BadInputError, quirks
-from untranspose.ops import history
+from untranspose import BadInputError
+from untranspose.ops import history, runtimes
 from untranspose.passes.lower.opsets.downgrades import DOWNGRADES, LOWEST_OPSET
 from untranspose.passes.lower.opsets.upgrades import UPGRADES
 
@@ -27,7 +27,7 @@ STEPS = [
 @pytest.fixture
 def any_opset(monkeypatch):
     """As if onnxruntime had every kernel."""
-    monkeypatch.setattr(quirks, "LAST_OPSET", {})
+    monkeypatch.setattr(runtimes, "LAST_OPSET", {})
 
 
 def test_every_step_of_the_installed_onnx_is_judged():

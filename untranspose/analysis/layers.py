@@ -10,10 +10,10 @@ from onnx import TensorProto
 
 from untranspose.analysis.weights import added, computed
 from untranspose.ir import Node, Tensor, Value
-from untranspose.ops.traits import CASTS, DEQUANTIZERS, LAYERS, MEASURES, VIEWS, names
+from untranspose.ops.traits import CASTS, DEQUANTIZERS, LAYERS, MEASURES, REPEATS, VIEWS, names
+from untranspose.ops.values import SELECTING
 
-_KEEPING_CONSTANT = VIEWS | CASTS | DEQUANTIZERS | names("Expand Tile")
-_SELECTING = names("Compress Gather GatherElements GatherND IsInf IsNaN Slice Where")
+_KEEPING_CONSTANT = VIEWS | CASTS | DEQUANTIZERS | REPEATS
 _AVERAGING = names("GlobalAveragePool ReduceMean")
 
 
@@ -147,7 +147,7 @@ def spoils_all_outputs(start: Value) -> bool:
             continue
         if not spoiled.isdisjoint(node.inputs) and node.op not in ("Concat", "Where"):
             spoiled.update(node.outputs)
-        elif any(value in reached or value in spoiled for value in node.inputs) and node.op not in _SELECTING:
+        elif any(value in reached or value in spoiled for value in node.inputs) and node.op not in SELECTING:
             (spoiled if _mixes_all_positions(node, start) else reached).update(node.outputs)
     return spoiled.issuperset(start.graph.outputs)
 

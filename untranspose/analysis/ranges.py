@@ -13,8 +13,9 @@ from onnx import TensorProto as Type
 from untranspose.analysis.trained import is_trained_layer
 from untranspose.ir import Node, Tensor, Value
 from untranspose.ir.elements import numpy_dtype
-from untranspose.ops.traits import CASTS, COPIES, MOVERS, NORMALIZATIONS, RESIZES, VIEWS, names
+from untranspose.ops.traits import CASTS, CLAMPS, VIEWS
 from untranspose.ops.types import FLOATS
+from untranspose.ops.values import BOUNDS, KEEPING_FINITE, PICKING
 
 _FURTHEST = 16  # nodes
 _LARGEST_READ = 1 << 22  # elements of a constant
@@ -38,15 +39,6 @@ class Range(NamedTuple):
 
 
 _FINITE = Range(is_finite=True)
-_PICKING = COPIES | MOVERS | names("GatherElements GatherND GlobalMaxPool")
-_BOUNDED = {
-    **dict.fromkeys(names("HardSigmoid Sigmoid Softmax"), (0.0, 1.0)),
-    **dict.fromkeys(names("Cos Erf Sign Sin Softsign Tanh"), (-1.0, 1.0)),
-    **dict.fromkeys(names("Abs ReduceL1 ReduceL2 ReduceSumSquare Softplus"), (0.0, math.inf)),
-}
-_KEEPING_FINITE = (
-    NORMALIZATIONS | RESIZES | names("AveragePool Gelu HardSwish LeakyRelu MatMul Mish RotaryEmbedding Swish")
-)
 
 
 def range_of(value: Value, integers: Range | None = None) -> Range:
@@ -91,17 +83,17 @@ def _of_node(node: Node, of: Callable[[Value], Range]) -> Range:
     data = [value for value in node.inputs if value and value.dtype == node.output.dtype]
     if node.op == "Concat" and _is_cache(node):
         return _FINITE if of(data[-1]).is_finite else Range()
-    if node.op in _PICKING | {"Where"}:
+    if node.op in PICKING | {"Where"}:
         return _hull(map(of, data))
     if node.op == "MaxPool" and max(node.attributes.get("dilations", (1,))) == 1:  # else a window may be all padding
         return of(node.operand())
     if node.op in CASTS:
         return of(node.operand())
-    if node.op in _KEEPING_FINITE:
+    if node.op in KEEPING_FINITE:
         return Range(is_finite=all(of(value).is_finite for value in data))
-    if node.op in _BOUNDED:
-        return Range(*_BOUNDED[node.op], of(node.operand()).is_finite)
-    if node.op in ("Clip", "Max", "Min", "Relu"):
+    if node.op in BOUNDS:
+        return Range(*BOUNDS[node.op], of(node.operand()).is_finite)
+    if node.op in CLAMPS or node.op == "Relu":
         return _clipped(node, [of(value) for value in data])
     return _arithmetic(node, *map(of, data)) if data and "broadcast" not in node.attributes else Range()
 

@@ -11,16 +11,25 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from untranspose.ir import Node, Tensor, Value
-from untranspose.ops.traits import CASTS, COPIES, DEQUANTIZERS, LAYERS, MOVERS, NORMALIZATIONS, RESIZES, VIEWS, names
+from untranspose.ops.traits import (
+    CASTS,
+    COPIES,
+    DEQUANTIZERS,
+    LAYERS,
+    MOVERS,
+    NORMALIZATIONS,
+    RECURRENT,
+    VIEWS,
+)
+from untranspose.ops.values import MIXING
 
 _FEWEST_DISTINCT = 12  # numbers in a trained tensor
 _SAMPLE = 4096  # elements that are looked at
 _LARGEST_READ = 1 << 22  # elements; no table is that large
 _FURTHEST = 48  # nodes from a value back to its layer
 
-_WEIGHED = LAYERS | names("Einsum GRU LSTM RNN")
-_MIXING = RESIZES | names("AveragePool GlobalAveragePool ReduceL2 ReduceMean ReduceSum")
-_KEEPING = COPIES | MOVERS | NORMALIZATIONS | _MIXING | {"Neg"}
+_WEIGHED = LAYERS | RECURRENT | {"Einsum"}
+_KEEPING = COPIES | MOVERS | NORMALIZATIONS | MIXING | {"Neg"}
 
 _VERDICTS: WeakKeyDictionary[Tensor, bool] = WeakKeyDictionary()
 
@@ -45,7 +54,7 @@ def _is_scattered(value: Value, reach: int, known: dict[Value, bool]) -> bool:
 def _scatters(node: Node, reach: int, known: dict[Value, bool]) -> bool:
     if is_trained_layer(node):
         return True
-    if node.op in _MIXING | {"Gather"} and _is_trained(node.operand()):  # an embedding, or the norm of a weight
+    if node.op in MIXING | {"Gather"} and _is_trained(node.operand()):  # an embedding, or the norm of a weight
         return True
     computed = [value for value in node.inputs if value and value.tensor is None]
     verdicts = (_is_scattered(value, reach, known) for value in computed)

@@ -12,12 +12,8 @@ from untranspose.errors import BadInputError
 from untranspose.interface.lookup import declared_tensor, fed_inputs, find_input, find_name
 from untranspose.ir import Model, Node, Value
 from untranspose.ir.sizes import Shape, Size, symbols
+from untranspose.ops.traits import BROADCASTING
 from untranspose.shapes import contents_of, infer_shapes
-
-_BROADCASTING = frozenset(
-    {"Add", "And", "Div", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Mean", "Min", "Mod"}
-    | {"Mul", "Or", "Pow", "PRelu", "Sub", "Sum", "Where", "Xor"}
-)
 
 
 def pin_sizes(model: Model, input_shapes: Mapping[str, Sequence[int]], dims: Mapping[str, int]) -> None:
@@ -125,7 +121,7 @@ def _is_misfit(node: Node) -> bool:
     if len(shapes) < 2 or len(shapes) != len(list(filter(None, node.inputs))):
         return False
     first, second, attributes = shapes[0], shapes[1], node.attributes
-    if node.op in _BROADCASTING and node.graph.model.opset >= 7:
+    if node.op in BROADCASTING and node.graph.model.opset >= 7:
         return _cannot_broadcast(shapes)
     if node.op == "Reshape":
         return _cannot_reshape(first, contents_of(node.operand(1)), attributes.get("allowzero"))

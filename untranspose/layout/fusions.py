@@ -7,14 +7,13 @@ from collections.abc import Iterator
 from onnx import TensorProto
 
 from untranspose.ir import Model, Node, Value
-from untranspose.ops.traits import ELEMENTWISE, VIEWS
+from untranspose.ops.runtimes import FUSED_BEHIND, FUSING
+from untranspose.ops.traits import INTEGER_PRODUCTS, SCALINGS, VIEWS
 from untranspose.rewrite.idioms.attention import ATTENTION
 from untranspose.rewrite.idioms.normalizations import fusable_normalizations
 from untranspose.rewrite.patterns import occurrences
 
-_ACTIVATIONS = (ELEMENTWISE | {"Clip", "BatchNormalization"}) - {"Cast"}
-_FUSING = _ACTIVATIONS | {"Conv", "ConvTranspose", "Gemm", "MatMul", "LayerNormalization"}
-_AFFINE = frozenset({"Add", "BatchNormalization", "Div", "Mul", "Sub"})
+_AFFINE = SCALINGS - {"Neg"}
 _LONGEST = 8  # nodes in a row within one pattern
 
 
@@ -32,11 +31,11 @@ def is_bonded(value: Value, reader: Node) -> bool:
     if producer is None or producer.graph is not reader.graph or reader is reader.graph.sink:
         return False
     if producer.op == "DynamicQuantizeLinear":
-        return reader.op in ("ConvInteger", "MatMulInteger")
+        return reader.op in INTEGER_PRODUCTS
     dequantizes, quantizes = _plain(producer) == "DequantizeLinear", _plain(reader) == "QuantizeLinear"
     if dequantizes or quantizes:
         return dequantizes != quantizes
-    if len(value.uses) > 1 or reader.op not in _ACTIVATIONS or producer.op not in _FUSING:
+    if len(value.uses) > 1 or reader.op not in FUSED_BEHIND or producer.op not in FUSING:
         return False
     if value.shape != reader.output.shape:
         return False
@@ -48,7 +47,7 @@ def _sources(value: Value) -> Iterator[Value]:
     """The values that `value` is an elementwise function of, each by itself."""
     for _ in range(_LONGEST):
         node = value.producer
-        if node is None or node.op not in _ACTIVATIONS or len(inputs := _variable_inputs(node)) != 1:
+        if node is None or node.op not in FUSED_BEHIND or len(inputs := _variable_inputs(node)) != 1:
             return
         yield (value := inputs[0])
 

@@ -1,1 +1,1 @@
-"""Facts about operators: their schemas, their traits, and where they magnify a rounding error."""
+"""Facts about operators. Every set of operator names stands here; `traits` has the families that the rest build on."""

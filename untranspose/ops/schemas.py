@@ -23,6 +23,10 @@ _RUNTIME_EXTRAS = names(
     MemcpyFromHost MemcpyToHost MultilevelCropAndResize_TRT ParametricSoftplus PyramidROIAlign_TRT Scale ScaledTanh
     SimplifiedLayerNormalization"""
 )
+# The standard defines these by a function body that is good enough to run in their place.
+WELL_DEFINED = names("BlackmanWindow CenterCropPad HammingWindow HannWindow LogSoftmax Softmax SwiGLU")
+# Such a body may use these even if a target lacks them, since they can be spelled out in their turn.
+SIMPLE_STEPS = names("CastLike GreaterOrEqual LessOrEqual Neg Reciprocal Swish Trilu")
 
 
 def standard_operators() -> list[str]:

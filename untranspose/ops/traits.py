@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from onnx import TensorProto as Type
 
+from untranspose.ops.types import INDEX_TYPES, KERNEL_FLOATS
+
 
 def names(text: str, prefix: str = "") -> frozenset[str]:
     return frozenset(prefix + name for name in text.split())
@@ -17,18 +19,49 @@ ELEMENTWISE = names(
     Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt StringConcat Sub Sum SwiGLU Swish Tan Tanh
     ThresholdedRelu Where Xor"""
 ) | names("Gelu QuickGelu", "com.microsoft::")
+POINTWISE = (ELEMENTWISE | {"Clip"}) - {"BitCast", "Cast"}  # with Clip, whose bounds are scalars, and no conversions
 # Runtimes approximate these, and not always alike for the last elements in memory as for the others.
 TRANSCENDENTAL = names("Cos Erf Exp Gelu Log Pow Sigmoid Sin Softplus Tan Tanh")
 COMMUTATIVE = names("Add And BitwiseAnd BitwiseOr BitwiseXor Equal Max Mean Min Mul Or Sum Xor")
+COMPARISONS = names("Equal Greater GreaterOrEqual Less LessOrEqual")
+VARIADIC = names("Max Mean Min Sum")  # they take any number of inputs
+BROADCASTING = COMPARISONS | VARIADIC | names("Add And Div Mod Mul Or Pow PRelu Sub Where Xor")
+SUMS = names("Add Sub Sum")
+MULTIPLICATIVE = names("Div Mul")
+CLAMPS = names("Clip Max Min")
+ROUNDINGS = names("Ceil Floor Round")
+
+CONVS = names("Conv ConvInteger ConvTranspose QLinearConv")
+MATMULS = names("MatMul MatMulInteger QLinearMatMul")
+FOREIGN_MATMULS = names("DynamicQuantizeMatMul FusedMatMul MatMulIntegerToFloat MatMulNBits", "com.microsoft::")
+INTEGER_PRODUCTS = names("ConvInteger MatMulInteger")  # they give their sums in int32
+QLINEAR_PRODUCTS = names("QLinearConv QLinearMatMul")  # each operand and the result has a scale and a zero point
+LINEAR_QUANTIZATION = names("DequantizeLinear QuantizeLinear")
+RECURRENT = names("GRU LSTM RNN")
+POOLS = names("AveragePool LpPool MaxPool")
+GLOBAL_POOLS = names("GlobalAveragePool GlobalLpPool GlobalMaxPool")
+SOFTMAXES = names("Hardmax LogSoftmax Softmax")
+LAST_AXES_NORMALIZATIONS = names("LayerNormalization RMSNormalization")
+SEARCHES = names("ArgMax ArgMin")
 REDUCTIONS = names("L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare", "Reduce")
+
 # Two of these with equal inputs give different results. Dropout does so in training mode only.
-RANDOM = names("Bernoulli Dropout Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")
+ALWAYS_RANDOM = names("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")
+RANDOM = ALWAYS_RANDOM | {"Dropout"}
+# Runtimes want a DequantizeLinear of its own for each quantized operator, and an Identity only names an output.
+NEVER_MERGED = RANDOM | names("Constant DequantizeLinear Identity")
 
 RESHAPES = names("Flatten Identity Reshape Squeeze Unsqueeze")  # the same elements in the same order
 VIEWS = RESHAPES | {"Transpose"}  # the same elements
 MOVERS = names("DepthToSpace SpaceToDepth Transpose")  # they do nothing but reorder memory
 MEASURES = names("Shape Size")  # they read the shape of their input, not its elements
 COPIES = VIEWS | names("Concat Expand Gather Slice Split Tile")  # each element of the result is one of an input
+REPEATS = names("Expand Tile")
+GATHERS = names("Gather GatherElements GatherND")
+SCATTERS = names("Scatter ScatterElements ScatterND")
+SPREADING = names("ConvTranspose DepthToSpace MaxUnpool")  # their strides or blocks enlarge an image
+SEQUENCE_MAKERS = names("SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceMap SplitToSequence")
+
 MAXIMA = names("GlobalMaxPool MaxPool ReduceMax")
 MEANS = names("AveragePool GlobalAveragePool ReduceMean")
 RECTIFIERS = names("LeakyRelu PRelu Relu")
@@ -38,9 +71,8 @@ RESIZES = names("Resize Upsample")
 # f(s * x) is s * f(x) for a positive s, unless the node fills in a number other than 0.
 HOMOGENEOUS = RECTIFIERS | MAXIMA | MEANS | RESIZES | MOVERS | COPIES - {"Concat", "Split"} | {"Pad"}
 LAYERS = names("Conv ConvTranspose Gemm MatMul")  # the operators that apply float weights
-NORMALIZATIONS = names(
-    "BatchNormalization GroupNormalization InstanceNormalization LayerNormalization RMSNormalization"
-)
+NORMALIZATIONS = LAST_AXES_NORMALIZATIONS | names("BatchNormalization GroupNormalization InstanceNormalization")
+PACKED_DEQUANTIZERS = names("DequantizePacked com.microsoft::DequantizeBFP com.microsoft::DequantizeWithOrder")
 QUANTIZERS = names("DynamicQuantizeLinear QuantizeLinear") | names(
     "DynamicQuantizeLSTM DynamicQuantizeMatMul QuantizeBFP QuantizeLinear QuantizeWithOrder", "com.microsoft::"
 )
@@ -54,12 +86,12 @@ _ANY_TYPE = COPIES | MEASURES | names("And Cast Not Or")
 
 def has_kernel(op: str, dtype: int) -> bool:
     """Whether runtimes surely implement `op` at this type. The standard allows many more than they do."""
-    if dtype in (Type.FLOAT, Type.FLOAT16) or "::" in op:
+    if dtype in KERNEL_FLOATS or "::" in op:
         return True
     if op == "Resize":
         return dtype in (Type.INT8, Type.UINT8)
     if op == "Clip":
         return dtype == Type.INT64
     if op in _ARITHMETIC:
-        return dtype in (Type.INT64, Type.INT32)
+        return dtype in INDEX_TYPES
     return op in _ANY_TYPE and dtype in (Type.BOOL, Type.DOUBLE, Type.INT8, Type.UINT8, Type.INT32, Type.INT64)

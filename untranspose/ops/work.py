@@ -7,13 +7,11 @@ from collections.abc import Mapping
 
 from untranspose.ir import Node, Value
 from untranspose.ir.sizes import nominal
-from untranspose.ops.traits import MEASURES, RESHAPES, names
+from untranspose.ops.operands import weights_position
+from untranspose.ops.traits import CONVS, GATHERS, MATMULS, MEASURES, RESHAPES
 
-READS_WHAT_IT_WRITES = names("Gather GatherElements GatherND Slice")
+READS_WHAT_IT_WRITES = GATHERS | {"Slice"}
 TOUCHES_NO_DATA = RESHAPES | MEASURES | {"Constant"}
-
-_CONVS = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3}  # and the position of the weights
-_PRODUCTS = names("MatMul MatMulInteger QLinearMatMul")
 
 
 def nominal_dims(value: Value, sizes: Mapping[str, int]) -> list[int]:
@@ -28,9 +26,9 @@ def multiply_adds(node: Node, sizes: Mapping[str, int]) -> int:
         return nominal_dims(node.operand(position), sizes)
 
     results = math.prod(nominal_dims(node.output, sizes)) if node.outputs else 0
-    if node.op in _CONVS:
-        return results * math.prod(dims(_CONVS[node.op])[1:])
-    if node.op in _PRODUCTS:
+    if node.op in CONVS and node.op != "ConvTranspose":
+        return results * math.prod(dims(weights_position(node.op))[1:])
+    if node.op in MATMULS:
         return results * dims(0)[-1]
     match node.op:
         case "ConvTranspose":

@@ -6,17 +6,16 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from onnx import TensorProto
-
 from untranspose.ir import Node, Value
 from untranspose.ir.graph import OUTPUTS
+from untranspose.ops.traits import MEASURES, RESHAPES
+from untranspose.ops.types import INDEX_TYPES
 from untranspose.report import orders, wording
 from untranspose.report.layering import Place, lay_out
 
 _REACH = 2  # operators each way; a view does not count, as what it leads to is what matters
 _MAX_BOXES = 9
 _MAX_FAN = 3
-VIEWS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})
 _WIDTH, _HEIGHT, _GAP, _MARGIN = 252, 60, 22, 6
 _LETTERS = 32  # that fit on one line of a box
 
@@ -93,7 +92,7 @@ def neighbourhood(focus: Node, shows: Callable[[Node], bool] = lambda node: True
         for part in itertools.islice(step(node), _MAX_FAN):
             if part not in parts and len(parts) < _MAX_BOXES and (isinstance(part, Port) or shows(part)):
                 parts[part] = None
-                if isinstance(part, Node) and (left := reach - (part.op not in VIEWS)):
+                if isinstance(part, Node) and (left := reach - (part.op not in RESHAPES)):
                     pending.append((part, step, left))
     return parts
 
@@ -109,13 +108,13 @@ def _above(part: Part, with_details: bool = False) -> Iterator[Part]:
 def _below(part: Part) -> Iterator[Part]:
     for value in part.outputs if isinstance(part, Node) else [part.value] * (part.side == "input"):
         for reader, _ in value.uses:
-            if reader.op not in ("Shape", "Size"):
+            if reader.op not in MEASURES:
                 yield Port(value, "output") if reader.op == OUTPUTS else reader
 
 
 def _is_detail(value: Value) -> bool:
     """Weights and shape arithmetic would crowd out the data."""
-    is_size = value.dtype in (TensorProto.INT64, TensorProto.INT32) and len(value.shape or ()) < 2
+    is_size = value.dtype in INDEX_TYPES and len(value.shape or ()) < 2
     return value.tensor is not None or is_size
 
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from untranspose import ir
+from untranspose.ops.traits import RESHAPES
 from untranspose.passes import Step
 from untranspose.passes.canonicalize.inline_functions import inlined
 from untranspose.passes.diff import unified_diff
-from untranspose.report.drawing import VIEWS
 
 FLAGS = "the flags"  # what changes a model before step 0: cuts, layouts and the opset
 
@@ -131,11 +131,11 @@ def _sightings(model: ir.Model) -> list[_Sighting]:
 
 def _sighting(node: ir.Node) -> _Sighting:
     source, shape = node.operand(), tuple(node.operand().shape or ())
-    while source.producer is not None and source.producer.op in VIEWS:
+    while source.producer is not None and source.producer.op in RESHAPES:
         source = source.producer.operand()
     views, sinks = [node.output], set()
     for value in views:
-        views += [reader.output for reader in value.readers if reader.op in VIEWS and reader.operand() is value]
-        sinks |= {reader.label or value.name for reader in value.readers if reader.op not in {*VIEWS, "Shape"}}
+        views += [reader.output for reader in value.readers if reader.op in RESHAPES and reader.operand() is value]
+        sinks |= {reader.label or value.name for reader in value.readers if reader.op not in {*RESHAPES, "Shape"}}
     perm = tuple(node.attributes.get("perm", reversed(range(len(shape)))))
     return _Sighting(node, node.name, node.output.name, source.name, frozenset(sinks), perm, shape)

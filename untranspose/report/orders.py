@@ -7,19 +7,18 @@ from collections import deque
 from collections.abc import Container, Iterator
 
 from untranspose.ir import Model, Node, Value
+from untranspose.ops.axes import REGROUPING, SPATIAL
+from untranspose.ops.traits import FOREIGN_MATMULS, MATMULS
 
 CHANNELS_FIRST = {3: "NCL", 4: "NCHW", 5: "NCDHW"}
 CHANNELS_LAST = {3: "NLC", 4: "NHWC", 5: "NDHWC"}
-
-_SPATIAL = ("Conv", "Pool", "InstanceNorm", "GroupNorm", "DepthToSpace", "SpaceToDepth", "GridSample", "LRN")
-_REGROUPING = ("Reshape", "Einsum", "Gemm", "Gather", "Scatter", "Unique", "NonZero", "RNN", "GRU", "LSTM")
 
 
 def image_orders(model: Model) -> dict[Value, str]:
     """The order of every value that can be traced to a Conv or the like, whose data is channels first."""
     orders: dict[Value, str] = {}
     for node in model.graph.walk():
-        if _is_spatial(node):
+        if node.op in SPATIAL:
             for value in (node.input(0), node.output):
                 if value is not None and _rank(value) in CHANNELS_FIRST:
                     orders[value] = CHANNELS_FIRST[_rank(value)]
@@ -57,15 +56,11 @@ def _across(node: Node, value: Value, order: str) -> Iterator[tuple[Value, str]]
             yield node.operand(), "".join(order[perm.index(axis)] for axis in range(len(order)))
         elif len(perm) == len(order):
             yield node.output, "".join(order[axis] for axis in perm)
-    elif node.outputs and not node.subgraphs and not any(word in node.op for word in _REGROUPING):
-        data = node.inputs[:1] if _is_spatial(node) or "MatMul" in node.op else node.inputs
+    elif node.outputs and not node.subgraphs and node.op not in REGROUPING:
+        data = node.inputs[:1] if node.op in SPATIAL | MATMULS | FOREIGN_MATMULS else node.inputs
         if (value in data or value in node.outputs) and _rank(node.output) == len(order):
             others = filter(None, (*data, *node.outputs))
             yield from ((other, order) for other in others if other.tensor is None and _rank(other) == len(order))
-
-
-def _is_spatial(node: Node) -> bool:
-    return "::" not in node.op and any(word in node.op for word in _SPATIAL)
 
 
 def _rank(value: Value) -> int:

@@ -17,7 +17,7 @@ from untranspose.ir.elements import numpy_dtype
 from untranspose.ir.sizes import Size
 from untranspose.ir.tensor import Array
 from untranspose.ops.schemas import Schema, check_spelling, first_version, schema_of
-from untranspose.ops.traits import ELEMENTWISE, has_kernel
+from untranspose.ops.traits import ELEMENTWISE, VARIADIC, has_kernel
 from untranspose.rewrite.idioms.kept import kept_nodes
 from untranspose.rewrite.match import DeclinedError, Match, require
 from untranspose.shapes import SizeWriter, UnwritableError, infer_node
@@ -26,7 +26,6 @@ from untranspose.targets import Target
 # A number becomes a constant of the type that the operator wants there, and so does a list of numbers.
 Input: TypeAlias = Value | Tensor | Array | float | Sequence[float] | None
 
-_VARIADIC = ("Max", "Mean", "Min", "Sum")
 _TYPE_NAMES = {number: f"tensor({name.lower()})" for name, number in TensorProto.DataType.items()}
 
 
@@ -186,7 +185,7 @@ class Builder:
         return self.constant(given)
 
     def _require_runnable(self, op: str, schema: Schema | None, inputs: Sequence[Value | None], dtype: int) -> None:
-        if self.opset < (8 if op in _VARIADIC else 7) and op in ELEMENTWISE and op != "PRelu":
+        if self.opset < (8 if op in VARIADIC else 7) and op in ELEMENTWISE and op != "PRelu":
             require(len({value.shape for value in inputs if value}) == 1, f"{op} cannot broadcast in this opset")
         if any(node.op == op and dtype in (v.dtype for v in node.inputs if v) for node in self._match.nodes):
             return  # the model has it already

@@ -21,7 +21,7 @@ from onnx import TensorProto
 
 from untranspose.ir import Model, Node, Value
 from untranspose.ops.schemas import check_spelling
-from untranspose.ops.traits import COMMUTATIVE, ELEMENTWISE
+from untranspose.ops.traits import COMMUTATIVE, ELEMENTWISE, MULTIPLICATIVE
 from untranspose.rewrite.match import DeclinedError, Match, parameter
 from untranspose.rewrite.outline import STORED, Outline, outline_of
 
@@ -324,7 +324,7 @@ class _Product(Pattern):
 
     @property
     def roots(self) -> frozenset[str]:
-        return frozenset({"Mul", "Div"})
+        return MULTIPLICATIVE
 
     def may_match(self, outline: Outline | None) -> bool:
         return all(_may_be_factor(factor, outline) for factor in self.factors)
@@ -347,7 +347,7 @@ class _Product(Pattern):
 
 
 def _may_be_factor(factor: Pattern, outline: Outline | None) -> bool:
-    if outline is None or outline.op not in ("Mul", "Div") or factor.may_match(outline):
+    if outline is None or outline.op not in MULTIPLICATIVE or factor.may_match(outline):
         return factor.may_match(outline)
     return outline.inputs is None or any(_may_be_factor(factor, each) for each in outline.inputs)
 
@@ -361,7 +361,7 @@ def _factorings(
         return
     node = value.producer
     is_private = reader is None or (len(value.uses) == 1 and value.graph is reader.graph)
-    if depth and node and node.op in ("Mul", "Div") and is_private and "broadcast" not in node.attributes:
+    if depth and node and node.op in MULTIPLICATIVE and is_private and "broadcast" not in node.attributes:
         is_real = "FLOAT" in TensorProto.DataType.Name(value.dtype) or value.dtype == TensorProto.DOUBLE
         divisor = number_in(node.operand(1), node) if is_real else None
         if node.op == "Mul" or divisor:

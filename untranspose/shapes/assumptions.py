@@ -9,9 +9,8 @@ from onnx import TensorProto
 
 from untranspose.ir.graph import InputDim, Model, Node, Tie
 from untranspose.ir.sizes import symbols
-
-# These refuse the negative size that an overflow of int32 gives.
-_TAKE_SIZES = {("ConstantOfShape", 0), ("Expand", 1), ("Reshape", 1), ("Resize", 3), ("Tile", 1)}
+from untranspose.ops.operands import UNSIGNED_OPERANDS
+from untranspose.ops.traits import RESIZES
 
 
 class Assumption(NamedTuple):
@@ -59,14 +58,14 @@ def _narrow_types(model: Model) -> Iterator[str]:
     for node in model.graph.walk():
         reads = [position for position, value in enumerate(node.inputs) if value and value.producer in after_int32]
         results = [value for value in node.outputs if value.contents]
-        if not results and any((node.op, position) not in _TAKE_SIZES for position in reads):
+        if not results and any((node.op, position) not in UNSIGNED_OPERANDS for position in reads):
             yield "int32"
         for value in (value for value in results if any(map(symbols, value.contents or ()))):
             if value.dtype == TensorProto.FLOAT:
                 yield "float32"
             elif reads or value.dtype == TensorProto.INT32:
                 after_int32.add(node)
-        if node.op in ("Resize", "Upsample") and node.input(3) is None:
+        if node.op in RESIZES and node.input(3) is None:
             pairs = zip(node.operand().shape or (), node.output.shape or (), strict=False)
             yield from ("float32" for old, new in pairs if old != new and symbols(new))
     if any(value.producer in after_int32 for value in model.graph.outputs):

@@ -31,11 +31,11 @@ from untranspose.ir.sizes import (
     trunc_div,
 )
 from untranspose.ir.tensor import Array
+from untranspose.ops.traits import COMPARISONS
+from untranspose.ops.types import INDEX_TYPES, WIDE_FLOATS
 from untranspose.shapes.rules import Dims, unknown_of
 
 MAX_ELEMENTS = 64
-INTEGERS = (TensorProto.INT64, TensorProto.INT32)
-FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE)
 NUMPY_TYPES: dict[int, type[np.generic]] = {
     TensorProto.INT64: np.int64,
     TensorProto.INT32: np.int32,
@@ -87,7 +87,7 @@ def elements_of(value: Value | None) -> tuple[Size, ...] | None:
     if (
         known is None
         and value is not None
-        and value.dtype in INTEGERS
+        and value.dtype in INDEX_TYPES
         and (shape := small_shape(value.shape)) is not None
     ):
         return tuple(unknown_of(value, position, is_element=True) for position in range(math.prod(shape)))
@@ -242,7 +242,6 @@ _ON_BOOLEANS: dict[str, Callable[..., Size | None]] = {
     "And": lambda a, b: 0 if 0 in (a, b) else 1 if a == b == 1 else None,
     "Or": lambda a, b: 1 if 1 in (a, b) else 0 if a == b == 0 else None,
 }
-COMPARISONS = ("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual")
 CALCULABLE = frozenset((*_ON_WHOLE_NUMBERS, *_ON_BOOLEANS, "Pow", "Sqrt"))
 
 
@@ -256,10 +255,10 @@ def calculate(op: str, dtype: int, *operands: Size | None) -> Size | None:
     if op in ("Pow", "Sqrt"):
         return _fitting(_exact_power(*known), dtype)
     if op in (*COMPARISONS, "Min", "Max"):
-        if any(fraction(each)[1] != 1 or (dtype in FLOATS and _fitting(each, dtype) is None) for each in known):
+        if any(fraction(each)[1] != 1 or (dtype in WIDE_FLOATS and _fitting(each, dtype) is None) for each in known):
             return None
         return _fitting(_ON_WHOLE_NUMBERS[op](*known), dtype)
-    if dtype in FLOATS:
+    if dtype in WIDE_FLOATS:
         return _calculate_float(op, dtype, known)
     return _fitting(_ON_WHOLE_NUMBERS[op](*known), dtype)
 
@@ -295,7 +294,7 @@ def cast(element: Size, source: int, target: int) -> Size | None:
     value, (top, bottom) = number(element), fraction(element)
     if target == TensorProto.BOOL:
         return 0 if top == 0 else None if may_be_zero(top) else 1
-    if target in INTEGERS:
+    if target in INDEX_TYPES:
         return _fitting(_truncated(top, bottom), target)
     if value is not None:
         return _element(float(np.array(value).astype(NUMPY_TYPES[target])))

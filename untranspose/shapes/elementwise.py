@@ -10,9 +10,9 @@ from onnx import TensorProto
 
 from untranspose.ir.graph import Node
 from untranspose.ir.sizes import Size
+from untranspose.ops.traits import COMPARISONS
 from untranspose.shapes.contents import (
     CALCULABLE,
-    COMPARISONS,
     NUMPY_TYPES,
     calculate,
     cast,

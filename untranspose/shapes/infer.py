@@ -12,8 +12,9 @@ from untranspose.errors import BadInputError, log_surprise
 from untranspose.ir.graph import Graph, InputDim, Model, Node, Value
 from untranspose.ir.polynomial import leaf
 from untranspose.ir.sizes import Expr, Size, at_least, bounded, lowest
+from untranspose.ops.types import INDEX_TYPES, WIDE_FLOATS
 from untranspose.shapes import elementwise, indexing, neural, reshaping  # noqa: F401 (they fill RULES)
-from untranspose.shapes.contents import FLOATS, INTEGERS, NUMPY_TYPES, contents_of, integers_of, small_shape
+from untranspose.shapes.contents import NUMPY_TYPES, contents_of, integers_of, small_shape
 from untranspose.shapes.fallback import infer_with_onnx
 from untranspose.shapes.inputs import declared_shape, input_shapes
 from untranspose.shapes.narrow import NARROW_TYPES, fits
@@ -114,7 +115,7 @@ def _completed_contents(value: Value, dtype: int, shape: Dims | None, elements: 
     if dtype in NARROW_TYPES:
         model = value.graph.model
         kept = [None if isinstance(each, Expr) and not fits(each, dtype, model) else each for each in kept]
-    if dtype in FLOATS and (None in kept or kept != list(elements)):  # an atom would pass for a whole number
+    if dtype in WIDE_FLOATS and (None in kept or kept != list(elements)):  # an atom would pass for a whole number
         return None
     kept = [at_least(each, 1) if each in value.graph.model.positive_sizes else each for each in kept]
     if kept and all(element is None for element in kept):
@@ -226,7 +227,9 @@ def _runs_to_limit(node: Node, limit: Size, carried: list[Inferred]) -> bool:
     index = leaf("unknown", f"iteration below {limit - 1}", "?iteration", 0, limit - 2)
     supposed = [carried[0]._replace(contents=(1,))]
     for state, start in zip(carried[1:], node.inputs[2:], strict=True):
-        first = integers_of(start) if state.dtype in INTEGERS and state.shape is not None and not state.shape else None
+        first = (
+            integers_of(start) if state.dtype in INDEX_TYPES and state.shape is not None and not state.shape else None
+        )
         supposed.append(state._replace(contents=first and (first[0] + index,)))
     outputs = _run_body(body, [counter._replace(contents=(index,)), *supposed])
     holds = contents_of(outputs[0]) == (1,) and all(

@@ -5,12 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from onnx import TensorProto
-
 from untranspose.ir.graph import InputDim, Model, Value
 from untranspose.ir.sizes import Expr, Shape, Size, symbol, symbols
+from untranspose.ops.types import FLOATS
 
-_SIGNAL_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 _NO_NAMES = ("", "?", "none", "-1")
 
 _BATCH, _CHANNELS, _IMAGE_SIDE, _VOLUME_SIDE, _TOKENS, _SAMPLES = 1, 3, 224, 64, 128, 16000
@@ -97,7 +95,7 @@ def _total(name: str, sizes: Mapping[str, int]) -> int:
 
 def _guess(name: str, value: Value, shape: Shape, axis: int) -> int:
     rank = len(shape)
-    is_float = value.declared is not None and value.declared.type.tensor_type.elem_type in _SIGNAL_TYPES
+    is_float = value.declared is not None and value.declared.type.tensor_type.elem_type in FLOATS
     is_signal = is_float and all(dim == 1 for other, dim in enumerate(shape) if other not in (0, axis))
     if name != f"{value.name}[{axis}]":
         if is_signal and axis and "seq" in name.lower() and _reaches_conv(value):

@@ -24,9 +24,12 @@ from untranspose.ir.sizes import (
     minimum,
     trunc_div,
 )
+from untranspose.ops.operands import weights_position
+from untranspose.ops.traits import FOREIGN_MATMULS, INTEGER_PRODUCTS, QLINEAR_PRODUCTS, SEARCHES
+from untranspose.ops.types import INDEX_TYPES
+from untranspose.ops.values import COMBINED_BY
 from untranspose.shapes.contents import (
     EXACT_DENOMINATORS,
-    INTEGERS,
     calculate,
     contents_of,
     elements_of,
@@ -52,15 +55,15 @@ def _windows(node: Node, kernel: Sequence[Size]) -> list[tuple[Size, int, int, i
 
 
 def _product_type(node: Node) -> int:
-    if node.op.endswith("Integer"):
+    if node.op in INTEGER_PRODUCTS:
         return TensorProto.INT32
-    if "QLinear" in node.op:
+    if node.op in QLINEAR_PRODUCTS:
         return node.operand(7).dtype
-    return node.operand(2 if node.op.endswith("ToFloat") else 0).dtype
+    return node.operand(2 if node.op == "com.microsoft::MatMulIntegerToFloat" else 0).dtype
 
 
 def _weights(node: Node) -> Value:
-    return node.operand(3 if "QLinear" in node.op else 1)
+    return node.operand(weights_position(node.op))
 
 
 @rule("Conv ConvInteger QLinearConv", microsoft="FusedConv")
@@ -189,7 +192,7 @@ def _gemm(node: Node) -> Inferred:
         (*shape[:-2], *shape[:-3:-1]) if shape and node.attributes.get(flag) else shape
         for shape, flag in zip(shapes, ("transA", "transB"), strict=True)
     )
-    if node.op.endswith("MatMul") or (node.op == "Gemm" and node.graph.model.opset >= 29):  # of any rank since then
+    if node.op in FOREIGN_MATMULS or (node.op == "Gemm" and node.graph.model.opset >= 29):  # of any rank since then
         return Inferred(dtype, _multiplied(a, b))
     return Inferred(dtype, (a[0] if a and len(a) == 2 else None, b[1] if b else None))
 
@@ -217,16 +220,13 @@ def _einsum(node: Node) -> Inferred:
     )
 
 
-_COMBINED_BY = {"ReduceProd": "Mul", "ReduceSum": "Add", "ReduceMax": "Max", "ReduceMin": "Min"}
-
-
 @rule(
     """ArgMax ArgMin ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
     ReduceSumSquare"""
 )
 def _reduce(node: Node) -> Inferred:
     value, keeps = node.operand(), quirks.keeps_dims(node)
-    is_search = node.op.startswith("Arg")
+    is_search = node.op in SEARCHES
     dtype = TensorProto.INT64 if is_search else value.dtype
     axes = (node.attributes.get("axis", 0),) if is_search else integer_option(node, "axes", 1)
     if axes is not None and not axes and node.attributes.get("noop_with_empty_axes"):
@@ -238,9 +238,9 @@ def _reduce(node: Node) -> Inferred:
     rank = len(value.shape)
     gone = {axis_of(axis, rank) for axis in axes} or set(range(rank))
     shape = [1 if axis in gone else dim for axis, dim in enumerate(value.shape) if keeps or axis not in gone]
-    known: Dims | None = contents_of(value) if node.op in _COMBINED_BY and dtype in INTEGERS else None
+    known: Dims | None = contents_of(value) if node.op in COMBINED_BY and dtype in INDEX_TYPES else None
     if known and len(gone) == rank:
-        return Inferred(dtype, shape, [reduce(partial(calculate, _COMBINED_BY[node.op], dtype), known)])
+        return Inferred(dtype, shape, [reduce(partial(calculate, COMBINED_BY[node.op], dtype), known)])
     return Inferred(dtype, shape)
 
 

@@ -10,8 +10,8 @@ from onnx import TensorProto
 from untranspose.ir.graph import Node
 from untranspose.ir.sizes import Shape, Size, at_least, ceil_div, exact_div, floor_div, lowest, maximum, product
 from untranspose.ir.tensor import Tensor
+from untranspose.ops.types import INDEX_TYPES
 from untranspose.shapes.contents import (
-    INTEGERS,
     MAX_ELEMENTS,
     contents_of,
     elements_of,
@@ -185,7 +185,7 @@ def _constant_of_shape(node: Node) -> Inferred:
     if fill is not None and not isinstance(fill, Tensor):
         return Inferred(0, shape)
     dtype, dims = TensorProto.FLOAT if fill is None else fill.dtype, small_shape(shape)
-    if fill is None or dims is None or dtype not in INTEGERS:
+    if fill is None or dims is None or dtype not in INDEX_TYPES:
         return Inferred(dtype, shape)
     return Inferred(dtype, shape, flat(np.full(dims, fill.numpy().item(), object)))
 
@@ -200,7 +200,7 @@ def _range(node: Node) -> Inferred:
     if not isinstance(delta, int) or delta == 0:
         return Inferred(dtype, (None,))
     count = maximum(ceil_div(limit - start if delta > 0 else start - limit, abs(delta)), 0)
-    if dtype in INTEGERS and isinstance(count, int) and count <= MAX_ELEMENTS:
+    if dtype in INDEX_TYPES and isinstance(count, int) and count <= MAX_ELEMENTS:
         return Inferred(dtype, (count,), [start + delta * index for index in range(count)])
     return Inferred(dtype, (count,))
 

@@ -11,7 +11,7 @@ import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper, shape_inference, version_converter
 
 from untranspose.ir.elements import numpy_dtype
-from untranspose.ops.traits import MAXIMA, RESIZES
+from untranspose.ops.traits import MAXIMA, RESIZES, SEQUENCE_MAKERS
 from untranspose.runtime import Feed
 
 _OPSETS = (11, 13, 17, 23)
@@ -25,7 +25,7 @@ def variants_of(example: ModelProto) -> Iterator[tuple[str, ModelProto]]:
         with suppress(RuntimeError):
             yield f"at opset {opset}", version_converter.convert_version(shape_inference.infer_shapes(example), opset)
     for node in graph.node[:-1]:
-        if not node.op_type.endswith(("ToSequence", "SequenceConstruct", "SequenceInsert")):
+        if node.op_type not in SEQUENCE_MAKERS:
             (model := deepcopy(example)).graph.output.add(name=node.output[0])
             yield f"with {node.output[0]} as an output", model
     for tensor in graph.initializer:

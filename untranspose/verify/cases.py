@@ -13,6 +13,7 @@ from onnx import TensorProto, helper
 from untranspose import ir
 from untranspose.ir import Graph, Model, Node, Value
 from untranspose.ir.elements import numpy_dtype
+from untranspose.ops.traits import SEQUENCE_MAKERS
 from untranspose.runtime import Feed
 from untranspose.verify.options import VerifyOptions
 from untranspose.verify.runner import Runner
@@ -144,7 +145,7 @@ def is_scaffolding(node: Node) -> bool:
 
 
 def _can_be_fed(value: Value) -> bool:
-    is_tensor = value.shape is not None or (value.producer is not None and "Sequence" not in value.producer.op)
+    is_tensor = value.shape is not None or (value.producer is not None and value.producer.op not in SEQUENCE_MAKERS)
     return bool(value.dtype) and is_tensor and value.tensor is None and value.contents is None
 
 

@@ -21,12 +21,12 @@ from onnx import TensorProto, helper
 
 from untranspose import ir
 from untranspose.ir import formats
+from untranspose.ops.traits import ALWAYS_RANDOM
 from untranspose.runtime import Feed, RunError
 from untranspose.verify.interface import Interface
 
 Source = str | os.PathLike[str] | onnx.ModelProto | ir.Model
 
-_RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 # These cannot pass between numpy and onnxruntime. float32 holds each of their values.
 FOREIGN_TYPES = frozenset(dtype for dtype in helper.get_all_tensor_dtypes() if dtype >= TensorProto.BFLOAT16)
 _SHARED_SEED = 1
@@ -139,7 +139,7 @@ def _follow_links(tensors: Iterable[TensorProto], folder: Path) -> Path | None:
 
 def _is_random(node: onnx.NodeProto) -> bool:
     may_train = node.op_type == "Dropout" and len(node.input) > 2
-    return (may_train or node.op_type in _RANDOM) and node.domain in ("", "ai.onnx")
+    return (may_train or node.op_type in ALWAYS_RANDOM) and node.domain in ("", "ai.onnx")
 
 
 def _lacks_seed(node: onnx.NodeProto) -> bool:

@@ -12,7 +12,9 @@ from untranspose.layout.rules import copies, einsum, indexing, normalizations, p
 from untranspose.layout.rules.control_flow import control_flow
 from untranspose.layout.rules.pointwise import cast_like, dropout, elementwise, last_axis_bias, on_inputs, quantize
 from untranspose.layout.rules.reductions import along
-from untranspose.ops.traits import ELEMENTWISE, MEASURES, REDUCTIONS, VIEWS, names
+from untranspose.ops import traits
+from untranspose.ops.axes import NEEDS, PINNED
+from untranspose.ops.traits import MEASURES, VIEWS, names
 from untranspose.shapes import Inferred, broadcast_rule, register_shape_rule
 
 OLDEST_OPSET = 7  # before it, broadcasting went by attributes
@@ -22,22 +24,22 @@ NEWEST_OPSET = 28  # the rules were checked against the schemas up to here; a la
 _MICROSOFT = "com.microsoft::"
 
 RULES: dict[str, AxisRule] = {
-    **dict.fromkeys(sorted(ELEMENTWISE), elementwise),
-    **dict.fromkeys(sorted(REDUCTIONS), reductions.reduce),
-    **dict.fromkeys(["ArgMax", "ArgMin"], along(default=0)),
-    **dict.fromkeys(["AveragePool", "LpPool", "MaxPool"], spatial.pool),
-    **dict.fromkeys(["Conv", "ConvInteger", "ConvTranspose", "QLinearConv"], spatial.conv),
+    **dict.fromkeys(traits.ELEMENTWISE, elementwise),
+    **dict.fromkeys(traits.REDUCTIONS, reductions.reduce),
+    **dict.fromkeys(traits.SEARCHES, along(default=0)),
+    **dict.fromkeys(traits.POOLS, spatial.pool),
+    **dict.fromkeys(traits.CONVS, spatial.conv),
     **dict.fromkeys(["CumProd", "CumSum"], reductions.cumulative),
     **dict.fromkeys(["DepthToSpace", "SpaceToDepth"], spatial.depth_and_space),
-    **dict.fromkeys(["DequantizeLinear", "QuantizeLinear"], quantize),
+    **dict.fromkeys(traits.LINEAR_QUANTIZATION, quantize),
     **dict.fromkeys(["GatherElements", "Scatter", "ScatterElements"], indexing.by_element),
     **dict.fromkeys(["GatherND", "ScatterND"], indexing.by_tuple),
-    **dict.fromkeys(["GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool"], reductions.global_pool),
+    **dict.fromkeys(traits.GLOBAL_POOLS, reductions.global_pool),
     **dict.fromkeys(["GroupNormalization", "LRN"], normalizations.across_channels),
-    **dict.fromkeys(["Hardmax", "LogSoftmax", "Softmax"], reductions.softmax),
-    **dict.fromkeys(["LayerNormalization", "RMSNormalization"], normalizations.layer_norm),
+    **dict.fromkeys(traits.SOFTMAXES, reductions.softmax),
+    **dict.fromkeys(traits.LAST_AXES_NORMALIZATIONS, normalizations.layer_norm),
     **dict.fromkeys(["MatMulInteger", "QLinearMatMul"], products.integer_matmul),
-    **dict.fromkeys(["Resize", "Upsample"], spatial.resize),
+    **dict.fromkeys(traits.RESIZES, spatial.resize),
     **dict.fromkeys(names("BiasGelu FastGelu", _MICROSOFT), last_axis_bias),
     **dict.fromkeys(names("DequantizeLinear QuantizeLinear", _MICROSOFT), quantize),
     **dict.fromkeys(names("QLinearAdd QLinearMul", _MICROSOFT), on_inputs(0, 3)),
@@ -77,54 +79,9 @@ RULES: dict[str, AxisRule] = {
 # Rules for operators whose operands have independent layouts, and which therefore are several sites.
 GROUP_RULES = {"CastLike": cast_like, "Einsum": einsum.einsum, **dict.fromkeys(["If", "Loop", "Scan"], control_flow)}
 
-# The standard operators that keep their layout, with the reason that `explain` gives.
-PINNED: dict[str, str] = {
-    name: reason
-    for reason, ops in {
-        "is random, so its values depend on the order of memory": (
-            "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
-        ),
-        "needs channels first": (
-            "AffineGrid CausalConvWithState Col2Im DeformConv GridSample MaxRoiPool MaxUnpool RoiAlign "
-            "NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss"
-        ),
-        "needs time first": "GRU LSTM RNN",
-        "lists its results in the order of memory": "NonMaxSuppression NonZero Unique",
-        "takes its axes in one fixed order": (
-            "ImageDecoder LinearAttention STFT StringNormalizer StringSplit TensorScatter TfIdfVectorizer"
-        ),
-        "makes its result in one fixed order": (
-            "BlackmanWindow Constant EyeLike HammingWindow HannWindow MelWeightMatrix Range"
-        ),
-        "works on sequences or optionals, which keep their layout": (
-            "ConcatFromSequence Optional OptionalGetElement OptionalHasElement SequenceAt SequenceConstruct "
-            "SequenceEmpty SequenceErase SequenceInsert SequenceLength SequenceMap SplitToSequence"
-        ),
-    }.items()
-    for name in names(ops)
-}
-
-
-# Why an operator with a rule refuses a layout, for `explain`.
-_NEEDS: dict[str, str] = {
-    name: need
-    for need, ops in {
-        "needs channels first": (
-            "AveragePool BatchNormalization Conv ConvInteger ConvTranspose GlobalLpPool GroupNormalization "
-            "InstanceNormalization LpPool LRN MaxPool QLinearConv"
-        ),
-        "needs the axes that it normalizes last": "Hardmax LayerNormalization LogSoftmax RMSNormalization Softmax",
-        "needs the axes of its matrices last": "Attention Det Gemm MatMul MatMulInteger QLinearMatMul Trilu",
-        "needs the features of each head last": "RotaryEmbedding",
-        "has a kernel for few layouts": "Resize Upsample",
-        "passes its values on in one order of whole axes": "If Loop Scan",
-    }.items()
-    for name in names(ops)
-}
-
 
 def needs_of(node: Node) -> str:
-    return _NEEDS.get(node.op, "needs the axes that it works along kept whole")
+    return NEEDS.get(node.op, "needs the axes that it works along kept whole")
 
 
 FROM_PLUGINS: set[str] = set()  # the operators that `register_rule` was given

@@ -11,8 +11,6 @@ from untranspose.layout.forms.axes import Axes, Operand, labels, zoned
 from untranspose.layout.forms.editor import NodeEditor
 from untranspose.layout.forms.form import Form, Op, broadcast, operand, pick, require
 
-_ARITHMETIC = ("Add", "Div", "Mul", "Sqrt", "Sub")
-
 
 def _epsilon(op: Op, new: NodeEditor) -> Value:
     return new.scalar(op.node.attributes.get("epsilon", 1e-5), new.node.operand())
@@ -58,7 +56,9 @@ def layer_norm(op: Op) -> Sequence[Form]:
         free = data._replace(zones="b")
         inputs = [free, *(None if sizes is None else broadcast(axes, sizes) for sizes in parameters)]
         form = Form(inputs, [free], Axes(along=group, loop="broadcast"), spell_out)
-        forms += op.alternative("layer-norm-as-arithmetic", form, writes=[*_ARITHMETIC, "ReduceMean"])
+        forms += op.alternative(
+            "layer-norm-as-arithmetic", form, writes=["Add", "Div", "Mul", "ReduceMean", "Sqrt", "Sub"]
+        )
     return forms
 
 
@@ -84,7 +84,7 @@ def batch_norm(op: Op) -> Sequence[Form]:
         data = forms[0].operands[0]._replace(zones="bc")
         rule = Axes(zoned(c="c"), single="c", loop="broadcast")
         form = Form([data, *forms[0].inputs[1:]], [data], rule, as_arithmetic)
-        forms += op.alternative("batch-norm-as-arithmetic", form, writes=_ARITHMETIC)
+        forms += op.alternative("batch-norm-as-arithmetic", form, writes=["Add", "Div", "Mul", "Sqrt", "Sub"])
     return forms
 
 

@@ -6,15 +6,12 @@ import math
 from collections.abc import Callable, Sequence
 from itertools import product
 
-from onnx import TensorProto
-
 from untranspose.analysis import is_stored
 from untranspose.layout.forms.axes import Axes, Operand, labels, zoned
 from untranspose.layout.forms.editor import NodeEditor
 from untranspose.layout.forms.form import Form, Op, broadcast, operand, require
+from untranspose.ops.types import KERNEL_FLOATS
 
-# Conv and Gemm have kernels for fewer types than MatMul.
-_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
 _MATRICES = Axes(zoned(m="m", k="k", n="n"), single="mkn")
 _ROWS = Axes(zoned(k="k", n="n"), single="kn")
 
@@ -33,7 +30,7 @@ def _dense(op: Op, weights: int) -> tuple[Operand, Operand, Operand]:
 def _as_conv(op: Op, data: Operand, weights: Operand, result: Operand, *bias: Operand | None) -> list[Form]:
     """A dense layer on channels-first data is a 1×1 Conv. Unlike a MatMul, a Conv refuses an empty image."""
     output = op.node.output
-    if not op.is_constant(1) or output.dtype not in _FLOATS:
+    if not op.is_constant(1) or output.dtype not in KERNEL_FLOATS:
         return []
     rows = data.labels.replace("k", "")
     kernel = Operand(weights.labels + rows, weights.sizes + (1,) * len(rows), "nks")
@@ -100,7 +97,7 @@ def matmul(op: Op) -> Sequence[Form]:
     if min(len(left), len(right)) < 2:
         op.pin_if_rounding_shows()
         return _with_vector(op, int(len(right) == 1))
-    forms, is_float = [], op.node.output.dtype in _FLOATS
+    forms, is_float = [], op.node.output.dtype in KERNEL_FLOATS
     if len(right) == 2:
         data, weights, result = _dense(op, 1)
         if op.shows_rounding:  # the order of the rows changes no sum

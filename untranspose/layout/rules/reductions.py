@@ -12,8 +12,8 @@ from untranspose import quirks
 from untranspose.layout.forms.axes import Axes, Operand, labels, zoned
 from untranspose.layout.forms.editor import NodeEditor
 from untranspose.layout.forms.form import AxisRule, Form, Op, operand, pick, require
+from untranspose.ops.values import ORDER_FREE, SUMMING
 
-_ORDER_FREE = ("ReduceMax", "ReduceMin", "GlobalMaxPool")
 _LONGEST_SUM = 1024  # as a MatMul, whose row of weights goes into the file
 
 
@@ -34,7 +34,7 @@ def along_computed_axes(op: Op, position: int) -> Sequence[Form]:
 
 
 def reduce(op: Op) -> Sequence[Form]:
-    if op.node.op not in _ORDER_FREE:
+    if op.node.op not in ORDER_FREE:
         op.pin_if_rounding_shows()
     if op.is_computed(1) and quirks.keeps_dims(op.node):
         return along_computed_axes(op, 1)
@@ -57,9 +57,7 @@ def _as_matmul(op: Op, named: Sequence[int]) -> list[Form]:
     """A sum or mean over neighbouring axes as a product with one row of equal weights: fast if they are outer axes."""
     dims = op.dims()
     places = sorted(axis % len(dims) for axis in named)
-    is_sum = (
-        op.node.op in ("GlobalAveragePool", "ReduceMean", "ReduceSum") and op.node.output.dtype == TensorProto.FLOAT
-    )
+    is_sum = op.node.op in SUMMING and op.node.output.dtype == TensorProto.FLOAT
     if not is_sum or not places or places != list(range(places[0], places[-1] + 1)):
         return []
     before, length, after = dims[: places[0]], math.prod(dims[place] for place in places), dims[places[-1] + 1 :]
@@ -78,7 +76,7 @@ def _as_matmul(op: Op, named: Sequence[int]) -> list[Form]:
 
 def global_pool(op: Op) -> Sequence[Form]:
     """A pool over all of space, which in another layout is a reduction."""
-    if op.node.op not in _ORDER_FREE:
+    if op.node.op not in ORDER_FREE:
         op.pin_if_rounding_shows()
     space = labels(len(op.dims()) - 2)
     data, pooled = operand("nc" + space, op.dims(), "ncs"), operand("nc" + space, op.output_dims(), "ncs")

@@ -13,10 +13,10 @@ from untranspose.layout.forms.editor import NodeEditor
 from untranspose.layout.forms.form import Form, Op, operand, pick, require
 from untranspose.layout.memory.orders import Dims
 from untranspose.layout.memory.views import perm_of
+from untranspose.ops.operands import PER_FILTER_OPERANDS, weights_position
+from untranspose.ops.traits import LAYERS
 
 _PER_SPATIAL_AXIS = ("kernel_shape", "strides", "dilations", "output_padding", "output_shape", "pads")
-# Where the quantized convolutions have their weights, and the inputs that may have one entry for each filter.
-_CONV_INPUTS = {"ConvInteger": (1, (3,)), "QLinearConv": (3, (4, 5, 8))}
 
 
 def _turn_window(new: NodeEditor) -> None:
@@ -51,7 +51,7 @@ def pool(op: Op) -> Sequence[Form]:
 
 def conv(op: Op) -> Sequence[Form]:
     """Any convolution. Its weights absorb any order of the channels, unless it is grouped and not depthwise."""
-    weights, per_channel = _CONV_INPUTS.get(op.node.op, (1, (2,)))
+    weights, per_channel = weights_position(op.node.op), PER_FILTER_OPERANDS.get(op.node.op, (2,))
     dims, kernel, result, groups = op.dims(), op.dims(weights), op.output_dims(), op.integer("group", 1)
     require(len(dims) == len(result) >= 3, "has no spatial axis")
     space = labels(len(dims) - 2)
@@ -68,7 +68,7 @@ def conv(op: Op) -> Sequence[Form]:
         if op.dims(position) not in ((), (1,)):
             inputs[position] = operand(written, op.dims(position), written)
     # Keep the order of summation. Integer kernels depend on it too: they saturate the sums of neighbouring pairs.
-    if op.shows_rounding or op.node.op in _CONV_INPUTS:
+    if op.shows_rounding or op.node.op not in LAYERS:
         return _windowed(op, inputs, output, rule._replace(whole=rule.whole + "c" * (groups == 1)))[:1]
     forms = _windowed(op, inputs, output, rule)
 

@@ -16,6 +16,7 @@ from untranspose.layout.memory import orders
 from untranspose.layout.memory.chains import ChainWriter, Link, chain, is_swap, route
 from untranspose.layout.memory.codes import SizeCodes
 from untranspose.layout.memory.orders import Order
+from untranspose.ops.types import FLOAT8S
 from untranspose.shapes import SizeWriter
 from untranspose.targets import Target
 
@@ -30,7 +31,6 @@ SAFE_RANK = 5
 NOMINAL_TRIPS = 8
 
 _SMALL = 4096  # elements; below this, calling an operator takes longer than any order can add
-_FLOAT8 = range(TensorProto.FLOAT8E4M3FN, TensorProto.FLOAT8E5M2FNUZ + 1)
 
 
 class Price(NamedTuple):
@@ -110,7 +110,7 @@ class Pricing:
 
     def has_kernels(self, dtype: int) -> bool:
         """Whether Transpose and Reshape take this type in this opset."""
-        if dtype in _FLOAT8:
+        if dtype in FLOAT8S:
             return self._opset >= 21
         return dtype <= TensorProto.UINT64 or (dtype == TensorProto.BFLOAT16 and self._opset >= 13)
 

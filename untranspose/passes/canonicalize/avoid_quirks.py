@@ -13,6 +13,7 @@ from untranspose import quirks
 from untranspose.ir import Model, Node, Value, clone, remove_unused
 from untranspose.layout import tidy
 from untranspose.layout.solver.costs import Pricing
+from untranspose.ops.traits import POOLS
 from untranspose.passes.base import Context, Pass
 from untranspose.shapes import infer_shapes
 from untranspose.shapes.disputes import is_disputed
@@ -83,7 +84,7 @@ def _set_pads(node: Node, pads: Value) -> None:
 
 def _settle_disputes(model: Model, context: Context) -> None:
     for node in filter(is_disputed, model.graph.walk()):
-        if node.op in quirks.POOLS and (pads := explicit_pads(node)) is not None:
+        if node.op in POOLS and (pads := explicit_pads(node)) is not None:
             node.set_attributes(pads=pads, auto_pad=None, ceil_mode=None)
         elif node.op == "Slice" and (given := node.operand(2).tensor) is not None:
             ends = given.numpy().copy()

@@ -19,25 +19,12 @@ from untranspose.errors import log_surprise
 from untranspose.ir import Node, Tensor, Value
 from untranspose.ir.elements import element_bits, numpy_dtype
 from untranspose.ir.tensor import Array
+from untranspose.ops.runtimes import EVALUATED_BY_ONNX
+from untranspose.ops.traits import CASTS, VIEWS
+from untranspose.ops.types import FLOATS
 from untranspose.passes.canonicalize.interpolate import resized
 
-# They keep their data and differ in shape or order alone, so they work on every type.
-VIEWS = frozenset({"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"})
-# On floats, their last digit depends on the implementation.
-INEXACT = frozenset(
-    {"Cos", "Einsum", "Erf", "Exp", "Gemm", "Log", "MatMul", "Mean", "Sigmoid", "Sin", "Softmax", "Sum", "Tanh"}
-    | {"CumSum", "Reciprocal", "ReduceL2", "ReduceMean", "ReduceProd", "ReduceSum", "Resize"}
-)
-
-_FLOATS = {Type.FLOAT16, Type.FLOAT, Type.DOUBLE}
-_NUMPY_TYPES = _FLOATS | {Type.BOOL} | {getattr(Type, f"{u}INT{bits}") for u in ("", "U") for bits in (8, 16, 32, 64)}
-
-# Left to onnx's evaluator, each from the opset at which that follows the specification.
-_BY_ONNX = {
-    **dict.fromkeys(("ArgMax", "ArgMin", "Einsum", "Erf", "EyeLike", "Gemm", "SpaceToDepth", "Trilu"), 9),
-    **dict.fromkeys(("Clip", "CumSum", "DepthToSpace", "GatherElements", "GatherND", "Pad", "ScatterElements"), 11),
-    "Softmax": 13,
-}
+_NUMPY_TYPES = FLOATS | {Type.BOOL} | {getattr(Type, f"{u}INT{bits}") for u in ("", "U") for bits in (8, 16, 32, 64)}
 
 
 class _UncertainError(Exception):
@@ -47,13 +34,13 @@ class _UncertainError(Exception):
 def can_evaluate(node: Node) -> bool:
     """Whether `evaluate` knows this operator at these types, and folding it would keep weights narrow."""
     opset = node.graph.model.opset
-    if node.op in VIEWS:
+    if node.op in VIEWS:  # they keep their data, and so work on every type
         return True
-    if opset < 7 or not (node.op in _BY_NUMPY or opset >= _BY_ONNX.get(node.op, opset + 1)):
+    if opset < 7 or not (node.op in _BY_NUMPY or opset >= EVALUATED_BY_ONNX.get(node.op, opset + 1)):
         return False  # before opset 7, broadcasting followed other rules
     if any(value.dtype not in _NUMPY_TYPES for value in (*node.inputs, *node.outputs) if value and value.name):
         return False
-    return not (node.op in ("Cast", "CastLike") and _widens_weights(node))
+    return not (node.op in CASTS and _widens_weights(node))
 
 
 def evaluate(node: Node, inputs: Sequence[Array | None]) -> list[Array] | None:

@@ -19,11 +19,12 @@ from untranspose.choose.growth import Room, listed_inputs, node_bytes, size_limi
 from untranspose.ir import Model, Node, Tensor, Value
 from untranspose.ir.elements import element_bits
 from untranspose.ir.tensor import Array
-from untranspose.ops.traits import CASTS
+from untranspose.ops.traits import CASTS, VIEWS
 from untranspose.ops.types import FLOATS, may_round
+from untranspose.ops.values import INEXACT
 from untranspose.passes.base import Context, Pass
 from untranspose.passes.canonicalize.constants import BranchInliner, release, store
-from untranspose.passes.canonicalize.evaluate import INEXACT, VIEWS, can_evaluate, evaluate
+from untranspose.passes.canonicalize.evaluate import can_evaluate, evaluate
 from untranspose.rewrite.idioms.kept import kept_blocks
 from untranspose.shapes import infer_node, infer_shapes
 

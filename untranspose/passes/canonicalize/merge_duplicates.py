@@ -14,14 +14,11 @@ import onnx
 from untranspose.ir import Graph, Model, Node, Tensor, Value, replace
 from untranspose.ir.stored import StoredTensor
 from untranspose.ir.tensor import Array
-from untranspose.ops.traits import RANDOM
+from untranspose.ops.traits import NEVER_MERGED
 from untranspose.passes.base import Context, Pass
 
 COMPARED_ELEMENTS = 1024  # larger constants wait for `merge-weights`
 _HEAD_BYTES = 256
-
-# Runtimes want a DequantizeLinear of its own for each quantized operator, and an Identity only names an output.
-_KEPT_APART = RANDOM | {"DequantizeLinear", "Identity", "Constant"}
 
 
 @dataclass
@@ -130,7 +127,7 @@ def _ends_int8_unit(node: Node) -> bool:
 
 @cache
 def _is_mergeable(op: str) -> bool:
-    return op not in _KEPT_APART and onnx.defs.has(op)
+    return op not in NEVER_MERGED and onnx.defs.has(op)
 
 
 def _attribute_key(attribute: object) -> Hashable:

@@ -5,10 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from untranspose.ir import Graph, Model, Node
+from untranspose.ops.operands import OPTIONAL_OUTPUTS
 from untranspose.passes.base import Context, Pass
-
-# Their later outputs may be left out without changing the others. MaxPool is then much faster.
-_OPTIONAL_OUTPUTS = frozenset({"Dropout", "GRU", "LayerNormalization", "LSTM", "MaxPool", "RNN", "Unique"})
 
 
 @dataclass
@@ -30,7 +28,7 @@ def _sweep(graph: Graph) -> None:
             continue
         if node.op == "If":
             _drop_unread_outputs(node)
-        elif node.op in _OPTIONAL_OUTPUTS:
+        elif node.op in OPTIONAL_OUTPUTS:
             _drop_last_outputs(node)
         for inner in node.subgraphs:
             _sweep(inner)

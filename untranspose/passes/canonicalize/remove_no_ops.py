@@ -8,6 +8,7 @@ import numpy as np
 from onnx import TensorProto as Type
 
 from untranspose.ir import Value
+from untranspose.ops.traits import VARIADIC
 from untranspose.passes.base import RulePass
 from untranspose.rewrite import Builder, Match, Replacement, const, op, optional, parameter, require, rule, rules_in
 
@@ -47,7 +48,7 @@ def drop_same_shape(m: Match, build: Builder) -> Replacement:
     return m["x"] if m.shape() == m.shape("x") and set(parameter(m.root, "steps", ())) <= {1} else None
 
 
-@rule(op("Sum", "Mean", "Min", "Max")("x") | op.Split("x", ...), "float[N] x: a = Max(x)  y = Neg(a)", exact=True)
+@rule(op(VARIADIC)("x") | op.Split("x", ...), "float[N] x: a = Max(x)  y = Neg(a)", exact=True)
 def drop_single_operand(m: Match, build: Builder) -> Replacement:
     """A Sum, Mean, Min or Max of one input, and a Split into one part, give their input."""
     return m["x"] if len(m.root.outputs) == 1 else None

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from untranspose.ir import Value
+from untranspose.ops.traits import MULTIPLICATIVE
 from untranspose.passes.fuse.standard import require_operator
 from untranspose.rewrite import Builder, Match, Replacement, const, find, op, parameter, require, rule
 from untranspose.rewrite.idioms import activations as spelled
@@ -20,7 +21,7 @@ def _scaled(m: Match, build: Builder, value: Value, gain: float) -> Value:
     if is_close(gain, 1, value.dtype):
         return value
     reader, *others = m.root.output.readers
-    goes_on = not others and reader.op in ("Mul", "Div") and any(number_in(each, reader) for each in reader.inputs)
+    goes_on = not others and reader.op in MULTIPLICATIVE and any(number_in(each, reader) for each in reader.inputs)
     require(not goes_on and math.isfinite(gain), "the product goes on")
     return build.Mul(value, gain)
 

@@ -14,19 +14,18 @@ from untranspose.layout.memory import orders
 from untranspose.layout.memory.codes import SizeCodes
 from untranspose.layout.memory.orders import Dims
 from untranspose.layout.memory.views import move_of
-from untranspose.ops.traits import MEASURES, RESHAPES
+from untranspose.ops.traits import MEASURES, REPEATS, RESHAPES
 from untranspose.passes.base import RulePass
 from untranspose.rewrite import Builder, Match, Replacement, op, require, rule
 from untranspose.shapes.narrow import takes_scales
 
-_REPEATERS = ("Tile", "Expand")
 _TYPES = (TensorProto.FLOAT, TensorProto.INT8, TensorProto.UINT8)
 _NEAREST = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 _LONGEST = 12  # nodes in one upsampling
 
 
 @rule(
-    op(_REPEATERS)("x", ...),
+    op(REPEATS)("x", ...),
     "float[N,3,4,5] x: a = Unsqueeze(x, [3, 5])  b = Tile(a, [1, 1, 1, 2, 1, 2])  y = Reshape(b, [0, 3, 8, 10])",
     exact=True,
 )
@@ -106,7 +105,7 @@ def _upsampling(image: Value, node: Node, codes: SizeCodes) -> _Upsampling | Non
 
 def _repeats(node: Node, codes: SizeCodes) -> list[tuple[int, int]] | None:
     """For each axis of size 1 that `node` repeats, innermost first: how many elements it copies, and how often."""
-    if node.op not in _REPEATERS:
+    if node.op not in REPEATS:
         return None
     before, after = codes.dims(node.operand()), codes.dims(node.output)
     if before is None or after is None or len(before) != len(after):

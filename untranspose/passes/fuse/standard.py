@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from onnx import TensorProto
-
+from untranspose.ops.types import KERNEL_FLOATS
 from untranspose.rewrite import Builder, Match, require
 
 
@@ -11,4 +10,4 @@ def require_operator(m: Match, build: Builder, op: str) -> None:
     """Decline unless `op` may take the place of the match."""
     require(build.has(op), f"opset {build.opset} or the target has no {op}")
     require(op not in build.target.slow_operators, f"the target runs {op} slower than this")
-    require(m.root.output.dtype in (TensorProto.FLOAT, TensorProto.FLOAT16), "it is neither float32 nor float16")
+    require(m.root.output.dtype in KERNEL_FLOATS, "it is neither float32 nor float16")

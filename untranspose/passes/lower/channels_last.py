@@ -15,17 +15,11 @@ from untranspose.layout.memory.chains import Link, chain, route
 from untranspose.layout.memory.orders import Dims, Order
 from untranspose.layout.memory.views import perm_of
 from untranspose.layout.solver.costs import Pricing
-from untranspose.ops.traits import ELEMENTWISE, names
+from untranspose.ops.axes import RUN_CHANNELS_LAST, RUN_IN_ANY_ORDER
 from untranspose.passes.base import Context, Pass
 
 TO_LAST, TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 _SHUFFLE = (0, 1, 2, 4, 3)
-
-_ON_IMAGES = names(
-    """AveragePool BatchNormalization Conv ConvTranspose DepthToSpace GlobalAveragePool GlobalMaxPool
-    GroupNormalization InstanceNormalization LRN MaxPool Resize SpaceToDepth"""
-)
-_ANY_ORDER = ELEMENTWISE | names("Clip Concat DequantizeLinear Pad QuantizeLinear Slice Split")
 
 
 @dataclass
@@ -59,12 +53,14 @@ def is_channel_shuffle(node: Node) -> bool:
 
 def _images(model: Model) -> set[Value]:
     """The channels-first values that the compiler holds channels-last."""
-    pending = [value for node in model.graph.walk() if node.op in _ON_IMAGES for value in (node.operand(), node.output)]
+    pending = [
+        value for node in model.graph.walk() if node.op in RUN_CHANNELS_LAST for value in (node.operand(), node.output)
+    ]
     images: set[Value] = set()
     while pending:
         if (value := pending.pop()) not in images and value.tensor is None and len(value.shape or ()) == 4:
             images.add(value)
-            around = (node for node in (value.producer, *value.readers) if node and node.op in _ANY_ORDER)
+            around = (node for node in (value.producer, *value.readers) if node and node.op in RUN_IN_ANY_ORDER)
             pending += [other for node in around for other in (*node.inputs, *node.outputs) if other]
     return images
 

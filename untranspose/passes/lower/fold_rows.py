@@ -16,14 +16,11 @@ from untranspose.layout.memory.orders import Dims
 from untranspose.layout.ranks import Fit, before_reshapes, fits, refit, skip_reshapes
 from untranspose.layout.rules import OLDEST_OPSET
 from untranspose.layout.solver.costs import Pricing
-from untranspose.ops.traits import ELEMENTWISE, REDUCTIONS, names
+from untranspose.ops.axes import ROW_WISE
 from untranspose.passes.base import Context, Pass
 from untranspose.shapes import infer_shapes
 from untranspose.targets import Target
 
-_ROW_WISE = (
-    ELEMENTWISE | REDUCTIONS | names("Clip Concat LayerNormalization MatMul RMSNormalization Slice Softmax Split")
-)
 _IMAGE_RANK = 4
 _LEAST_GAIN = 3  # times fewer tiles, which pays for the Reshapes around a region
 
@@ -43,7 +40,7 @@ class FoldRows(Pass):
             return
         pricing, sides = Pricing(model, target, context.sizes), _sides_of_images(model)
         quantized = feeding_quantizers(model)  # a Reshape would part an operator from its quantizers
-        row_wise = (node for node in model.graph.walk() if node.op in _ROW_WISE and node not in quantized)
+        row_wise = (node for node in model.graph.walk() if node.op in ROW_WISE and node not in quantized)
         folded = {node: fit for node in row_wise if (fit := _on_image(node, sides, pricing))}
         chosen = {
             node

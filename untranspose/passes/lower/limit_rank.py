@@ -13,15 +13,13 @@ from untranspose.layout.forms.form import PinnedError
 from untranspose.layout.ranks import before_reshapes, fit_within, rank_of, refit, skip_reshapes
 from untranspose.layout.rules import OLDEST_OPSET
 from untranspose.layout.solver.costs import Pricing
-from untranspose.ops.traits import MEASURES, RESHAPES, VIEWS
+from untranspose.ops.traits import CONVS, LINEAR_QUANTIZATION, MEASURES, RESHAPES, VIEWS
 from untranspose.passes.base import Context, Pass
 from untranspose.passes.canonicalize.avoid_quirks import keep_clear_of_quirks
 from untranspose.passes.lower.channels_last import is_channel_shuffle
 from untranspose.passes.lower.leftovers import MOST_NAMED
 from untranspose.shapes import infer_shapes
 from untranspose.targets import Target
-
-_QUANTIZERS = ("DequantizeLinear", "QuantizeLinear")
 
 
 @dataclass
@@ -102,10 +100,10 @@ def _limits_to_try(node: Node, target: Target) -> list[int]:
 
 def _serves_high_rank(node: Node, limit: int) -> bool:
     """Whether it is a quantizer next to a 3-D Conv or the like, which stays, and with which it forms one unit."""
-    if node.op not in _QUANTIZERS:
+    if node.op not in LINEAR_QUANTIZATION:
         return False
     others = node.output.readers if node.op == "DequantizeLinear" else [node.operand().producer]
-    return any(other and other.op.startswith("Conv") and rank_of(other) > limit for other in others)
+    return any(other and other.op in CONVS and rank_of(other) > limit for other in others)
 
 
 def _skip_reshapes(model: Model, pricing: Pricing) -> None:

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from untranspose.ir import Value
+from untranspose.ops.runtimes import AROUND_SOFTMAX
 from untranspose.ops.traits import RESHAPES
 from untranspose.rewrite.patterns import ANY, Pattern, either, op, product, scalar, var
-
-_AROUND_SOFTMAX = ("Add", "Cast", "Div", "Mul", "Where")  # scales, masks and conversions
 
 
 def _through(ops: Collection[str], inner: Pattern, most: int) -> Pattern:
@@ -24,9 +23,9 @@ def _is_along_last_axis(result: Value) -> bool:
     return result.shape is not None and axis in (-1, len(result.shape) - 1)
 
 
-_SCORES = _through(_AROUND_SOFTMAX, op.MatMul("query", "key").shared(), 3)
+_SCORES = _through(AROUND_SOFTMAX, op.MatMul("query", "key").shared(), 3)
 _WEIGHTS = op.Softmax(_SCORES).where(_is_along_last_axis, "is not normalized along its last axis")
-_MASKED_WEIGHTS = either(_WEIGHTS, *(op(_AROUND_SOFTMAX)(*[ANY] * at, _WEIGHTS, ...) for at in range(3)))
+_MASKED_WEIGHTS = either(_WEIGHTS, *(op(AROUND_SOFTMAX)(*[ANY] * at, _WEIGHTS, ...) for at in range(3)))
 ATTENTION = op.MatMul(_MASKED_WEIGHTS, "value") | op.MatMul("value", _MASKED_WEIGHTS)
 
 # The same with nothing left open, for the rule that replaces it. `key` is transposed already.

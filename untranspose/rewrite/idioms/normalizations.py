@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from untranspose.ir import Model, Node, Value, analysis
 from untranspose.ir.sizes import Shape, Size
-from untranspose.ops.traits import REDUCTIONS, RESHAPES
+from untranspose.ops.traits import MULTIPLICATIVE, REDUCTIONS, RESHAPES
 from untranspose.rewrite.idioms.activations import positive_part
 from untranspose.rewrite.match import DeclinedError, Match, parameter, require
 from untranspose.rewrite.patterns import (
@@ -167,6 +167,6 @@ def _require_mean(m: Match, constant: Value, sizes: Sequence[Size]) -> None:
     count = math.prod(size if isinstance(size, int) else math.nan for size in sizes)
     number = number_in(constant) or math.nan
     for node in m.nodes:
-        if constant in node.inputs and node.op in ("Mul", "Div"):
+        if constant in node.inputs and node.op in MULTIPLICATIVE:
             divisor = number if node.op == "Div" else 1 / number
             require(is_close(divisor, count, constant.dtype), "a sum is not made a mean")

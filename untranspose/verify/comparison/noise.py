@@ -14,6 +14,7 @@ from onnx import TensorProto
 from untranspose import ir
 from untranspose.ir.elements import numpy_dtype
 from untranspose.ops.traits import LAYERS, TRANSCENDENTAL
+from untranspose.ops.types import FLOATS
 from untranspose.runtime import RunError
 from untranspose.verify.bench import Bench, inferred
 from untranspose.verify.inputs.recipes import nudge
@@ -21,7 +22,6 @@ from untranspose.verify.plan import Trial
 from untranspose.verify.runner import Runner
 from untranspose.verify.staging import StagedModel
 
-_FLOATS = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
 _INEXACT = LAYERS | TRANSCENDENTAL
 _NUDGES, _SHAKES = 3, 4
 _RANGE_OPSET = 11
@@ -84,7 +84,7 @@ class Noise:
 def _nudge_weights(model: ir.Model, seed: int) -> bool:
     """Move the float matrices by one rounding step. False if there are none."""
     weights = model.graph.initializers
-    matrices = [value for value, tensor in weights.items() if len(tensor.shape) > 1 and tensor.dtype in _FLOATS]
+    matrices = [value for value, tensor in weights.items() if len(tensor.shape) > 1 and tensor.dtype in FLOATS]
     for value in matrices:
         weights[value] = weights[value].derive(weights[value].shape, partial(_nudged, seed))
     return bool(matrices)
@@ -96,7 +96,7 @@ def _nudged(seed: int, data: Any) -> Any:
 
 def _shake_results(model: ir.Model, seed: int) -> bool:
     """Move each element on its own. Two seeds in a row go opposite ways, so one of them breaks any tie."""
-    nodes = [node for node in model.graph.walk() if node.op in _INEXACT and node.output.dtype in _FLOATS]
+    nodes = [node for node in model.graph.walk() if node.op in _INEXACT and node.output.dtype in FLOATS]
     for index, node in enumerate(nodes):
         graph, dtype = node.graph, node.output.dtype
         result = graph.add(node.op, *node.inputs, **node.attributes)

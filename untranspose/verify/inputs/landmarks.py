@@ -12,16 +12,14 @@ from onnx import TensorProto
 from untranspose.ir import Model, Node, Value
 from untranspose.ir.sizes import Size, nominal, symbols
 from untranspose.ir.tensor import Array
-from untranspose.ops.traits import CASTS, ELEMENTWISE, MEASURES, names
-from untranspose.verify.inputs.uses import COMPARISONS, KEEPS_VALUES, constant_behind
+from untranspose.ops.operands import LIMIT_OPERANDS, THRESHOLD_ATTRIBUTES
+from untranspose.ops.traits import CASTS, CLAMPS, COMPARISONS, ELEMENTWISE, MAXIMA, MEANS, MEASURES, ROUNDINGS
+from untranspose.ops.values import KEEPING_VALUES
+from untranspose.verify.inputs.uses import constant_behind
 from untranspose.verify.inputs.workload import MOST_ELEMENTS
 
-_CLAMPS = names("Clip Max Min")
-_SUMMARIES = names("AveragePool GlobalAveragePool GlobalMaxPool MaxPool ReduceMax ReduceMean ReduceMin")
-_THRESHOLD_ATTRIBUTES = {"Clip": ("min", "max"), "Shrink": ("lambd",), "ThresholdedRelu": ("alpha",)}
-_REACHES = {"Loop": 0, "Trilu": 1}  # the operand that limits the rounds, or the width of a band
+_SUMMARIES = MAXIMA | MEANS | {"ReduceMin"}
 _TIES = (0.5, 1.5, 2.5, -0.5, -1.5)
-_ROUNDINGS = names("Ceil Floor Round")
 _LARGEST_WHOLE: dict[int, int] = {
     TensorProto.INT8: 2**7,
     TensorProto.UINT8: 2**8,
@@ -89,7 +87,7 @@ def _bounds(model: Model) -> Iterator[Bound]:
     for node in model.graph.walk():
         if node.op == "Slice":
             found += _bounds_of_slice(node)
-        elif node.op in _REACHES and (reach := node.input(_REACHES[node.op])):
+        elif node.op in LIMIT_OPERANDS and (reach := node.input(LIMIT_OPERANDS[node.op])):
             found += [Bound(None, abs(number), True) for number in reach.ints() or ()]
     return (bound for bound in found if 1 < bound.number < MOST_ELEMENTS and not isinstance(bound.size, int))
 
@@ -98,10 +96,10 @@ def _bounds_in_arithmetic(node: Node) -> Iterator[Bound]:
     operands = [value for value in node.inputs if value is not None]
     variable = next((value for value in operands if constant_behind(value) is None), None)
     sizes: tuple[Size | None, ...] = (variable and variable.contents) or (None,)
-    if node.op in COMPARISONS or node.op in _CLAMPS or node.op == "Mod":
+    if node.op in COMPARISONS or node.op in CLAMPS or node.op == "Mod":
         numbers = [int(number) for value in operands for number in _numbers(value) if abs(number) < MOST_ELEMENTS]
         pairs = zip(sizes, numbers, strict=True) if len(sizes) == len(numbers) else ((sizes[0], n) for n in numbers)
-        yield from (Bound(size, number, node.op in _CLAMPS) for size, number in pairs)
+        yield from (Bound(size, number, node.op in CLAMPS) for size, number in pairs)
     elif node.op in CASTS and (largest := _LARGEST_WHOLE.get(node.output.dtype)):
         yield from (Bound(size, largest, True) for size in sizes)
     elif node.op in ("Gather", "Slice") and (table := constant_behind(operands[0])) and node.output.contents is None:
@@ -135,20 +133,20 @@ def _levels(source: Value) -> Iterator[Level]:
             if not is_flat or node.op in COMPARISONS:
                 levels = (float(level) for one in met for level in one if abs(level) <= _LARGEST_VALUE)
                 yield from (Level(source.name, level, is_flat) for level in levels)
-            keeps_values = node.op in ("Concat", "Where") or (position == 0 and node.op in KEEPS_VALUES | _SUMMARIES)
-            if keeps_values or (node.op in (ELEMENTWISE | _CLAMPS) - COMPARISONS and len(numbers) == len(others)):
+            keeps_values = node.op in ("Concat", "Where") or (position == 0 and node.op in KEEPING_VALUES | _SUMMARIES)
+            if keeps_values or (node.op in (ELEMENTWISE | CLAMPS) - COMPARISONS and len(numbers) == len(others)):
                 pending += [(one, *moved, is_flat or node.op in _SUMMARIES) for one in node.outputs if one not in seen]
                 seen.update(node.outputs)
 
 
 def _thresholds(node: Node, numbers: list[Array]) -> list[Array]:
     """The values of its variable operand at which `node` changes its behaviour, or gives 0."""
-    if node.op in _ROUNDINGS:
+    if node.op in ROUNDINGS:
         return [np.array([tie]) for tie in _TIES]
     if node.op == "Add":
         return [-one for one in numbers]
-    stated = [node.attributes[name] for name in _THRESHOLD_ATTRIBUTES.get(node.op, ()) if name in node.attributes]
-    is_met = node.op in COMPARISONS or node.op in _CLAMPS or node.op in ("Mod", "Sub")
+    stated = [node.attributes[name] for name in THRESHOLD_ATTRIBUTES.get(node.op, ()) if name in node.attributes]
+    is_met = node.op in COMPARISONS or node.op in CLAMPS or node.op in ("Mod", "Sub")
     return [*numbers * is_met, *(np.array([sign * number]) for number in stated for sign in (1, -1))]
 
 

@@ -14,6 +14,8 @@ from onnx import TensorProto
 
 from untranspose.errors import BadInputError, CannotVerifyError
 from untranspose.ir import Model
+from untranspose.ops.axes import WINDOWED
+from untranspose.ops.types import INDEX_TYPES
 from untranspose.runtime import Feed
 from untranspose.verify.inputs.given import apply_given
 from untranspose.verify.inputs.landmarks import sizes_decide_branches
@@ -27,14 +29,13 @@ from untranspose.verify.inputs.recipes import (
     settings_of,
     vary,
 )
-from untranspose.verify.inputs.uses import INDEX_TYPES, find_operand_sizes, find_stride, find_uses, find_vocabulary
+from untranspose.verify.inputs.uses import find_operand_sizes, find_stride, find_uses, find_vocabulary
 from untranspose.verify.inputs.workload import Shapes, Workload, elements
 from untranspose.verify.interface import Port
 from untranspose.verify.options import MAX_TEST_ELEMENTS, VerifyOptions
 
 Settings = Mapping[str, float | None]  # the value of each input that chooses a branch; None leaves an optional out
 
-_WINDOWED = ("Conv", "Pool", "STFT")
 _SEQUENCE_LENGTH = 3
 _MOST_RUNS = 8
 _FEW = 4
@@ -73,7 +74,7 @@ class InputSpace:
         self.workload = Workload(model)
         words, self._keys = find_vocabulary(model)
         self._words = list(dict.fromkeys(words))
-        self._is_windowed = any(kind in node.op for node in model.graph.walk() for kind in _WINDOWED)
+        self._is_windowed = any(node.op in WINDOWED for node in model.graph.walk())
         self.stride = find_stride(model)
         self.sizes_decide_branches = sizes_decide_branches(model)
         self.operand_sizes = find_operand_sizes(model)

@@ -7,19 +7,11 @@ from dataclasses import dataclass, field
 from onnx import TensorProto
 
 from untranspose.ir import Model, Node, Tensor, Value
+from untranspose.ops.operands import INDEX_OPERANDS, LENGTH_OPERANDS, SIZE_OPERANDS
+from untranspose.ops.traits import COMPARISONS, SPREADING
+from untranspose.ops.types import INDEX_TYPES
+from untranspose.ops.values import KEEPING_VALUES
 
-# The values of the first operand come out of these as they went in.
-KEEPS_VALUES = {
-    *("Cast", "CastLike", "Expand", "Flatten", "Gather", "Identity", "OptionalGetElement", "Pad", "Reshape"),
-    *("SequenceAt", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
-}
-COMPARISONS = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
-_LENGTH_OPERANDS = {("GRU", 4), ("LSTM", 4), ("RNN", 4), ("ReverseSequence", 1)}
-_SIZE_OPERANDS = {("ConstantOfShape", 0), ("Expand", 1), ("Range", 1), ("Resize", 2), ("Resize", 3), ("Tile", 1)}
-_INDEX_OPERANDS = {("OneHot", 0), ("Slice", 1), ("Slice", 2), ("SequenceAt", 1)} | {
-    (op, 1) for op in ("Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND")
-}
-INDEX_TYPES = (TensorProto.INT32, TensorProto.INT64)
 _MOST_WORDS = 64
 
 
@@ -39,14 +31,14 @@ def find_uses(source: Value) -> Uses:
     for value in pending:
         for node, position in value.uses:
             _note_use(uses, node, position)
-            if node.op == "Concat" or (node.op in KEEPS_VALUES and position == 0):
+            if node.op == "Concat" or (node.op in KEEPING_VALUES and position == 0):
                 pending += [output for output in node.outputs if output not in seen]
                 seen.update(node.outputs)
     return uses
 
 
 def _note_use(uses: Uses, node: Node, position: int) -> None:
-    uses.is_index |= (node.op, position) in _INDEX_OPERANDS
+    uses.is_index |= (node.op, position) in INDEX_OPERANDS
     if node.op in ("Gather", "GatherElements") and position == 1:
         table = _behind(node.operand(0), ("Cast", "DequantizeLinear", "Identity"))
         axis = node.attributes.get("axis", 0)
@@ -58,9 +50,9 @@ def _note_use(uses: Uses, node: Node, position: int) -> None:
             uses.is_length |= node.op != "Equal"
         elif other.size == 1 and other.dtype != TensorProto.STRING:
             (uses.equals if node.op == "Equal" else uses.thresholds).append(other.numpy().item())
-    elif (node.op, position) in _LENGTH_OPERANDS:
+    elif (node.op, position) in LENGTH_OPERANDS:
         uses.is_length = True
-    elif (node.op, position) in _SIZE_OPERANDS:
+    elif (node.op, position) in SIZE_OPERANDS:
         uses.sets_sizes = True
     elif node.op == "Cast" and node.attributes.get("to") not in INDEX_TYPES:
         uses.is_mask = True
@@ -81,7 +73,7 @@ def find_stride(model: Model) -> int:
     strides: dict[Value, int] = {}
     for node in model.graph.walk():
         own = node.attributes.get("strides", (node.attributes.get("blocksize", 1),))
-        shrinks = isinstance(own, tuple) and node.op not in ("ConvTranspose", "DepthToSpace", "MaxUnpool")
+        shrinks = isinstance(own, tuple) and node.op not in SPREADING
         before = max((strides.get(value, 1) for value in node.inputs if value is not None), default=1)
         strides |= dict.fromkeys(node.outputs, before * (max((1, *own)) if shrinks else 1))
     return max(strides.values(), default=1)

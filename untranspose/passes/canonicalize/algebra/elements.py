@@ -2,27 +2,22 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 from onnx import TensorProto as Type
 
 from untranspose.ir import Tensor, Value
 from untranspose.ir.elements import numpy_dtype
-from untranspose.ops.traits import RESHAPES
-from untranspose.ops.types import may_round
+from untranspose.ops.traits import REPEATS, ROUNDINGS, SUMS, VIEWS
+from untranspose.ops.types import WIDE_FLOATS, may_round
+from untranspose.ops.values import NEUTRAL
 from untranspose.passes.canonicalize.remove_no_ops import WIDER
 from untranspose.rewrite import ANY, Builder, Match, Replacement, op, require, rule, var
 
-_SUMS = ("Add", "Sub", "Sum")
-_NEUTRAL = {**dict.fromkeys(_SUMS, 0), "Mul": 1, "Div": 1, "Pow": 1, "Max": -math.inf, "Min": math.inf}
-_NEUTRAL |= {"And": True, "Or": False, "Xor": False}
-_REPEATS = RESHAPES | {"Expand", "Tile", "Transpose"}
-_ROUNDINGS = ("Ceil", "Floor", "Round", "Sign")
+_KEEPING_UNIFORM = VIEWS | REPEATS
+_WHOLE = ROUNDINGS | {"Sign"}
 _MOST_ELEMENTS = 1 << 20  # a larger constant is not read
 _MOST_STEPS = 8
 _ZERO = Tensor.of(np.zeros(1, np.float32))
-_FLOATS = (Type.FLOAT, Type.DOUBLE)
 
 
 def uniform(value: Value) -> float | None:
@@ -36,7 +31,7 @@ def uniform(value: Value) -> float | None:
                 return None
             first: float = array.flat[0].item()
             return first if (array == first).all() else None
-        if node is None or node.op not in _REPEATS:
+        if node is None or node.op not in _KEEPING_UNIFORM:
             break
         value = node.operand()
     return None
@@ -51,19 +46,19 @@ def in_place_of_root(m: Match, value: Value) -> Value:
 
 
 @rule(
-    op(_NEUTRAL)("x", "neutral"),
+    op(NEUTRAL)("x", "neutral"),
     "float[N,3] x: a = Mul([1.0, 1.0, 1.0], x)  y = Neg(a)",
     "int64[N,3] x: a = Add(x, 0)  y = Neg(a)",
     exact=True,
 )
 def drop_neutral(m: Match, build: Builder) -> Replacement:
     """Multiplying by 1, adding 0 to integers and the like change nothing."""
-    require(uniform(m["neutral"]) == _NEUTRAL[m.root.op], "no operand is neutral")
-    require(m.root.op not in _SUMS or not may_round(m["neutral"].dtype), "adding 0 to a float clears the sign of -0")
+    require(uniform(m["neutral"]) == NEUTRAL[m.root.op], "no operand is neutral")
+    require(m.root.op not in SUMS or not may_round(m["neutral"].dtype), "adding 0 to a float clears the sign of -0")
     return in_place_of_root(m, m["x"])
 
 
-@rule(op(_SUMS)("x", "zero"), "float[N,3] x: s = Shape(x)  z = ConstantOfShape(s)  a = Add(x, z)  y = Neg(a)")
+@rule(op(SUMS)("x", "zero"), "float[N,3] x: s = Shape(x)  z = ConstantOfShape(s)  a = Add(x, z)  y = Neg(a)")
 def drop_added_zero(m: Match, build: Builder) -> Replacement:
     """Adding 0 to a float changes nothing but the sign of a zero."""
     require(uniform(m["zero"]) == 0, "no operand is 0")
@@ -77,7 +72,7 @@ def drop_same_operands(m: Match, build: Builder) -> Replacement:
 
 
 @rule(
-    op(_ROUNDINGS)(op(_ROUNDINGS)(ANY).shared().named("x")) | op.Abs(op("Abs", "Relu")(ANY).shared().named("x")),
+    op(_WHOLE)(op(_WHOLE)(ANY).shared().named("x")) | op.Abs(op("Abs", "Relu")(ANY).shared().named("x")),
     "float[N] x: a = Floor(x)  b = Round(a)  y = Neg(b)",
     exact=True,
 )
@@ -109,7 +104,9 @@ def merge_casts(m: Match, build: Builder) -> Replacement:
     require(wide in WIDER.get(first, ()), "the first Cast may lose something")
     require(Type.FLOAT16 not in (first, wide), "onnxruntime would round elsewhere")  # quirk float16-chain
     require(last in (*WIDER, Type.DOUBLE, Type.INT64), "the last type has rules of its own")
-    may_overflow = wide in _FLOATS and first not in _FLOATS and last not in (*_FLOATS, Type.BOOL, *WIDER[first])
+    may_overflow = (
+        wide in WIDE_FLOATS and first not in WIDE_FLOATS and last not in (*WIDE_FLOATS, Type.BOOL, *WIDER[first])
+    )
     require(not may_overflow, "an integer wraps around where a float does not")
     return build.like(m.root, m["x"])
 

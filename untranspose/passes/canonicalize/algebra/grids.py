@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from onnx import TensorProto as Type
 
 from untranspose.ir import Value
 from untranspose.ir.sizes import Shape, Size, product
 from untranspose.ir.tensor import Array
 from untranspose.ops.traits import RESHAPES
+from untranspose.ops.types import INDEX_TYPES
 from untranspose.passes.canonicalize.algebra.parts import Part, Window, joined_axis, sliced
 from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, op, parameter, require, rule
 from untranspose.shapes import contents_of
@@ -30,7 +30,7 @@ class _Ramp(NamedTuple):
 def _ramp(value: Value, steps: int = _MOST_STEPS) -> _Ramp:
     """Declines if `value` is not known to be one."""
     node, shape = value.producer, value.shape
-    if shape is None or value.dtype not in (Type.INT32, Type.INT64) or not steps:
+    if shape is None or value.dtype not in INDEX_TYPES or not steps:
         raise DeclinedError("the indices are unknown")
     if value.tensor is not None:
         return _constant_ramp(_read(value))

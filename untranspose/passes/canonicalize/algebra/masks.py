@@ -5,12 +5,10 @@ Rules that drop or turn a Where count as rounding, by quirk where-clears-sign.
 
 from __future__ import annotations
 
-from onnx import TensorProto as Type
-
+from untranspose.ops.types import INDEX_TYPES
+from untranspose.ops.values import OPPOSITES
 from untranspose.passes.canonicalize.algebra.elements import in_place_of_root, uniform
 from untranspose.rewrite import ANY, Builder, Match, Replacement, op, require, rule
-
-_OPPOSITES = {"Less": "GreaterOrEqual", "Greater": "LessOrEqual", "GreaterOrEqual": "Less", "LessOrEqual": "Greater"}
 
 
 @rule(
@@ -53,8 +51,8 @@ def merge_wheres(m: Match, build: Builder) -> Replacement:
     return merged if m["unread"].shape == () or merged.shape == m.shape() else None
 
 
-@rule(op.Not(op(_OPPOSITES)("a", "b").named("test")), "int64[N] a: t = Less(a, 20)  y = Not(t)", exact=True)
+@rule(op.Not(op(OPPOSITES)("a", "b").named("test")), "int64[N] a: t = Less(a, 20)  y = Not(t)", exact=True)
 def invert_comparison(m: Match, build: Builder) -> Replacement:
     """The negation of a comparison of integers is the opposite comparison. With NaN it would not be."""
-    require(m["a"].dtype in (Type.INT32, Type.INT64), "it compares no integers")
-    return build.op(_OPPOSITES[m.node("test").op], m["a"], m["b"])
+    require(m["a"].dtype in INDEX_TYPES, "it compares no integers")
+    return build.op(OPPOSITES[m.node("test").op], m["a"], m["b"])

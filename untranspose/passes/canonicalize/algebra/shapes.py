@@ -6,7 +6,8 @@ import numpy as np
 
 from untranspose.ir import Node
 from untranspose.ir.sizes import exact_div, lowest
-from untranspose.ops.traits import REDUCTIONS, RESHAPES
+from untranspose.ops.traits import REDUCTIONS, RESHAPES, SEARCHES
+from untranspose.ops.values import KEEPING_LONE_ELEMENTS
 from untranspose.passes.canonicalize.algebra.parts import FEW_READERS
 from untranspose.rewrite import ANY, Builder, Match, Replacement, const, op, parameter, require, rule
 from untranspose.shapes.narrow import takes_scales
@@ -15,7 +16,7 @@ _LARGEST_SCALE = 64
 
 
 def reduced_axes(node: Node) -> set[int]:
-    rank, axes = len(node.operand().shape or ()), parameter(node, "axis" if node.op.startswith("Arg") else "axes", ())
+    rank, axes = len(node.operand().shape or ()), parameter(node, "axis" if node.op in SEARCHES else "axes", ())
     require(rank and axes != (), "it names no axes")
     return {axis % rank for axis in np.ravel(axes).tolist()}
 
@@ -37,7 +38,7 @@ def view_into_reduction(m: Match, build: Builder) -> Replacement:
 
 
 @rule(
-    op("ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum")("x", ...),
+    op(KEEPING_LONE_ELEMENTS)("x", ...),
     "float[N,1,4] x: r = ReduceSum<keepdims=0>(x, [1])  y = Neg(r)",
 )
 def drop_reduction_of_one(m: Match, build: Builder) -> Replacement:

@@ -12,7 +12,7 @@ from onnx import TensorProto
 from untranspose.analysis.layers import weights_position
 from untranspose.ir import Node, Value
 from untranspose.ir.tensor import Array
-from untranspose.ops.traits import LAYERS, NORMALIZATIONS, SCALINGS
+from untranspose.ops.traits import LAST_AXES_NORMALIZATIONS, LAYERS, NORMALIZATIONS, SCALINGS
 from untranspose.passes.fuse.weights.affine import LARGEST, LONGEST_NEW_VECTOR, Affine, across, as_arithmetic
 from untranspose.passes.fuse.weights.arithmetic import Rescaled, Rounded, exact
 from untranspose.passes.fuse.weights.kept import is_part_of_normalization, movable_step, require_editable
@@ -138,7 +138,7 @@ def _changed_normalization(node: Node, affine: Affine, build: Builder) -> Value:
     require(gain.tensor is not None and len(gain.tensor.shape) == 1, "its scale is no constant vector")
     require(parameter(node, "spatial", 1) and x.shape, "it has no scale for each channel")
     require(node.op != "RMSNormalization" or not affine.shifts, "RMSNormalization has no bias")
-    axis = -1 if node.op in ("LayerNormalization", "RMSNormalization") else 1 - len(x.shape or ())
+    axis = -1 if node.op in LAST_AXES_NORMALIZATIONS else 1 - len(x.shape or ())
     scale, shift = affine.along(axis, exact(gain).size)
     inputs = [x, build.constant(Rounded(_vector(gain, build) * scale, gain.dtype), gain.name)]
     if bias is not None or affine.shifts:

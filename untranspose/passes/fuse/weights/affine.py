@@ -10,7 +10,7 @@ from onnx import TensorProto
 from untranspose.ir import Node, Value
 from untranspose.ir.sizes import may_be_zero
 from untranspose.ir.tensor import Array
-from untranspose.ops.traits import HOMOGENEOUS, MAXIMA, RECTIFIERS, SCALINGS
+from untranspose.ops.traits import HOMOGENEOUS, MAXIMA, MULTIPLICATIVE, RECTIFIERS, SCALINGS
 from untranspose.ops.types import FLOATS
 from untranspose.passes.fuse.weights.arithmetic import Rounded, exact
 from untranspose.passes.padding import averages_zeros, fill_of, is_padded
@@ -118,7 +118,7 @@ def _arithmetic(node: Node) -> tuple[Value, Affine]:
     require(len(axes) <= 1 and constant.tensor.size, "the constant varies along several axes")
     require(len(shape) <= len(x.shape or ()), "the constant may raise the rank")
     numbers, axis = exact(constant).squeeze(), axes[0] if axes else None
-    if node.op in ("Mul", "Div"):
+    if node.op in MULTIPLICATIVE:
         return x, Affine(numbers if node.op == "Mul" else 1 / numbers, axis=axis)
     if node.op == "Sub" and is_reversed:
         return x, Affine(np.array(-1.0), numbers, axis)

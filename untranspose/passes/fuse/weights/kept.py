@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from untranspose.ir import Model, Node, Value
-from untranspose.ops.traits import SCALINGS, VIEWS
+from untranspose.ops.traits import MULTIPLICATIVE, SCALINGS, VIEWS
 from untranspose.passes.fuse.weights.affine import Affine, step_of
 from untranspose.rewrite import Builder, require
 from untranspose.rewrite.idioms.attention import ATTENTION
@@ -56,6 +56,6 @@ def _scales_of(value: Value) -> Iterator[Node]:
     for _ in range(_REACH):
         if (node := value.producer) is None or node.op not in VIEWS | SCALINGS:
             return
-        if node.op in ("Mul", "Div"):
+        if node.op in MULTIPLICATIVE:
             yield node
         value = node.operand(node.op in SCALINGS and node.op != "Neg" and node.operand().tensor is not None)

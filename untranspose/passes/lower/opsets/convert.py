@@ -8,12 +8,13 @@ from dataclasses import replace
 import onnx
 from onnx import FunctionProto, TensorProto, defs, helper
 
-from untranspose import ir, quirks
+from untranspose import ir
 from untranspose.errors import BadInputError
 from untranspose.ir import Model, Node, substitute
 from untranspose.ir.elements import UnknownTypeError
 from untranspose.ir.protos import DEFAULT_DOMAINS, function_key, nested_nodes, op_name
 from untranspose.ir.write import defined_values, skeleton
+from untranspose.ops import runtimes
 from untranspose.ops.history import changes_at, keeps_meaning
 from untranspose.ops.schemas import schema_of
 from untranspose.passes.base import Context
@@ -71,7 +72,7 @@ def change_opset(model: Model, context: Context, opset: int) -> None:
 def _highest_that_runs(model: Model, context: Context, opset: int) -> int:
     ops = {node.op for node in model.graph.walk()}
     ops |= {op_name(node, ()) for function in model.proto.functions for node in nested_nodes(function.node)}
-    limits = [(last, op) for op, last in quirks.LAST_OPSET.items() if op in ops and model.opset <= last < opset]
+    limits = [(last, op) for op, last in runtimes.LAST_OPSET.items() if op in ops and model.opset <= last < opset]
     if not limits:
         return opset
     last, op = min(limits)

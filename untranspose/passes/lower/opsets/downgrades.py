@@ -11,7 +11,9 @@ from untranspose import ir, quirks
 from untranspose.ir import Node, Value
 from untranspose.ir.elements import numpy_dtype
 from untranspose.ir.tensor import Array
-from untranspose.ops.traits import REDUCTIONS
+from untranspose.ops.traits import CLAMPS, POOLS, REDUCTIONS, SOFTMAXES
+from untranspose.ops.types import INDEX_TYPES, WIDE_FLOATS
+from untranspose.ops.values import KEEPING_LONE_ELEMENTS
 from untranspose.passes.lower.opsets import steps
 from untranspose.passes.lower.opsets.steps import Conversion, Steps, rank_of
 from untranspose.rewrite import Builder, DeclinedError, require
@@ -69,11 +71,11 @@ def _dropout_outside_training(node: Node, build: Builder) -> None:
     node.set_attributes(seed=None)
 
 
-@below(12, "Clip Max Min")
+@below(12, CLAMPS)
 def _select_integers(node: Node, build: Builder) -> Value | None:
     """They took only floats, and sizes are integers."""
     result = node.operand()
-    if result.dtype not in (TensorProto.INT32, TensorProto.INT64):
+    if result.dtype not in INDEX_TYPES:
         return None
     for position, other in enumerate(node.inputs[1:], 1):
         if other is not None:
@@ -100,7 +102,7 @@ def _axes_as_attribute(node: Node, build: Builder) -> Value | None:
     axes = None if node.input(1) is None else tuple(sorted(_content(node, 1, "axes").ravel().tolist()))
     require(axes != () or node.op != "Squeeze", "with empty axes the standard squeezes none, and onnxruntime all")
     if not axes and node.attributes.get("noop_with_empty_axes"):
-        require(node.op.removeprefix("Reduce") in ("Max", "Mean", "Min", "Prod", "Sum"), "it reduces over no axis")
+        require(node.op in KEEPING_LONE_ELEMENTS, "it reduces over no axis")
         return node.operand()
     node.set_attributes(axes=axes if axes or node.op == "Unsqueeze" else None, noop_with_empty_axes=None)
     node.set_inputs(node.inputs[:1])
@@ -116,7 +118,7 @@ def _one_scale(node: Node, build: Builder) -> None:
     node.set_attributes(axis=None)
 
 
-@below(13, "Hardmax LogSoftmax Softmax")
+@below(13, SOFTMAXES)
 def _softmax_over_last_axis(node: Node, build: Builder) -> Value | None:
     """It worked on all axes from `axis` on as one."""
     axis = node.attributes.get("axis", -1)
@@ -273,7 +275,7 @@ def _type_by_zero_point(node: Node, build: Builder) -> None:
     node.set_attributes(output_dtype=None)
 
 
-@below(22, "AveragePool LpPool MaxPool")
+@below(22, POOLS)
 def _no_window_in_padding(node: Node, build: Builder) -> None:
     """A last window that starts in the padding used to count."""
     if steps.may_start_in_padding(node):
@@ -357,7 +359,7 @@ def _centered_variance(node: Node, build: Builder) -> Value:
     """The variance was the mean square less the squared mean, which cancels, and overflows in float16."""
     data, axes = node.operand(), node.attributes.get("axes", (0, 2, 3)) or None
     require(data.dtype, "the type of its input is unknown")
-    wide = data if data.dtype in (TensorProto.FLOAT, TensorProto.DOUBLE) else build.Cast(data, to=TensorProto.FLOAT)
+    wide = data if data.dtype in WIDE_FLOATS else build.Cast(data, to=TensorProto.FLOAT)
     centered = build.Sub(wide, build.ReduceMean(wide, axes=axes))
     deviation = build.Sqrt(build.ReduceMean(build.Mul(centered, centered), axes=axes))
     normalized = build.Div(centered, build.Add(deviation, node.attributes.get("epsilon", 1e-9)))

@@ -8,7 +8,7 @@ from onnx import TensorProto
 from untranspose.ir import Node, Value, remove_unused
 from untranspose.ir.elements import numpy_dtype
 from untranspose.ir.sizes import Size, exact_div, lowest
-from untranspose.ops.traits import REDUCTIONS
+from untranspose.ops.traits import POOLS, REDUCTIONS, SOFTMAXES
 from untranspose.passes.lower.opsets import steps
 from untranspose.passes.lower.opsets.steps import Conversion, Steps, rank_of
 from untranspose.rewrite import Builder, DeclinedError, parameter, require
@@ -229,7 +229,7 @@ def _has_no_near_tie(scale: float | None, side: Size | None, count: Size | None)
     return not ((gaps > 0) & (gaps < 1e-5)).any()
 
 
-@at(13, "Hardmax LogSoftmax Softmax")
+@at(13, SOFTMAXES)
 def _softmax_over_one_axis(node: Node, build: Builder) -> Value | None:
     """It worked on all axes from `axis` on as one."""
     data, axis = node.operand(), node.attributes.get("axis", 1)
@@ -278,7 +278,7 @@ def _scale_per_channel(node: Node, build: Builder) -> None:
         node.set_attributes(stash_type=TensorProto.DOUBLE)
 
 
-@at(22, "AveragePool LpPool MaxPool")
+@at(22, POOLS)
 def _no_window_in_padding(node: Node, build: Builder) -> None:
     """The standard kept such a window and onnxruntime did not, so no newer node gives both their results."""
     require(not steps.may_start_in_padding(node), "its last window may start in the padding, which opset 22 drops")

@@ -5,10 +5,10 @@ from __future__ import annotations
 import onnx
 from onnx import TensorProto, defs
 
-from untranspose import quirks
 from untranspose.ir import Model, Node
 from untranspose.ir.protos import nested_nodes
 from untranspose.ir.write import skeleton
+from untranspose.ops.runtimes import FIRST_OPSET
 from untranspose.ops.schemas import schema_of
 from untranspose.rewrite import DeclinedError, require
 
@@ -38,7 +38,7 @@ def require_fit(node: Node, old: int) -> None:
                 require(is_allowed, f"it {verb} no {kind} in opset {opset}")
                 other = bound.setdefault(formal.type_str, kind) if formal.is_homogeneous else kind
                 require(other == kind, f"it does not mix {other} and {kind} in opset {opset}")
-                first = quirks.FIRST_OPSET.get((node.op, value.dtype), 0)
+                first = FIRST_OPSET.get((node.op, value.dtype), 0)
                 require(not opset < first <= old, f"onnxruntime has no {node.op} for {kind} before opset {first}")
 
 

@@ -12,6 +12,7 @@ from untranspose.ir import Node, Value
 from untranspose.ir.elements import numpy_dtype
 from untranspose.ir.sizes import Shape, Size, exact_div, floor_div
 from untranspose.ir.tensor import Array
+from untranspose.ops.types import KERNEL_FLOATS
 from untranspose.passes.lower.spell_out.shared import cast, measured, positions, require_lacking, widened
 from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, op, optional, parameter, require, rule
 
@@ -32,7 +33,7 @@ def spell_attention(m: Match, build: Builder) -> Replacement:
     node = m.root
     require(not any(value.uses for value in node.outputs[3:]), "runtimes mask the scores that it returns differently")
     require(m["queries"].dtype == m["values"].dtype, "its queries and values differ in type")
-    require(m["queries"].dtype in (TensorProto.FLOAT, TensorProto.FLOAT16), "it is neither float32 nor float16")
+    require(m["queries"].dtype in KERNEL_FLOATS, "it is neither float32 nor float16")
     queries = _by_heads(m["queries"], parameter(node, "q_num_heads"), build)
     new_keys, new_values = (_by_heads(m[name], parameter(node, "kv_num_heads"), build) for name in ("keys", "values"))
     keys, values = (

@@ -9,18 +9,15 @@ from onnx import FunctionProto, NodeProto, TypeProto, defs, helper
 from untranspose.ir import Node, Value
 from untranspose.ir.read import Reader
 from untranspose.ir.stored import TensorReader
-from untranspose.ops.schemas import schema_of
-from untranspose.ops.traits import names
+from untranspose.ops.schemas import SIMPLE_STEPS, WELL_DEFINED, schema_of
 from untranspose.passes.lower.spell_out.shared import cast, require_lacking, widened
 from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, op, require, rule
 from untranspose.shapes import infer_node
 
-_DEFINED = names("BlackmanWindow CenterCropPad HammingWindow HannWindow LogSoftmax Softmax SwiGLU")
 _SUMMING = ("LogSoftmax", "Softmax")
-_SPELLED_IN_TURN = {"CastLike", "GreaterOrEqual", "LessOrEqual", "Neg", "Reciprocal", "Swish", "Trilu"}
 
 
-@rule(op(_DEFINED)(...), "float[N,3,4] x: y = LogSoftmax<axis=1>(x)")
+@rule(op(WELL_DEFINED)(...), "float[N,3,4] x: y = LogSoftmax<axis=1>(x)")
 def spell_by_definition(m: Match, build: Builder) -> Replacement:
     """Softmax, the window functions and the like become the function by which the standard defines them."""
     require_lacking(m, build)
@@ -31,7 +28,7 @@ def spell_by_definition(m: Match, build: Builder) -> Replacement:
     for step in body:
         old, new = schema_of(step.op_type, version), schema_of(step.op_type, build.opset)
         require(old and new and old.inputs == new.inputs, f"its definition needs the {step.op_type} of opset {version}")
-        is_lacking = step.op_type in build.target.lacks - _SPELLED_IN_TURN
+        is_lacking = step.op_type in build.target.lacks - SIMPLE_STEPS
         require(not is_lacking, f"its definition needs {step.op_type}")
         require(not any(each.HasField("g") for each in step.attribute), "its definition branches")
 

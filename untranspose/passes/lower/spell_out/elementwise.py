@@ -10,6 +10,7 @@ from typing import Any
 from onnx import TensorProto
 
 from untranspose.ir import Value
+from untranspose.ops.values import FLOAT16_FORMULAS, ONE_STEP_FORMULAS
 from untranspose.passes.lower.spell_out.shared import cast, magnitude, require_lacking, widened
 from untranspose.rewrite import Builder, Match, Replacement, op, parameter, require, rule
 
@@ -83,17 +84,19 @@ _FORMULAS: dict[str, Callable[[Value, Given, Builder], Value]] = {
     "Tan": lambda x, given, build: build.Div(build.Sin(x), build.Cos(x)),
     "ThresholdedRelu": lambda x, given, build: build.Where(build.Greater(x, given("alpha")), x, 0.0),
 }
-_SAFE_IN_FLOAT16 = ("Abs", "Gelu", "HardSwish", "Neg", "Reciprocal", "Swish")  # and so spelled as runtimes fuse them
-_IN_ONE_STEP = {"Abs", "LeakyRelu", "Neg", "Reciprocal", "ThresholdedRelu"}
 
 
-@rule(op(_FORMULAS.keys() - _IN_ONE_STEP)("x"), "float[N,3] x: y = Softsign(x)", "opset 20; float[N,3] x: y = Gelu(x)")
+@rule(
+    op(_FORMULAS.keys() - ONE_STEP_FORMULAS)("x"),
+    "float[N,3] x: y = Softsign(x)",
+    "opset 20; float[N,3] x: y = Gelu(x)",
+)
 def spell_activation(m: Match, build: Builder) -> Replacement:
     """An activation, or another function of one float, becomes its formula."""
     return _by_formula(m, build)
 
 
-@rule(op(_IN_ONE_STEP)("x"), "float[N,3] x: y = Abs(x)", "float[N,3] x: y = LeakyRelu(x)", exact=True)
+@rule(op(ONE_STEP_FORMULAS)("x"), "float[N,3] x: y = Abs(x)", "float[N,3] x: y = LeakyRelu(x)", exact=True)
 def spell_in_one_step(m: Match, build: Builder) -> Replacement:
     """A function that rounds once at most becomes a product, a quotient or a selection."""
     return _by_formula(m, build)
@@ -104,7 +107,7 @@ def _by_formula(m: Match, build: Builder) -> Value:
     x, name = m["x"], m.root.op
     types = (TensorProto.FLOAT, TensorProto.FLOAT16, *(TensorProto.INT32, TensorProto.INT64) * (name in ("Abs", "Neg")))
     require(x.dtype in types, "runtimes may have no kernels for its formula in this type")
-    operand = x if name in _SAFE_IN_FLOAT16 else widened(x, build)
+    operand = x if name in FLOAT16_FORMULAS else widened(x, build)
     return cast(_FORMULAS[name](operand, partial(parameter, m.root), build), x.dtype, build)
 
 

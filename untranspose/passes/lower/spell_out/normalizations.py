@@ -5,6 +5,7 @@ from __future__ import annotations
 from onnx import TensorProto
 
 from untranspose.ir.sizes import product
+from untranspose.ops.types import KERNEL_FLOATS
 from untranspose.passes.lower.spell_out.shared import cast, magnitude, require_lacking, widened
 from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, op, optional, parameter, require, rule
 
@@ -17,7 +18,7 @@ from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, op, 
 def spell_layer_norm(m: Match, build: Builder) -> Replacement:
     """A layer or RMS normalization becomes arithmetic, in float32 as the operator computes it."""
     require_lacking(m, build)
-    is_single = m["x"].dtype in (TensorProto.FLOAT, TensorProto.FLOAT16)
+    is_single = m["x"].dtype in KERNEL_FLOATS
     require(is_single and parameter(m.root, "stash_type", 1) == TensorProto.FLOAT, "it does not compute in float32")
     axis, x = parameter(m.root, "axis", -1), widened(m["x"], build)
     axes = range(axis if axis < 0 else axis - len(m.shape("x")), 0)

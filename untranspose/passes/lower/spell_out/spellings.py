@@ -6,11 +6,11 @@ import math
 
 from onnx import TensorProto
 
+from untranspose.ops.operands import DEFAULT_ACTIVATIONS
+from untranspose.ops.types import INDEX_TYPES
 from untranspose.rewrite import Builder, Match, Replacement, op, require, rule, scalar
 from untranspose.rewrite.idioms.activations import GELU
 from untranspose.rewrite.patterns import is_close
-
-_DEFAULT_ACTIVATIONS = {"GRU": ("Sigmoid", "Tanh"), "LSTM": ("Sigmoid", "Tanh", "Tanh")}
 
 
 @rule(
@@ -37,7 +37,7 @@ def respell_mirrored_gelu(m: Match, build: Builder) -> Replacement:
 def bound_integers_by_clip(m: Match, build: Builder) -> Replacement:
     """A Min of a Max of integers is a Clip, for which a compiler has a kernel."""
     dtype, low, high = m["x"].dtype, m.tensor("low").numpy().item(), m.tensor("high").numpy().item()
-    require(dtype in (TensorProto.INT32, TensorProto.INT64) and low <= high, "it is no range of integers")
+    require(dtype in INDEX_TYPES and low <= high, "it is no range of integers")
     if dtype == TensorProto.INT64:
         return build.Clip(m["x"], min=low, max=high)
     # Not every onnxruntime has a Clip of int32.
@@ -45,13 +45,13 @@ def bound_integers_by_clip(m: Match, build: Builder) -> Replacement:
 
 
 @rule(
-    op(_DEFAULT_ACTIVATIONS)(...),
+    op(DEFAULT_ACTIVATIONS)(...),
     'float[5,N,3] x, weight[1,6,3] w, weight[1,6,2] r: y = GRU<hidden_size=2, activations=["Sigmoid","Tanh"]>(x, w, r)',
     exact=True,
     is_on=False,
 )
 def drop_default_activations(m: Match, build: Builder) -> Replacement:
     """An LSTM or GRU that lists its default activations leaves them out, as a compiler refuses any list."""
-    node, default = m.root, _DEFAULT_ACTIVATIONS[m.root.op]
+    node, default = m.root, DEFAULT_ACTIVATIONS[m.root.op]
     require(node.attributes.get("activations") in (default, default * 2), "it does not list the default activations")
     return build.node(node.op, node.inputs, len(node.outputs), **{**node.attributes, "activations": None}).outputs

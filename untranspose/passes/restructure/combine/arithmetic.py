@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import numpy as np
-from onnx import TensorProto as Type
 
 from untranspose.ir.sizes import nominal, product
+from untranspose.ops.types import INDEX_TYPES, WIDE_FLOATS
 from untranspose.passes.canonicalize.algebra.shapes import reduced_axes
 from untranspose.passes.fuse.weights.affine import require_both_terms
 from untranspose.passes.growth import replaceable
@@ -21,7 +21,7 @@ _ROOT_MEAN_SQUARE = op.Sqrt(op.ReduceMean(op.Pow("x", 2.0), ...) + const("epsilo
 
 
 def _require_wide_float(m: Match) -> None:
-    require(m.root.output.dtype in (Type.FLOAT, Type.DOUBLE), "its type rounds too much")
+    require(m.root.output.dtype in WIDE_FLOATS, "its type rounds too much")
 
 
 _FIRST, _SECOND = const("first"), const("second")
@@ -39,7 +39,7 @@ def merge_constant_operands(m: Match, build: Builder) -> Replacement:
     for name in ("first", "second"):
         require(0 < replaceable(m[name], build, _SPARE_BYTES).size <= _MOST_ELEMENTS, "a constant is empty or large")
     first, second = m.tensor("first").numpy(), m.tensor("second").numpy()
-    if dtype not in (Type.INT32, Type.INT64):
+    if dtype not in INDEX_TYPES:
         _require_wide_float(m)
         # Runtimes fuse a bias or a normalization's scale only in the shape that it has.
         require(first.shape == second.shape and first.squeeze().ndim > 1, "the constants are no tables of one shape")

@@ -6,7 +6,7 @@ import numpy as np
 
 from untranspose.ir import Value
 from untranspose.ir.sizes import highest, lowest, product
-from untranspose.ops.traits import RESHAPES
+from untranspose.ops.traits import DEQUANTIZERS, PACKED_DEQUANTIZERS, RESHAPES
 from untranspose.passes.canonicalize.algebra.parts import MOST_INDICES, Part, joined_axis, part_of
 from untranspose.rewrite import ANY, Builder, Match, Replacement, op, require, rule
 
@@ -32,7 +32,8 @@ def parts_as_split(m: Match, build: Builder) -> Replacement:
     x, first = m["x"], part_of(m.root.output)
     if first is None or first.positions[:1] != range(1):
         return None
-    require(x.tensor is None and not (x.producer and "Dequantize" in x.producer.op), "it is a weight, or quantized")
+    is_quantized = x.producer and x.producer.op in DEQUANTIZERS | PACKED_DEQUANTIZERS
+    require(x.tensor is None and not is_quantized, "it is a weight, or quantized")
     starting_at: dict[int, tuple[Value, Part]] = {}
     for reader in (m.root, *x.readers):
         is_sibling = reader.op in ("Slice", "Gather") and reader.graph is m.root.graph and reader.output.uses

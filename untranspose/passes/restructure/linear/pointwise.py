@@ -7,14 +7,14 @@ from onnx import TensorProto
 
 from untranspose.choose.cost import bytes_of
 from untranspose.ir import Node, Tensor, Value
-from untranspose.ops.traits import ELEMENTWISE, RESIZES
+from untranspose.ops.traits import POINTWISE, RESIZES
+from untranspose.ops.types import INDEX_TYPES
 from untranspose.passes import resizes
 from untranspose.passes.propagation import Place, places_before
 from untranspose.rewrite import Builder, Match, Replacement, const, op, parameter, require, rule
 from untranspose.rewrite.guards import require_free_order
 from untranspose.rewrite.work import require_less_work
 
-_POINTWISE = (ELEMENTWISE | {"Clip"}) - {"Cast", "BitCast"}
 _LARGEST_REGION = 24  # nodes
 
 
@@ -57,7 +57,7 @@ def _with_zero_row(m: Match, build: Builder) -> Tensor:
     """The weights, and after them what an index out of range gives."""
     weights = m.tensor("w")
     require(len(weights.shape) == 2 and weights.dtype == TensorProto.FLOAT, "the weights are no float32 matrix")
-    require(m["index"].dtype in (TensorProto.INT32, TensorProto.INT64), "the indices are no integers")
+    require(m["index"].dtype in INDEX_TYPES, "the indices are no integers")
     require(np.isfinite(weights.numpy()).all(), "a weight that is not finite spoils the other rows")
     shape = weights.shape[0] + 1, weights.shape[1]
     return weights.derive(shape, lambda w: np.pad(w, [(0, 1), (0, 0)]) + 0)  # as in the product's sums, -0 becomes 0
@@ -98,12 +98,7 @@ def _region(start: Node, free_axes: set[int]) -> list[Node]:
     inside, nodes, length = [start.output], list[Node](), 0
 
     def is_ready(node: Node) -> bool:
-        if (
-            node.op not in _POINTWISE
-            or node in nodes
-            or node.graph is not start.graph
-            or "broadcast" in node.attributes
-        ):
+        if node.op not in POINTWISE or node in nodes or node.graph is not start.graph or "broadcast" in node.attributes:
             return False
         is_alike = node.output.dtype == start.output.dtype and node.output.shape == start.output.shape
         return is_alike and all(

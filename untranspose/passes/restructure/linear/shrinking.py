@@ -8,7 +8,7 @@ from dataclasses import replace
 from untranspose.analysis.layers import Window, plain_layer, private_producer
 from untranspose.ir import Node, Value
 from untranspose.ir.sizes import lowest
-from untranspose.ops.traits import ELEMENTWISE, LAYERS, MEANS
+from untranspose.ops.traits import ELEMENTWISE, LAYERS, MEANS, REDUCTIONS
 from untranspose.passes.padding import averages_zeros
 from untranspose.passes.propagation import Place, place_after
 from untranspose.passes.restructure.linear.maps import applied
@@ -44,7 +44,7 @@ def average_before_map(m: Match, build: Builder) -> Replacement:
 
 def _reduced_axes(m: Match) -> Collection[int]:
     rank = len(m.shape("x"))
-    axes = range(2, rank) if m.root.op.endswith("Pool") else {axis % rank for axis in parameter(m.root, "axes", ())}
+    axes = range(2, rank) if m.root.op not in REDUCTIONS else {axis % rank for axis in parameter(m.root, "axes", ())}
     require(axes and parameter(m.root, "keepdims", 1) in (0, 1), "it reduces everything or nothing")
     return axes
 
