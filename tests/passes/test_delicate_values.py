@@ -55,6 +55,36 @@ CASES = {
         "float[N,3] x: a = Sub(x, [1.0, 2.0, 3.0])  b = Div(a, [41.0, 47.0, 55.0])  y = Acos(b)",
         [[42, 49, 58]],
     ),
+    "a scale behind an edge, which would be carried through it": (
+        """float[N,3] x: a = Mul(x, [3.0, 0.7, 41.0])  b = Sub(a, [123.0, 7.0, 82.0])  z = Sub(x, x)  e = Add(z, 1e-8)
+        r = Reciprocal(e)  m = Mul(r, b)  y = Mul(m, 0.3)""",
+        [[41, 10, 2]],
+    ),
+    "two ways from one layer": (
+        """float[N,4] x, weight[4,6] w, weight[6] k: l = Gemm(x, w, k)  a = Div(l, 41.0)  b = Mul(a, 3.0)
+        m = ReduceMin(l, [1])  c = Div(m, 41.0)  d = Mul(c, 3.0)  e = Sub(b, d)  y = Sign(e)""",
+        np.arange(80).reshape(20, 4),
+    ),
+    **{
+        f"a white image and an epsilon of {epsilon}": (
+            f"""float[1,3,4,4] x, weight[3,1,1] b: m = ReduceMean(x, [2, 3])  c = Sub(x, m)  q = Mul(c, c)
+            v = ReduceMean(q, [2, 3])  e = Add(v, {epsilon})  d = Sqrt(e)  u = Div(c, d)  y = Add(u, b)""",
+            np.full((1, 3, 4, 4), 255),
+        )
+        for epsilon in ("1e-5", "1e-12")
+    },
+    "a constant cube": (
+        "float[4] x: c = Pow([0.1, 0.7, 1.3, 2.3], 3.0)  p = Pow(x, 3.0)  y = Equal(c, p)",
+        [0.1, 0.7, 1.3, 2.3],
+    ),
+    **{
+        f"the sign of a zero from {nodes}": (f"float[N] x: {nodes}  r = Div(1.0, b)  y = Atan(r)", [-0.0, 0, -1])
+        for nodes in (
+            "a = Relu(x)  b = Abs(a)",
+            "a = Max(x, 0.0)  b = Min(a, 6.0)",
+            "a = Pad(x, [0, 1], -0.0)  b = Pad(a, [1, 0])",
+        )
+    },
     "a pixel at a threshold": ("float[N] x: a = Clip(x, 0.0, 255.0)  b = Div(a, 255.0)  y = Greater(b, 0.2)", [51, 52]),
     "a threshold behind a filter bank": (
         "float[N,4] x, positive[4,4] w: a = Sub(x, [0.1, 0.7, 0.3, 0.9])  b = Gemm(a, w)  y = Sqrt(b)",

@@ -17,7 +17,7 @@ def halving(m, build):
 
 
 HALVE = rule(op.Div("x", 2.0))(halving)
-INPUTS = "float[N,4] x, float[N,4] z, weight[4,4] w, positive[4,4] bank"
+INPUTS = "float[N,4] x, float[N,4] z, weight[4,4] w, weight[4] b, positive[4,4] bank"
 QUANTIZED = "q = QuantizeLinear(l, 0.1)  y = DequantizeLinear(q, 0.1)"
 VARIANCE = "m = ReduceMean(a, [1])  c = Sub(a, m)  q = Mul(c, c)  v = ReduceMean(q, [1])"
 
@@ -31,8 +31,21 @@ def inferred(text):
 @pytest.mark.parametrize(
     "rest",
     [
-        *(f"y = {name}(a)" for name in ("Floor", "Sqrt", "Log", "Acos", "NonZero", "ArgMax", "Sin", "Cast<to=7>")),
+        *(
+            f"y = {name}(a)"
+            for name in ("Floor", "Sqrt", "Log", "Acos", "NonZero", "ArgMax", "Sin", "Tan", "Cast<to=7>")
+        ),
         "y = Div(z, a)",
+        "y = Div(a, z)",
+        "y = Div(a, 1e-9)",
+        "r = Reciprocal(z)  y = Mul(r, a)",
+        "y = Sub(a, 1e9)",
+        "c = Sub(1.0, a)  u = Unsqueeze(c, [0])  y = Mul(u, [-1e9, -1e9, -1e9, -1e9])",
+        "y = LayerNormalization(a, b)",
+        f"{VARIANCE}  e = Add(v, 1e-12)  d = Sqrt(e)  y = Div(c, d)",
+        "n = ReduceL2(a, [1])  d = Max(n, 1e-12)  y = Div(a, d)",
+        "l = MatMul(a, w)  y = Sign(l)",
+        "p = MatMul(a, w)  l = Add(p, 0.5)  y = Round(l)",
         "y = Pow(a, 0.5)",
         "y = Less(a, z)",
         "y, i = TopK(a, [2])",
@@ -55,13 +68,15 @@ def test_a_rule_rounds_unless_it_says_otherwise(rest):
 @pytest.mark.parametrize(
     "text",
     [
-        "a = Div(x, 2.0)  y = Div(a, z)",
+        "a = Div(x, 2.0)  e = Exp(z)  d = Add(e, 1.0)  y = Div(a, d)",
+        "a = Div(x, 2.0)  y = Div(a, b)",
         "a = Div(x, 2.0)  y = Pow(a, 2.0)",
         "a = Div(x, 2.0)  s = Shape(a)  y = Cast<to=1>(s)",
         "a = Div(x, 2.0)  r = Relu(a)  e = Add(r, 1.0)  y = Log(e)",
-        f"a = Div(x, 2.0)  {VARIANCE}  e = Add(v, 1e-12)  d = Sqrt(e)  y = Div(c, d)",
-        "a = Div(x, 2.0)  l = MatMul(a, w)  y = Round(l)",
-        "l = MatMul(x, w)  a = Div(l, 2.0)  y = Greater(a, 0.5)",
+        f"l = Gemm(x, w, b)  a = Div(l, 2.0)  {VARIANCE}  e = Add(v, 1e-12)  d = Sqrt(e)  y = Div(c, d)",
+        "a = Div(x, 2.0)  l = Gemm(a, w, b)  y = Round(l)",
+        "a = Div(x, 2.0)  j = MatMul(a, w)  k = MatMul(j, w)  l = MatMul(k, w)  y = Sign(l)",
+        "p = MatMul(x, w)  l = Add(p, b)  a = Div(l, 2.0)  y = Greater(a, 0.5)",
     ],
 )
 def test_rounding_is_allowed_where_nothing_magnifies_it(text):

@@ -8,24 +8,27 @@ many steps that some value always lies beside one.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import permutations
 
 from onnx import TensorProto as Type
 from onnx import defs
 
 from untranspose.analysis.ranges import exponent_of, range_of
-from untranspose.analysis.trained import is_scattered
+from untranspose.analysis.trained import is_raw, is_scattered, is_trained_layer
 from untranspose.ir import Model, Node, Value, analysis
 from untranspose.ir.graph import OUTPUTS
 from untranspose.ops.edges import BLIND_TO_DIGITS, EDGES, Edge
-from untranspose.ops.traits import CASTS, COPIES, ELEMENTWISE, LAYERS, MEASURES, QUANTIZERS, REDUCTIONS
+from untranspose.ops.traits import CASTS, COPIES, ELEMENTWISE, LAYERS, MEASURES, NORMALIZATIONS, QUANTIZERS, REDUCTIONS
 from untranspose.ops.types import TINY_FLOATS, may_round
 
 _MARGIN = 1e-3  # from a pole, at which one step of a number near 1 is still a small share of the result
 _LARGEST_ANGLE = 64.0
 _LARGEST_FACTOR = 4096.0  # for a difference, whose error does not shrink with it
 _NEARBY = 8  # nodes
+_LONGEST_READ = 4096  # elements of a factor or a term
+_POINTWISE = ELEMENTWISE | COPIES | {"Clip"}
 
 
 class Rounding:
@@ -54,7 +57,7 @@ class Rounding:
     def _edges(self) -> dict[Value, Node]:
         marked: dict[Value, Node] = {}
         for node in self._model.graph.walk():
-            for value in _on_edges(node):
+            for value in _delicate(list(_on_edges(node))):
                 _spread_from_edge(marked, value, node)
         return marked
 
@@ -81,10 +84,33 @@ def feeding_quantizers(model: Model) -> set[Node]:
 def _spread_from_edge(marked: dict[Value, Node], start: Value, edge: Node) -> None:
     pending = [start]
     while pending:
-        value = pending.pop()
-        if value not in marked and value.tensor is None and may_round(value.dtype) and not is_scattered(value):
+        if (value := pending.pop()) not in marked and _is_computed_float(value):
             marked[value] = edge
-            pending += _sources(value)
+            pending += _delicate(list(_sources(value)))
+
+
+def _delicate(operands: Sequence[Value]) -> list[Value]:
+    """Those that are not scattered. Two that are made from one value may still be equal, as in `2 * y - 2 * min(y)`."""
+    computed = list(filter(_is_computed_float, operands))
+    found = [value for value in computed if not is_scattered(value)]
+    if len(found) < len(computed) == 2:
+        first, second = map(_since_layers, computed)
+        if not {*first}.isdisjoint(second):
+            found += [value for value in first + second if (value in first) != (value in second)]
+    return found
+
+
+def _since_layers(value: Value) -> list[Value]:
+    """It, and the values near it that it is computed from, back to the results of trained layers."""
+    reached = [value]
+    for each in reached:
+        if each.producer and not is_trained_layer(each.producer) and len(reached) < 2 * _NEARBY:
+            reached += [source for source in _sources(each) if _is_computed_float(source) and source not in reached]
+    return reached
+
+
+def _is_computed_float(value: Value) -> bool:
+    return value.tensor is None and may_round(value.dtype)
 
 
 def _spread_from_quantizer(marked: dict[Value, Node], start: Value, quantizer: Node) -> None:
@@ -105,25 +131,57 @@ def _sources(value: Value) -> Iterator[Value]:
 
 
 def _on_edges(node: Node) -> Iterator[Value]:
-    """The inputs of `node` that may sit on one of its edges."""
+    """The values that may sit on an edge of `node`, or whose error it multiplies."""
     if node.subgraphs or node.op in BLIND_TO_DIGITS or node.op in QUANTIZERS:
         return
     decides = any(value.uses and not may_round(value.dtype) for value in node.outputs)
-    is_unknown = node.op not in ELEMENTWISE and not defs.has(node.op)
-    edges = EDGES.get(node.op, {})
-    if decides or is_unknown or edges:
-        for position, value in enumerate(node.inputs):
-            edge = Edge.STEPS if decides or is_unknown else edges.get(position)
-            if edge and value and value.tensor is None and may_round(value.dtype) and _may_meet(value, edge, node):
-                yield value
+    if decides or (node.op not in ELEMENTWISE and not defs.has(node.op)):
+        yield from filter(None, node.inputs)
+    elif node.op in NORMALIZATIONS - {"BatchNormalization"}:  # they magnify any noise on a flat input
+        is_mild = node.attributes.get("epsilon", 1e-5) >= _MARGIN**2
+        if is_raw(node.operand(), depth=1) if is_mild else is_raw(node.operand()):
+            yield node.operand()
     elif node.op == "Exp" and node.output.dtype == Type.FLOAT16:  # one step of its argument is up to 1% of its result
         yield node.operand()
-    elif node.op == "Mul" and any(value and _is_huge(value) for value in node.inputs):  # as in (1 - mask) * -1e9
-        yield from (value for value in node.inputs if value and value.producer and value.producer.op in ("Add", "Sub"))
+    elif node.op in ("Add", "Mul", "Sub"):
+        for value, other in permutations(filter(None, node.inputs), 2):
+            is_factor = node.op == "Mul"  # as in (1 - mask) * -1e9, or else as in mask * 1e9 - 1e9
+            if (_is_huge(other) and (is_factor or is_raw(value))) or (is_factor and _is_at_pole(other)):
+                yield value
+    else:
+        yield from _on_listed_edges(node)
+
+
+def _on_listed_edges(node: Node) -> Iterator[Value]:
+    for position, edge in EDGES.get(node.op, {}).items():
+        if (value := node.input(position)) is None or not may_round(value.dtype):
+            continue
+        if value.tensor is not None:
+            if node.op == "Div" and _is_short(value) and abs(value.tensor.numpy()).min() < 1 / _LARGEST_FACTOR:
+                yield node.operand()
+        elif _may_meet(value, edge, node):
+            if edge is Edge.ZERO and (measured := _measured_by(value, node)):
+                yield from filter(is_raw, [measured])
+            else:  # a dividend may be 0 together with its divisor
+                yield from (value, node.operand()) if node.op == "Div" else (value,)
+
+
+def _is_short(constant: Value) -> bool:
+    return constant.tensor is not None and 0 < constant.tensor.size <= _LONGEST_READ and may_round(constant.dtype)
 
 
 def _is_huge(value: Value) -> bool:
-    return value.tensor is not None and value.tensor.size == 1 and range_of(value).magnitude > _LARGEST_FACTOR
+    return _is_short(value) and range_of(value).magnitude > _LARGEST_FACTOR
+
+
+def _is_at_pole(factor: Value) -> bool:
+    """Whether it is the inverse of something that may be about 0."""
+    while (node := factor.producer) is not None and node.op in COPIES:
+        factor = node.operand()
+    if node is None or not (node.op in ("Div", "Reciprocal") or (node.op == "Pow" and (exponent_of(node) or 0) < 0)):
+        return False
+    divisor = node.operand(node.op == "Div")
+    return divisor.tensor is None and _may_meet(divisor, Edge.ZERO, node) and not _measured_by(divisor, node)
 
 
 def _may_meet(value: Value, edge: Edge, node: Node) -> bool:
@@ -139,23 +197,30 @@ def _may_meet(value: Value, edge: Edge, node: Node) -> bool:
             return held.magnitude > 1 - _MARGIN
         case Edge.LARGE:
             return held.magnitude > _LARGEST_ANGLE
-    return held.distance_from_zero < _MARGIN and not (held.low > 0 and _is_statistic(value, node))
+    return held.distance_from_zero < _MARGIN
 
 
-def _is_statistic(value: Value, reader: Node) -> bool:
-    """Whether it is a variance or a norm that something is divided by. An epsilon keeps that off the pole."""
-    if reader.op == "Log":
-        return False
-    for _ in range(_NEARBY):
+def _measured_by(value: Value, reader: Node) -> Value | None:
+    """What it is the variance or the norm of, if an epsilon keeps it off the pole. Only that is magnified."""
+    if reader.op == "Log" or range_of(value).low <= 0:
+        return None
+    is_reduced = False
+    for _ in range(2 * _NEARBY):
         if (node := value.producer) is None:
             break
+        computed = [each for each in node.inputs if each and _is_computed_float(each)]
         if node.op in REDUCTIONS or node.op == "GlobalAveragePool":
-            return True
-        computed = [each for each in node.inputs if each and each.tensor is None]
-        if not computed or node.op not in ELEMENTWISE | COPIES | {"Clip"}:
+            is_reduced = True
+        elif not computed or not (_is_part_of_variance(node) if is_reduced else node.op in _POINTWISE):
             break
-        value = computed[0]
-    return False
+        value = node.operand() if node.op in REDUCTIONS or not computed else computed[0]
+    return value if is_reduced else None
+
+
+def _is_part_of_variance(node: Node) -> bool:
+    if node.op == "Sub":  # of the mean
+        return all(value and value.tensor is None for value in node.inputs)
+    return node.op == "Pow" or (node.op == "Mul" and node.inputs[0] is node.inputs[1])
 
 
 def _quantizes(node: Node) -> bool:
@@ -167,7 +232,7 @@ def _quantizes(node: Node) -> bool:
 def _feeds_layer(value: Value, reach: int) -> bool:
     """A Round between layers is a quantizer that is spelled out."""
     readers = [node for node in value.readers[:_NEARBY] if node.op != OUTPUTS]
-    onward = (node.output for node in readers if node.op in ELEMENTWISE | COPIES | {"Clip"})
+    onward = (node.output for node in readers if node.op in _POINTWISE)
     return any(node.op in LAYERS for node in readers) or (
         reach > 0 and any(may_round(each.dtype) and _feeds_layer(each, reach - 1) for each in onward)
     )

@@ -1,7 +1,8 @@
 """Which values come from trained weights.
 
 Inputs hold zeros, whole numbers and the model's own constants all the time. The sums of a trained layer do not: they
-are scattered, so they meet a threshold or a pole only by chance.
+are scattered, so they meet a threshold or a pole only by chance. That takes a bias or some depth, since a first layer
+without one, such as a Fourier basis or a projection, turns zeros into zeros.
 """
 
 from __future__ import annotations
@@ -21,12 +22,14 @@ from untranspose.ops.traits import (
     RECURRENT,
     VIEWS,
 )
+from untranspose.ops.types import may_round
 from untranspose.ops.values import MIXING
 
 _FEWEST_DISTINCT = 12  # numbers in a trained tensor
 _SAMPLE = 4096  # elements that are looked at
 _LARGEST_READ = 1 << 22  # elements; no table is that large
 _FURTHEST = 48  # nodes from a value back to its layer
+_DEEP = 3  # layers in a row, which are a trained network even if none has a bias
 
 _WEIGHED = LAYERS | RECURRENT | {"Einsum"}
 _KEEPING = COPIES | MOVERS | NORMALIZATIONS | MIXING | {"Neg"}
@@ -36,6 +39,40 @@ _VERDICTS: WeakKeyDictionary[Tensor, bool] = WeakKeyDictionary()
 
 def is_trained_layer(node: Node) -> bool:
     return node.op in _WEIGHED and any(value and _is_trained(value) for value in node.inputs[:2])
+
+
+def is_raw(value: Value, depth: int = _DEEP) -> bool:
+    """Whether no trained layer has scattered what it is computed from, so that it may be flat or all zeros.
+
+    `depth` layers are taken to do so even without a bias.
+    """
+    reached, layers = [value], 0
+    for each in reached:
+        if (node := each.producer) is None or len(reached) > _FURTHEST:
+            continue
+        if is_trained_layer(node):
+            layers += depth if _has_bias(node) else 1
+        operands = [operand for operand in node.inputs if operand and operand.tensor is None]
+        is_of_weights = not operands and any(operand and _is_trained(operand) for operand in node.inputs)
+        if layers >= depth or is_of_weights or _reads_trained_table(node):
+            return False
+        reached += [operand for operand in operands if may_round(operand.dtype) and operand not in reached]
+    return True
+
+
+def _has_bias(layer: Node) -> bool:
+    """Its own, or one that its only reader adds. Round numbers are no trained bias."""
+    biases, readers = [layer.input(2 if layer.op in LAYERS else 3)], layer.output.readers
+    if len(readers) == 1 and readers[0].op in NORMALIZATIONS | {"Add"}:
+        biases += [value for value in readers[0].inputs[-2 if readers[0].op == "Add" else 2 :] if value]
+    tensors = (value.tensor or value.graph.initializers.get(value) for value in biases if value)
+    samples = (each.numpy().ravel()[:_SAMPLE] for each in tensors if each and each.size <= _LARGEST_READ)
+    return any((each.astype(np.float64).round(3).astype(each.dtype) != each).any() for each in samples)
+
+
+def _reads_trained_table(node: Node) -> bool:
+    """An embedding, or the norm of a weight."""
+    return node.op in MIXING | {"Gather"} and _is_trained(node.operand())
 
 
 def is_scattered(value: Value) -> bool:
@@ -52,15 +89,13 @@ def _is_scattered(value: Value, reach: int, known: dict[Value, bool]) -> bool:
 
 
 def _scatters(node: Node, reach: int, known: dict[Value, bool]) -> bool:
-    if is_trained_layer(node):
-        return True
-    if node.op in MIXING | {"Gather"} and _is_trained(node.operand()):  # an embedding, or the norm of a weight
-        return True
+    if is_trained_layer(node) or _reads_trained_table(node):
+        return not is_raw(node.output)
     computed = [value for value in node.inputs if value and value.tensor is None]
     verdicts = (_is_scattered(value, reach, known) for value in computed)
     match node.op:
         case "Add" | "Sum":
-            return any(verdicts)
+            return any(verdicts) and not any(value.producer and value.producer.op == "Neg" for value in computed)
         case "Concat" | "Mul":
             return len(computed) == len(node.inputs) - _count_plain_factors(node) > 0 and all(verdicts)
         case "Sub":  # two values may cancel, as in x - max(x)

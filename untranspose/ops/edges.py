@@ -25,6 +25,7 @@ def _at(positions: tuple[int, ...], edge: Edge, ops: str) -> dict[str, Mapping[i
 # For each operator, the edge of each input that has one.
 EDGES: Mapping[str, Mapping[int, Edge]] = {
     **_at((0,), Edge.STEPS, "Bernoulli Ceil Floor Hardmax Round Shrink Sign ThresholdedRelu TopK Unique"),
+    **_at((0,), Edge.STEPS, "Tan"),  # its poles
     **_at((0, 1, 2), Edge.STEPS, "Mod Range"),
     **_at((0, 1), Edge.STEPS, "OneHot"),
     **_at((1,), Edge.STEPS, "GridSample MaxRoiPool RoiAlign"),  # positions, which choose pixels
@@ -34,7 +35,7 @@ EDGES: Mapping[str, Mapping[int, Edge]] = {
     **_at((1,), Edge.ZERO, "Div"),
     "Pow": {0: Edge.ZERO, 1: Edge.STEPS},  # a negative number has whole powers only
     **_at((0,), Edge.ONE, "Acos Acosh Asin Atanh"),
-    **_at((0,), Edge.LARGE, "Cos Sin Tan"),
+    **_at((0,), Edge.LARGE, "Cos Sin"),
 }
 
 # They give integers or booleans, but not by the digits of their input.

@@ -13,6 +13,8 @@ from untranspose.rewrite.builder import Builder
 from untranspose.rewrite.match import Match, require
 from untranspose.rewrite.rule import Rule
 
+_FEW_READERS = 8  # looking at more for each of them would take quadratic time
+
 
 def check_match(rule: Rule, match: Match, build: Builder) -> None:
     """Decline a match that no rule may rewrite."""
@@ -35,6 +37,23 @@ def check_changes(rule: Rule, match: Match, changes: Mapping[Value, Value], buil
         for value in (each for each in rounded if may_round(each.dtype)):
             reason = build.once(Rounding).why_shown(value, with_quantizers=is_optional)
             require(not reason, reason)
+        for value in _left_unread(changes):  # an edge may lie between these and the replaced values
+            if value.producer is match.root or value.producer not in match.nodes:
+                reason = build.once(Rounding).why_shown(value, with_quantizers=False)
+                require(not reason, reason)
+
+
+def _left_unread(changes: Mapping[Value, Value]) -> list[Value]:
+    """The values that are replaced, and those that nothing reads afterwards."""
+    found, gone, kept = list(changes), set(changes), set(changes.values())
+    for value in found:
+        for operand in value.producer.inputs if value.producer else ():
+            if operand is None or operand in gone or operand in kept or len(operand.uses) > _FEW_READERS:
+                continue
+            if all(node.outputs and node.output in gone for node, _ in operand.uses):
+                found.append(operand)
+                gone.add(operand)
+    return found
 
 
 def require_free_order(node: Node) -> None:

@@ -130,6 +130,8 @@ def _mod(node: Node, a: Array, b: Array) -> Array:
 
 
 def _power(a: Array, b: Array) -> Array:
+    if a.dtype.kind == "f" and b.size == 1 and b.item() == 3:  # onnxruntime multiplies, and so rounds twice
+        return np.asarray(a * a * a * np.ones(b.shape, a.dtype))
     result = np.asarray(np.power(_finite(a).astype(np.float64), b.astype(np.float64)))
     _require(a.dtype.kind == "f" or (np.abs(result) < min(2**53, np.iinfo(a.dtype).max)).all())
     return result

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from untranspose.analysis import is_raw
 from untranspose.ir import Model, Value
 from untranspose.ir.elements import numpy_dtype
 from untranspose.ir.sizes import Shape, may_be_zero
@@ -23,6 +24,8 @@ from untranspose.rewrite.idioms.normalizations import (
     reduced_axes,
 )
 
+_SMALLEST_EPSILON = 9e-7
+
 
 class _Affine:
     """The scale and the bias of a normalization, which its operator wants as values of `shape` along `axes`."""
@@ -37,7 +40,9 @@ class _Affine:
         scale, bias = m.get("scale"), m.get("bias")
         self._outside: list[tuple[str, Value]] = []
         if all(self._fits(value) for value in (scale, bias) if value):
-            scale = scale if scale or bias else self._take("Mul")
+            if bias and not has_bias:
+                self._outside, bias = [("Add", bias)], None
+            scale = scale if scale or m.get("bias") else self._take("Mul")
             bias = bias or (self._take("Add") if has_bias else None)
         else:
             self._outside = [(name, value) for name, value in (("Mul", scale), ("Add", bias)) if value]
@@ -96,7 +101,10 @@ def fuse_instance_norm(m: Match, build: Builder) -> Replacement:
     kept = [axis for axis in range(rank) if axis not in axes]
     require(len(kept) == 2 and kept[0] == 0 and len(axes) > 1, "it is not over the positions of each channel")
     require(not any(may_be_zero(m.shape()[axis]) for axis in axes), "onnxruntime may crash on an empty image")
-    affine, x, perm = _Affine(m, build, kept[1:]), m["x"], (*kept, *axes)
+    # The kernel adds its bias to mean / deviation, which on a flat image is huge.
+    may_be_flat = is_raw(m["x"])
+    require(_epsilon(m) >= _SMALLEST_EPSILON or not may_be_flat, "its epsilon is too small for a flat image")
+    affine, x, perm = _Affine(m, build, kept[1:], has_bias=not may_be_flat), m["x"], (*kept, *axes)
     if is_turned := kept[1] != 1:
         require(kept[1] >= rank - 2 and _was_channels_first(x), "it would take Transposes that do not cancel")
         perm = (0, *range(kept[1], rank), *range(1, kept[1]))

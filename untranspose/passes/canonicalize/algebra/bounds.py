@@ -29,8 +29,11 @@ def _bounds(node: Node, m: Match, bound: str) -> tuple[float, float]:
     return (number, math.inf) if node.op == "Max" else (-math.inf, number)
 
 
+_TWICE_BOUNDED = _bounded(_bounded(var("x"), "first").named("inner"), "second")
+
+
 @rule(
-    _bounded(_bounded(var("x"), "first").named("inner"), "second"),
+    _TWICE_BOUNDED,
     "float[N,3] x: a = Relu(x)  y = Min(a, 0.5)",
     "float[N,3] x: a = Clip(x, -1.0, 0.5)  y = Clip(a, -0.25, 2.0)",
     "float[N,3] x: a = Max(x, -1.0)  y = Relu(a)",
@@ -38,6 +41,13 @@ def _bounds(node: Node, m: Match, bound: str) -> tuple[float, float]:
 )
 def merge_bounds(m: Match, build: Builder) -> Replacement:
     """Two bounds in a row are one Clip, or one Relu, Min or Max."""
+    require(not any(m.get(name) and m.number(name) == 0 for name in ("first", "second")), "it chooses between zeros")
+    return merge_bounds_at_zero.function(m, build)
+
+
+@rule(_TWICE_BOUNDED, "float[N,3] x: a = Max(x, 0.0)  y = Min(a, 0.5)")
+def merge_bounds_at_zero(m: Match, build: Builder) -> Replacement:
+    """So they are if one is a Min or Max with 0, which may give a zero another sign than a Clip does."""
     first, (floor, ceiling) = _bounds(m.node("inner"), m, "first"), _bounds(m.root, m, "second")
     require(first[0] <= first[1] and floor <= ceiling, "a lower bound is above the upper one")
     low, high = (min(max(bound, floor), ceiling) for bound in first)

@@ -72,13 +72,19 @@ def drop_same_operands(m: Match, build: Builder) -> Replacement:
 
 
 @rule(
-    op(_WHOLE)(op(_WHOLE)(ANY).shared().named("x")) | op.Abs(op("Abs", "Relu")(ANY).shared().named("x")),
+    op(_WHOLE)(op(_WHOLE)(ANY).shared().named("x")) | op.Abs(op.Abs(ANY).shared().named("x")),
     "float[N] x: a = Floor(x)  b = Round(a)  y = Neg(b)",
     exact=True,
 )
 def drop_repeated(m: Match, build: Builder) -> Replacement:
     """A whole number is not rounded again, nor does one without a sign need an Abs."""
     return m["x"] if m.root.op != "Sign" or m.node("x").op == "Sign" else None
+
+
+@rule(op.Abs(op.Relu(ANY).shared().named("x")), "float[N] x: a = Relu(x)  b = Abs(a)  y = Neg(b)")
+def drop_abs_of_relu(m: Match, build: Builder) -> Replacement:
+    """Behind a Relu, an Abs changes nothing but the sign of a zero."""
+    return m["x"]
 
 
 @rule(

@@ -104,9 +104,9 @@ def merge_pads(m: Match, build: Builder) -> Replacement:
     both = m.node("inner"), m.root
     first, second = (parameter(node, "pads", ()) for node in both)
     require(first and min(*first, *second) >= 0 and not any(node.input(3) for node in both), "it crops, or has axes")
-    fills = {np.asarray(parameter(node, "constant_value", parameter(node, "value", 0))).item() for node in both}
-    require(len(fills) == 1, "the constants differ")
-    pads = [a + b for a, b in zip(first, second, strict=False)]
+    a, b = (np.asarray(parameter(node, "constant_value", parameter(node, "value", 0))).item() for node in both)
+    require(a == b and (a != 0 or np.signbit(a) == np.signbit(b)), "the constants differ")
+    pads = [old + new for old, new in zip(first, second, strict=False)]
     if "pads" in m.root.attributes:
         return build.like(m.root, m["x"], pads=pads)
     return build.like(m.root, m["x"], pads, *m.root.inputs[2:])

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 from onnx import TensorProto
 
+from untranspose.analysis import is_raw
 from untranspose.analysis.layers import weights_position
 from untranspose.ir import Node, Value
 from untranspose.ir.tensor import Array
@@ -138,6 +139,8 @@ def _changed_normalization(node: Node, affine: Affine, build: Builder) -> Value:
     require(gain.tensor is not None and len(gain.tensor.shape) == 1, "its scale is no constant vector")
     require(parameter(node, "spatial", 1) and x.shape, "it has no scale for each channel")
     require(node.op != "RMSNormalization" or not affine.shifts, "RMSNormalization has no bias")
+    is_exposed = node.op in ("GroupNormalization", "InstanceNormalization") and is_raw(x)
+    require(not (is_exposed and affine.shifts), "on a flat image, its kernel would round the shift away")
     axis = -1 if node.op in LAST_AXES_NORMALIZATIONS else 1 - len(x.shape or ())
     scale, shift = affine.along(axis, exact(gain).size)
     inputs = [x, build.constant(Rounded(_vector(gain, build) * scale, gain.dtype), gain.name)]
