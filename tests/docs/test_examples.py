@@ -1,6 +1,7 @@
 """Runs the examples of the README and of every page in docs/, and follows their links."""
 
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -70,6 +71,11 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings}, file
+
+
+def test_the_page_of_rewrites_is_up_to_date():
+    page = runpy.run_path(str(ROOT / "docs/make_rewrites.py"))["page"]()
+    assert (ROOT / "docs/rewrites.md").read_text(encoding="utf-8") == page, "run `python docs/make_rewrites.py`"
 
 
 def test_every_flag_is_documented():

@@ -171,8 +171,6 @@ def test_a_bad_pass_list_says_what_is_right(passes, skip, message):
         build_pipeline(passes, skip, [Tunable])
 
 
-def test_every_pass_has_a_summary_and_a_place_in_the_manual(request):
-    manual = (request.config.rootpath / "docs/passes.md").read_text()
-    for name, kind in available_passes().items():
+def test_every_pass_has_a_summary():
+    for kind in available_passes().values():
         assert summary_of(kind).endswith(".")
-        assert f"`{name}`" in manual
