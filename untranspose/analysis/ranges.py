@@ -70,7 +70,7 @@ def _of_tensor(tensor: Tensor) -> Range:
 
 
 def _in_type(found: Range, dtype: int) -> Range:
-    """A bound that is NaN says nothing, and one that the type cannot hold means overflow."""
+    """The range within what the type holds. A NaN bound means unknown, and one beyond the type means overflow."""
     largest = float(np.finfo(numpy_dtype(dtype)).max) if dtype in FLOATS else math.inf
     low = min(found.low, largest) if found.low >= -largest else -math.inf
     high = max(found.high, -largest) if found.high <= largest else math.inf

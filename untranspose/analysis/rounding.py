@@ -1,9 +1,8 @@
 """Where a rounding error would show.
 
-A difference of one step becomes NaN, an infinity or another answer when it meets an edge: a comparison, a Floor, 0
-under a Sqrt or a divisor. Real inputs sit on these edges all the time, as black pixels, silence and padding do. The
-danger ends at a value that trained weights have scattered. A quantizer alone reaches back past those, since it has so
-many steps that some value always lies beside one.
+A last-bit difference becomes NaN, an infinity or another answer at an *edge*: a comparison, a Floor, or 0 under a Sqrt
+or a divisor. Real inputs hit edges exactly, with black pixels, silence and padding. A trained layer's outputs do not,
+so rounding before such a layer is safe, unless a quantizer follows: some value always lies near one of its steps.
 """
 
 from __future__ import annotations
@@ -32,7 +31,7 @@ _POINTWISE = ELEMENTWISE | COPIES | {"Clip"}
 
 
 class Rounding:
-    """Knows the values of a model whose last digit counts. After an edit, `follow` brings it up to date."""
+    """The values of a model whose last bit matters. After an edit, `follow` brings it up to date."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -47,7 +46,7 @@ class Rounding:
         return any(value in self._edges or value in self._quantizers for value in node.outputs)
 
     def follow(self, changes: Mapping[Value, Value]) -> None:
-        """Each value has taken the place of its key. What nobody has asked for yet needs no update."""
+        """Move the marks from old values to their replacements. Analyses that have not run yet are skipped."""
         for old, new in changes.items():
             for name, spread in (("_edges", _spread_from_edge), ("_quantizers", _spread_from_quantizer)):
                 if old in (marked := vars(self).get(name, {})):
@@ -230,7 +229,7 @@ def _quantizes(node: Node) -> bool:
 
 
 def _feeds_layer(value: Value, reach: int) -> bool:
-    """A Round between layers is a quantizer that is spelled out."""
+    """Whether it feeds a layer. A Round between layers is a spelled-out quantizer."""
     readers = [node for node in value.readers[:_NEARBY] if node.op != OUTPUTS]
     onward = (node.output for node in readers if node.op in _POINTWISE)
     return any(node.op in LAYERS for node in readers) or (

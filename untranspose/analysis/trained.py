@@ -76,7 +76,7 @@ def _reads_trained_table(node: Node) -> bool:
 
 
 def is_scattered(value: Value) -> bool:
-    """Whether it comes from trained weights by way of nothing that clips, saturates, masks or cancels."""
+    """Whether it comes from trained weights, with nothing on the way that clips, saturates, masks or cancels."""
     return _is_scattered(value, _FURTHEST, {})
 
 
@@ -106,7 +106,7 @@ def _scatters(node: Node, reach: int, known: dict[Value, bool]) -> bool:
 
 
 def _count_plain_factors(node: Node) -> int:
-    """Of a Mul's constants, those that are no mask."""
+    """How many constant operands of a Mul are not masks, that is, hold no zero."""
     tensors = [value.tensor for value in node.inputs if value and value.tensor] if node.op == "Mul" else []
     return sum(tensor.size > _LARGEST_READ or bool(tensor.numpy().all()) for tensor in tensors)
 
@@ -127,7 +127,7 @@ def _is_trained(value: Value) -> bool:
 
 
 def _looks_trained(tensor: Tensor) -> bool:
-    """A filter bank has one sign, and a selection or a stencil has whole numbers or few distinct ones."""
+    """Whether it has both signs and many distinct fractions, unlike a filter bank, a selection or a stencil."""
     elements = tensor.numpy().ravel()
     if elements.dtype.kind in "biuOU":
         return False

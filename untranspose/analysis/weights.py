@@ -30,7 +30,7 @@ def computed(shape: tuple[int, ...], formula: Callable[..., Array], *operands: T
 
 
 def rounded(tensor: Tensor) -> Tensor:
-    """As float32. The end of a long line of lazy tensors is computed now, so that reading it cannot recurse deeply."""
+    """As float32. A long chain of lazy tensors is computed now, to keep the recursion shallow."""
     if tensor.dtype == TensorProto.FLOAT:
         return tensor
     result = _Computed(TensorProto.FLOAT, tensor.shape, lambda: np.ascontiguousarray(tensor.numpy(), np.float32))

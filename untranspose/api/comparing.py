@@ -23,10 +23,7 @@ class CompareCall(JsonOptions, CompareOptions):
 
 @called_with(CompareCall)
 def compare(call: CompareCall) -> Verification:
-    """Run two models in onnxruntime on the same inputs, and return how closely they agree.
-
-    Raises ResultsDifferError if they do not, and CannotVerifyError if `original` does not run.
-    """
+    """Run two models on the same inputs in onnxruntime. Raises ResultsDifferError or CannotVerifyError."""
     from untranspose.verify import verify_models
 
     options = read_verify_options(call)

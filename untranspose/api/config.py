@@ -53,7 +53,7 @@ class Options(PageOptions, TimeOptions, OptimizeOptions):
 
 @dataclass(frozen=True)
 class Config:
-    """All that decides what a model becomes and how it is judged. An option that needs no reading is in `given`."""
+    """Everything that decides the result and its verification. Options that need no parsing are in `given`."""
 
     given: Options
     plugins: Sequence[passes.Plugin]
@@ -104,7 +104,7 @@ class Config:
 
     @classmethod
     def without_runs(cls, given: RewriteOptions, **others: Any) -> Config:
-        """Of the options that shape the result alone."""
+        """A configuration from only the options that shape the result."""
         shaping = {each.name: getattr(given, each.name) for each in fields(RewriteOptions)}
         return cls.of(Options(**shaping, **others, verify=False))
 
@@ -132,6 +132,6 @@ def _read_budget(given: OptimizeOptions) -> float:
 
 
 def _merged(stored: Sequence[Stored]) -> Plan:
-    """Later files have the last word."""
+    """Later files override earlier ones."""
     sizes = {name: size for each in stored for name, size in each.choices.sizes.items()}
     return Plan(sizes=sizes).plus(*(choice for each in stored for choice in each.choices.items))

@@ -52,7 +52,7 @@ def cut_and_pin(original: Original, config: Config) -> Run:
 
 
 def _test_on_values_at_cut(run: Run, whole: ir.Model, options: VerifyOptions, own: Collection[str]) -> None:
-    """What flows there in the whole model becomes the part's test data."""
+    """Use the values that the whole model computes at the cut as the part's test data."""
     from untranspose.verify import Reference
 
     run.config.tell("running the original up to the cut")
@@ -68,7 +68,7 @@ def _test_on_values_at_cut(run: Run, whole: ir.Model, options: VerifyOptions, ow
 
 
 def _for_inputs_of(part: ir.Model, options: VerifyOptions, own: Collection[str]) -> VerifyOptions:
-    """Without the data and shapes for those of the whole model's `own` inputs that were cut away."""
+    """`options` without the test data and shapes of the original inputs that the cut removed."""
     gone = set(own) - {value.name for value in part.graph.inputs}
     data, shapes = _without(options.test_data, gone), _without(options.test_input_shapes, gone)
     return replace(options, test_data=data, test_input_shapes=shapes)

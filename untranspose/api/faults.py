@@ -1,4 +1,4 @@
-"""Always a model: a built-in rule or pass that goes wrong is left out, and the run goes on without it."""
+"""Recovery from faults: a built-in rule or pass that goes wrong is left out, and the run goes on without it."""
 
 from __future__ import annotations
 
@@ -66,12 +66,12 @@ def _without_cause(error: Symptom, start: Run, failed: Run) -> Run:
 
 
 def _involves_plugin(suspects: Sequence[Pass], model: Model) -> bool:
-    """A plugin's axis rule goes wrong in a pass of ours."""
+    """Whether a plugin may be at fault. Its axis rule can make one of our passes go wrong."""
     return not all(each.is_built_in for each in suspects) or any(node.op in FROM_PLUGINS for node in model.graph.walk())
 
 
 def _note_unmet_demands(run: Run) -> None:
-    """The passes that meet `--max-rank` and the target also say where they fail to, but they may be left out."""
+    """Note where the result misses `--max-rank` or the target, as the passes that say so may be left out."""
     target, nodes = run.context.target, [node for node in run.model.graph.walk() if node.op not in MEASURES]
     unmet = {
         "a rank above the limit": sum(is_too_high(node, target) for node in nodes),

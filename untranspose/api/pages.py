@@ -38,7 +38,7 @@ def write_page(html: File, command: Command, explanation: Explanation, history: 
 
 @contextmanager
 def failure_page(html: File | None, command: Command, others: Sequence[object]) -> Iterator[None]:
-    """If the block fails, `html` says so, and no older page stands for this run. The files in `others` are spared."""
+    """If the block fails, write the failure to `html` in place of a stale page, unless it is one of `others`."""
     try:
         yield
     except BaseException as error:
@@ -53,7 +53,7 @@ def failure_page(html: File | None, command: Command, others: Sequence[object]) 
 
 
 def _is_free(html: Path, others: Sequence[object]) -> bool:
-    """The run may have failed on a slip among its paths, so nothing but a page is replaced."""
+    """Whether the path is free or holds a page. The user may have mixed up paths, so nothing else is replaced."""
     if os.path.realpath(html) in {os.path.realpath(each) for each in others if isinstance(each, str | os.PathLike)}:
         return False
     if not html.is_file():

@@ -20,7 +20,7 @@ from untranspose.report.orders import CHANNELS_FIRST, CHANNELS_LAST
 if TYPE_CHECKING:
     from untranspose.layout.explain import KeptTranspose
 
-_EDGES_TRIED_ALONE = 4  # more than these are tried a side at a time
+_EDGES_TRIED_ALONE = 4  # with more, all inputs are tried together, and all outputs
 
 
 class _Candidate(NamedTuple):
@@ -29,10 +29,7 @@ class _Candidate(NamedTuple):
 
 
 def find_remedies(done: Run, kept: Sequence[KeptTranspose]) -> tuple[Remedy, ...]:
-    """What helps on top of the flags that made `done`, the changes that ask least coming first.
-
-    A trial that fails leaves a note in the context of `done`.
-    """
+    """The further flags that remove Transposes from `done`, the least intrusive first. A failed trial is noted."""
     if not kept:
         return ()
     remedies: list[Remedy] = []

@@ -27,7 +27,7 @@ from untranspose.verify.fault.blame import INPUTS, MODEL, save_case
 FORMAT_VERSION = 1
 MANIFEST, TARGET, CHOICES = "manifest.json", "target.toml", "choices.json"
 
-# A replay takes every option of the run but these: the saved model has had them, or they are about other steps.
+# Options that a replay drops: they are already applied to the saved model, or concern other steps.
 _DROPPED = [*SPENT, "opset", "freeze_initializers", "skip", "why_not", "print_after", "dump_dir", "json", "html"]
 _DROPPED += ["time", "tune", "tune_budget", "save_choices", "threads", "provider"]
 

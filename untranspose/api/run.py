@@ -1,4 +1,4 @@
-"""One model on its way from the input to the result, as `optimize` and `explain` both take it."""
+"""The state of one run of `optimize` or `explain`."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class Original:
 
 
 class Run:
-    """A copy of `original` with its sizes pinned, and all that later steps do to it and find out about it."""
+    """A working copy of `original` with its sizes pinned, and the results of each later step."""
 
     def __init__(self, original: Original, config: Config) -> None:
         self.original, self.config = original, config
@@ -90,7 +90,7 @@ class Run:
             )
 
     def count_from(self, model: ir.Model, sizes: Mapping[str, int]) -> None:
-        """Take `model`, as it is now, for what the report and the page show as "before"."""
+        """Record the current `model` as the "before" of the report and the page."""
         self.before = figures_of(model, sizes, self.original.file_size)
         if self.config.given.html is not None:
             self.history = History(model)

@@ -1,4 +1,4 @@
-"""Says the time. `untranspose.tune` is imported late, as `--no-verify` has no use for it."""
+"""Measures inference time. `untranspose.tune` is imported late, as `--no-verify` has no use for it."""
 
 from __future__ import annotations
 

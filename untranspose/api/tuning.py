@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def tune(run: Run) -> None:
-    """Settle the choices of a run whose passes are next. A tuned model must pass the proof to be kept."""
+    """Settle a run's choices by measurement, before its passes. A tuned model is kept only if it verifies."""
     from untranspose.runtime import RunError
     from untranspose.tune.compiler import Compiler
     from untranspose.tune.judge import Stopwatch
@@ -42,7 +42,7 @@ def tune(run: Run) -> None:
         try:
             if reason := why_not_compiled(run):
                 raise RunError(reason)
-            # Its costs are no times, and the summary has its own figures.
+            # The compiler's costs are not times, and the summary reports them separately.
             run.take(replace(tuned({}, Compiler(PATIENCE)), speedups={}))
         except RunError as error:
             run.context.note(f"nothing was tuned, so the target's costs decide: {error}")

@@ -33,7 +33,7 @@ class Room:
         self._size = 0
 
     def has(self, growth: int, drafts: Iterable[Value] = ()) -> bool:
-        """`drafts` are in the model only on trial, so they do not count."""
+        """Whether the model may grow by `growth`. `drafts` are tentative constants, which do not count yet."""
         self._size = self._size or stored_bytes(self._model) - constant_bytes(drafts)
         return growth <= 0 or self._limit is None or self._size + growth <= self._limit
 

@@ -40,7 +40,7 @@ class Plan:
     """Of two choices for one name and place, the later counts."""
 
     items: tuple[Choice, ...] = ()
-    sizes: Mapping[str, int] = field(default_factory=dict, hash=False)  # at which regions were told apart
+    sizes: Mapping[str, int] = field(default_factory=dict, hash=False)  # the nominal sizes that regions use
 
     def plus(self, *items: Choice) -> Plan:
         return replace(self, items=tuple(Plan((*self.items, *items))._by_place.values()))
@@ -55,7 +55,7 @@ class Plan:
         return next(filter(None, map(self._by_place.get, places)), None)
 
     def is_on(self, name: str, default: bool = True) -> bool:
-        """Everywhere that has no choice of its own."""
+        """The choice wherever no region or site has its own."""
         return choice.is_on if (choice := self.find(name)) else default
 
     @cached_property
@@ -97,7 +97,7 @@ def region_of(nodes: Iterable[Node], sizes: Mapping[str, int]) -> str:
 
 
 def _is_telling(name: str, given: object) -> bool:
-    """Leaves out what the weights' shape says too, and the steps of 1 that only some exporters spell out."""
+    """Whether an attribute sets regions apart. `kernel_shape` repeats the weights' shape, and 1s are defaults."""
     items = given if isinstance(given, tuple) else (given,)
     is_plain = name == "kernel_shape" or (name in ("dilations", "group", "strides") and set(items) == {1})
     return not is_plain and all(isinstance(item, int) for item in items)

@@ -33,7 +33,7 @@ class Stored(NamedTuple):
 
 
 def fingerprint(model: Model) -> str:
-    """Of its operators and the shapes of its weights, so that it outlasts new names and more training."""
+    """A hash of the operators and the shapes of the weights, which survives renaming and retraining."""
     ops = sorted(node.op for node in model.graph.walk())
     shapes = sorted(tuple(map(int, tensor.shape)) for graph in model.graphs() for tensor in graph.initializers.values())
     return hashlib.sha256(json.dumps([ops, shapes]).encode()).hexdigest()[:16]

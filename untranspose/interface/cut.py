@@ -20,7 +20,7 @@ from untranspose.shapes import infer_shapes
 
 
 def cut(model: Model, inputs: Sequence[str], outputs: Sequence[str]) -> None:
-    """Keep only what computes `outputs` from `inputs`. Without names for a side, it has what is needed of its own."""
+    """Keep only what computes `outputs` from `inputs`. If either is empty, the model's own are used."""
     graph = model.graph
     infer_shapes(model)
     values = {value.name: value for value in defined_values(graph)}
@@ -90,7 +90,7 @@ class _Types:
         return info
 
     def _name_of(self, size: Size) -> str | None:
-        """As in the model's own interface, a size has an input's name if it equals that wherever the namesakes do."""
+        """A size's name. It takes an input dim's name if it equals that dim whenever all dims of that name agree."""
         return next((name for name in symbols(size) if is_namesake(size, name)), None) or self.names.of(size)
 
     @cached_property

@@ -55,7 +55,7 @@ def declare_values(model: Model, context: Context, original_size: int) -> None:
 
 
 def hide_disputed_sizes(model: Model) -> None:
-    """Where folding has shown onnx's inference a size that it gets wrong, put a Reshape in its way again."""
+    """Where folding lets onnx's inference compute a size that it gets wrong, hide that behind a Reshape."""
     infer_shapes(model)
     disputed = list(filter(is_disputed, model.graph.walk()))
     if disputed and model.opset >= 6 and not _agrees_with_onnx(skeleton(model)[0]):
@@ -104,7 +104,7 @@ def _declaration(value: Value, names: SizeNames) -> ValueInfoProto:
 
 
 def _agrees_with_onnx(proto: onnx.ModelProto) -> bool:
-    """Runtimes check a model by onnx's inference. Told more, that may fail even in a branch which is never taken."""
+    """Whether onnx's inference accepts it, as runtimes demand. More shapes can fail it, even in a dead branch."""
     for output in proto.graph.output:  # these stay as they came, right or wrong
         if output.type.HasField("tensor_type"):
             output.type.tensor_type.ClearField("shape")

@@ -1,4 +1,4 @@
-"""What a file declares of a value, held against what inference knows."""
+"""A file's declarations of values, compared with what inference knows."""
 
 from __future__ import annotations
 
@@ -79,10 +79,10 @@ class SizeNames:
         return None if self._withheld else self._names[size]
 
     def beside_input(self, size: Size) -> str | None:
-        """For the result of a node that reads an input, where onnxruntime would infer one name for all namesakes.
+        """The name of a size in the result of a node that reads an input.
 
-        They may differ, as when one row of positions serves a whole batch. So all but the first get a name of their
-        own here, such as `batch@positions[0]`.
+        onnxruntime would take all input dims of one name as equal, but they may differ, as when one row of positions
+        serves a whole batch. So all but the first get a name of their own here, such as `batch@positions[0]`.
         """
         is_apart = any(is_namesake(size, name) and str(size) != name for name in symbols(size))
         return str(size) if is_apart else self.of(size)

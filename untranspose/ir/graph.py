@@ -187,7 +187,7 @@ class Graph:
         self.initializers: WatchedDict[Value, Tensor] = WatchedDict(model.note_edit)
         self.sparse_initializers: dict[Value, onnx.SparseTensorProto] = {}
         self.sink = Node(self, OUTPUTS)
-        # Past this many, the sink's inputs are no outputs: it only keeps what training or an annotation refers to.
+        # Further inputs of the sink are not outputs, but values that training or an annotation refers to.
         self.output_count: int | None = None
         self.proto = onnx.GraphProto()  # the fields that are not modelled
         self.is_sorted = True
@@ -317,7 +317,7 @@ class Model:
         self.analyses: dict[object, tuple[int, object]] = {}  # results of `@analysis`, each with its revision
         self.source: Path | None = None
         self.has_external_data = False
-        # The input dims that the original fails without. Until that is proved, inference believes the declarations.
+        # Input dims proved to be nonzero in every successful run. Until then, inference trusts the declarations.
         self.positive_dims: frozenset[InputDim] | None = None
         self.positive_sizes: frozenset[Size] = frozenset()  # likewise, such as a cache's length plus the new tokens
         self.ties: Mapping[InputDim, Tie] = {}
@@ -346,7 +346,7 @@ class Model:
             self.analyses = {key: known for key, known in self.analyses.items() if known[0] <= revision}
 
     def take_sizes(self, other: Model) -> None:
-        """Rest on what is known of the input sizes of `other`, which has the same inputs."""
+        """Copy what is known of the input sizes from `other`, which has the same inputs."""
         self.positive_dims, self.positive_sizes, self.ties = other.positive_dims, other.positive_sizes, other.ties
 
     def fresh_name(self, hint: str) -> str:

@@ -167,7 +167,7 @@ def opaque(size: Size) -> Expr:
 
 
 def plain(size: Size) -> Size:
-    """The polynomial alone, without what is known from where it came."""
+    """The polynomial alone, without its known lower bound."""
     return Expr(size.terms) if isinstance(size, Expr) else size
 
 

@@ -1,4 +1,4 @@
-"""Sizes: integers, or polynomials over input symbols and over atoms for floor, min, max and what only the data tells.
+"""Sizes: integers, or polynomials over input symbols and over atoms for floor, min, max and data-dependent sizes.
 
 Every function here returns a normal form, so that sizes reached in different ways mostly compare equal. Sizes that
 compare equal are equal; those that do not may still be.
@@ -89,7 +89,7 @@ def symbol(name: str, least: int = 1, place: str = "", broadcasts_to: Size | Non
 
 
 def unknown(key: str, label: str, *, signed: bool = False, most: float = math.inf) -> Expr:
-    """An integer that only the data tells. Those with the same `key` are the same."""
+    """A data-dependent integer. Those with the same `key` are the same."""
     return leaf("unknown", f"{key}{'±' * signed}{most}", f"?{label}", -math.inf if signed else 0, most)
 
 

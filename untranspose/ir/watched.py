@@ -16,7 +16,7 @@ class WatchedDict(dict[Key, Item]):
         self._notify = notify
 
     def load(self, items: Mapping[Key, Item]) -> None:
-        """Hold these items and no others, without a report."""
+        """Replace all items, without reporting a change."""
         items = dict(items)
         super().clear()
         super().update(items)

@@ -1,4 +1,4 @@
-"""The patterns that runtimes turn into one kernel, which a move must not cut."""
+"""The patterns that runtimes fuse into one kernel, which a Transpose must not split."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def is_bonded(value: Value, reader: Node) -> bool:
 
 
 def _sources(value: Value) -> Iterator[Value]:
-    """The values that `value` is an elementwise function of, each by itself."""
+    """The values along the chain of unary activations that leads to `value`, nearest first."""
     for _ in range(_LONGEST):
         node = value.producer
         if node is None or node.op not in FUSED_BEHIND or len(inputs := _variable_inputs(node)) != 1:

@@ -125,7 +125,7 @@ def fit_within(node: Node, limit: int, pricing: Pricing) -> Fit:
 def fits(
     node: Node, wanted: Callable[[Value], Iterable[Dims]], limit: int, pricing: Pricing
 ) -> Iterator[tuple[Fit, bool]]:
-    """For each `wanted` shape of a whole operand, the nearest that the operator can run at, and whether it is that."""
+    """For each `wanted` operand shape, the nearest that the operator can run at, and whether it is exact."""
     groups = port_groups(Op(node, pricing.codes, replace(pricing.target, forms={}), False))
     require(len(groups) == 1 and not node.subgraphs, "has operands whose axes do not correspond")
     group = groups[0]
@@ -156,7 +156,7 @@ def _shapes_to_try(value: Value, limit: int, pricing: Pricing) -> Iterator[Dims]
         options.append(tuple(math.prod(dims[start:end]) for start, end in pairwise((0, *cuts[::-1], len(dims)))))
 
     def drawbacks(option: Dims) -> tuple[int, ...]:
-        """Accelerators loop over the first axis, and fill their tiles from the others."""
+        """A sort key for shapes. Accelerators loop over the first axis, and fill their tiles from the others."""
         side = pricing.target.tile_side
         count = math.prod(tiles(pricing.codes.nominal(size), side) for size in option[1:-1] if side > 1)
         return option[1:].count(1), option[0] != dims[0], option[-1] != dims[-1], count

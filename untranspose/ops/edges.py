@@ -38,5 +38,5 @@ EDGES: Mapping[str, Mapping[int, Edge]] = {
     **_at((0,), Edge.LARGE, "Cos Sin"),
 }
 
-# They give integers or booleans, but not by the digits of their input.
+# Their integer or boolean results do not depend on the last bits of their input.
 BLIND_TO_DIGITS = MEASURES | names("EyeLike IsInf IsNaN") | (RANDOM - {"Bernoulli", "Dropout", "Multinomial"})

@@ -1,4 +1,4 @@
-"""ONNX's changelog, judged: the versions of each operator at which an existing node keeps its meaning.
+"""The versions of each operator at which an existing node keeps its meaning, from ONNX's changelog.
 
 Any other version needs a step in `passes/lower/opsets`. Without one, no node is converted across it.
 """
@@ -90,6 +90,6 @@ def changes_at(op: str, version: int) -> bool:
 
 
 def keeps_meaning(op: str, version: int, *, is_raised: bool) -> bool:
-    """Whether a node crosses the border between `version` and the opset before it as it is, given that it fits."""
+    """Whether a node that fits both signatures means the same in `version` and in the opset before it."""
     tables = (COMPATIBLE, EXTENDED) if is_raised else (COMPATIBLE,)
     return not changes_at(op, version) or any(op in table.get(version, ()) for table in tables)

@@ -26,9 +26,9 @@ class Context:
     notes: list[str] = field(default_factory=list)
     fired: Counter[str] = field(default_factory=Counter)  # how often each rule has fired in the present step
     size_limit: int | None = None  # what `choose.growth.stored_bytes` may reach; the manager sets it when a run starts
-    solved_revision: int = -1  # that of the model which the layout solver left with nothing more to gain
+    solved_revision: int = -1  # the model's revision when the layout solver last converged
     limited_solves: int = 0  # how often the layout solver has changed the model after reaching a limit on its work
-    choices: Plan = field(default_factory=Plan)  # of rules and passes; `target` has taken in those of forms
+    choices: Plan = field(default_factory=Plan)  # for rules and passes; those for forms are in `target`
     touched: dict[str, float] | None = None  # if given, it gets the estimated time of the nodes that each rule rewrote
 
     def note(self, text: str) -> None:
@@ -47,7 +47,7 @@ class Pass(ABC):
     phase: ClassVar[str] = "layout"  # it runs at the end of this one of `PHASES`
     rules: ClassVar[Sequence[Rule]] = ()  # those that it applies
     alternatives: ClassVar[Sequence[str]] = ()  # other names that it looks up in the plan, site by site
-    sharpens_shapes: ClassVar[bool] = False  # so that what inference then refuses is a fault of the input
+    sharpens_shapes: ClassVar[bool] = False  # if so, a shape error after it is the input's fault
 
     def __init_subclass__(cls, **keywords: object) -> None:
         super().__init_subclass__(**keywords)
@@ -69,7 +69,7 @@ class Pass(ABC):
 
 @dataclass
 class RulePass(Pass):
-    """Applies its `rules`. The options name those to keep and those to leave out, parted by spaces."""
+    """Applies its `rules`. The options name those to keep and those to leave out, separated by spaces."""
 
     only: str = ""
     skip: str = ""
@@ -93,7 +93,7 @@ class RulePass(Pass):
 
 
 def _where_chosen(rule: Rule, plan: Plan, default: bool) -> Rule:
-    """`rule`, held to the sites and regions in which it is on."""
+    """`rule`, restricted to the sites and regions in which it is on."""
 
     def function(m: Match, build: Builder) -> Replacement:
         choice = plan.find(rule.name, region_of(m.nodes, build.sizes), site_of(m.root))

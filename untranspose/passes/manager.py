@@ -110,7 +110,7 @@ class Pipeline:
         return Pipeline(chosen(self.loop), chosen(self.once))
 
     def _schedule(self, model: Model, context: Context) -> Iterator[Pass]:
-        """The passes of the first phase that has not seen `model` as it is now, again and again."""
+        """Yield the passes of the earliest phase that has not seen the current model, until all have."""
         phases = [list(members) for _, members in groupby(range(len(self.loop)), lambda place: self.loop[place].phase)]
         seen: dict[int, int] = {}  # for each place in the loop, the revision at which its pass last started
         changes: Counter[int] = Counter()
@@ -135,7 +135,7 @@ def _run_pass(each: Pass, model: Model, context: Context, previous: Step, domain
     try:
         each.run(model, context)
         changed, has_run = model.revision != revision, True
-        if changed and each.phase in ("select", "lower"):  # no layout pass follows, which would see to it
+        if changed and each.phase in ("select", "lower"):  # no layout pass follows to do this
             keep_clear_of_quirks(model, context)
         infer_shapes(model)
         seconds = time.perf_counter() - started
@@ -155,7 +155,7 @@ def _run_pass(each: Pass, model: Model, context: Context, previous: Step, domain
 
 
 def _is_whole(model: Model) -> bool:
-    """A cycle or a bad perm is the work of a pass, as the input had none."""
+    """Whether the IR's invariants hold. They held for the input, so a failure is a pass's fault."""
     try:
         check(model)
     except InvariantError:

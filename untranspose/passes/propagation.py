@@ -45,7 +45,7 @@ def places_before(node: Node, place: Place, build: Builder) -> dict[int, Place]:
     if node.op == "Transpose":
         return {0: place._replace(axis=perm_of(node, len(after))[place.axis] % len(after) - len(after))}
     with suppress(DeclinedError, PinnedError):
-        # The axis rules of these three also hold back axes that the node leaves alone, for the sake of layouts.
+        # Their axis rules also restrict axes that the node leaves alone, so they are handled here.
         if node.op in RESIZES:
             return {0: place} if resizes.leaves_alone(node, place.axis) else {}
         if node.op == "Pad":

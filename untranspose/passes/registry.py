@@ -116,7 +116,7 @@ def build_pipeline(
 
 
 def _merged(defaults: list[Entry], named: list[Entry]) -> list[Entry]:
-    """The default passes, with each named one in the place of its namesake, or else where its kind belongs."""
+    """The default passes, with each named one replacing the default of that name, or else added."""
     if not defaults:
         return named
     places = {(each.name, once): place for place, (each, once) in enumerate(defaults)}

@@ -54,7 +54,7 @@ class _Sighting:
         return self.perm == other.perm and is_in_place and not is_resized
 
 
-# Passes replace nodes freely, so a Transpose is known again by what it has in common, the surest signs first.
+# Passes replace nodes freely, so Transposes are matched across steps by these keys, the most reliable first.
 _LIKENESSES: tuple[Callable[[_Sighting], Hashable], ...] = (
     lambda each: (each.name, each.output, each.source, each.perm),
     lambda each: (each.source, each.sinks),

@@ -83,7 +83,7 @@ def operator_rows(report: Report) -> list[Row]:
 
 
 def change(before: int, after: int) -> str:
-    """A whole percentage that does not say that nothing is left where something is."""
+    """A whole percentage, which is -100% only if nothing is left."""
     percent = max(round(100 * (after - before) / before), -99 if after else -100) if before else 0
     return f"{percent:+}%" if percent else ""
 
@@ -100,7 +100,7 @@ def how_counted(report: Report) -> str:
 
 
 def assumed(report: Report) -> str:
-    """What the result rests on, which its inputs must keep to."""
+    """The assumptions that the result's inputs must meet."""
     alike: dict[tuple[str, str], list[str]] = {}  # a decoder may have the same claim for each layer's cache
     for each in report.assumptions:
         alike.setdefault((each.kind, each.name), []).append(str(each))

@@ -19,7 +19,7 @@ from untranspose.rewrite.patterns import Trace, find
 from untranspose.rewrite.rule import Replacement, Rule
 from untranspose.targets import PORTABLE, Target
 
-_EDITS_PER_NODE = 32  # rules that take more undo one another
+_EDITS_PER_NODE = 32  # beyond this, rules must be undoing one another
 _WIDE = 16  # inputs and outputs
 _FEW_READERS = 8  # waking every reader of a much-read value at each edit would take quadratic time
 

@@ -27,11 +27,11 @@ def check_changes(rule: Rule, match: Match, changes: Mapping[Value, Value], buil
     for old, new in changes.items():
         _check_fit(old, new)
     _require_not_kept(rule, (value.producer for value in changes), build)
-    # Tuning chooses a region only if its values are finite, which a model of that region alone could not show.
+    # Tuning has checked this in the whole model; a region that is cut out lacks the nodes that prove it.
     for name in () if build.choice and build.choice.region else rule.finite:
         require(range_of(match[name]).is_finite, f"{match[name].name!r} may hold an infinity or NaN")
     if not rule.exact:
-        # An operator that the target lacks has to go, even if a quantizer then flips a step here and there.
+        # An operator that the target lacks must be replaced, even if a later quantizer then rounds differently.
         is_optional = match.root.op not in build.target.lacks
         rounded = [value for value in changes if may_round(value.dtype)] or [node.output for node in match.nodes]
         for value in (each for each in rounded if may_round(each.dtype)):
@@ -57,7 +57,7 @@ def _left_unread(changes: Mapping[Value, Value]) -> list[Value]:
 
 
 def require_free_order(node: Node) -> None:
-    """For a rule that regroups arithmetic: integers round at each step, and float16 overflows."""
+    """Decline a regrouping of arithmetic on integers, which round at each step, or float16, which overflows."""
     require(node.output.dtype == TensorProto.FLOAT, "only float32 arithmetic may be regrouped")
 
 

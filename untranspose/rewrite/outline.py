@@ -1,4 +1,4 @@
-"""The operators just ahead of a node. Most patterns can be ruled out from these alone, once for all nodes alike."""
+"""The operators just before a node. These alone rule out most patterns, and the answer is cached."""
 
 from __future__ import annotations
 

@@ -221,7 +221,7 @@ def is_close(found: float, wanted: float, dtype: int) -> bool:
 
 
 def _is_spelling_of(found: float, wanted: float, dtype: int) -> bool:
-    """A short number such as 1 or 0.5 must be exact: 1.000001 is no neutral element."""
+    """Whether a constant stands for this number. One such as 1 or 0.5 must be exact: 1.000001 is not neutral."""
     is_short = abs(wanted) < 2**15 and np.float16(wanted).item() == wanted
     return found == wanted or (not is_short and is_close(found, wanted, dtype))
 
@@ -387,7 +387,7 @@ def var(name: str) -> Pattern:
 
 
 def const(name: str) -> Pattern:
-    """Any constant. A weight that callers may override is none."""
+    """Any constant. A weight that callers may override does not count."""
     return CONSTANT.named(name)
 
 

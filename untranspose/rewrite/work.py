@@ -1,4 +1,4 @@
-"""How a rule proposes an alternative, which its cost then decides on."""
+"""Lets the estimated cost decide whether a rule's replacement is taken."""
 
 from __future__ import annotations
 
@@ -27,10 +27,7 @@ def built_for(build: Builder, *results: Value) -> list[Node]:
 
 
 def require_less_work(build: Builder, replaced: Iterable[Node], *results: Value) -> Value:
-    """Decline unless what was built for `results` is clearly faster than the nodes that go, and the file has room.
-
-    Returns the first result.
-    """
+    """Return the first of `results`, or decline unless they are clearly faster than `replaced` and fit the file."""
     gone, built = set(replaced), built_for(build, *results)
     kept = {value for node in built for value in node.inputs if value}
     reads = Counter(value for node in gone for value in node.inputs if value)

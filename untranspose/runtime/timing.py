@@ -1,4 +1,4 @@
-"""Timing models in turns, so that whatever else the machine does falls on all of them alike."""
+"""Timing models alternately, so that other load on the machine affects all of them alike."""
 
 from __future__ import annotations
 

@@ -1,8 +1,8 @@
-"""In a decoder that repeats the heads of its caches, input dims of one name that the model takes for one another.
+"""Ties input dims of one name in a decoder that repeats the heads of its caches.
 
-PyTorch's exporter measures a size on any input that has its name, and expands every cache with it. So each repeat might
-also broadcast, though only for inputs that contradict their declared names, such as one empty cache among full ones.
-Copying all caches at each token is too high a price for those: this is assumed, and the summary says so.
+PyTorch's exporter reads a size from any input with that dim's name, and expands every cache by it. If those dims could
+differ, each repeat might also broadcast, and every cache would be copied for each token. So they are assumed to agree,
+and the summary says so.
 """
 
 from __future__ import annotations
@@ -80,7 +80,7 @@ def _told_apart(node: Node) -> Iterator[str]:
 
 
 def _meetings(node: Node) -> Iterator[tuple[Atom, Atom, bool]]:
-    """Pairs of namesakes that `node` takes for each other, and whether the second may also be 1."""
+    """Pairs of dims of one name that `node` needs to be equal, and whether the second may also be 1."""
     if node.op == "Reshape" and (source := node.operand().shape) and (target := contents_of(node.input(1))):
         wanted, firm = _symbols_in(target), _symbols_in(source, broadcast=False)
         named = {atom.label: atom for atom in wanted}

@@ -149,7 +149,7 @@ def _element(value: float) -> Size | None:
 
 
 def _fitting(size: Size | None, dtype: int) -> Size | None:
-    """`size`, unless the type may well not hold it."""
+    """`size`, unless it is likely to overflow the type."""
     if size is None or dtype == TensorProto.BOOL:
         return size
     room = EXACT_BELOW[dtype] // (1 if isinstance(size, int) else _HEADROOM)

@@ -1,4 +1,4 @@
-"""Which input dims are never 0 in a run that succeeds. A rewrite may rest on that.
+"""Which input dims are never 0 in a run that succeeds. A rewrite may rely on that.
 
 The proof is by contradiction: infer the model with the dim at 0, and find a node that then cannot run.
 """
@@ -42,7 +42,7 @@ def prove_sizes(model: Model, *, ties_caches: bool = False) -> frozenset[InputDi
 
 
 def _never_zero(reshape: Node) -> Iterator[Size]:
-    """The sums of input dims that a Reshape takes where a 0 would have no dim to copy."""
+    """Sums of input dims in a Reshape's target beyond the input's rank, where a 0 would be an error."""
     source = reshape.operand().shape
     if source is not None and not reshape.attributes.get("allowzero"):
         for size in (contents_of(reshape.input(1)) or ())[len(source) :]:

@@ -56,7 +56,7 @@ def _quantized_concat(node: Node) -> Inferred:
 
 
 def _joined(values: Sequence[Value], axis: int) -> Dims | None:
-    """onnxruntime skips an empty input whatever its other sizes, so not every input speaks for all."""
+    """The shape of a Concat. onnxruntime skips an empty input whatever its other sizes, so those are not trusted."""
     shapes = [value.shape for value in values if value.shape is not None]
     filled = {value.name: value.shape for value in values if value.shape is not None and _must_fit(value.shape, axis)}
     if not filled and (len(shapes) < len(values) or len(set(map(len, shapes))) != 1):
@@ -92,7 +92,7 @@ def _joined(values: Sequence[Value], axis: int) -> Dims | None:
 
 
 def _must_fit(shape: Shape, axis: int) -> bool:
-    """If an input with room in the result is skipped, that room is never written, or the result has no elements."""
+    """Whether an input's other sizes must match the result's. If not, part of that would stay unwritten."""
     return is_filled(shape) or (0 not in shape and -len(shape) <= axis < len(shape) and lowest(shape[axis]) >= 1)
 
 

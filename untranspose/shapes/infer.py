@@ -72,7 +72,7 @@ def _sweep(graph: Graph) -> None:
 
 
 def _record(value: Value, result: Inferred) -> None:
-    """Store what was found, with an atom for each gap, and have the readers looked at if it is news."""
+    """Store what was inferred, with an atom for each unknown size, and queue the readers if it changed."""
     dtype, dims, elements = result
     if dims is None:
         dims = _rank_from_readers(value)
@@ -89,7 +89,7 @@ def _record(value: Value, result: Inferred) -> None:
 
 
 def _rank_from_readers(value: Value) -> Dims | None:
-    """A Transpose that surely runs tells the rank of what a custom operator, a sequence or a bare input gives it."""
+    """Infer an unknown rank, as after a custom operator, from the `perm` of a Transpose that always runs."""
     readers = (node for node in value.readers if node.op == "Transpose" and node.graph is value.graph)
     return next(([None] * len(perm) for node in readers if (perm := node.attributes.get("perm"))), None)
 
@@ -165,7 +165,7 @@ def _if(node: Node) -> list[Inferred]:
 
 
 def _settle(body: Graph, before: list[Inferred], carried: list[Inferred], after: list[Inferred]) -> list[Inferred]:
-    """What holds of the carried values in every iteration: assume how they start, and drop what the body breaks."""
+    """The fixed point of the carried values: start from their initial shapes, and drop what the body changes."""
     depth, graph = 0, body
     while graph.owner is not None:
         depth += graph.owner.op != "If"

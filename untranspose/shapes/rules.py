@@ -32,7 +32,7 @@ class MalformedError(ValueError):
 
 
 class MisfitError(MalformedError):
-    """A node cannot run, and the user is to be told if nothing keeps it from being run."""
+    """A node cannot run. This is an error for the user, unless the node is in a subgraph, which may never run."""
 
 
 def register_shape_rule(op: str, rule: ShapeRule) -> None:

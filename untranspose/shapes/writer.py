@@ -23,7 +23,7 @@ class Target(NamedTuple):
 
 
 def _is_recovered(source: Sequence[Size], shape: Sequence[Size], axis: int) -> bool:
-    """Whether inference would find this dim again behind a -1, and not a quotient that hides how the sizes relate."""
+    """Whether inference would recover this dim from a -1 in the target, rather than an opaque quotient."""
     if not source or not isinstance(shape[axis], Expr):
         return True
     total, others = product(source), product([*shape[:axis], *shape[axis + 1 :]])

@@ -67,7 +67,7 @@ class Bench:
     def first(self, new: Interface, runner: Runner) -> Found:
         """The first inputs that the original accepts. Raises CannotVerifyError."""
         found = self._first or find_first(self.spaces(new)[0], runner)
-        if runner.model is self.original and not runner.settings.optimized:  # or its results are none to compare with
+        if runner.model is self.original and not runner.settings.optimized:  # only these results can be the reference
             self._first = found
         return found
 

@@ -81,7 +81,7 @@ class Trials:
         return bases
 
     def lacks(self, landmarks: Sequence[Landmark]) -> bool:
-        """Whether `add_edges` may have runs to add."""
+        """Whether `add_edges` may have more runs to add for these landmarks."""
         return self._options.tries_edges and (self.landmarks is None or not set(landmarks) <= set(self.landmarks))
 
     def add_edges(self, runner: Runner, landmarks: Sequence[Landmark]) -> None:
@@ -174,7 +174,7 @@ class Trials:
             self.untaken -= found.branches
 
     def drop_unwritten(self, runner: Runner, suspect: Trial) -> bool:
-        """If the results of `suspect` come of memory that was never written, drop it and all runs like it."""
+        """If the results of `suspect` come from uninitialized memory, drop it and all runs like it."""
         if not _is_unwritten(runner, suspect):
             return False
         kept = [trial for trial in self.trials if trial is not suspect and not _is_unwritten(runner, trial)]

@@ -45,7 +45,7 @@ def verify_models(
 
 
 class Reference:
-    """Checks any number of models against one original, which is run when the first of them shows what it accepts."""
+    """Checks any number of models against one original, which first runs when a model's interface is known."""
 
     def __init__(
         self,
@@ -196,7 +196,7 @@ class Reference:
 
 
 def _is_compared(staged: StagedModel, trial: Trial, optimized: bool) -> bool:
-    """A model with random operators is loaded anew for each comparison, and the optimizer makes that slow."""
+    """Whether to compare a run. Optimized random models skip the edge cases, as each needs a slow reload."""
     return not (optimized and staged.is_random and trial.purpose)
 
 

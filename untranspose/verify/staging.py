@@ -1,7 +1,4 @@
-"""A model made ready for onnxruntime.
-
-This works on the ONNX protobuf, so that the original is run as it came and not as our own IR understood it.
-"""
+"""A model made ready for onnxruntime. It works on the protobuf, so that the original never passes through our IR."""
 
 from __future__ import annotations
 
@@ -157,7 +154,7 @@ def _draw_seeds(count: int, seed: int) -> list[int]:
 
 
 def _match_seeds(nodes: Sequence[onnx.NodeProto], seeds: Sequence[Seed]) -> list[int]:
-    """Give each node the seed of its namesake; nodes without one pair up with what is left, in order."""
+    """Give each node the seed of the node with its name; the others pair up in order."""
     found: dict[int, int] = {}
     left = dict(enumerate(seeds))
     for fields in ((0, 1, 2), (0, 2), (0, 1), (0,)):

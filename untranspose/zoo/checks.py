@@ -70,7 +70,7 @@ class Checks(Fields):
     min_speedup: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
 
     def over(self, common: Checks) -> Checks:
-        """These where they are given, and else `common`. Tolerances are replaced figure by figure."""
+        """These checks, with `common` filling in those that are not given. Tolerances merge figure by figure."""
         given = {name: getattr(self, name) for name in self.model_fields_set}
         return common.model_copy(update=given | {"tolerance": common.tolerance | self.tolerance})
 

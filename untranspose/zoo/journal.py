@@ -20,7 +20,7 @@ from untranspose.zoo.result import Row
 
 
 class Journal:
-    """One file for each job that passed, named after all that went into it: a change to any of that misses the file.
+    """One file for each job that passed, named by a hash of its inputs, so that a changed job runs again.
 
     It lies in the user's cache, as a zoo may be read-only. Where that cannot be written, a run just does not resume.
     """

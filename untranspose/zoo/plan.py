@@ -133,7 +133,7 @@ def _read_records(baseline: File | None, update: bool) -> dict[str, Record] | No
 
 
 def _check_flags(flags: Mapping[str, Any], has_plugins: bool) -> None:
-    """A slip in a flag for all models is one error, not a failed row for each."""
+    """Check the flags for all models once, so that a mistake is one error and not a failed row for each."""
     for name in flags:
         choose(name, FLAGS, "keyword")
     for file in files_named(flags):

@@ -1,7 +1,4 @@
-"""A run of a zoo, from choosing its models to the verdict.
-
-Its parts are imported where they are used, since every worker process imports this package.
-"""
+"""A run of a zoo, from choosing its models to the verdict. Imports are late, as every worker loads this."""
 
 from __future__ import annotations
 

@@ -102,7 +102,7 @@ def markdown(report: ZooReport) -> str:
 
 
 def _code(text: str) -> str:
-    """One line of code, as only there a name is neither markup nor a link, nor an @mention."""
+    """One line as inline code, where a name cannot turn into markup, a link or an @mention."""
     line = printable(" ".join(text.splitlines()))
     fence = "`" * (1 + max(map(len, re.findall("`+", line)), default=0))
     return f"{fence} {line} {fence}" if "`" in line or not line else f"`{line}`"

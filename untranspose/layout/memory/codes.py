@@ -17,7 +17,7 @@ from untranspose.layout.memory.orders import Code, Dims
 from untranspose.shapes.divisions import Divisions
 
 _LARGER = 16  # how far above its nominal size a symbol is tried
-_LARGEST_NOMINAL = 2**36  # keeps the cost of a tensor with many unknown sizes far below that of what is forbidden
+_LARGEST_NOMINAL = 2**36  # keeps a tensor with many unknown sizes far cheaper than a forbidden choice
 _LARGEST_SIZE = 2**48
 _BLOCK = 64
 _WITNESSES = (2, 3, 5, 7, 11, 13, 17)  # enough for Miller-Rabin to be exact below 3.4e14

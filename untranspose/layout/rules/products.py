@@ -88,7 +88,7 @@ def _with_vector(op: Op, position: int) -> list[Form]:
 
 
 def _may_swap(op: Op) -> bool:
-    """A constant that comes first is a table, such as rotary frequencies. Second, it would be quantized as a weight."""
+    """Not if the first operand is a constant table: as the second, quantizers would take it for a weight."""
     return not is_stored(op.node.operand())
 
 

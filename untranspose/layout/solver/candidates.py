@@ -86,7 +86,7 @@ def _can_skip(site: Site, index: int, layout: Layout) -> bool:
 
 
 def _is_wanted(site: Site, candidate: Candidate) -> bool:
-    """Whether a candidate is new or faster, and not one too many."""
+    """Whether a candidate is new or faster, and within the limit on their number."""
     if len(site.candidates) >= _MAX_CANDIDATES:
         return False
     wanted = [layout.order for layout in candidate.layouts]

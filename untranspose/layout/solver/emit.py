@@ -153,7 +153,7 @@ class _Emitter:
         return self._constants[old, layout]
 
     def _measure(self, node: Node) -> None:
-        """Answer a Shape or Size from the net's source, so that no Transpose is kept only to be measured."""
+        """Compute a Shape or Size from the net's source, so that no Transpose is kept only for that."""
         old = node.operand()
         net, shape = self._net_of[old], old.shape or ()
         source = net.made[net.source]

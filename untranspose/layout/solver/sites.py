@@ -76,7 +76,7 @@ class Site:
         pricing, op = self._pricing, self.node.op
         added = pricing.overhead(frame, op) - (0 if self.frame is None else pricing.overhead(self.frame, op))
         if added and (path := path_from_conv(self.node)) is not None:
-            # In the Conv's layout it is fused and costs nothing: going there is never slower, nor leaving faster.
+            # In the Conv's layout it is fused and free, so entering that layout never costs, and leaving never saves.
             added = min(added, 0) if any(node.op == "Transpose" for node in path) else max(added, 0)
         return added if pricing.target.counts_saved_time or pricing.target.prefers(form.name) else max(added, 0)
 
@@ -195,7 +195,7 @@ class Sites:
                     yield Candidate(tuple(layouts), form, frame, end.site.time(form, frame))
 
     def _keeps_weights_stored(self, site: Site, layouts: Sequence[Layout]) -> bool:
-        """Weights that the file has no room to copy would be rearranged at load, where no quantizer finds them."""
+        """Whether the weights stay constants. Quantizers do not find those that are rearranged at load."""
         changed = (
             port for port, old, new in zip(site.ports, site.candidates[0].layouts, layouts, strict=True) if old != new
         )

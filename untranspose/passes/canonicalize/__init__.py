@@ -1,1 +1,1 @@
-"""The first phase: one spelling for each computation. It ends because the graph shrinks."""
+"""One spelling for each computation: folding, inlining and removing no-ops."""

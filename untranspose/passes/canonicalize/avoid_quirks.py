@@ -1,7 +1,4 @@
-"""The pass `avoid-quirks`.
-
-Other passes make more shapes known and move Transposes, and so can expose a quirk that the original kept clear of.
-"""
+"""The pass `avoid-quirks`. Other passes can expose a quirk, as they make shapes known and move Transposes."""
 
 from __future__ import annotations
 
@@ -23,7 +20,7 @@ from untranspose.shapes.neural import explicit_pads
 
 @dataclass
 class AvoidQuirks(Pass):
-    """Give Pads, pools, Slices and reductions a spelling that onnxruntime loads, optimizes and runs alike."""
+    """Rewrite Pads, pools, Slices and reductions that would trigger a known fault of onnxruntime."""
 
     name = "avoid-quirks"
     phase = "canonicalize"
@@ -48,7 +45,7 @@ class AvoidQuirks(Pass):
 
 
 def keep_clear_of_quirks(model: Model, context: Context) -> None:
-    """Call it after placing Transposes with no regard to where onnxruntime cannot bear one."""
+    """Repair the Transposes that would trigger a quirk. Call it after a pass that places Transposes."""
     infer_shapes(model)
     AvoidQuirks().run(model, context)
     infer_shapes(model)

@@ -38,7 +38,11 @@ _MAX_ROUNDS = 8
 
 @dataclass
 class FoldConstants(Pass):
-    """Compute what depends on constants alone, unless the file would grow, and inline an If whose branch is known."""
+    """Compute what depends on constants alone, and inline an If whose condition is constant.
+
+    A result that makes the file larger is stored only if it is small: up to 4 KiB, or a fiftieth of the file and at
+    most 4 MiB. Quantized weights stay quantized, and only operators that were checked against onnxruntime are folded.
+    """
 
     name = "fold-constants"
     phase = "canonicalize"
@@ -56,7 +60,7 @@ class FoldConstants(Pass):
 
 @dataclass(frozen=True)
 class _Cut:
-    """The first `length` nodes of a group, and the bytes that the file gains when they are folded."""
+    """The first `length` nodes of a group, and the bytes that the file grows by when they are folded."""
 
     length: int = 0
     growth: int = 0
@@ -94,7 +98,7 @@ class _Folder:
         """Return whether another round may find more."""
         groups = self._groups()
         plans = list(map(self._cuts, groups))
-        # All or nothing: room that was used up bit by bit would be there again for a second run.
+        # All or nothing: if only some were folded, optimizing the result again would fold more.
         cuts = next(cuts for cuts in zip(*plans, strict=True) if self._has_room(cuts)) if plans else ()
         chosen = [group[: cut.length] for group, cut in zip(groups, cuts, strict=True)]
         for nodes in chosen:
@@ -149,7 +153,7 @@ class _Folder:
         return list(groups.values())
 
     def _cuts(self, group: Sequence[Node]) -> tuple[_Cut, _Cut, _Cut]:
-        """The cuts to take if there is plenty of room, if there is some, and if there is none."""
+        """Three prefixes of the group to fold: if the file may grow much, a little, or not at all."""
         free = small = ample = _Cut()
         past_moves: _Cut | None = None  # the cheapest that leaves no Transpose behind it
         for length, (growth, held) in enumerate(self._growth(group), 1):

@@ -92,7 +92,7 @@ def fold_to_constant(value: Value) -> bool:
 
 
 def _leaves_arithmetic(value: Value) -> bool:
-    """Whether something reads it other than more shape arithmetic and Reshapes, which have a shorter way."""
+    """Whether it has a reader other than shape arithmetic and Reshape targets, which are folded themselves."""
     return any(
         not (node.op == "Reshape" and position == 1) and not any(output.contents for output in node.outputs)
         for node, position in value.uses
@@ -149,7 +149,7 @@ def _trace(node: Node, origins: Origins) -> None:
 
 
 def _measure_once(node: Node, measures: Measures) -> None:
-    """Layers that work on one shape share its Shape, and so all that is computed from it."""
+    """Share one Shape among values of the same shape, so that the arithmetic on it is shared too."""
     if node in node.graph and (sizes := node.output.contents) and not node.output.is_output:
         first = measures.get((node.graph, sizes))
         if first is not None and first in node.graph:
@@ -159,7 +159,7 @@ def _measure_once(node: Node, measures: Measures) -> None:
 
 
 def _measure_elsewhere(node: Node, writer: SizeWriter, origins: Origins) -> None:
-    """Keep a Shape from holding on to a Transpose, or to anything that is computed only to be measured."""
+    """Point a Shape at another value if its input is a Transpose, or is computed only for this Shape."""
     graph, value, sizes = node.graph, node.operand(), node.output.contents
     if value.producer is None or not node.output.uses:
         return

@@ -77,7 +77,7 @@ def _flattened(node: Node) -> list[Value]:
 
 
 def _without_empty(inputs: list[Value], axis: int) -> list[Value]:
-    """If all inputs are empty the first gives the other dims, so it goes only beside one that is filled or agrees."""
+    """Drop empty inputs. An empty first one stays if all may be empty, since it then sets the other dims."""
 
     def others(value: Value) -> object:
         return value.shape and (value.shape[:axis], value.shape[axis + 1 :])

@@ -86,7 +86,7 @@ class _Inliner:
             self._drop_unused()
 
     def _adds_no_nodes(self, key: FunctionKey) -> bool:
-        """Whether its body, once for each call, is no more than the calls and the body that the file has now."""
+        """Whether inlining every call leaves no more nodes in the file than it has now."""
         size = sum(1 for _ in nested_nodes(self.functions[key].node))
         return self.calls[key] * size <= self.calls[key] + size
 

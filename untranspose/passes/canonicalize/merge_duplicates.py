@@ -23,7 +23,7 @@ _HEAD_BYTES = 256
 
 @dataclass
 class MergeDuplicates(Pass):
-    """Keep one of the nodes that compute the same thing, and one of equal small constants."""
+    """Merge nodes that compute the same thing, and equal constants of up to 1,024 elements."""
 
     name = "merge-duplicates"
     phase = "canonicalize"
@@ -38,10 +38,7 @@ class MergeDuplicates(Pass):
 
 @dataclass
 class MergeWeights(Pass):
-    """Keep one of equal large weights, such as an embedding that was exported twice.
-
-    It runs after the loop, since nothing is folded into a weight that several layers share.
-    """
+    """Merge equal large weights. It runs after the loop, since nothing folds into a shared weight."""
 
     name = "merge-weights"
     phase = "lower"

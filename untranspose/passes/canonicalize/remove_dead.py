@@ -22,7 +22,7 @@ class RemoveDead(Pass):
 
 def _sweep(graph: Graph) -> None:
     for node in reversed(list(graph)):
-        # A node without outputs can only be there for what it does on the side.
+        # A node without outputs must be there for its side effects.
         if node.outputs and not any(value.uses for value in node.outputs):
             graph.remove(node)
             continue

@@ -30,7 +30,7 @@ def holds_only(value: Value | None, number: float) -> bool:
 
 @rule(op.Identity("x"), "float[N] x: a = Relu(x)  y = Identity(a)", exact=True)
 def drop_identity(m: Match, build: Builder) -> Replacement:
-    """An Identity goes, unless an output needs it for its name."""
+    """An Identity is removed, unless an output needs it for its name."""
     x, result = m["x"], m.root.output
     cannot_take_name = x.producer is None or x.graph is not result.graph or x.is_output
     is_only_output = all(reader is reader.graph.sink for reader in result.readers)
@@ -56,25 +56,25 @@ def drop_single_operand(m: Match, build: Builder) -> Replacement:
 
 @rule(op.Transpose("x"), "float[N,3] x: a = Transpose<perm=[0,1]>(x)  y = Neg(a)", exact=True)
 def drop_identity_perm(m: Match, build: Builder) -> Replacement:
-    """A Transpose that leaves every axis in place goes."""
+    """A Transpose that leaves every axis in place is removed."""
     perm = m.root.attributes.get("perm") or range(len(m.shape("x")))[::-1]
     return m["x"] if list(perm) == sorted(perm) else None
 
 
 @rule(op.Pad("x", ...), "float[N,3] x: a = Pad(x, [0, 0, 0, 0])  y = Neg(a)", exact=True)
 def drop_zero_pad(m: Match, build: Builder) -> Replacement:
-    """A Pad by nothing goes."""
+    """A Pad whose pads are all 0 is removed."""
     return None if any(parameter(m.root, "pads", [1])) else m["x"]
 
 
 @rule(op.Resize("x", ...), "float[N,3] x: a = Resize(x, , [1.0, 1.0])  y = Neg(a)", exact=True)
 def drop_unit_resize(m: Match, build: Builder) -> Replacement:
-    """A Resize to the same sizes, or by scales of 1, goes."""
+    """A Resize to the same sizes, or by scales of 1, is removed."""
     mode = m.root.attributes.get("coordinate_transformation_mode", "")
     require(m.shape() == m.shape("x") and not mode.startswith("tf_"), "it resizes or crops")
     if (sizes := m.root.input(3)) is not None and sizes.shape != (0,):
         return m["x"] if parameter(m.root, "keep_aspect_ratio_policy", "stretch") == "stretch" else None
-    return m["x"] if set(parameter(m.root, "scales", ())) == {1} else None  # 1.1 can keep the size, yet sample anew
+    return m["x"] if set(parameter(m.root, "scales", ())) == {1} else None  # 1.1 can keep the size, yet resample
 
 
 @rule(op.Dropout("x", ...), "float[N] x: a = Dropout(x, 0.5)  y = Neg(a)", exact=True)
@@ -86,7 +86,7 @@ def drop_dropout(m: Match, build: Builder) -> Replacement:
 
 @rule(op("Cast", "CastLike")("x", ...), "float[N] x: a = Cast<to=1>(x)  y = Neg(a)", exact=True, keeps_spelling=True)
 def drop_same_type(m: Match, build: Builder) -> Replacement:
-    """A Cast to the type that a value has goes."""
+    """A Cast to the type that its input already has is removed."""
     return m["x"] if m["x"].dtype == m.root.output.dtype != Type.UNDEFINED else None
 
 
@@ -96,7 +96,7 @@ def drop_same_type(m: Match, build: Builder) -> Replacement:
     exact=True,
 )
 def cancel_casts(m: Match, build: Builder) -> Replacement:
-    """A Cast back from a type that lost nothing gives the value before both."""
+    """A lossless Cast and the Cast back cancel."""
     x = m["x"]
     return x if x.dtype == m.root.output.dtype and m["wide"].dtype in WIDER.get(x.dtype, ()) else None
 
@@ -107,7 +107,7 @@ def cancel_casts(m: Match, build: Builder) -> Replacement:
     exact=True,
 )
 def cancel_requantization(m: Match, build: Builder) -> Replacement:
-    """round(q * s / s) is q for 16-bit q, if s is a float32 far from overflow and underflow."""
+    """A DequantizeLinear and a QuantizeLinear with the same float32 scale and zero point cancel."""
     first, second, scale = m.node("real"), m.root, m.tensor("scale").numpy()
     require(m["q"].dtype == second.output.dtype in (Type.INT8, Type.UINT8, Type.INT16, Type.UINT16), "the types differ")
     types = {m["real"].dtype, m["scale"].dtype, parameter(second, "precision", 0) or Type.FLOAT}
@@ -125,7 +125,7 @@ def _are_equal(a: Value | None, b: Value | None) -> bool:
 
 
 class RemoveNoOps(RulePass):
-    """Remove operators that hand on their input as it is, and pairs of conversions that cancel exactly."""
+    """Remove operators that return their input unchanged, and pairs of conversions that cancel exactly."""
 
     name = "remove-no-ops"
     phase = "canonicalize"

@@ -1,1 +1,1 @@
-"""The second phase: several nodes become one operator, or vanish into weights. It ends because the graph shrinks."""
+"""Several nodes become one operator, or are folded into weights."""

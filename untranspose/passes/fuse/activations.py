@@ -50,7 +50,7 @@ def _hard_sigmoid(m: Match, build: Builder) -> tuple[Value, float]:
     "float[N,3] x: a = Add(x, 3.0)  b = Clip(a, 0.0, 6.0)  c = Mul(b, 0.16666667)  y = Mul(x, c)",
 )
 def hard_swish_without_hard_sigmoid(m: Match, build: Builder) -> Replacement:
-    """Where HardSigmoid is slow, a hard-swish is a HardSwish at once, or else gets the spelling that is fused."""
+    """Where HardSigmoid is slow, a hard-swish becomes HardSwish, or the Clip form that compilers fuse."""
     require("HardSigmoid" in build.target.slow_operators, "the target reaches it by way of HardSigmoid")
     require(m.get("clip") and m.get("shift"), "it is no shifted Clip")
     bounds = [np.ravel(parameter(m.node("clip"), name, math.nan))[0] for name in ("min", "max")]
@@ -69,7 +69,7 @@ def hard_swish_without_hard_sigmoid(m: Match, build: Builder) -> Replacement:
     "float[N,3] x: a = Add(x, 3.0)  b = Relu(a)  c = Min(b, 6.0)  d = Mul(x, c)  y = Mul(d, 0.3)",
 )
 def gate_by_hard_sigmoid(m: Match, build: Builder) -> Replacement:
-    """A value times a clipped line of itself is x * HardSigmoid(x), the step before HardSwish."""
+    """x * Clip(a * x + b) becomes x * HardSigmoid(x), which can then become a HardSwish."""
     _require_no_fused_clip(m, build)
     return hard_swish_by_hard_sigmoid.function(m, build)
 
@@ -80,7 +80,7 @@ def gate_by_hard_sigmoid(m: Match, build: Builder) -> Replacement:
     is_on=False,
 )
 def hard_swish_by_hard_sigmoid(m: Match, build: Builder) -> Replacement:
-    """Even in an opset without HardSwish, a hard-swish is x * HardSigmoid(x), which onnxruntime fuses into a Conv."""
+    """Before opset 14, a hard-swish becomes x * HardSigmoid(x), which onnxruntime fuses into a Conv."""
     require(m.get("shift") is not None, "the line has no shift")
     gate, top = _hard_sigmoid(m, build)
     return _scaled(m, build, build.Mul(m["x"], gate), m.number("gain") * top)
@@ -92,7 +92,7 @@ def hard_swish_by_hard_sigmoid(m: Match, build: Builder) -> Replacement:
     "float[N,3] x: a = Mul(x, 0.2)  b = Add(a, 0.5)  c = Min(b, 1.0)  y = Max(c, 0.0)",
 )
 def fuse_hard_sigmoid(m: Match, build: Builder) -> Replacement:
-    """A line that is clipped to the range from 0 to 1, or clipped and then scaled to it, is a HardSigmoid."""
+    """a * x + b, clipped to [0, 1] or clipped and then scaled to that range, is a HardSigmoid."""
     require(len(m.nodes) > 1, "it is a lone Clip")
     _require_no_fused_clip(m, build)
     result, top = _hard_sigmoid(m, build)
@@ -167,7 +167,7 @@ _SHIFTED = "float[N,3] x: a = ReduceMax(x, [1])  b = Sub(x, a)  c = Exp(b)  d = 
 
 @rule(SOFTMAX | LOG_SOFTMAX, f"{_SHIFTED}  y = Div(c, d)", f"{_SHIFTED}  e = Log(d)  y = Sub(b, e)")
 def fuse_softmax(m: Match, build: Builder) -> Replacement:
-    """A softmax along the last axis, or its logarithm, is one operator if it subtracts the maximum as that does."""
+    """A softmax along the last axis, or its logarithm, is one operator if it first subtracts the maximum."""
     require_operator(m, build, name := "LogSoftmax" if m.root.op == "Sub" else "Softmax")
     last = len(m.shape()) - 1
     require(reduced_axes(m) == (last,), "it is not along the last axis")

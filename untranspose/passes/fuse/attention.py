@@ -85,7 +85,7 @@ _GROUPED = "opset 23; float[2,6,3,4] q, float[2,2,5,4] k: u = Unsqueeze(k, [2]) 
     f"{_GROUPED}  r = Reshape(e, [0, 6, 5, 4])  y = Attention(q, r, r)",
 )
 def share_key_heads(m: Match, build: Builder) -> Replacement:
-    """Attention lets several query heads read one head of keys and values, which need no copies."""
+    """Attention reads grouped key and value heads directly, so the nodes that repeat them are removed."""
     require(m.shape("key")[1] == m.shape("value")[1] and len(m.root.outputs) == 1, "keys and values differ in heads")
     inputs = (m["query"], m["key"], m["value"], *filter(None, [m.get("mask")]))
     return build.like(m.root, *inputs, kv_num_heads=None)
@@ -101,7 +101,7 @@ def _cached(name: str) -> Pattern:
     c = Concat<axis=2>(a, k)  d = Concat<axis=-2>(b, v)  y = Attention(q, c, d)""",
 )
 def cache_into_attention(m: Match, build: Builder) -> Replacement:
-    """Attention appends to a cache by itself, and can then take the new keys and values with their heads packed."""
+    """The Concats that append to a key-value cache become Attention's past and present operands."""
     key, value, presents = m.shape("key"), m.shape("value"), [m["present key"], m["present value"]]
     require(len(key) == 4 and len(m.root.outputs) == 1, "its heads are packed, or it has further outputs")
     require(all(joined_axis(m.node(f"present {name}")) == 2 for name in ("key", "value")), "it is no cache")

@@ -8,7 +8,11 @@ from untranspose.rewrite import rules_in
 
 
 class FuseOperators(RulePass):
-    """Replace spelled-out activations, normalizations and attention by the standard operators that the opset has."""
+    """Replace spelled-out activations, normalizations and attention by the standard operators that the opset has.
+
+    `--opset 23` gives the smallest graph. The target's `slow_operators` stay spelled out, and so does attention whose
+    masks, NaNs or empty inputs the operator would treat differently.
+    """
 
     name = "fuse-operators"
     phase = "fuse"

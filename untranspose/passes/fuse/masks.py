@@ -48,7 +48,7 @@ def attention_mask(m: Match, build: Builder, queries: Size, keys: Size) -> Value
 
 
 def _has_nan_in_values_too(m: Match) -> bool:
-    """Whether a score is NaN only if the tokens that the values are projected from are. That spoils every result."""
+    """Whether a NaN score implies a NaN in the values, which makes every result NaN with or without a mask."""
     operands = [m[name] for name in ("query", "key", "value")]
     of_query, of_key, of_value = map(_projected_from, operands)
     return of_query | of_key <= of_value and all(range_of(value, _FLAGS).is_finite for value in operands)
@@ -68,7 +68,7 @@ def _projected_from(value: Value) -> set[Value]:
 
 
 def _joined(first: Value, second: Value, build: Builder) -> Value:
-    """The sum of two masks. A large first one absorbs the scores, which must not come back if the second cancels it."""
+    """The sum of two masks. Declines if they may cancel, since a large first one has rounded the scores away."""
     a, b = range_of(first, _FLAGS), range_of(second, _FLAGS)
     require(a.magnitude <= _MODERATE or max(a.high, b.high) <= _MODERATE, "its two masks may cancel")
     return build.Add(first, second)

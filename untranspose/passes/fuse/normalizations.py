@@ -64,7 +64,7 @@ class _Affine:
         return padded_shape(value, self._rank) == self._full and (value.tensor is not None or value.shape == self.shape)
 
     def _take(self, name: str) -> Value | None:
-        """The other operand of the only reader of the result, if that is this operator. It joins the result."""
+        """Absorb the result's only reader if it is this operator, and return its other operand."""
         reader, *others = self.result.readers
         if others or reader.op != name or reader.graph is not self.result.graph or reader.attributes:
             return None
@@ -140,7 +140,7 @@ def fuse_layer_norm(m: Match, build: Builder) -> Replacement:
 
 @rule(STANDARDIZED, f"{_CENTRED}  q = Mul(c, c)  {_SPREAD}  y = Div(c, d)", is_on=False)
 def fuse_layer_norm_early(m: Match, build: Builder) -> Replacement:
-    """Even among Convs, a LayerNormalization is written before the solver can choose a layout for its arithmetic."""
+    """A LayerNormalization is fused before layouts are chosen, even in a model with Convs."""
     return as_layer_norm(m, build)
 
 
@@ -163,7 +163,7 @@ def as_layer_norm(m: Match, build: Builder) -> Replacement:
     y = Div(c, d)""",
 )
 def drop_mean_of_centred(m: Match, build: Builder) -> Replacement:
-    """Where no operator fits, the variance at least need not subtract the mean of values that are centred already."""
+    """A variance does not subtract the mean again from values that are already centred."""
     require(m.get("residue") and reduced_axes(m), "it takes the mean once")
     return {m["variance"]: m["second moment"]} if m.shape("variance") == m.shape("second moment") else None
 
@@ -174,7 +174,7 @@ def drop_mean_of_centred(m: Match, build: Builder) -> Replacement:
     e = Add(v, 0.1)  d = Sqrt(e)  u = Div(c, d)  y = Mul(u, w)""",
 )
 def fuse_channel_norm(m: Match, build: Builder) -> Replacement:
-    """Standardizing the channels of each pixel is a LayerNormalization, for a target that holds them last anyway."""
+    """Standardizing the channels of each pixel is a LayerNormalization, for a channels-last target."""
     require(build.target.channels_last, "the target would run the Transposes around it")
     require_operator(m, build, "LayerNormalization")
     rank = len(m.shape())
@@ -212,7 +212,7 @@ def _group_count(m: Match) -> int:
 
 @rule(op.Reshape(_GROUPS, "sizes"), _GROUPED)
 def group_without_measuring(m: Match, build: Builder) -> Replacement:
-    """Groups of channels that keep their last axes can be put back with no Shape to say how."""
+    """A spelled-out group normalization gets constant Reshape targets, and so needs no Shape node."""
     shape, groups = m.shape("x"), _group_count(m)
     require(m["sizes"].tensor is None and len(m.shape("groups")) < len(shape), "it measures nothing")
     grouped: Shape = (shape[0], groups, shape[1] // groups * shape[2], *shape[3:])  # type: ignore[operator]

@@ -1,1 +1,1 @@
-"""The fourth phase: the choice of memory orders, then the tidying of view chains. It ends because the cost falls."""
+"""The choice of memory orders, and the tidying of Reshapes and Transposes."""

@@ -15,7 +15,7 @@ from untranspose.rewrite.idioms.kept import kept_blocks
 
 @dataclass
 class FoldFlattenable(TidyingPass):
-    """Merge the axes of a Transpose that travel together, and shorten each chain of Reshapes and Transposes.
+    """Merge the axes that a Transpose keeps adjacent, and shorten each chain of Reshapes and Transposes.
 
     The rank of a Transpose that must stay is lowered only where that adds no node, or with `always=true` everywhere.
     """

@@ -50,7 +50,7 @@ class NormalizePermutations(Pass):
 
 
 def _part_dequantizers(plan: Assignment) -> bool:
-    """Give a reader that cannot turn a DequantizeLinear of its own, so that it does not hold the others back."""
+    """Copy a DequantizeLinear for the readers whose layout is fixed, so that the others can change theirs."""
     revision = plan.model.revision
     for net in plan.sites.nets.values():
         value, node = net.group.root, net.group.root.producer

@@ -1,1 +1,1 @@
-"""The last phase: spell out what the target lacks. It runs once."""
+"""What adapts a model to its target: other opsets, spelled-out operators, tiles and rank limits."""

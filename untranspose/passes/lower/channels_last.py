@@ -88,7 +88,7 @@ def _respelled(run: tidy.Run, from_image: bool, to_image: bool, pricing: Pricing
 
 
 def _held(dims: Dims, is_image: bool) -> tuple[Dims, Order]:
-    """The shape and the order in which the compiler holds a value."""
+    """The shape and the order that a value has inside the compiler."""
     perm = TO_LAST if is_image else tuple(range(len(dims)))
     return tuple(dims[axis] for axis in perm), orders.transposed(dims, perm)
 

@@ -53,7 +53,7 @@ def move_as_depth_to_space(m: Match, build: Builder) -> Replacement:
 
 
 class FuseDepthToSpace(RulePass):
-    """Write DepthToSpace and SpaceToDepth, once the layouts are settled and the move cannot merge with another."""
+    """Write DepthToSpace and SpaceToDepth, once layouts are chosen and the Transposes can merge no further."""
 
     name = "fuse-depth-to-space"
     phase = "lower"

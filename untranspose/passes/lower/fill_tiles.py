@@ -37,7 +37,7 @@ def _cut_or_padded(x: Value, sides: list[int], wanted: list[int], build: Builder
     "float[N,2,5,22] x, weight[3,2,3,18] w: y = Conv<strides=[1,3], pads=[1,3,0,2]>(x, w)",
 )
 def stride_into_channels(m: Match, build: Builder) -> Replacement:
-    """A strided Conv of few channels reads each block of pixels as the channels of one, and has fewer taps."""
+    """A strided Conv with few channels becomes a space-to-depth and a Conv with a smaller kernel."""
     require(build.target.tile_depth > 1, "the target does not compute in tiles")
     f = plain_layer(m.root.output)
     sides, counts = ([size for size in shape[2:] if isinstance(size, int)] for shape in (m.shape("x"), m.shape()))

@@ -29,7 +29,7 @@ Sides = Mapping[int, Dims]  # a height and a width, by their area
 
 @dataclass
 class FoldRows(Pass):
-    """For a target that computes in tiles, run dense layers and what lies between them on images, not on long rows."""
+    """For a target that computes in tiles, reshape long rows of tokens into images around dense layers."""
 
     name = "fold-rows"
     phase = "lower"
@@ -39,7 +39,7 @@ class FoldRows(Pass):
         if target.tile_side == 1 or model.opset < OLDEST_OPSET or (target.max_rank or _IMAGE_RANK) < _IMAGE_RANK:
             return
         pricing, sides = Pricing(model, target, context.sizes), _sides_of_images(model)
-        quantized = feeding_quantizers(model)  # a Reshape would part an operator from its quantizers
+        quantized = feeding_quantizers(model)  # a Reshape would separate an operator from its quantizers
         row_wise = (node for node in model.graph.walk() if node.op in ROW_WISE and node not in quantized)
         folded = {node: fit for node in row_wise if (fit := _on_image(node, sides, pricing))}
         chosen = {

@@ -66,7 +66,7 @@ def _type_names(node: Node) -> set[str]:
 
 
 def _pins(model: Model, context: Context) -> Iterator[str]:
-    """At the sizes for which costs are counted."""
+    """The flags that pin the inputs at their nominal sizes."""
     for value, shape in input_shapes(model):
         if value.dtype and shape is None:
             yield f"--input-shape {shlex.quote(value.name)}:SIZES"

@@ -24,10 +24,7 @@ from untranspose.targets import Target
 
 @dataclass
 class LimitRank(Pass):
-    """Bring every operator down to the rank that the target or `--max-rank` allows, by merging or dropping axes.
-
-    A Transpose becomes several where one will not do.
-    """
+    """Bring every operator down to the allowed rank, by merging or dropping axes and by splitting Transposes."""
 
     name = "limit-rank"
     phase = "lower"
@@ -54,7 +51,7 @@ def is_too_high(node: Node, target: Target) -> bool:
 
 
 def _leftovers(model: Model, pricing: Pricing) -> Iterator[str]:
-    """A Reshape is left out where another operator needs its rank, as that one is named."""
+    """Notes on the nodes that stay above the rank limit. Reshapes are named only if no other node is."""
     left = [node for node in model.graph.walk() if node.op not in MEASURES and is_too_high(node, pricing.target)]
     left = [node for node in left if node.op not in RESHAPES] or left
     for node in left[:MOST_NAMED]:

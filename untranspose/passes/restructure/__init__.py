@@ -1,1 +1,1 @@
-"""The third phase: exact algebra that does less work. It ends because the cost falls."""
+"""Exact algebra that does less work."""

@@ -1,4 +1,4 @@
-"""A broadcast is never written out where its reader can do without."""
+"""Removes explicit broadcasts that their readers do not need."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _READER, _EXPANDED = op(ELEMENTWISE - {"PRelu", "SwiGLU"}, "MatMul"), _REPEAT.sh
     exact=True,
 )
 def broadcast_in_place(m: Match, build: Builder) -> Replacement:
-    """An Expand or Tile goes where its reader broadcasts to the same shape by itself, as in `x / norm.expand_as(x)`."""
+    """An Expand or Tile is removed where its reader broadcasts anyway, as in `x / norm.expand_as(x)`."""
     expanded, matrix = m["expanded"], 2 * (m.root.op == "MatMul")
     require(build.opset >= 8, "not every operator broadcasts before opset 8")
     require(m.root.op != "Pow" or m.root.inputs[1] is not expanded, "a scalar exponent has a kernel of its own")

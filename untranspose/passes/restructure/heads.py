@@ -63,7 +63,7 @@ _SHARES = op.Softmax("scores").shared().named("shares")
     is_on=False,
 )
 def guard_after_product(m: Match, build: Builder) -> Replacement:
-    """The rows that a full mask makes NaN are replaced in attention's result, which may be smaller than the scores."""
+    """Attention's IsNaN guard moves from the scores to the result, which may be smaller."""
     shares = m.shape("shares")
     require(m.root.output.dtype == TensorProto.FLOAT and build.opset >= 13, "it needs float32 and opset 13")
     require(min(len(shares), len(m.shape("value"))) >= 2, "a product with a vector shifts the axes")

@@ -13,7 +13,7 @@ from untranspose.rewrite import Builder, Match, Replacement, const, op, optional
     y = Squeeze(c, [3])""",
 )
 def signal_along_width(m: Match, build: Builder) -> Replacement:
-    """A 1-D Conv that is written on an image one pixel wide runs on one that is one pixel high."""
+    """A Conv on an image one pixel wide runs on an image one pixel high, which runtimes vectorize."""
     conv, shape, weights = m.node("conv"), m.shape("x"), replaceable(m["w"], build)
     require(len(shape) == 4 and shape[3] == weights.shape[3] == m.shape("conv")[3] == 1 != shape[2], "it is 2-D")
     turned = {

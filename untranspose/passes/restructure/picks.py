@@ -36,7 +36,7 @@ class _Pick(NamedTuple):
     y = Gather<axis=1>(r, [-1])""",
 )
 def gather_first(m: Match, build: Builder) -> Replacement:
-    """A Gather at constant positions moves ahead of the work on the other positions."""
+    """A Gather at constant positions moves toward the inputs, so that only those positions are computed."""
     shape, indices = m.shape("x"), m.tensor("indices")
     require(len(indices.shape) <= 1 and indices.size and shape, "its indices are no short list")
     axis, listed = parameter(m.root, "axis") % len(shape), np.atleast_1d(indices.numpy())
@@ -51,7 +51,7 @@ def gather_first(m: Match, build: Builder) -> Replacement:
     y = Slice(r, [4, 1], [20, 40], [2, 3], [1, 2])""",
 )
 def slice_first(m: Match, build: Builder) -> Replacement:
-    """A Slice moves ahead of the work on what it leaves out, one axis at a time."""
+    """A Slice moves toward the inputs, one axis at a time, so that only what it keeps is computed."""
     shape, starts, ends = m.shape("x"), parameter(m.root, "starts"), parameter(m.root, "ends")
     axes = parameter(m.root, "axes") or range(len(starts))
     steps = parameter(m.root, "steps") or (1,) * len(starts)
@@ -88,7 +88,7 @@ def _moved_up(value: Value, axis: int, pick: _Pick, build: Builder) -> Value:
 
 
 def _region(value: Value, start: Place, build: Builder) -> Iterator[tuple[Node, tuple[Place, dict[int, Place]]]]:
-    """The nodes of whose results only the picked part is read, readers first, with the place in each operand."""
+    """The nodes of which only the picked part is needed, readers first, with the axis in each operand."""
     wanted: dict[Value, list[Place]] = {}
     ready = [(value, start)]
     for result, place in ready:

@@ -52,7 +52,7 @@ _tiling = partial(
 # Those that win most often come first, as tuning tries them in this order.
 @_tiling(_CONV, _EXAMPLE, f"{_AHEAD}, weight[5,3,5,3] w: x = Conv(s, u)  y = Conv(x, w)")
 def winograd_4x4(m: Match, build: Builder) -> Replacement:
-    """A Conv in tiles of 4×4 results, which for a 3×3 kernel takes a quarter of the products."""
+    """Winograd's convolution in tiles of 4×4 results, which for a 3×3 kernel takes a quarter of the products."""
     conv = _plain_conv(m, build)
     return _cropped(m, build, _tiled(build, conv, dict.fromkeys(conv.wide_axes(least=2), 4)))
 
@@ -100,7 +100,7 @@ def conv_by_phases(m: Match, build: Builder) -> Replacement:
     "x = Conv(s, u)  y = Conv<pads=[2,1]>(x, w, b)",
 )
 def conv_in_tiles(m: Match, build: Builder) -> Replacement:
-    """A wide Conv along a long signal in tiles of up to 4 results, if it takes much of the model's estimated time."""
+    """Winograd's convolution for a wide 1-D Conv that takes a tenth or more of the model's estimated time."""
     filters, channels, *taps = _sizes(m["w"])
     length = product(m.shape()[2:])
     require(min(filters, channels) >= _FEWEST_CHANNELS, "it has too few channels")

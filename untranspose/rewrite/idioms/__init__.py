@@ -1,4 +1,1 @@
-"""Recognizers for computations that exporters spell out and runtimes fuse.
-
-The rules in `passes/fuse` replace them by standard operators. Where the opset has none, other passes keep them whole.
-"""
+"""Patterns for computations that exporters spell out and runtimes fuse. Passes replace them or keep them whole."""

@@ -163,13 +163,13 @@ class Judge:
             return actual
         self.is_complete = False
         self.warnings.append(f"on large values, output {name!r} overflows in the original but not in the new model")
-        # A NaN comes of an infinite sum, which has spoilt the numbers around it too.
+        # A NaN comes from an infinite sum, which also affects the numbers around it.
         return expected if np.isnan(expected[mended]).any() else np.where(mended, expected, actual)
 
     def _allow_for_optimizer(self) -> None:
         """Keep the disputes that go beyond what onnxruntime's optimizations do to the original's own results."""
         disputes, self._disputes = self._disputes, []
-        self._given = Tolerance()  # the optimizer rounds as it likes, whatever the user demands of the two models
+        self._given = Tolerance()  # the user's tolerances do not apply to onnxruntime's optimizer
         with suppress(RunError), Runner(self._bench.untraced, self._bench.options, optimized=True) as runner:
             for trial in dict.fromkeys(dispute.trial for dispute in disputes):
                 with suppress(RunError):
@@ -188,7 +188,7 @@ class Judge:
         return self._noise.of(dispute.trial, dispute.position) if self._given.atol is None else []
 
     def _in_doubt(self) -> list[Trial]:
-        """The runs with a dispute that the draws so far do not settle. Each is judged again only after a new one."""
+        """The runs whose differences the noise measured so far does not explain."""
         disputes, self._disputes = self._disputes, []
         for dispute in disputes:
             draws = len(self._noise_of(dispute))
@@ -221,7 +221,7 @@ class Judge:
         return is_unstable and is_within_noise(dispute.expected, dispute.actual, noise)
 
     def _pieces_agree(self, trial: Trial) -> bool:
-        """It is costly, so one run stands for all."""
+        """Compare piece by piece. That is costly, so only one run is used."""
         if not self._pieces_agreed:
             self._progress("comparing piece by piece")
             bench = self._bench

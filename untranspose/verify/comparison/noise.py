@@ -1,4 +1,4 @@
-"""How much of the original's results is rounding noise: what becomes of them after a step of rounding elsewhere."""
+"""Measures the rounding noise in the original's results, by perturbing its inputs and weights by one step."""
 
 from __future__ import annotations
 
@@ -108,7 +108,7 @@ def _shake_results(model: ir.Model, seed: int) -> bool:
 
 
 def _scatter_like(value: ir.Value, seed: int) -> ir.Value:
-    """Numbers all over -1 to 1. Old opsets have no Range, and onnxruntime has no RandomUniformLike for new ones."""
+    """Pseudo-random numbers in -1 to 1. Old opsets lack Range, and onnxruntime lacks RandomUniformLike in new."""
     graph = value.graph
     if graph.model.opset < _RANGE_OPSET:
         return graph.add("RandomUniformLike", value, low=-1.0, high=1.0, dtype=TensorProto.FLOAT, seed=float(seed))

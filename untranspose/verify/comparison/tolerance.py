@@ -102,7 +102,7 @@ def _distance(expected: Any, actual: Any) -> float:
 
 
 def _distances(old: Array, new: Array) -> Array:
-    """For each element. Other words, or a NaN on one side, are as far apart as the peak is from 0."""
+    """For each element. Different strings, or a NaN on one side, count as the peak's magnitude."""
     if old.dtype.kind in "OU":
         return np.ravel(old != new).astype(float)
     first, second = (np.ravel(array).astype(complex if old.dtype.kind == "c" else float) for array in (old, new))

@@ -78,10 +78,7 @@ def find_fault(
     options: VerifyOptions | None,
     tell: Progress,
 ) -> Finding | None:
-    """The cause of `error`, which came of running `pipeline` on `model` or of verifying its result.
-
-    The pipeline runs again on a copy, with a check after each pass. None if no pass fails that.
-    """
+    """Rerun `pipeline` on a copy of `model` with a check after each pass, to find the cause of `error`, or None."""
     tell("looking for the pass at fault")
     options = options or VerifyOptions()
     start = Case(model, _failing_feed(error, model, options), options)

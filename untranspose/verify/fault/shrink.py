@@ -55,7 +55,7 @@ class _Shrinker:
         return [node for node in self.case.model.graph if not is_scaffolding(node)]
 
     def _close_in(self, near: list[str]) -> None:
-        """Try ever wider surroundings of the suspect values."""
+        """Try ever larger neighbourhoods of the suspect values."""
         nodes = self._nodes()
         around = [node for node in self.case.model.graph if any(value.name in near for value in node.outputs)]
         seen = set(around)

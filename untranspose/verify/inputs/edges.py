@@ -1,4 +1,4 @@
-"""Shapes next to some that a model accepts: a size at 0, at 1 or long, and dims of one name apart."""
+"""Variants of shapes that a model accepts: a size at 0, at 1 or long, and different sizes for dims of one name."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The numbers that a model treats specially. Random inputs would never land on them, or get past them."""
+"""The numbers that a model treats specially. Random inputs would never hit or exceed them."""
 
 from __future__ import annotations
 

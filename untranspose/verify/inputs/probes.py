@@ -45,7 +45,7 @@ def small_probes(base: Found) -> Iterator[Probe]:
 
 
 def _emptied(base: Found, name: str) -> Iterator[Probe]:
-    """A group at 0, and then its parts."""
+    """Probes with all dims of a group at 0, and then with each part of it."""
     edges = base.edges
     group = edges.groups[name]
     for dims in (group, *edges.parts(group)):
@@ -104,7 +104,7 @@ def _resized(base: Found, dims: Sequence[Dim], size: int) -> Iterator[Shapes]:
 
 
 def _lean(base: Found, shapes: Shapes, held: Sequence[Dim] = ()) -> Iterator[Shapes]:
-    """`shapes`, and ahead of them the same with a batch of 1 if they are slow."""
+    """`shapes`, preceded by the same with a batch of 1 if they are slow."""
     batches = {dim for dim in base.edges.sizes if base.space.role(*dim) == "batch"}
     if batches.isdisjoint(held) and base.space.workload.seconds(shapes) > _SLOW:
         yield {name: (1, *shape[1:]) if Dim(name, 0) in batches else shape for name, shape in shapes.items()}

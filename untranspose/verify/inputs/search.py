@@ -1,8 +1,4 @@
-"""Finding inputs that a model accepts.
-
-From a first guess the search changes sizes or recipes, and goes on from a change with which the model gets further
-before it fails.
-"""
+"""Finds inputs that a model accepts, by keeping each change of sizes or values that makes it fail later."""
 
 from __future__ import annotations
 
@@ -81,7 +77,7 @@ class _Failure(NamedTuple):
 
     @property
     def kind(self) -> tuple[int, str]:
-        """Where it failed and in what words. A node that has a new complaint got past its old one."""
+        """Where it failed and with what message. A new message from the same node counts as progress."""
         return self.reached, re.sub(r"(?<!xis )\d+|,", "", self.error.cause)
 
 

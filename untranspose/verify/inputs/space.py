@@ -121,7 +121,7 @@ class InputSpace:
                     self.signals.add(name)
 
     def readings(self) -> list[InputSpace]:
-        """This space at each rank that an input without one may have, then with declared scalars as tensors."""
+        """Variants of this space: each possible rank of an input without one, then declared scalars as tensors."""
         is_ranked = all(port.dims is not None for port in self.declared)
         readings = [self._ranked(rank) for rank in (RANKS[:1] if is_ranked else RANKS)]
         scalars = [port for port in self.ports if port.dims == () and not port.containers]
@@ -245,7 +245,7 @@ class InputSpace:
 
 
 def _is_knob(port: Port, ports: Sequence[Port]) -> bool:
-    """A few numbers beside real data, such as a speed. A large one can make the output as long as it likes."""
+    """Whether it is a small parameter, such as a speed. A large value there can make the output very long."""
     return is_setting(port) and not all(map(is_setting, ports))
 
 

@@ -128,7 +128,7 @@ def _padded_in_front(data: Array, rng: Generator) -> Array:
 
 
 def _whole(data: Array, rng: Generator) -> Array:
-    """Few different ones, so that there are ties."""
+    """Whole numbers, with few distinct values so that there are ties."""
     return np.asarray(np.round(data.astype(float) * (3 if np.abs(data).max() < 4 else 1)))
 
 

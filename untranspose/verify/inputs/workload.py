@@ -23,7 +23,7 @@ _ELEMENT_SECONDS, _BYTE_SECONDS = 2e-8, 5e-9  # to make and send an input, and t
 
 
 class Workload:
-    """Keeps one bare node for all that are alike, and nothing of the model itself."""
+    """Estimates run time from one copy of each distinct node, without keeping the model in memory."""
 
     def __init__(self, model: Model) -> None:
         """The shapes of `model` must be inferred."""

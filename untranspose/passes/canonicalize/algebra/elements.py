@@ -77,7 +77,7 @@ def drop_same_operands(m: Match, build: Builder) -> Replacement:
     exact=True,
 )
 def drop_repeated(m: Match, build: Builder) -> Replacement:
-    """A whole number is not rounded again, nor does one without a sign need an Abs."""
+    """A rounding of a value that is already rounded is removed, and so is a second Abs or Sign."""
     return m["x"] if m.root.op != "Sign" or m.node("x").op == "Sign" else None
 
 
@@ -105,7 +105,7 @@ def negation_into_sum(m: Match, build: Builder) -> Replacement:
 
 @rule(op.Cast(op.Cast("x").named("wide")), "uint8[N] x: a = Cast<to=6>(x)  y = Cast<to=1>(a)", exact=True)
 def merge_casts(m: Match, build: Builder) -> Replacement:
-    """A Cast that loses nothing is left out ahead of another."""
+    """A lossless Cast before another Cast is removed."""
     first, wide, last = m["x"].dtype, m["wide"].dtype, m.root.output.dtype
     require(wide in WIDER.get(first, ()), "the first Cast may lose something")
     require(Type.FLOAT16 not in (first, wide), "onnxruntime would round elsewhere")  # quirk float16-chain
@@ -123,7 +123,7 @@ def merge_casts(m: Match, build: Builder) -> Replacement:
     exact=True,
 )
 def cast_into_fill(m: Match, build: Builder) -> Replacement:
-    """A ConstantOfShape is filled in the type that it is cast to."""
+    """A Cast of a ConstantOfShape is a ConstantOfShape of the new type."""
     number, dtype = uniform(m["filled"]), m.root.output.dtype
     require(number is not None and abs(number) < 2**24, "its number is large")
     require(dtype in (Type.FLOAT, Type.DOUBLE, Type.INT32, Type.INT64, Type.BOOL), "the type has rules of its own")
@@ -132,5 +132,5 @@ def cast_into_fill(m: Match, build: Builder) -> Replacement:
 
 @rule(op.CastLike("x", "like"), "int32[N] x, float[N] z: a = Neg(z)  y = CastLike(x, a)", exact=True)
 def cast_to_known_type(m: Match, build: Builder) -> Replacement:
-    """A CastLike whose type is known is a Cast, which keeps no other value alive."""
+    """A CastLike to a known type is a Cast, which needs no second input."""
     return build.Cast(m["x"], to=m["like"].dtype, **m.root.attributes) if m["like"].dtype else None

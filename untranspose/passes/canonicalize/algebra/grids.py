@@ -1,4 +1,4 @@
-"""Gathers and Scatters whose indices only count along axes, as exporters write `x[:, 0] = u` and `x[arange(n)]`."""
+"""Gathers and Scatters whose indices are ranges, as exporters write `x[:, 0] = u` and `x[arange(n)]`."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class _Ramp(NamedTuple):
 
 
 def _ramp(value: Value, steps: int = _MOST_STEPS) -> _Ramp:
-    """Declines if `value` is not known to be one."""
+    """`value` as a `_Ramp`. Declines if it is not known to be one."""
     node, shape = value.producer, value.shape
     if shape is None or value.dtype not in INDEX_TYPES or not steps:
         raise DeclinedError("the indices are unknown")
@@ -88,7 +88,7 @@ def _coordinates(indices: Value) -> Sequence[_Ramp]:
 
 
 def _box(m: Match) -> tuple[Shape, dict[int, Part]]:
-    """The shape of the block of `x` that `indices` run through in order, and its place on the axes that it cuts."""
+    """The shape of the block of `x` that `indices` enumerate in order, and its position on the sliced axes."""
     shape, grid = m.shape("x"), m.shape("indices")[:-1]
     coordinates, unused = _coordinates(m["indices"]), [axis for axis, size in enumerate(grid) if size != 1]
     require(len(coordinates) <= len(shape), "it cannot run")
@@ -143,7 +143,7 @@ def scatter_as_concat(m: Match, build: Builder) -> Replacement:
     exact=True,
 )
 def drop_indexing_in_place(m: Match, build: Builder) -> Replacement:
-    """A GatherElements in which each element names its own position is its data, and such a Scatter its updates."""
+    """A GatherElements with identity indices is its data, and such a ScatterElements is its updates."""
     shape = m.shape("x")
     require(shape and m.shape("indices") == shape, "it does not reach every element")
     require(parameter(m.root, "reduction", "none") == "none", "it combines old and new values")
@@ -158,7 +158,7 @@ def drop_indexing_in_place(m: Match, build: Builder) -> Replacement:
     exact=True,
 )
 def gather_nd_as_slice(m: Match, build: Builder) -> Replacement:
-    """A GatherND of a block in its own order is a Slice."""
+    """A GatherND that reads a contiguous block in order is a Slice."""
     require(not parameter(m.root, "batch_dims"), "it has batch axes")
     windows = {axis: Window(cut.positions[0], cut.positions[-1] + 1, 1) for axis, cut in _box(m)[1].items()}
     block = sliced(m["x"], windows, build) if windows else m["x"]

@@ -1,4 +1,4 @@
-"""Where, and the conditions that it reads.
+"""Where and its conditions. Rules that drop a Where or swap its branches are inexact: quirk where-clears-sign.
 
 Rules that drop or turn a Where count as rounding, by quirk where-clears-sign.
 """
@@ -46,7 +46,7 @@ def swap_branches(m: Match, build: Builder) -> Replacement:
     "bool[N] c, float[N] a: w = Where(c, 1.0, a)  y = Where(c, 2.0, w)",
 )
 def merge_wheres(m: Match, build: Builder) -> Replacement:
-    """Inside a branch of a Where, its condition is decided."""
+    """A Where inside a branch of another Where on the same condition is removed."""
     merged = build.Where(m["condition"], m["a"], m["b"])
     return merged if m["unread"].shape == () or merged.shape == m.shape() else None
 

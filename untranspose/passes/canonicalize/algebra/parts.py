@@ -21,7 +21,7 @@ _ENDLESS = 2**31 - 1  # exporters write this or more for the end of an axis
 
 
 class Window(NamedTuple):
-    """What a Slice takes along one axis, as it spells that."""
+    """The range that a Slice takes along one axis, as its inputs give it."""
 
     start: int
     end: int
@@ -46,7 +46,7 @@ class Part(NamedTuple):
 
     @property
     def block(self) -> Size:
-        """How many elements lie together behind each position."""
+        """The number of contiguous elements at each position."""
         return product((self.source.shape or ())[self.axis + 1 :])
 
     @property
@@ -157,7 +157,7 @@ def _composed(first: Window, second: Window, length: Size) -> Window:
     exact=True,
 )
 def merge_slices(m: Match, build: Builder) -> Replacement:
-    """Two Slices in a row are one, if the first is only there for Slices."""
+    """Two Slices in a row are one, if only Slices read the first."""
     require(len(m["inner"].uses) <= FEW_READERS, "the first has many readers")
     require(all(reader.op == "Slice" for reader in m["inner"].readers), "the first is needed anyway")
     windows = _windows(m.node("inner"))
@@ -173,7 +173,7 @@ def merge_slices(m: Match, build: Builder) -> Replacement:
     exact=True,
 )
 def merge_parts(m: Match, build: Builder) -> Replacement:
-    """A part of a part, along one axis, is taken from the whole."""
+    """Two Slices or Gathers in a row along one axis are one."""
     require(len(m["inner"].uses) == 1, "the first part is needed anyway")
     inner = part_of(m["inner"])
     outer = inner and part_of(m.root.output)
@@ -193,7 +193,7 @@ def merge_parts(m: Match, build: Builder) -> Replacement:
     exact=True,
 )
 def gather_as_slice(m: Match, build: Builder) -> Replacement:
-    """A Gather of neighbours is a Slice, which copies them together, and one of the only position copies nothing."""
+    """A Gather of consecutive positions is a Slice, and one on an axis of size 1 copies nothing."""
     if (part := part_of(m.root.output)) is None:
         return None
     if part.drops_axis:
@@ -208,7 +208,7 @@ def gather_as_slice(m: Match, build: Builder) -> Replacement:
     exact=True,
 )
 def view_into_part(m: Match, build: Builder) -> Replacement:
-    """One position is taken with its axis or without, whichever the next view asks for."""
+    """A Squeeze or Unsqueeze after a Slice or Gather of one position merges with it."""
     part = part_of(m["part"])
     if part is None or len(part.positions) != 1 or part.length == 1:
         return None
@@ -239,7 +239,7 @@ def _starts(concat: Node, axis: int) -> list[int]:
 
 
 def _known_starts(model: Model) -> dict[tuple[Node, int], list[int]]:
-    """A wide Concat is measured once, not for each of its readers."""
+    """The offsets of a Concat's inputs, cached so that each reader of a wide Concat need not compute them."""
     return {}
 
 
@@ -250,7 +250,7 @@ def _known_starts(model: Model) -> dict[tuple[Node, int], list[int]]:
     exact=True,
 )
 def part_of_concat(m: Match, build: Builder) -> Replacement:
-    """A part of a Concat is taken from the inputs that it lies in."""
+    """A Slice or Gather of a Concat reads the Concat's inputs directly."""
     part, concat = part_of(m.root.output), m.node("joined")
     if part is None or not part.positions or not (part.is_run or part.drops_axis):
         return None
@@ -276,7 +276,7 @@ def part_of_concat(m: Match, build: Builder) -> Replacement:
     exact=True,
 )
 def cancel_split_of_concat(m: Match, build: Builder) -> Replacement:
-    """A Split where a Concat has joined gives that Concat's inputs."""
+    """A Split that undoes a Concat gives that Concat's inputs."""
     inputs = list(filter(None, m.node("joined").inputs))
     require(joined_axis(m.node("joined")) == parameter(m.root, "axis") % len(m.shape()), "the axes differ")
     return inputs if [each.shape for each in inputs] == [each.shape for each in m.root.outputs] else None
@@ -311,7 +311,7 @@ def cancel_concat_of_split(m: Match, build: Builder) -> Replacement:
     exact=True,
 )
 def join_neighbours(m: Match, build: Builder) -> Replacement:
-    """Parts that a Concat joins as they lay in their source are one part."""
+    """A Concat of adjacent parts of one value, in order, is one larger part."""
     runs: list[tuple[Part | None, list[Value]]] = []
     for value in filter(None, m.root.inputs):
         part, last = part_of(value), runs[-1][0] if runs else None

@@ -72,7 +72,7 @@ def element_as_slice(m: Match, build: Builder) -> Replacement:
     exact=True,
 )
 def element_as_value(m: Match, build: Builder) -> Replacement:
-    """An element of a sequence is the tensor that was put there."""
+    """A SequenceAt at a constant position is the tensor that was inserted there."""
     elements, position = _elements(m["sequence"]), int(m.number("position"))
     return elements[position] if -len(elements) <= position < len(elements) else None
 
@@ -96,7 +96,7 @@ def count_elements(m: Match, build: Builder) -> Replacement:
     exact=True,
 )
 def sequence_as_concat(m: Match, build: Builder) -> Replacement:
-    """The tensors of a sequence are joined by a Concat, which unlike a sequence copies them once."""
+    """A ConcatFromSequence of known tensors is a Concat, which copies them only once."""
     elements, axis = _elements(m["sequence"]), parameter(m.root, "axis")
     require(elements, "it is empty")
     if parameter(m.root, "new_axis"):

@@ -28,7 +28,7 @@ def reduced_axes(node: Node) -> set[int]:
     exact=True,
 )
 def view_into_reduction(m: Match, build: Builder) -> Replacement:
-    """A reduction keeps its axes or drops them, whichever the next view asks for."""
+    """A Squeeze or Unsqueeze of the reduced axes merges into the reduction's `keepdims`."""
     node, shape = m.node("reduced"), m.shape("x")
     axes = reduced_axes(node)
     kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
@@ -54,7 +54,7 @@ def drop_reduction_of_one(m: Match, build: Builder) -> Replacement:
     exact=True,
 )
 def merge_views(m: Match, build: Builder) -> Replacement:
-    """A Reshape that copies no size from its input needs no view ahead of it, whatever is known of the shapes."""
+    """A view before a Reshape is removed, if the Reshape's target copies no size from its input."""
     readers = m["view"].uses
     require(len(readers) <= FEW_READERS and all(node.op == "Reshape" for node, _ in readers), "it is needed anyway")
     return build.like(m.root, m["x"], m["sizes"]) if m.tensor("sizes").numpy().all() else None

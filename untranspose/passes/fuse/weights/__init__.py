@@ -8,7 +8,11 @@ from untranspose.rewrite import rules_in
 
 
 class FoldIntoWeights(RulePass):
-    """Fold constant scales, shifts, BatchNormalization and padding into the layers beside them."""
+    """Fold constant scales, shifts, BatchNormalization and padding into the layers beside them.
+
+    A scale may cross up to eight nodes, such as views, pools and Relus. New weights are rounded once, from float64.
+    Shared weights, float16 scales, extreme constants and attention's scale stay as they are.
+    """
 
     name = "fold-into-weights"
     phase = "fuse"
@@ -16,10 +20,10 @@ class FoldIntoWeights(RulePass):
 
 
 class SpellScales(RulePass):
-    """Write the scales and shifts that no layer took with the operators that run fastest."""
+    """Write the scales and shifts that could not be folded with the operators that run fastest."""
 
     name = "spell-scales"
-    phase = "lower"  # these operators fix the channel axis, which would tie the solver's hands
+    phase = "lower"  # these operators fix the channel axis, which would constrain the solver
     rules = rules_in(spelling)
 
     def run(self, model: Model, context: Context) -> None:

@@ -1,4 +1,4 @@
-"""Carries a scale and a shift up or down the graph, to constants that can take them in."""
+"""Moves a scale and a shift up or down the graph, into constants that can absorb them."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _SMALLEST_DIVISOR = 1e-6
 
 
 def absorbed_above(value: Value, affine: Affine, build: Builder, reach: int = _REACH) -> Value:
-    """`affine` of `value`, computed by the nodes that compute `value`, with other constants."""
+    """Fold `affine` into the constants of the nodes that compute `value`, and return the new value."""
     if not affine.scales and not affine.shifts:
         return value
     if value.tensor is not None:
@@ -62,7 +62,7 @@ def absorbed_above(value: Value, affine: Affine, build: Builder, reach: int = _R
 
 
 def _changed_operands(node: Node, affine: Affine, changed: Callable[[int, Affine], Value], build: Builder) -> Value:
-    """One factor of a Mul takes a scale. Both terms of an Add do, and one of them takes the shift."""
+    """Push `affine` into operands: a scale into one factor of a Mul or both terms of an Add, a shift into one."""
     require(node.op == "Add" or (node.op == "Mul" and not affine.shifts), "its operands cannot take it")
     require(affine.axis in (None, -1) or not is_part_of_normalization(node, build), "runtimes fuse the normalization")
     taker = int(node.operand().tensor is None)  # a constant if there is one
@@ -86,7 +86,7 @@ def _changed_step(x: Value, affine: Affine, build: Builder, reach: int) -> Value
 
 
 def absorbed_below(old: Value, new: Value, affine: Affine, build: Builder, reach: int = _REACH) -> dict[Value, Value]:
-    """For `old`, which is `affine` of `new`: the results of the layers that read it, computed from `new` instead."""
+    """Given `old = affine(new)`, rebuild the layers that read `old` to read `new`, and return their results."""
     require(reach and affine.fits(new), "no layer comes after it")
     changes: dict[Value, Value] = {}
     for node, position in list(old.uses):

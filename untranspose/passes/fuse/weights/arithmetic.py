@@ -1,4 +1,4 @@
-"""Constants that take in scales and shifts. However many they take in, they are rounded once."""
+"""Constants that absorb scales and shifts, and are rounded only once however many they absorb."""
 
 from __future__ import annotations
 

@@ -22,7 +22,7 @@ _NORM = "weight[6] g, weight[6] b, weight[6] m, positive[6] v"
     f"float[N,6] x, {_NORM}: n = LayerNormalization(x, g)  y = BatchNormalization(n, g, b, m, v)",
 )
 def scale_into_layer_before(m: Match, build: Builder) -> Replacement:
-    """A scale or a shift goes into the weights and the bias of the layer or normalization that computes its input."""
+    """A scale or a shift is folded into the layer or normalization that computes its input."""
     x, affine = movable_step(m.root, build)
     require(affine.scales or affine.shifts or m.root.op == "BatchNormalization", "it is neutral")
     return absorbed_above(x, affine, build)
@@ -37,7 +37,7 @@ def scale_into_layer_before(m: Match, build: Builder) -> Replacement:
     "float[N,4] x, float[N,4] z, weight[4,3] w: a = Div(x, 6.0)  g = Mul(z, a)  y = MatMul(g, w)",
 )
 def scale_into_layers_after(m: Match, build: Builder) -> Replacement:
-    """A scale or a shift goes into the weights and the biases of the layers that read its result."""
+    """A scale or a shift is folded into the layers that read its result."""
     x, affine = movable_step(m.root, build)
     require(affine.scales or affine.shifts, "it is neutral")
     return absorbed_below(m.root.output, x, affine, build)
@@ -48,7 +48,7 @@ def scale_into_layers_after(m: Match, build: Builder) -> Replacement:
     f"float[N,6,H] x, {_NORM}: a = Mul(x, 2.0)  y = BatchNormalization(a, g, b, m, v)",
 )
 def scale_into_batch_norm(m: Match, build: Builder) -> Replacement:
-    """A BatchNormalization takes in a scale or a shift of its input."""
+    """A scale or a shift is folded into the BatchNormalization that reads it."""
     (x, first), (_, second) = movable_step(m.node("step"), build), movable_step(m.root, build)
     return as_batch_norm(x, first.then(second), build)
 
@@ -58,7 +58,7 @@ def scale_into_batch_norm(m: Match, build: Builder) -> Replacement:
     "float[N,3,H] x, weight[2,3,1] w: y = Conv(x, w, [0.0, 0.0])",
 )
 def drop_zero_bias(m: Match, build: Builder) -> Replacement:
-    """A bias of zeros goes."""
+    """A bias of zeros is removed."""
     require(m.root.op != "Gemm" or build.opset >= 11, "Gemm needs a bias before opset 11")
     require(not m.tensor("bias").numpy().any(), "the bias is not zero")
     return build.like(m.root, m["x"], m["w"])

@@ -16,7 +16,7 @@ _REACH = 8  # nodes between a projection and attention's product
 
 
 def movable_step(node: Node, build: Builder) -> tuple[Value, Affine]:
-    """`step_of` for a node that may go."""
+    """Like `step_of`, but declines for a node that must stay."""
     step = step_of(node)
     require_editable(node, build)
     require(not is_part_of_normalization(node, build), "runtimes fuse it into a normalization")

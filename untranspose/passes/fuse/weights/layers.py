@@ -1,4 +1,4 @@
-"""A layer takes in a scale and a shift of its input or of its result, and stays the operator that it is."""
+"""Folds a scale and a shift of a layer's input or result into its weights, keeping its operator."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def followed_by(node: Node, affine: Affine, build: Builder) -> Value:
     try:
         bias = Affine(scale, shift).of_term(bias)
     except DeclinedError as reason:
-        require(is_trained_layer(node), str(reason))  # whose sums cancel its bias only by chance
+        require(is_trained_layer(node), str(reason))  # trained sums rarely cancel the bias
         bias = bias * scale + shift
     return _built(layer, layer.source, _scaled(layer, scale, build, is_first=stores_outputs_first(node)), bias, build)
 

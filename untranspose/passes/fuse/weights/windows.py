@@ -68,7 +68,7 @@ def pad_into_window(m: Match, build: Builder) -> Replacement:
     "  c = Conv<pads=[1,0,1,1]>(t, w)  u = Transpose<perm=[1,0,2,3]>(c)  y = DepthToSpace<blocksize=2>(u)",
 )
 def space_to_batch_as_dilation(m: Match, build: Builder) -> Replacement:
-    """A Conv between a move of space into the batch and the move back is a dilated one."""
+    """A Conv between a space-to-batch and a batch-to-space is a dilated Conv."""
     conv, block = m.node("conv"), parameter(m.root, "blocksize")
     perms = _perm_between(m["split"], conv.operand()), _perm_between(conv.output, m.root.operand())
     require(perms == (_SWAP, _SWAP), "the blocks do not go into the batch")
@@ -107,7 +107,7 @@ def _shape(value: Value) -> Shape:
 
 
 def _perm_between(source: Value, result: Value) -> tuple[int, ...]:
-    """What the Transposes that lead from one image to another come to."""
+    """The combined permutation of the Transposes between two images."""
     perm = axes = tuple(range(len(_SWAP)))
     while result is not source and result.producer is not None:
         step = parameter(result.producer, "perm") or axes[::-1]

@@ -81,7 +81,7 @@ def _highest_that_runs(model: Model, context: Context, opset: int) -> int:
 
 
 def _convert_nodes(model: Model, opset: int, reasons: Mapping[Node, str]) -> None:
-    """Give the model `opset`, and take each standard node there. One that has a reason why it cannot go is refused."""
+    """Set the model's opset and convert each standard node. Raises for a node that cannot be converted."""
     old, model.opsets[""] = model.opset, opset
     _set_import(model.proto, opset)
     model.note_edit()
@@ -126,12 +126,12 @@ def _steps(op: str, version: int, *, is_raised: bool) -> Sequence[Conversion]:
 
 
 def _borders(old: int, new: int) -> range:
-    """The versions between two opsets, each of which stands for the border to the one before, in the order crossed."""
+    """The version steps from `old` to `new`, in order. Version v stands for the step between v - 1 and v."""
     return range(old + 1, new + 1) if old < new else range(old, new, -1)
 
 
 def _drop_idle_parts(node: Node, old: int) -> None:
-    """Remove what the new signature may lack and the node does without: defaults, hints, and operands left out."""
+    """Remove defaults, hints and omitted operands, which have no effect and may not fit the new signature."""
     before, after = schema_of(node.op, old), schema_of(node.op, node.graph.model.opset)
     if before is None or after is None:
         return

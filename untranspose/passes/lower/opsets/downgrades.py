@@ -73,7 +73,7 @@ def _dropout_outside_training(node: Node, build: Builder) -> None:
 
 @below(12, CLAMPS)
 def _select_integers(node: Node, build: Builder) -> Value | None:
-    """They took only floats, and sizes are integers."""
+    """Older versions take only floats, so integer operands are handled by a selection."""
     result = node.operand()
     if result.dtype not in INDEX_TYPES:
         return None
@@ -120,7 +120,7 @@ def _one_scale(node: Node, build: Builder) -> None:
 
 @below(13, SOFTMAXES)
 def _softmax_over_last_axis(node: Node, build: Builder) -> Value | None:
-    """It worked on all axes from `axis` on as one."""
+    """Older versions flatten all axes from `axis` on into one."""
     axis = node.attributes.get("axis", -1)
     if axis == -1 or axis == rank_of(node.operand()) - 1:
         node.set_attributes(axis=axis)
@@ -166,7 +166,7 @@ def _inference_mode(node: Node, build: Builder) -> None:
 
 @below(14, "Reshape")
 def _reshape_without_allowzero(node: Node, build: Builder) -> Value | None:
-    """Without it a 0 in the target copies a size, which is the same as long as there is none."""
+    """Without `allowzero`, a 0 in the target copies a size, so only targets that may hold a 0 must change."""
     sizes = node.operand(1).ints()
     if node.attributes.get("allowzero") and (sizes is None or 0 in sizes):
         return steps.reshape_with_zeros(build, node.operand(), node.output.shape, node.operand(1))
@@ -189,7 +189,7 @@ def _roi_align(node: Node, build: Builder) -> None:
 
 
 def _for_all_axes(node: Node, build: Builder, position: int, axes: list[int], neutral: Value | list[int]) -> None:
-    """An input with entries for `axes` alone gets the `neutral` ones for the others. Those may be two for each axis."""
+    """Extend an input that has one or two entries for each of `axes` to all axes, filling in `neutral`."""
     if (given := node.input(position)) is None or (axes and given.shape == (0,)):
         return
     rank = rank_of(node.operand())
@@ -277,7 +277,7 @@ def _type_by_zero_point(node: Node, build: Builder) -> None:
 
 @below(22, POOLS)
 def _no_window_in_padding(node: Node, build: Builder) -> None:
-    """A last window that starts in the padding used to count."""
+    """Older versions keep a last window that starts in the padding."""
     if steps.may_start_in_padding(node):
         pads = node.operand().shape and not quirks.pads_itself(node) and explicit_pads(node)
         require(pads, "its last window may start in the padding")
@@ -324,7 +324,7 @@ def _long_indices(node: Node, build: Builder) -> None:
 
 @below(29, "Gemm")
 def _two_matrices(node: Node, build: Builder) -> Value | None:
-    """Its first operand may have any rank, and with a `beta` of 0 not even a NaN in the third counts."""
+    """The newer version takes a first operand of any rank, and with `beta` 0 ignores even a NaN in the third."""
     a, b, get = node.operand(), node.operand(1), node.attributes.get
     if get("beta") == 0:
         node.set_inputs([a, b])
@@ -344,7 +344,7 @@ def _two_matrices(node: Node, build: Builder) -> Value | None:
 
 @below(29, "HammingWindow")
 def _fixed_coefficients(node: Node, build: Builder) -> Value | None:
-    """They were 25/46 and 21/46. A window with others is a Hann window, scaled and shifted."""
+    """Older versions fix the coefficients at 25/46 and 21/46. Any others give a scaled, shifted Hann window."""
     alpha, beta = node.attributes.get("alpha", 0.54), node.attributes.get("beta", 0.46)
     node.set_attributes(alpha=None, beta=None)
     if (np.float32(alpha), np.float32(beta)) == (np.float32(25 / 46), np.float32(21 / 46)):
@@ -356,7 +356,7 @@ def _fixed_coefficients(node: Node, build: Builder) -> Value | None:
 
 @below(29, "MeanVarianceNormalization")
 def _centered_variance(node: Node, build: Builder) -> Value:
-    """The variance was the mean square less the squared mean, which cancels, and overflows in float16."""
+    """Older versions compute E[x²] - E[x]², which cancels, and overflows in float16."""
     data, axes = node.operand(), node.attributes.get("axes", (0, 2, 3)) or None
     require(data.dtype, "the type of its input is unknown")
     wide = data if data.dtype in WIDE_FLOATS else build.Cast(data, to=TensorProto.FLOAT)

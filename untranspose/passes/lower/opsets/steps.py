@@ -37,7 +37,7 @@ class Steps(defaultdict[tuple[str, int], list[Conversion]]):
 
 
 class StepBuilder(Builder):
-    """A rule may decline where a type is unknown or rare. A step has no such choice: its nodes are checked later."""
+    """A builder that does not decline on unknown or rare types, since a step must convert. Checks come later."""
 
     def __init__(self, model: Model) -> None:
         super().__init__(model, PORTABLE, {})

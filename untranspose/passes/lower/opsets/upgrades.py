@@ -231,7 +231,7 @@ def _has_no_near_tie(scale: float | None, side: Size | None, count: Size | None)
 
 @at(13, SOFTMAXES)
 def _softmax_over_one_axis(node: Node, build: Builder) -> Value | None:
-    """It worked on all axes from `axis` on as one."""
+    """Older versions flatten all axes from `axis` on into one."""
     data, axis = node.operand(), node.attributes.get("axis", 1)
     long = [each for each in range(len(data.shape))[axis:] if data.shape[each] != 1] if data.shape else None
     if axis == -1 or (long is not None and len(long) <= 1):
@@ -268,7 +268,7 @@ def _grid_sample_mode(node: Node, build: Builder) -> None:
 
 @at(21, "GroupNormalization")
 def _scale_per_channel(node: Node, build: Builder) -> None:
-    """It had one scale and one bias for each group."""
+    """The older version has one scale and one bias for each group."""
     channels = steps.size_of(build, node.operand(), 1)
     per_group = build.Div(channels, [node.attributes["num_groups"]])
     for position in (1, 2):
@@ -280,7 +280,7 @@ def _scale_per_channel(node: Node, build: Builder) -> None:
 
 @at(22, POOLS)
 def _no_window_in_padding(node: Node, build: Builder) -> None:
-    """The standard kept such a window and onnxruntime did not, so no newer node gives both their results."""
+    """Declines a window that starts in the padding: the old standard keeps it, and onnxruntime does not."""
     require(not steps.may_start_in_padding(node), "its last window may start in the padding, which opset 22 drops")
 
 

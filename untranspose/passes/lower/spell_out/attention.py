@@ -59,7 +59,7 @@ def spell_attention(m: Match, build: Builder) -> Replacement:
     y = RotaryEmbedding<num_heads=2, interleaved=1, rotary_embedding_dim=4>(x, c, s, p)""",
 )
 def spell_rotation(m: Match, build: Builder) -> Replacement:
-    """A RotaryEmbedding turns the pairs of each head by products and sums."""
+    """A RotaryEmbedding becomes products and sums of the pairs in each head."""
     require_lacking(m, build)
     is_packed = len(m.shape("x")) == 3
     x = _unpacked(m["x"], parameter(m.root, "num_heads"), build) if is_packed else m["x"]

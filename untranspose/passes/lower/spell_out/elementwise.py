@@ -98,7 +98,7 @@ def spell_activation(m: Match, build: Builder) -> Replacement:
 
 @rule(op(ONE_STEP_FORMULAS)("x"), "float[N,3] x: y = Abs(x)", "float[N,3] x: y = LeakyRelu(x)", exact=True)
 def spell_in_one_step(m: Match, build: Builder) -> Replacement:
-    """A function that rounds once at most becomes a product, a quotient or a selection."""
+    """Abs, Neg, Reciprocal and the like become a single product, quotient or selection."""
     return _by_formula(m, build)
 
 
@@ -113,14 +113,14 @@ def _by_formula(m: Match, build: Builder) -> Value:
 
 @rule(op.PRelu("x", "slope"), "float[N,3] x, weight[3] w: y = PRelu(x, w)", exact=True)
 def spell_prelu(m: Match, build: Builder) -> Replacement:
-    """A PRelu selects its input or the scaled one."""
+    """A PRelu becomes a Where between its input and the scaled input."""
     require_lacking(m, build)
     return _rectifier(m["x"], m["slope"], build)
 
 
 @rule(op("Sum", "Mean")(...), "float[N,3] x, float[3] u, float[N,1] v: y = Mean(x, u, v)")
 def spell_sum(m: Match, build: Builder) -> Replacement:
-    """A Sum or a Mean is a row of Adds."""
+    """A Sum or a Mean becomes a chain of Adds."""
     require_lacking(m, build)
     total = reduce(build.Add, (widened(value, build) for value in m.root.inputs if value))
     return cast(build.Div(total, len(m.root.inputs)) if m.root.op == "Mean" else total, m.root.output.dtype, build)
@@ -133,7 +133,7 @@ def spell_sum(m: Match, build: Builder) -> Replacement:
     exact=True,
 )
 def spell_comparison(m: Match, build: Builder) -> Replacement:
-    """A comparison that takes in equality is two, since the negation of its opposite would hold for NaN."""
+    """GreaterOrEqual and LessOrEqual become two comparisons, since negating the opposite one is wrong for NaN."""
     require_lacking(m, build)
     return build.Or(build.op(m.root.op.removesuffix("OrEqual"), m["a"], m["b"]), build.Equal(m["a"], m["b"]))
 

@@ -18,12 +18,12 @@ def cast(x: Value, dtype: int, build: Builder) -> Value:
 
 
 def widened(x: Value, build: Builder) -> Value:
-    """A float16 as float32. A kernel rounds its result once, and no step on the way there overflows."""
+    """A float16 value as float32, since kernels compute in float32 and round only their result."""
     return cast(x, TensorProto.FLOAT, build) if x.dtype == TensorProto.FLOAT16 else x
 
 
 def magnitude(x: Value, build: Builder) -> Value:
-    """Both zeros give +0, which the larger of x and -x need not be."""
+    """The absolute value, with +0 for both zeros, which Max(x, -x) does not promise."""
     return build.Abs(x) if build.has("Abs") else build.Where(build.Greater(x, 0), x, build.Sub(0, x))
 
 

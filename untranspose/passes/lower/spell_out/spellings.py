@@ -20,7 +20,7 @@ from untranspose.rewrite.patterns import is_close
     is_on=False,
 )
 def respell_mirrored_gelu(m: Match, build: Builder) -> Replacement:
-    """A Gelu that is written with 1 - erf(-x) gets the usual spelling, the only place where a compiler takes an Erf."""
+    """A Gelu written with 1 - erf(-x) gets the usual spelling, the only one in which the compiler accepts Erf."""
     require(not build.has("Gelu"), "there is a Gelu to fuse it into")
     require(any(node.op == "Sub" for node in m.nodes), "it is not mirrored")
     require(is_close(m.number("gain"), 0.5, m["x"].dtype), "it is scaled")

@@ -93,7 +93,7 @@ def spell_gemm(m: Match, build: Builder) -> Replacement:
     exact=True,
 )
 def spell_trilu(m: Match, build: Builder) -> Replacement:
-    """A Trilu selects by a comparison of rows and columns."""
+    """A Trilu becomes a Where on a comparison of row and column indices."""
     require_lacking(m, build)
     x, shape = m["x"], m.shape("x")
     rows, columns = (positions(size, x, build) for size in shape[-2:])

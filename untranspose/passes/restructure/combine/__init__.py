@@ -6,10 +6,7 @@ from untranspose.rewrite import rules_in
 
 
 class CombineOperators(RulePass):
-    """Merge constants, reciprocals and sums into the next step, and related Slices into one Split or Gather.
-
-    It waits until the other passes have settled, since it would take apart the spellings that they recognize.
-    """
+    """Merge chains of constant arithmetic, and related Slices into one Split or Gather."""
 
     name = "combine-operators"
     phase = "combine"

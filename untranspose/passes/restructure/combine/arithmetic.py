@@ -33,7 +33,7 @@ _FIRST, _SECOND = const("first"), const("second")
     "int64[N] x: a = Mul(x, 3)  y = Mul(7, a)",
 )
 def merge_constant_operands(m: Match, build: Builder) -> Replacement:
-    """Two constants in a row are added or multiplied first. `fold-into-weights` does so for floats along one axis."""
+    """`x + a + b` is `x + (a + b)` for constant integers and tables, and likewise for products."""
     inner, dtype = m.node("inner"), m["x"].dtype
     require(not m.root.output.contents and m["x"].tensor is None, "it computes sizes, or constants")
     for name in ("first", "second"):
@@ -76,7 +76,7 @@ def reciprocal_as_div(m: Match, build: Builder) -> Replacement:
     "float[N,4,3] x: s = ReduceSum(x, [1, 2])  y = Div(s, 12.0)",
 )
 def sum_as_mean(m: Match, build: Builder) -> Replacement:
-    """A sum over its number of terms is a ReduceMean."""
+    """A ReduceSum divided by its number of terms is a ReduceMean."""
     node = m.node("sum")
     axes = sorted(reduced_axes(node))
     count = product(m.shape("x")[axis] for axis in axes)

@@ -6,7 +6,7 @@ from untranspose.rewrite import rules_in
 
 
 class RestructureLinear(RulePass):
-    """Compose and distribute linear maps, and compute at the smallest size, wherever the estimated work falls."""
+    """Compose and distribute linear maps (Conv, MatMul, Gemm), wherever the estimated time falls by a tenth."""
 
     name = "restructure-linear"
     phase = "restructure"

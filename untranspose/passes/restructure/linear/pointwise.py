@@ -24,7 +24,7 @@ _LARGEST_REGION = 24  # nodes
     exact=True,
 )
 def comparison_as_gather(m: Match, build: Builder) -> Replacement:
-    """A matrix times the one-hot rows that a comparison with 0, 1, 2... gives is a Gather of its rows."""
+    """A matrix times one-hot rows made by comparing with 0, 1, 2... is a Gather of its rows."""
     classes, shape = m.tensor("classes"), m.shape("index")
     count = m.tensor("w").shape[0]
     require(
@@ -72,7 +72,7 @@ def _with_zero_row(m: Match, build: Builder) -> Tensor:
     keeps_spelling=True,
 )
 def pointwise_before_repeat(m: Match, build: Builder) -> Replacement:
-    """A function of each element goes ahead of a nearest Resize or a Tile, and into the table of a Gather."""
+    """An elementwise function moves ahead of a nearest Resize or a Tile, or into the table of a Gather."""
     x, repeater = m["x"], m.root
     require(repeater.op not in RESIZES or resizes.is_nearest(repeater), "it interpolates or crops")
     require(x.tensor is None or len(x.uses) == 1, "the table would be stored twice")

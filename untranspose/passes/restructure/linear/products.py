@@ -25,7 +25,7 @@ from untranspose.rewrite.work import require_less_work
     "float[N,3,4] x, weight[4,5] u, weight[4,5] w: p = MatMul(x, u)  q = MatMul(x, w)  y = Add(p, q)",
 )
 def merge_parallel_maps(m: Match, build: Builder) -> Replacement:
-    """The sum of two maps of one input, or of a map and its input, is one map."""
+    """The sum of two linear layers on one input, or of a layer and its input, is one layer."""
     f, other = plain_layer(m["a"]), m["b"]
     if f is None or m["a"] is other:
         return None

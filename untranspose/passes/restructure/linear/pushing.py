@@ -177,7 +177,7 @@ def _pushed(m: Match, build: Builder, may_upsample: bool) -> Value | None:
     caveat="wrote a ConvTranspose, which has no int8 kernel in onnxruntime and may compute its weights at load",
 )
 def upsample_by_conv_transpose(m: Match, build: Builder) -> Replacement:
-    """A Conv of repeated pixels is a ConvTranspose of the small image, also where a Concat lies between."""
+    """Nearest upsampling and the Conv after it are one ConvTranspose, also with a Concat between them."""
     return _pushed(m, build, may_upsample=True)
 
 

@@ -27,7 +27,7 @@ _FURTHEST = 8  # nodes that a stride passes in one rewrite
     "float[N,9,4] x, weight[4,6] w, weight[6] b: p = MatMul(x, w)  a = Add(p, b)  y = ReduceMean<keepdims=0>(a, [1])",
 )
 def average_before_map(m: Match, build: Builder) -> Replacement:
-    """An average over positions goes ahead of a map of each position."""
+    """An average pool or ReduceMean moves ahead of a 1×1 Conv or a MatMul."""
     f, mean = plain_layer(m["x"]), m.root
     if f is None or f.window:
         return None
@@ -58,7 +58,7 @@ def _reduced_axes(m: Match) -> Collection[int]:
     keeps_spelling=True,
 )
 def extremes_before_activation(m: Match, build: Builder) -> Replacement:
-    """Gelu and Swish fall and then rise, so their maximum lies at the least or at the greatest of their arguments."""
+    """Where only its maximum is read, Gelu, Swish or Mish is applied to just the least and greatest input."""
     require_free_order(m.root)
     require(
         all(m.number(name) > 0 for name in ("gain", "slope") if name in m.bound), "a negative factor flips the curve"
@@ -85,7 +85,7 @@ def extremes_before_activation(m: Match, build: Builder) -> Replacement:
     "  y = Concat<axis=1>(p, q)",
 )
 def stride_early(m: Match, build: Builder) -> Replacement:
-    """If all readers skip the same pixels, as strided 1x1 Convs do, the Conv that computes those takes the stride."""
+    """The stride of 1×1 Convs moves up into the Conv that computes their input, if all its readers share it."""
     x, strides = m["x"], _skipping(m.root)
     if strides is None:
         return None
