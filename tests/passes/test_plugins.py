@@ -2,9 +2,12 @@ from pathlib import Path
 
 import pytest
 
+import untranspose
 from untranspose.errors import BadInputError
 from untranspose.ir import load, to_proto
 from untranspose.passes import Context, available_passes, build_pipeline, load_plugins, plugins
+from untranspose.rewrite import op, rule
+from untranspose.rewrite.examples import example_model
 
 from support import assert_same, ops, parse
 
@@ -38,6 +41,24 @@ def test_the_example_rules_let_layouts_through_custom_operators():
     after = optimized(before, plugins=[EXAMPLES / "custom_axis_rule.py"])
     assert ops(after) == ["Swish", "Normalize"]
     assert [(attribute.name, attribute.i % 3) for attribute in after.graph.node[1].attribute] == [("axis", 1)]
+
+
+@pytest.mark.parametrize(
+    ("passes", "expected", "note"),
+    [
+        ("default", ["Pow"], "fired 0 times, and would fire in the result: it is off"),
+        ("default,pow-as-mul", ["Mul"], "fired 1 time, and the result has no Pow"),
+    ],
+)
+def test_a_rule_that_is_off_fires_where_the_pass_list_names_it(passes, expected, note):
+    @rule(op.Pow("x", 2.0), is_on=False)
+    def pow_as_mul(m, build):
+        return build.Mul(m["x"], m["x"])
+
+    model = example_model("float[N,3] x: y = Pow(x, 2.0)")
+    result = untranspose.optimize(model, plugin=[pow_as_mul], passes=passes, why_not="pow-as-mul", verify=False)
+    assert ops(result.model) == expected
+    assert any(note in each for each in result.report.notes)
 
 
 def test_the_guide_shows_the_examples_as_they_are():

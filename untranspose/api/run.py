@@ -139,7 +139,9 @@ class Run:
             misses = list(why_not(self.model, rule, self.context.target, self.context.sizes))
             left = f"fails at {wording.counted(len(misses), 'node')} of the result"
             if not misses:
-                left = f"the result has no {' or '.join(sorted(rule.pattern.roots))} that it leaves alone"
+                left = f"the result has no {' or '.join(sorted(rule.pattern.roots))}"
+                if any(node.op in rule.pattern.roots for node in self.model.graph.walk()):
+                    left = "would fire in the result: it is off or skipped, or ran before those nodes were written"
             self.context.note(f"{rule.name} fired {wording.counted(fired, 'time')}, and {left}")
             for node, reason in misses[:_MISSES_SHOWN]:
                 self.context.note(f"{rule.name} does not fire at {node.op} {node.label!r}: {reason}")

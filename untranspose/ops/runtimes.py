@@ -1,4 +1,4 @@
-"""What runtimes implement and fuse. A word with hyphens is the name of one of onnxruntime's `quirks`."""
+"""What runtimes implement and fuse. Hyphenated names in comments refer to onnxruntime's `quirks`."""
 
 from __future__ import annotations
 

@@ -102,7 +102,7 @@ def build_pipeline(
         for typed, options in read_spec(item):
             if canonical(typed) == DEFAULT and not options:
                 defaults = [configure(each, {}) for each in known.values()]
-            elif (name := choose(typed, [*known, *homes], "pass")) not in known:
+            elif (name := choose(typed, [*known, *homes], "pass")) not in known or _is_lone_off_rule(known[name]):
                 named.append(configure(known[homes[name]], {**options, "only": name}))
             else:
                 named.append(configure(known[name], options))
@@ -113,6 +113,11 @@ def build_pipeline(
     entries = _merged(defaults, named)
     loop, after = (tuple(each for each, once in entries if once == wanted) for wanted in (False, True))
     return Pipeline(loop, after).without(skipped)
+
+
+def _is_lone_off_rule(each: Pass | type[Pass]) -> bool:
+    """Whether it is the pass that stands for a plugin's rule that is off, so that naming it must turn that rule on."""
+    return [(rule.name, rule.is_on) for rule in each.rules] == [(each.name, False)]
 
 
 def _merged(defaults: list[Entry], named: list[Entry]) -> list[Entry]:

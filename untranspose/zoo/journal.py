@@ -20,10 +20,7 @@ from untranspose.zoo.result import Row
 
 
 class Journal:
-    """One file for each job that passed, named by a hash of its inputs, so that a changed job runs again.
-
-    It lies in the user's cache, as a zoo may be read-only. Where that cannot be written, a run just does not resume.
-    """
+    """One file in the user's cache for each job that passed, named by a hash of its inputs. Writing may fail."""
 
     def __init__(self, zoo: Path, jobs: Sequence[Job]) -> None:
         self._folder = cache_folder() / "unfinished" / _digest(str(zoo.resolve()))

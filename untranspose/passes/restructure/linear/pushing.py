@@ -80,10 +80,7 @@ def _merge(f: Layer, at: _Site) -> _Form | None:
 
 
 def _commute(f: Layer, at: _Site) -> _Form | None:
-    """A layer without a window commutes with a view or a Resize that leaves the channels alone.
-
-    So does its bias, since the weights of an interpolation sum to 1.
-    """
+    """Move a 1×1 layer past a view or Resize that keeps the channels. A bias may too: Resize's weights sum to 1."""
     node, x, place = at.node, at.node.operand(), Place(f.axis, f.inputs)
     if f.window:
         return _Form(_at_low_resolution(f, node, at.build)) if at.may_upsample and node.op in RESIZES else None
