@@ -73,6 +73,12 @@ CASES = {
         )
         for epsilon in ("1e-5", "1e-12")
     },
+    "the direction of their difference": (
+        """float[N,4] x, weight[4,6] w, weight[6] k: l = Gemm(x, w, k)  a = Div(l, 41.0)  b = Mul(a, 3.0)
+        m = ReduceMin(l, [0])  c = Div(m, 41.0)  d = Mul(c, 3.0)  e = Sub(b, d)  n = ReduceL2(e, [1])
+        f = Max(n, 1e-12)  y = Div(e, f)""",
+        np.full((2, 4), 255),
+    ),
     "a constant cube": (
         "float[4] x: c = Pow([0.1, 0.7, 1.3, 2.3], 3.0)  p = Pow(x, 3.0)  y = Equal(c, p)",
         [0.1, 0.7, 1.3, 2.3],
@@ -81,6 +87,8 @@ CASES = {
         f"the sign of a zero from {nodes}": (f"float[N] x: {nodes}  r = Div(1.0, b)  y = Atan(r)", [-0.0, 0, -1])
         for nodes in (
             "a = Relu(x)  b = Abs(a)",
+            "b = Relu([-0.0, 1.0])",
+            "b = Pow([-0.0, 1.0], 0.5)",
             "a = Max(x, 0.0)  b = Min(a, 6.0)",
             "a = Pad(x, [0, 1], -0.0)  b = Pad(a, [1, 0])",
         )
@@ -141,6 +149,15 @@ def assert_kept(text, **given):
 def test_the_result_stays(name):
     text, x = CASES[name]
     assert_kept(text, x=x)
+
+
+def test_a_mean_in_another_layout_still_centres_a_flat_input():
+    model = example_model(
+        """float[8,123,64] x: m = ReduceMean(x, [1])  c = Sub(x, m)  q = Mul(c, c)  v = ReduceMean(q, [1])
+        e = Add(v, 1e-12)  d = Sqrt(e)  y = Div(c, d)"""
+    )
+    result = untranspose.optimize(model, verify=False, target="ort-cpu").model
+    assert_same(model, result, {"x": np.full((8, 123, 64), 255, np.float32)})
 
 
 def test_a_float16_scale_does_not_move_to_where_it_overflows():

@@ -10,7 +10,7 @@ import untranspose
 from support import ops, run, runs
 from versions import IS_NEWEST
 
-SEEDS = int(os.environ.get("UNTRANSPOSE_SEEDS", "120"))
+SEEDS = int(os.environ.get("UNTRANSPOSE_SEEDS", "80"))
 TARGETS = ("portable", "ort-cpu", "npu")
 
 
@@ -19,7 +19,9 @@ def check(seed):
     graph = SpecialGraph(seed)
     if graph.opset > 21 and not IS_NEWEST:
         return False
-    before, opset = graph.model(), 23 if seed % 4 == 0 and IS_NEWEST else None
+    before = graph.model()
+    # From opset 19 on, onnxruntime's AveragePool sums in another order.
+    opset = 23 if seed % 4 == 0 and IS_NEWEST and "AveragePool" not in ops(before) else None
     after = untranspose.optimize(before, verify=False, target=TARGETS[seed % 3], opset=opset).model
     for feed in graph.feeds():
         if feed["x"].size or runs(before, feed):

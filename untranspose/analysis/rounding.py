@@ -160,7 +160,8 @@ def _on_listed_edges(node: Node) -> Iterator[Value]:
                 yield node.operand()
         elif _may_meet(value, edge, node):
             if edge is Edge.ZERO and (measured := _measured_by(value, node)):
-                yield from filter(is_raw, [measured])
+                is_difference = measured.producer is not None and measured.producer.op == "Sub"
+                yield from [measured] * (is_difference or is_raw(measured))
             else:  # a dividend may be 0 together with its divisor
                 yield from (value, node.operand()) if node.op == "Div" else (value,)
 
@@ -218,7 +219,7 @@ def _measured_by(value: Value, reader: Node) -> Value | None:
 
 def _is_part_of_variance(node: Node) -> bool:
     if node.op == "Sub":  # of the mean
-        return all(value and value.tensor is None for value in node.inputs)
+        return node.operand() in _since_layers(node.operand(1))
     return node.op == "Pow" or (node.op == "Mul" and node.inputs[0] is node.inputs[1])
 
 

@@ -9,9 +9,12 @@ import numpy as np
 from onnx import TensorProto
 
 from untranspose import quirks
+from untranspose.analysis import is_raw
+from untranspose.ir import Value
 from untranspose.layout.forms.axes import Axes, Operand, labels, zoned
 from untranspose.layout.forms.editor import NodeEditor
 from untranspose.layout.forms.form import AxisRule, Form, Op, operand, pick, require
+from untranspose.ops.traits import COPIES
 from untranspose.ops.values import ORDER_FREE, SUMMING
 
 _LONGEST_SUM = 1024  # as a MatMul, whose row of weights goes into the file
@@ -63,6 +66,9 @@ def _as_matmul(op: Op, named: Sequence[int]) -> list[Form]:
     before, length, after = dims[: places[0]], math.prod(dims[place] for place in places), dims[places[-1] + 1 :]
     if length == 1 or not op.is_at_most(length, _LONGEST_SUM):
         return []
+    is_rounded = op.node.op != "ReduceSum" and length.bit_count() > 1
+    if is_rounded and _is_subtracted(op.node.output) and is_raw(op.node.operand()):
+        return []  # a flat image would no longer be centred to 0
     axes = labels(len(before)) + "k" + labels(len(after), start=len(before))
 
     def rewrite(new: NodeEditor) -> None:
@@ -72,6 +78,10 @@ def _as_matmul(op: Op, named: Sequence[int]) -> list[Form]:
     rule = Axes(zoned(k="k"), single="ks", along="k", whole="k", loop="columns")
     data, result = (Operand(axes, (*before, size, *after), "bks") for size in (length, 1))
     return op.alternative("sum-as-matmul", Form([data], [result], rule, rewrite), writes=["MatMul"])
+
+
+def _is_subtracted(mean: Value) -> bool:
+    return any(node.op == "Sub" or (node.op in COPIES and _is_subtracted(node.output)) for node in mean.readers)
 
 
 def global_pool(op: Op) -> Sequence[Form]:

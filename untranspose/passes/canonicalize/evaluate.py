@@ -134,7 +134,7 @@ def _power(a: Array, b: Array) -> Array:
         return np.asarray(a * a * a * np.ones(b.shape, a.dtype))
     result = np.asarray(np.power(_finite(a).astype(np.float64), b.astype(np.float64)))
     _require(a.dtype.kind == "f" or (np.abs(result) < min(2**53, np.iinfo(a.dtype).max)).all())
-    return result
+    return np.where(b == 0.5, result + 0, result)  # numpy takes a square root, which keeps the sign of -0
 
 
 def _range(node: Node, start: Array, limit: Array, delta: Array) -> Array:
@@ -253,7 +253,7 @@ _BY_NUMPY: dict[str, Any] = {
     "ReduceMin": _reduction(np.min),
     "ReduceProd": _reduction(np.prod),
     "ReduceSum": _reduction(np.sum),
-    "Relu": lambda node, x: np.maximum(_finite(x), 0),
+    "Relu": lambda node, x: np.where(_finite(x) < 0, 0, x),
     "Resize": _resize,
     "Round": _plain(np.rint),
     "ScatterND": _scatter_nd,
