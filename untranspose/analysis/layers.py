@@ -153,7 +153,7 @@ def spoils_all_outputs(start: Value) -> bool:
 
 
 def _mixes_all_positions(node: Node, image: Value) -> bool:
-    """A global pool does, and so does attention unless it runs on windows, which would enlarge its batch."""
+    """True for a global pool, and for attention that is not windowed. Windows show as a larger batch."""
     if (shape := node.output.shape) is None or image.shape is None:
         return False
     has_same_batch = shape[:1] == image.shape[:1]

@@ -89,7 +89,7 @@ def _spread_from_edge(marked: dict[Value, Node], start: Value, edge: Node) -> No
 
 
 def _delicate(operands: Sequence[Value]) -> list[Value]:
-    """Those that are not scattered. Two that are made from one value may still be equal, as in `2 * y - 2 * min(y)`."""
+    """The operands that may sit on an edge. Two scattered ones can if they share a source: `2 * y - 2 * min(y)`."""
     computed = list(filter(_is_computed_float, operands))
     found = [value for value in computed if not is_scattered(value)]
     if len(found) < len(computed) == 2:
@@ -100,7 +100,7 @@ def _delicate(operands: Sequence[Value]) -> list[Value]:
 
 
 def _since_layers(value: Value) -> list[Value]:
-    """It, and the values near it that it is computed from, back to the results of trained layers."""
+    """`value` and the nearby values that it is computed from, back to the results of trained layers."""
     reached = [value]
     for each in reached:
         if each.producer and not is_trained_layer(each.producer) and len(reached) < 2 * _NEARBY:
@@ -201,7 +201,7 @@ def _may_meet(value: Value, edge: Edge, node: Node) -> bool:
 
 
 def _measured_by(value: Value, reader: Node) -> Value | None:
-    """What it is the variance or the norm of, if an epsilon keeps it off the pole. Only that is magnified."""
+    """If `value` is a variance or a norm with an epsilon: the tensor that it measures, whose error is magnified."""
     if reader.op == "Log" or range_of(value).low <= 0:
         return None
     is_reduced = False

@@ -61,7 +61,7 @@ def is_raw(value: Value, depth: int = _DEEP) -> bool:
 
 
 def _has_bias(layer: Node) -> bool:
-    """Its own, or one that its only reader adds. Round numbers are no trained bias."""
+    """Whether the layer, or its only reader, adds a trained bias. Round numbers do not count as trained."""
     biases, readers = [layer.input(2 if layer.op in LAYERS else 3)], layer.output.readers
     if len(readers) == 1 and readers[0].op in NORMALIZATIONS | {"Add"}:
         biases += [value for value in readers[0].inputs[-2 if readers[0].op == "Add" else 2 :] if value]
@@ -71,7 +71,7 @@ def _has_bias(layer: Node) -> bool:
 
 
 def _reads_trained_table(node: Node) -> bool:
-    """An embedding, or the norm of a weight."""
+    """Whether it looks up or reduces trained weights, as an embedding or the norm of a weight does."""
     return node.op in MIXING | {"Gather"} and _is_trained(node.operand())
 
 

@@ -40,14 +40,14 @@ _TWICE_BOUNDED = _bounded(_bounded(var("x"), "first").named("inner"), "second")
     exact=True,
 )
 def merge_bounds(m: Match, build: Builder) -> Replacement:
-    """Two bounds in a row are one Clip, or one Relu, Min or Max."""
+    """Two of Relu, Clip, and Min or Max with a number in a row are one."""
     require(not any(m.get(name) and m.number(name) == 0 for name in ("first", "second")), "it chooses between zeros")
     return merge_bounds_at_zero.function(m, build)
 
 
 @rule(_TWICE_BOUNDED, "float[N,3] x: a = Max(x, 0.0)  y = Min(a, 0.5)")
 def merge_bounds_at_zero(m: Match, build: Builder) -> Replacement:
-    """So they are if one is a Min or Max with 0, which may give a zero another sign than a Clip does."""
+    """Two bounds also merge if one is a Min or Max with 0, though the sign of a zero may then change."""
     first, (floor, ceiling) = _bounds(m.node("inner"), m, "first"), _bounds(m.root, m, "second")
     require(first[0] <= first[1] and floor <= ceiling, "a lower bound is above the upper one")
     low, high = (min(max(bound, floor), ceiling) for bound in first)
