@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from untranspose.layout import TARGETS
+from untranspose.targets import TARGETS
 
 ELEMENTS = 3 << 17  # 1.5 MB of float32, a typical activation
 RUN = 4  # a short inner loop

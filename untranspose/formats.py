@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import difflib
+import json
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -50,6 +52,18 @@ def known(typed: str, names: Collection[str], kind: str, aside: str = "") -> str
 
 def _field_name(typed: str) -> str:
     return canonical(typed).replace("license", "licence")
+
+
+def parse_json(path: Path) -> Any:
+    return json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A careless merge leaves a key in twice, and JSON would silently keep the last."""
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"it gives {key!r} twice")
+    return dict(pairs)
 
 
 def read_file(

@@ -10,10 +10,10 @@ import pytest
 
 from untranspose import ir
 from untranspose.choose.elimination import Table, minimize
-from untranspose.layout import TARGETS
 from untranspose.layout.solver.assignment import Assignment
 from untranspose.layout.solver.costs import FORBIDDEN
 from untranspose.shapes import infer_shapes, nominal_sizes
+from untranspose.targets import TARGETS
 
 from random_graphs import random_case
 

@@ -1,8 +1,9 @@
 from untranspose import ir
 from untranspose.choose import elimination
-from untranspose.layout import TARGETS, explain_layouts
+from untranspose.layout import explain_layouts
 from untranspose.layout.solver import assignment
 from untranspose.shapes import infer_shapes
+from untranspose.targets import TARGETS
 
 from support import parse
 

@@ -4,11 +4,11 @@ import random
 
 import untranspose
 from untranspose import ir
-from untranspose.layout import TARGETS
 from untranspose.layout.solver import objective
 from untranspose.layout.solver.assignment import Assignment
 from untranspose.passes.layout import normalize_permutations
 from untranspose.shapes import infer_shapes
+from untranspose.targets import TARGETS
 
 from support import assert_same, parse
 

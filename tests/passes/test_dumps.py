@@ -7,7 +7,8 @@ from onnx import numpy_helper
 
 from untranspose.errors import BadInputError
 from untranspose.ir import load
-from untranspose.passes import Context, Dumper, Pass, Printer, build_pipeline, unified_diff
+from untranspose.passes import Context, Dumper, Pass, Printer, build_pipeline
+from untranspose.passes.diff import unified_diff
 
 from support import assert_same, parse
 

@@ -5,7 +5,8 @@ import pytest
 import untranspose
 from untranspose.errors import BadInputError
 from untranspose.ir import load, to_proto
-from untranspose.passes import Context, available_passes, build_pipeline, load_plugins, plugins
+from untranspose.passes import Context, available_passes, build_pipeline, plugins
+from untranspose.passes.plugins import load_plugins
 from untranspose.rewrite import op, rule
 from untranspose.rewrite.examples import example_model
 

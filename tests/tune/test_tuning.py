@@ -289,7 +289,7 @@ def test_a_choice_that_finds_no_region_is_noted(of_floats):
         ("winograd-2x2", "planar-conv", "planar-conv is no rule"),
         ("true", '"yes"', "at choices.0.on: .* valid boolean"),
         ('"H": 9', '"H": -9', "at sizes.H"),
-        ('"H": 9', '"H": 9, "H": 8', "stands twice"),
+        ('"H": 9', '"H": 9, "H": 8', "gives 'H' twice"),
         ('"model": "', '"model": "0', "made for another model"),
         ("{", "", "is no file of choices"),
     ],

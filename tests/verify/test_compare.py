@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from untranspose.verify.comparison.tolerance import Tolerance, compare, weakness
+from untranspose.verify.tolerance import Tolerance, compare, weakness
 
 
 def normal(*shape):

@@ -12,16 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from untranspose.ir import Node, Tensor, Value
-from untranspose.ops.traits import (
-    CASTS,
-    COPIES,
-    DEQUANTIZERS,
-    LAYERS,
-    MOVERS,
-    NORMALIZATIONS,
-    RECURRENT,
-    VIEWS,
-)
+from untranspose.ops.traits import CASTS, COPIES, DEQUANTIZERS, LAYERS, MOVERS, NORMALIZATIONS, RECURRENT, VIEWS
 from untranspose.ops.types import may_round
 from untranspose.ops.values import MIXING
 

@@ -11,14 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from untranspose import passes
-from untranspose.api.arguments import (
-    read_dims,
-    read_settings,
-    read_shapes,
-    read_target,
-    read_verify_options,
-    several,
-)
+from untranspose.api.arguments import read_dims, read_settings, read_shapes, read_target, read_verify_options, several
 from untranspose.choose.plan import Plan
 from untranspose.choose.stored import Stored, read_choices
 from untranspose.errors import BadInputError

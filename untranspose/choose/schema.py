@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field, StrictBool, StrictInt, field_validator
 
-from untranspose.formats import Fields, read_file
+from untranspose.formats import Fields, parse_json, read_file
 from untranspose.names import canonical
 
 # In version 1, each rule on the left also did the work of the one on the right.
@@ -47,14 +46,4 @@ class _Version1(Document):
 
 
 def read_document(path: Path) -> Document:
-    return read_file(path, "file of choices", [_Version1, Document], _parse, "write it with --save-choices")
-
-
-def _parse(path: Path) -> Any:
-    return json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(table := dict(pairs)) < len(pairs):
-        raise ValueError(f"a key stands twice among {', '.join(table)}")
-    return table
+    return read_file(path, "file of choices", [_Version1, Document], parse_json, "write it with --save-choices")

@@ -6,7 +6,8 @@ import signal
 import sys
 from types import FrameType
 
-INTERRUPTED = 130
+from untranspose.cli.interrupts import interrupted
+
 _STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]
 
 
@@ -39,8 +40,3 @@ def main() -> None:
         code = 128 + stopped.args[0]
     gc.freeze()  # spares the walk at exit
     sys.exit(code)
-
-
-def interrupted() -> int:
-    print("untranspose: interrupted", file=sys.stderr)
-    return INTERRUPTED

@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from untranspose.cli import INTERRUPTED, commands, interrupted
+from untranspose.cli import commands
+from untranspose.cli.interrupts import INTERRUPTED, interrupted
 from untranspose.cli.zoo import zoo
 from untranspose.errors import BadInputError, UntransposeError
 

@@ -1,24 +1,20 @@
 """Memory orders, axis rules, costs and the solver that chooses among them."""
 
 from untranspose.layout.explain import LayoutExplanation, explain_layouts
-from untranspose.layout.rules import is_pinned, register_rule
+from untranspose.layout.rules import register_rule
 from untranspose.layout.rules.pointwise import elementwise
 from untranspose.layout.rules.reductions import along
 from untranspose.layout.solver.assignment import choose_edge_orders
 from untranspose.layout.traffic import bytes_moved, has_known_size, move_bytes, unsized_moves
-from untranspose.targets import TARGETS, Target
 
 __all__ = [
-    "TARGETS",
     "LayoutExplanation",
-    "Target",
     "along",
     "bytes_moved",
     "choose_edge_orders",
     "elementwise",
     "explain_layouts",
     "has_known_size",
-    "is_pinned",
     "move_bytes",
     "register_rule",
     "unsized_moves",

@@ -7,11 +7,12 @@ from difflib import get_close_matches
 from functools import cache
 from typing import NamedTuple
 
-from onnx import defs, helper
+from onnx import TensorProto, defs, helper
 
 from untranspose.ir.graph import Attribute
 from untranspose.ops.traits import names
 
+TYPE_NAMES = {number: f"tensor({name.lower()})" for name, number in TensorProto.DataType.items()}  # as in schemas
 # Added after onnx 1.17. A rule, a target or a manifest that names one must still load where onnx is older.
 _RECENT = names(
     """Attention BitCast CausalConvWithState CumProd DequantizePacked Expm1 GeGLU GroupedMatMul LinearAttention Log1p

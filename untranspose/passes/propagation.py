@@ -11,10 +11,10 @@ from contextlib import suppress
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from untranspose.ir import Model, Node, Value
+from untranspose.ir import Node, Value
 from untranspose.ir.sizes import Shape, Size, exact_div, product
 from untranspose.layout.forms.form import Form, Op, PinnedError
-from untranspose.layout.memory.codes import SizeCodes
+from untranspose.layout.memory.codes import SizeCodes, codes_of_all_sizes
 from untranspose.layout.memory.views import perm_of
 from untranspose.layout.rules import RULES, port_groups
 from untranspose.ops.traits import RESHAPES, RESIZES
@@ -104,7 +104,7 @@ def _by_axis_rule(node: Node, axis: int, build: Builder) -> dict[int, int]:
     is_grouped = node.attributes.get("group", 1) != 1 and axis == 1 - len(node.output.shape or ())
     if node.op not in RULES or is_grouped:  # the attribute counts channels, so their number cannot change
         return {}
-    codes = build.once(_codes)
+    codes = build.once(codes_of_all_sizes)
     forms = (form for group in port_groups(Op(node, codes, PORTABLE, False)) for form in group.forms)
     return next(filter(None, (_in_form(form, node, axis, codes) for form in forms)), {})
 
@@ -124,7 +124,3 @@ def _in_form(form: Form, node: Node, axis: int, codes: SizeCodes) -> dict[int, i
                 return {}
             found[position] = at
     return found
-
-
-def _codes(model: Model) -> SizeCodes:
-    return SizeCodes({}, lambda size: True)

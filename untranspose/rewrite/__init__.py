@@ -2,7 +2,7 @@
 
 from untranspose.rewrite.builder import Builder
 from untranspose.rewrite.driver import RuleError, apply_rules, why_not
-from untranspose.rewrite.match import DeclinedError, Match, parameter, require
+from untranspose.rewrite.match import DeclinedError, Match, parameter, require, shape_of
 from untranspose.rewrite.patterns import ANY, CONSTANT, Pattern, const, either, find, op, optional, product, scalar, var
 from untranspose.rewrite.rule import Replacement, Rule, rule, rules_in
 
@@ -28,6 +28,7 @@ __all__ = [
     "rule",
     "rules_in",
     "scalar",
+    "shape_of",
     "var",
     "why_not",
 ]

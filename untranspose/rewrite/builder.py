@@ -4,29 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any, TypeAlias
+from typing import Any
 
-import numpy as np
 from onnx import TensorProto
 
 from untranspose.choose.cost import total_work
 from untranspose.choose.growth import Room
 from untranspose.choose.plan import Choice
 from untranspose.ir import Graph, Model, Node, Tensor, Value, remove_unused
-from untranspose.ir.elements import numpy_dtype
 from untranspose.ir.sizes import Size
 from untranspose.ir.tensor import Array
-from untranspose.ops.schemas import Schema, check_spelling, first_version, schema_of
+from untranspose.ops.schemas import TYPE_NAMES, Schema, check_spelling, first_version, schema_of
 from untranspose.ops.traits import ELEMENTWISE, VARIADIC, has_kernel
+from untranspose.rewrite.arguments import Input, arguments
 from untranspose.rewrite.idioms.kept import kept_nodes
 from untranspose.rewrite.match import DeclinedError, Match, require
 from untranspose.shapes import SizeWriter, UnwritableError, infer_node
 from untranspose.targets import Target
-
-# A number becomes a constant of the type that the operator wants there, and so does a list of numbers.
-Input: TypeAlias = Value | Tensor | Array | float | Sequence[float] | None
-
-_TYPE_NAMES = {number: f"tensor({name.lower()})" for name, number in TensorProto.DataType.items()}
 
 
 class Builder:
@@ -88,23 +82,16 @@ class Builder:
 
     def node(self, op: str, inputs: Sequence[Input], outputs: int, /, **parameters: Any) -> Node:
         """A node with any number of outputs."""
-        operands, schema = list(inputs), schema_of(op, self.opset)
-        attributes = {name: _as_attribute(given) for name, given in parameters.items() if given is not None}
+        schema = schema_of(op, self.opset)
         if "::" in op:
             self._import_domain(op)
         elif schema is None:
             if all(node.op != op for node in self._match.nodes):
                 check_spelling(op)
             raise DeclinedError(f"opset {self.opset} has no {op}")
-        else:
-            for name in [name for name in attributes if name not in schema.defaults]:
-                require(name in schema.inputs, f"{op} has no {name} in opset {self.opset}")
-                position = schema.inputs.index(name)
-                operands += [None] * (position + 1 - len(operands))
-                operands[position] = attributes.pop(name)
-        data = operands[op == "Where" :]  # whose first input is the condition
+        data = [*inputs[op == "Where" :], *parameters.values()]  # the first input of a Where is the condition
         like = next((each.dtype for each in data if isinstance(each, Value)), self._match.root.output.dtype)
-        values = [self._value(each, _wanted_type(schema, at, like)) for at, each in enumerate(operands)]
+        values, attributes = arguments(op, self.opset, inputs, parameters, like, self.constant)
         self._require_runnable(op, schema, values, like)
         stem = f"{self._match.root.output.name}_{op.rpartition(':')[2].lower()}"
         node = self.graph.add_node(op, values, [stem] * outputs, **attributes)
@@ -177,35 +164,13 @@ class Builder:
         self.made += [value] * (count != (len(self.graph), len(self.graph.initializers)))
         return value
 
-    def _value(self, given: Input, dtype: int) -> Value | None:
-        if given is None or isinstance(given, Value):
-            return given
-        if not isinstance(given, Tensor | np.ndarray | np.generic):
-            given = np.array(given, numpy_dtype(dtype))
-        return self.constant(given)
-
     def _require_runnable(self, op: str, schema: Schema | None, inputs: Sequence[Value | None], dtype: int) -> None:
         if self.opset < (8 if op in VARIADIC else 7) and op in ELEMENTWISE and op != "PRelu":
             require(len({value.shape for value in inputs if value}) == 1, f"{op} cannot broadcast in this opset")
         if any(node.op == op and dtype in (v.dtype for v in node.inputs if v) for node in self._match.nodes):
             return  # the model has it already
         require(op not in self.target.lacks, f"the target lacks {op}")
-        require(has_kernel(op, dtype), f"runtimes may have no {op} for {_TYPE_NAMES[dtype]}")
+        require(has_kernel(op, dtype), f"runtimes may have no {op} for {TYPE_NAMES[dtype]}")
         for value, allowed in zip(inputs, schema.types if schema else (), strict=False):
-            if value is not None and _TYPE_NAMES[value.dtype] not in allowed:
-                raise DeclinedError(f"{op} takes no {_TYPE_NAMES[value.dtype]} in opset {self.opset}")
-
-
-def _as_attribute(given: Any) -> Any:
-    return tuple(given) if isinstance(given, list | range) else given
-
-
-def _wanted_type(schema: Schema | None, position: int, like: int) -> int:
-    """The type of a literal at this input: that of the data if it must be, or else int64 where that will do."""
-    if schema is None or not schema.inputs or schema.like_first[position := min(position, len(schema.inputs) - 1)]:
-        return like
-    allowed = schema.types[position]
-    choices = (
-        (like, TensorProto.INT64, TensorProto.FLOAT) if len(allowed) > 2 else (TensorProto.INT64, TensorProto.FLOAT)
-    )
-    return next((dtype for dtype in choices if _TYPE_NAMES[dtype] in allowed), like)
+            if value is not None and TYPE_NAMES[value.dtype] not in allowed:
+                raise DeclinedError(f"{op} takes no {TYPE_NAMES[value.dtype]} in opset {self.opset}")

@@ -21,6 +21,13 @@ def require(condition: object, reason: str) -> None:
         raise DeclinedError(reason)
 
 
+def shape_of(value: Value) -> Shape:
+    """An unknown rank declines."""
+    if value.shape is None:
+        raise DeclinedError(f"the rank of {value.name!r} is unknown")
+    return value.shape
+
+
 def parameter(node: Node, name: str, default: Any = None) -> Any:
     """An attribute, or the constant input of that name in newer opsets, as a number, a text or a tuple.
 
@@ -75,10 +82,7 @@ class Match:
 
     def shape(self, name: str = "") -> Shape:
         """Of a value, or without a name of the root's result. An unknown rank declines."""
-        value = self[name] if name else self.root.output
-        if value.shape is None:
-            raise DeclinedError(f"the rank of {value.name!r} is unknown")
-        return value.shape
+        return shape_of(self[name] if name else self.root.output)
 
     def binding(self, name: str, content: object) -> Match:
         return Match(self.root, {**self.bound, name: content}, self.nodes, self.shared)

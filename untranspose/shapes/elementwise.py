@@ -11,15 +11,7 @@ from onnx import TensorProto
 from untranspose.ir.graph import Node
 from untranspose.ir.sizes import Size
 from untranspose.ops.traits import COMPARISONS
-from untranspose.shapes.contents import (
-    CALCULABLE,
-    NUMPY_TYPES,
-    calculate,
-    cast,
-    contents_of,
-    grid,
-    small_shape,
-)
+from untranspose.shapes.contents import CALCULABLE, NUMPY_TYPES, calculate, cast, contents_of, grid, small_shape
 from untranspose.shapes.rules import Dims, Inferred, broadcast_rule, broadcast_shapes, rule
 
 rule("Sum Mean BitShift BitwiseAnd BitwiseOr BitwiseXor Xor", microsoft="BiasGelu BiasAdd")(broadcast_rule)

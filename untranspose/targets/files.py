@@ -13,7 +13,6 @@ import tomli
 
 Table = dict[str, Any]
 
-FORMAT_VERSION = 2
 DEFAULT = "portable"
 BUILT_IN = (DEFAULT, "ort-cpu", "npu")
 REMOVE = "-"  # ahead of an entry of a list

@@ -11,7 +11,6 @@ from untranspose.errors import BadInputError, CannotVerifyError
 from untranspose.passes.canonicalize.inline_functions import inlined
 from untranspose.runtime import Feed, RunError
 from untranspose.shapes import infer_shapes
-from untranspose.verify.comparison.tolerance import rounding_types
 from untranspose.verify.inputs.landmarks import find_landmarks
 from untranspose.verify.inputs.search import Found, find_first
 from untranspose.verify.inputs.space import InputSpace
@@ -19,6 +18,7 @@ from untranspose.verify.interface import Interface
 from untranspose.verify.options import VerifyOptions
 from untranspose.verify.runner import Runner
 from untranspose.verify.staging import Source, StagedModel
+from untranspose.verify.tolerance import rounding_types
 
 
 class Bench:

@@ -11,7 +11,6 @@ from typing import Any
 from untranspose.errors import CannotVerifyError
 from untranspose.runtime import CrashError, Feed, HangError, RunError
 from untranspose.verify.bench import Bench
-from untranspose.verify.comparison.tolerance import Tolerance, compare, is_empty, weakness
 from untranspose.verify.inputs.landmarks import Landmark
 from untranspose.verify.inputs.probes import Probe, branch_probes, landmark_probes, long_probes, small_probes
 from untranspose.verify.inputs.search import FAIR, Found, Search, find_first, patience_for
@@ -19,6 +18,7 @@ from untranspose.verify.inputs.values import Values
 from untranspose.verify.inputs.workload import MOST_ELEMENTS, Shapes, elements
 from untranspose.verify.interface import Interface
 from untranspose.verify.runner import Runner
+from untranspose.verify.tolerance import Tolerance, compare, is_empty, weakness
 
 # The original's share of the budget. Each run is repeated by the new model, twice, and may be repeated for noise.
 _SHARE = 1 / 4

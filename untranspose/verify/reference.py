@@ -15,7 +15,6 @@ from untranspose.runtime import Feed, RunError
 from untranspose.verify.bench import Bench, inferred
 from untranspose.verify.comparison.judge import OPTIMIZED, Judge, MismatchError, Progress, how_run
 from untranspose.verify.comparison.noise import Noise
-from untranspose.verify.comparison.tolerance import ignores_inputs, is_about_zero, is_empty, weakness
 from untranspose.verify.inputs.landmarks import Landmark, find_landmarks
 from untranspose.verify.interface import Edge, Interface, check_interfaces, feed_after
 from untranspose.verify.options import VerifyOptions
@@ -23,6 +22,7 @@ from untranspose.verify.plan import Trial, Trials
 from untranspose.verify.result import Verification
 from untranspose.verify.runner import Runner
 from untranspose.verify.staging import Source, StagedModel
+from untranspose.verify.tolerance import ignores_inputs, is_about_zero, is_empty, weakness
 
 # A run of the new model hangs if it takes this many seconds, and this many times as long as the original's.
 _HANG_SECONDS, _HANG_FACTOR = 15.0, 50

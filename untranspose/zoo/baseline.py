@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import NonNegativeInt
 
-from untranspose.formats import Fields, read_file
+from untranspose.formats import Fields, parse_json, read_file
 from untranspose.ir.save import write_text
 from untranspose.zoo.result import Row
 
@@ -45,19 +44,8 @@ class _Baseline(Fields):
 
 
 def read_baseline(path: Path) -> dict[str, Record]:
-    def parse(file: Path) -> Any:
-        return json.loads(file.read_bytes(), object_pairs_hook=_without_repeats)
-
     advice = "remove it and record it again with --update" if path.exists() else "record one with --update"
-    return read_file(path, "baseline", [_Baseline] * VERSION, parse, advice).models
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A careless merge leaves a model in twice, and JSON would silently keep the last."""
-    for key, count in Counter(key for key, _ in pairs).items():
-        if count > 1:
-            raise ValueError(f"it gives {key!r} twice")
-    return dict(pairs)
+    return read_file(path, "baseline", [_Baseline] * VERSION, parse_json, advice).models
 
 
 def write_baseline(path: Path, records: Mapping[str, Record]) -> None:

@@ -17,8 +17,6 @@ from untranspose.formats import Fields, Repeatable, read_file
 from untranspose.zoo.checks import Checks
 from untranspose.zoo.job import FLAGS, Job, Source, anchor_flags
 
-VERSION = 1
-
 
 def _checksum(text: str) -> str:
     digits = text.lower().removeprefix("sha256:")

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
-from onnx import defs
 
-from untranspose.ir import Node, Value
+from untranspose.ir import Node, Tensor, Value
 from untranspose.ir.elements import numpy_dtype
-from untranspose.ir.graph import Attribute
+from untranspose.ir.tensor import Array
 from untranspose.layout.forms.frames import REST, Factor, Frame
+from untranspose.rewrite.arguments import Arguments, Input, arguments
 
 T = TypeVar("T")
+
+
+def typed(numbers: Sequence[float] | float, like: Value) -> Array:
+    return np.array(numbers, numpy_dtype(like.dtype))
 
 
 @dataclass
@@ -44,16 +48,14 @@ class NodeEditor:
         by_label = dict(zip(labels, values, strict=True))
         return tuple(by_label.get(slot[0].label, fill) if slot else fill for slot in self.frame.slots_of(operand))
 
-    def set_ints(self, name: str, position: int, values: Sequence[int]) -> None:
-        """Set a list that is an attribute in old opsets and an input in new ones."""
-        if self._takes_attribute(self.node.op, name):
-            self.node.set_attributes(**{name: tuple(values)})
-        else:
-            self.set_constant(position, values, self.node.input(position))
+    def set(self, **parameters: Any) -> None:
+        """Set attributes, or the inputs of those names in opsets that have them."""
+        inputs, attributes = self._arguments(self.node.op, self.node.inputs, parameters)
+        self.node.set_inputs(inputs)
+        self.node.set_attributes(**attributes)
 
-    def set_constant(self, position: int, values: Sequence[float] | float, like: Value | None) -> None:
-        dtype = np.int64 if like is None else numpy_dtype(like.dtype)
-        self.node.set_input(position, self.node.graph.constant(np.array(values, dtype), self._name("parameter")))
+    def set_constant(self, position: int, values: Sequence[float] | float, like: Value) -> None:
+        self.node.set_input(position, self._constant(typed(values, like)))
 
     def arrange_input(self, position: int, labels: str, fill: int, parts: int = 1) -> None:
         """`arrange` an input, each of its equal `parts` in turn. One that is computed is rearranged at run time."""
@@ -65,35 +67,32 @@ class NodeEditor:
             self.set_constant(position, [entries[pick] for pick in picks], value)
         elif picks != list(range(parts * count)):
             if -1 in places:
-                self.node.set_input(position, self.add("Concat", value, self.scalar([fill], value), axis=0))
+                self.node.set_input(position, self.add("Concat", value, typed([fill], value), axis=0))
             self.pick_from_input(position, picks, axis=0)
 
     def pick_from_input(self, position: int, picks: Sequence[int], axis: int) -> None:
-        indices = self.node.graph.constant(picks, self._name("axes"))
-        self.node.set_input(position, self.add("Gather", self.node.operand(position), indices, axis=axis))
+        self.node.set_input(
+            position, self.add("Gather", self.node.operand(position), np.array(picks, np.int64), axis=axis)
+        )
 
-    def scalar(self, number: float | list[int], like: Value) -> Value:
-        array = np.array(number, numpy_dtype(like.dtype))
-        return self.node.graph.constant(array, self._name("parameter"))
+    def add(self, op: str, *inputs: Input, **parameters: Any) -> Value:
+        """A new node ahead of this one. Its arguments are those of the rules' builder."""
+        values, attributes = self._arguments(op, inputs, parameters)
+        return self.node.graph.add(op, *values, name=self._name(op.lower()), **attributes)
 
-    def add(self, op: str, *inputs: Value | None, **attributes: Attribute) -> Value:
-        """A new node ahead of this one."""
-        return self.node.graph.add(op, *inputs, name=self._name(op.lower()), **attributes)
-
-    def become(self, op: str, *inputs: Value | None, **attributes: Attribute) -> None:
+    def become(self, op: str, *inputs: Input, **parameters: Any) -> None:
         """Make this node another operator with the same outputs."""
+        values, attributes = self._arguments(op, inputs, parameters)
         self.node.op = op
-        self.node.set_inputs(inputs)
+        self.node.set_inputs(values)
         self.node.set_attributes(**(dict.fromkeys(self.node.attributes) | attributes))
 
-    def with_axes(self, data: Value, axes: Sequence[int]) -> tuple[list[Value], dict[str, Attribute]]:
-        """The inputs and attributes of a ReduceMean or ReduceMax in this model's opset."""
-        if self._takes_attribute("ReduceMean", "axes"):
-            return [data], {"axes": tuple(axes)}
-        return [data, self.node.graph.constant(axes, self._name("axes"))], {}
+    def _arguments(self, op: str, inputs: Sequence[Input], parameters: Mapping[str, Any]) -> Arguments:
+        graph, like = self.node.graph, self.node.operand().dtype
+        return arguments(op, graph.model.opset, inputs, parameters, like, self._constant)
 
-    def _takes_attribute(self, op: str, name: str) -> bool:
-        return name in defs.get_schema(op, self.node.graph.model.opset).attributes
+    def _constant(self, data: Tensor | Array) -> Value:
+        return self.node.graph.constant(data, self._name("parameter"))
 
     def _name(self, what: str) -> str:
         return f"{self.node.output.name}_{what}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import combinations, pairwise
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from untranspose.ir import Graph, Value
 from untranspose.layout.memory import orders
 from untranspose.layout.memory.codes import SizeCodes
 from untranspose.layout.memory.orders import Dims, Order, Perm, memoized
+from untranspose.rewrite.arguments import arguments
 from untranspose.shapes import SizeWriter
 
 COMPUTED_RESHAPE = 4  # what a Reshape counts as, in nodes, when its target takes arithmetic
@@ -131,10 +133,9 @@ class ChainWriter:
     def _with_axes(self, graph: Graph, op: str, value: Value, axes: list[int], dims: Dims) -> Value:
         if not axes:
             return value
-        name = f"{value.name}_{op.lower()}d"
-        if graph.model.opset < 13:
-            return self._like(value, graph.add(op, value, name=name, axes=tuple(axes)), dims)
-        return self._like(value, graph.add(op, value, graph.constant(axes, "axes"), name=name), dims)
+        constant = partial(graph.constant, name="axes")
+        inputs, attributes = arguments(op, graph.model.opset, [value], {"axes": axes}, value.dtype, constant)
+        return self._like(value, graph.add(op, *inputs, name=f"{value.name}_{op.lower()}d", **attributes), dims)
 
     def _like(self, source: Value, result: Value, dims: Dims) -> Value:
         result.dtype, result.shape = source.dtype, self.codes.shape(dims)

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import count
 
-from untranspose.ir import Value
+from untranspose.ir import Model, Value
 from untranspose.ir.polynomial import atoms_of
 from untranspose.ir.sizes import UNKNOWN_SIZE, Shape, Size, factorize, lowest, may_be_zero, nominal, product
 from untranspose.layout.memory.orders import Code, Dims
@@ -168,3 +168,8 @@ def _variables(size: Size) -> Iterator[str]:
     """The names of the input symbols in a size, and of its data-dependent parts."""
     for atom in atoms_of(size):
         yield from (name for arg in atom.args for name in _variables(arg)) if atom.args else [atom.label]
+
+
+def codes_of_all_sizes(model: Model) -> SizeCodes:
+    """For a rule that only compares sizes, and so needs neither nominal ones nor a way to compute them."""
+    return SizeCodes({}, lambda size: True)

@@ -40,7 +40,7 @@ def split(op: Op) -> Sequence[Form]:
         axis, top = new.top(parted)
         new.node.set_attributes(axis=axis)
         if lengths and top.stride > 1:
-            new.set_ints("split", 1, [length // top.stride for length in lengths])
+            new.set(split=[length // top.stride for length in lengths])
 
     rule = Axes(along=parted, ragged=parted, whole=parted * op.is_computed(1), loop="copy")
     return [Form([Operand(axes, op.dims())], outputs, rule, rewrite)]
@@ -84,7 +84,7 @@ def pad(op: Op) -> Sequence[Form]:
     padded = "".join(label for label, begin, end in zip(axes, begins, ends, strict=True) if begin or end)
 
     def rewrite(new: NodeEditor) -> None:
-        new.set_ints("pads", 1, new.arrange(begins, axes, 0) + new.arrange(ends, axes, 0))
+        new.set(pads=new.arrange(begins, axes, 0) + new.arrange(ends, axes, 0))
 
     return _one_to_one(op, padded, rewrite, rigid=not padded)
 

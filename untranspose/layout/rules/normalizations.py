@@ -12,8 +12,8 @@ from untranspose.layout.forms.editor import NodeEditor
 from untranspose.layout.forms.form import Form, Op, broadcast, operand, pick, require
 
 
-def _epsilon(op: Op, new: NodeEditor) -> Value:
-    return new.scalar(op.node.attributes.get("epsilon", 1e-5), new.node.operand())
+def _epsilon(op: Op) -> float:
+    return float(op.node.attributes.get("epsilon", 1e-5))
 
 
 def layer_norm(op: Op) -> Sequence[Form]:
@@ -41,12 +41,11 @@ def layer_norm(op: Op) -> Sequence[Form]:
 
     def spell_out(new: NodeEditor) -> None:
         def mean(value: Value) -> Value:
-            inputs, attributes = new.with_axes(value, sorted(new.axes(group)))
-            return new.add("ReduceMean", *inputs, **attributes)
+            return new.add("ReduceMean", value, axes=sorted(new.axes(group)))
 
         x, scale, bias = new.node.operand(), new.node.operand(1), new.node.input(2)
         centred = new.add("Sub", x, mean(x)) if new.node.op == "LayerNormalization" else x
-        spread = new.add("Sqrt", new.add("Add", mean(new.add("Mul", centred, centred)), _epsilon(op, new)))
+        spread = new.add("Sqrt", new.add("Add", mean(new.add("Mul", centred, centred)), _epsilon(op)))
         unit = new.add("Div", centred, spread)
         new.become(*(("Mul", unit, scale) if bias is None else ("Add", new.add("Mul", unit, scale), bias)))
 
@@ -76,7 +75,7 @@ def batch_norm(op: Op) -> Sequence[Form]:
 
     def as_arithmetic(new: NodeEditor) -> None:
         x, scale, bias, mean, variance = (new.node.operand(position) for position in range(5))
-        gain = new.add("Div", scale, new.add("Sqrt", new.add("Add", variance, _epsilon(op, new))))
+        gain = new.add("Div", scale, new.add("Sqrt", new.add("Add", variance, _epsilon(op))))
         new.become("Add", new.add("Mul", x, gain), new.add("Sub", bias, new.add("Mul", mean, gain)))
 
     is_float = all(value.dtype == TensorProto.FLOAT for value in filter(None, op.node.inputs))

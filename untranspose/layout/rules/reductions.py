@@ -12,7 +12,7 @@ from untranspose import quirks
 from untranspose.analysis import is_raw
 from untranspose.ir import Value
 from untranspose.layout.forms.axes import Axes, Operand, labels, zoned
-from untranspose.layout.forms.editor import NodeEditor
+from untranspose.layout.forms.editor import NodeEditor, typed
 from untranspose.layout.forms.form import AxisRule, Form, Op, operand, pick, require
 from untranspose.ops.traits import COPIES
 from untranspose.ops.values import ORDER_FREE, SUMMING
@@ -31,7 +31,7 @@ def along_computed_axes(op: Op, position: int) -> Sequence[Form]:
 
     def rewrite(new: NodeEditor) -> None:
         given = new.node.operand(position)
-        new.node.set_input(position, new.add("Gather", new.scalar(list(new.axes(axes)), given), given))
+        new.node.set_input(position, new.add("Gather", typed(new.axes(axes), given), given))
 
     return [Form([Operand(axes, op.dims())], [operand(axes, op.output_dims())], Axes(rigid=True), rewrite)]
 
@@ -47,7 +47,7 @@ def reduce(op: Op) -> Sequence[Form]:
 
     def rewrite(new: NodeEditor) -> None:
         if named or 0 < len(new.axes(reduced)) < new.rank("b"):  # or else it would reduce new axes of size 1 too
-            new.set_ints("axes", 1, sorted(new.axes(reduced)))
+            new.set(axes=sorted(new.axes(reduced)))
 
     rule = Axes(along=reduced, loop="reduce")
     return [
@@ -73,7 +73,7 @@ def _as_matmul(op: Op, named: Sequence[int]) -> list[Form]:
 
     def rewrite(new: NodeEditor) -> None:
         weights = np.full((1, length), 1 if new.node.op == "ReduceSum" else 1 / length, np.float32)
-        new.become("MatMul", new.node.graph.constant(weights, f"{new.node.output.name}_weights"), new.node.operand())
+        new.become("MatMul", weights, new.node.operand())
 
     rule = Axes(zoned(k="k"), single="ks", along="k", whole="k", loop="columns")
     data, result = (Operand(axes, (*before, size, *after), "bks") for size in (length, 1))
@@ -95,8 +95,7 @@ def global_pool(op: Op) -> Sequence[Form]:
     reduction = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}.get(op.node.op)
 
     def rewrite(new: NodeEditor) -> None:
-        inputs, attributes = new.with_axes(new.node.operand(), sorted(new.axes(space)))
-        new.become(str(reduction), *inputs, **attributes)
+        new.become(str(reduction), new.node.operand(), axes=sorted(new.axes(space)))
 
     if reduction and space:
         form = Form([data._replace(zones="b")], [pooled._replace(zones="b")], Axes(along=space, loop="reduce"), rewrite)
@@ -199,10 +198,7 @@ def fourier(op: Op) -> Sequence[Form]:
     require(len(axes) >= 3 and len(line) == 1 and line != "z", "names no axis of a signal")
 
     def rewrite(new: NodeEditor) -> None:
-        if op.opset < 20:
-            new.node.set_attributes(axis=new.top(line)[0])
-        else:
-            new.set_constant(2, new.top(line)[0], new.node.input(2))
+        new.set(axis=new.top(line)[0])
 
     rule = Axes(zoned(z="z"), single="z", along=line, rigid=True)
     return [Form([Operand(axes, op.dims(), "bz")], [operand(axes, op.output_dims(), "bz")], rule, rewrite)]

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto
 
-from untranspose.ir import Model, Node, Value
+from untranspose.ir import Node, Value
 from untranspose.layout.memory import orders
-from untranspose.layout.memory.codes import SizeCodes
+from untranspose.layout.memory.codes import SizeCodes, codes_of_all_sizes
 from untranspose.layout.memory.orders import Dims
 from untranspose.layout.memory.views import move_of
 from untranspose.ops.traits import MEASURES, REPEATS, RESHAPES
@@ -32,7 +32,7 @@ _LONGEST = 12  # nodes in one upsampling
 def repeats_as_resize(m: Match, build: Builder) -> Replacement:
     """Views and repeats that together enlarge an image's sides are a nearest Resize."""
     require(m.root.output.dtype in _TYPES and build.opset >= 11, "Resize has no kernel for this type or opset")
-    codes = build.once(_codes)
+    codes = build.once(codes_of_all_sizes)
     found = next(filter(None, (_upsampling(image, m.root, codes) for image in _images_before(m.root, codes))), None)
     if found is None:
         return None
@@ -48,10 +48,6 @@ class FoldUpsampling(RulePass):
     name = "fold-upsampling"
     phase = "fuse"
     rules = (repeats_as_resize,)
-
-
-def _codes(model: Model) -> SizeCodes:
-    return SizeCodes({}, lambda size: True)
 
 
 class _Upsampling(NamedTuple):

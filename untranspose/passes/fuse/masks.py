@@ -9,7 +9,7 @@ import numpy as np
 from untranspose.analysis import Range, is_trained_layer, range_of
 from untranspose.ir import Value
 from untranspose.ir.sizes import Size
-from untranspose.rewrite import Builder, DeclinedError, Match, require
+from untranspose.rewrite import Builder, DeclinedError, Match, require, shape_of
 from untranspose.rewrite.patterns import number_in
 
 _LOWEST = np.finfo(np.float32).min
@@ -39,8 +39,7 @@ def attention_mask(m: Match, build: Builder, queries: Size, keys: Size) -> Value
     require(m.get("guard") or held.low > -math.inf or _leaves_each_row_open(mask), "a row may be masked with -inf")
     if held.low <= _LOWEST:
         mask = _above_lowest(build, mask, held)
-    require(mask.shape is not None, "the rank of its mask is unknown")
-    if len(m.shape()) == 3 == len(mask.shape or ()):
+    if len(shape_of(mask)) == len(m.shape()) == 3:
         mask = build.Unsqueeze(mask, axes=[1])
     if (mask.shape or ())[-2:] != (queries, keys):  # quirk attention-mask-rows
         mask = build.Expand(mask, _sizes(build, (queries, keys), m))

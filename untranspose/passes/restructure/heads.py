@@ -8,7 +8,7 @@ from onnx import TensorProto
 
 from untranspose.ir import Value
 from untranspose.ir.sizes import may_be_zero
-from untranspose.rewrite import Builder, Match, Replacement, op, parameter, require, rule
+from untranspose.rewrite import Builder, Match, Replacement, op, parameter, require, rule, shape_of
 from untranspose.rewrite.idioms.attention import SCALED_ATTENTION
 
 _HEADS = -3  # the axis
@@ -47,8 +47,7 @@ def head_by_head(m: Match, build: Builder) -> Replacement:
 
 def _split(build: Builder, value: Value, heads: int) -> Sequence[Value]:
     """An operand's share for each head, which is all of it if it is broadcast."""
-    require(value.shape is not None, "the rank of an operand is unknown")
-    size = (1, 1, 1, *(value.shape or ()))[_HEADS]
+    size = (1, 1, 1, *shape_of(value))[_HEADS]
     require(size in (1, heads), "an operand may or may not be broadcast over the heads")
     return [value] * heads if size == 1 else build.node("Split", [value], heads, axis=_HEADS, split=[1] * heads).outputs
 

@@ -16,9 +16,9 @@ import numpy as np
 
 from untranspose.choose.cost import is_fixed, work
 from untranspose.ir import Value
-from untranspose.ir.sizes import Shape, Size, product
+from untranspose.ir.sizes import Size, product
 from untranspose.ir.tensor import Array
-from untranspose.rewrite import Builder, Match, Replacement, op, optional, parameter, require, rule, var
+from untranspose.rewrite import Builder, Match, Replacement, op, optional, parameter, require, rule, shape_of, var
 from untranspose.rewrite.guards import require_free_order
 from untranspose.rewrite.work import require_less_work
 
@@ -137,11 +137,6 @@ def _sizes(weights: Value) -> list[int]:
     return [size for size in weights.shape or () if isinstance(size, int)]
 
 
-def _shape(value: Value) -> Shape:
-    require(value.shape is not None, "a rank is unknown")
-    return value.shape or ()
-
-
 def _require_plain(m: Match, build: Builder, ranks: Sequence[int] = (4,)) -> None:
     require(build.opset >= 11, "it needs opset 11")
     require(len(m.shape("w")) == len(m.shape("x")) in ranks, "it is not of an image")
@@ -206,7 +201,7 @@ def _tiled(build: Builder, conv: _Conv, tiles: Mapping[int, int]) -> Value:
     by_axis = {axis: transforms(tile, conv.taps[axis]) for axis, tile in tiles.items()}
     pads, data = list(conv.pads), conv.data
     for axis, each in by_axis.items():
-        results = _shape(conv.data)[2 + axis] + pads[axis] + pads[axis + 2] - conv.taps[axis] + 1
+        results = shape_of(conv.data)[2 + axis] + pads[axis] + pads[axis + 2] - conv.taps[axis] + 1
         spare = -results % tiles[axis] if isinstance(results, int) else tiles[axis] - 1  # fills the last tile
         data = _at_points(build, data, axis, each, (pads[axis], pads[axis + 2] + spare))
         pads[axis] = pads[axis + 2] = 0
@@ -220,7 +215,7 @@ def _tiled(build: Builder, conv: _Conv, tiles: Mapping[int, int]) -> Value:
 
 def _at_points(build: Builder, data: Value, axis: int, each: Transforms, pads: tuple[int, int]) -> Value:
     """Each tile along `axis` at each point. The points become the outer part of the channels."""
-    channels = _shape(data)[1]
+    channels = shape_of(data)[1]
     require(isinstance(channels, int) and channels, "its channels are not known")
 
     def along(size: int, other: int) -> list[int]:
@@ -255,7 +250,7 @@ def _bias(build: Builder, conv: _Conv, points: int) -> list[Value]:
 
 def _interleaved(build: Builder, values: Value, axis: int, parts: int, mixing: Array | None = None) -> Value:
     """The outer `parts` of the channels, or the rows that `mixing` makes of them, take turns along `axis`."""
-    batch, all_channels, *image = _shape(values)
+    batch, all_channels, *image = shape_of(values)
     assert isinstance(all_channels, int)
     channels, count = all_channels // parts, parts if mixing is None else len(mixing)
     outer: Size = product([channels, *image[: axis + 1]])

@@ -16,20 +16,12 @@ from untranspose.verify.bench import Bench
 from untranspose.verify.cases import Case
 from untranspose.verify.comparison.noise import Noise
 from untranspose.verify.comparison.stepwise import agree_stepwise
-from untranspose.verify.comparison.tolerance import (
-    Comparison,
-    Tolerance,
-    compare,
-    has_nan,
-    is_within_noise,
-    peak_of,
-    typical_of,
-)
 from untranspose.verify.interface import Edge, feed_after
 from untranspose.verify.plan import Trial
 from untranspose.verify.result import OutputCheck
 from untranspose.verify.runner import Runner
 from untranspose.verify.staging import Source, as_graph
+from untranspose.verify.tolerance import Comparison, Tolerance, compare, has_nan, is_within_noise, peak_of, typical_of
 
 Progress = Callable[[str], None]
 

@@ -16,10 +16,10 @@ from untranspose.ir import Model, Tensor, Value
 from untranspose.ir.elements import element_type
 from untranspose.ir.tensor import Array
 from untranspose.verify.cases import Case, values_by_name
-from untranspose.verify.comparison.tolerance import Tolerance, compare
 from untranspose.verify.interface import Edge
 from untranspose.verify.runner import Runner
 from untranspose.verify.staging import StagedModel
+from untranspose.verify.tolerance import Tolerance, compare
 
 
 def redefined(old: Mapping[str, Value], new: Mapping[str, Value]) -> list[str]:

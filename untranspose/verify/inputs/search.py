@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 from untranspose.errors import CannotVerifyError
 from untranspose.runtime import CrashError, Feed, HangError, RunError
-from untranspose.verify.comparison.tolerance import has_nan, ignores_inputs, weakness
 from untranspose.verify.inputs.edges import Edges
 from untranspose.verify.inputs.guesses import first_guess, other_recipes, other_sizes, summed_sizes
 from untranspose.verify.inputs.space import Guess, InputSpace, Settings
 from untranspose.verify.inputs.workload import Shapes
 from untranspose.verify.runner import Runner
+from untranspose.verify.tolerance import has_nan, ignores_inputs, weakness
 
 _LEAST_PATIENCE, _PATIENCE = 10.0, 50  # in seconds, and in times the estimate
 _TRIES_FOR_BETTER_VALUES = 6

@@ -7,11 +7,22 @@ from collections.abc import Collection
 from untranspose import quirks
 from untranspose.analysis import range_of
 from untranspose.ir import Node, Value
-from untranspose.ir.sizes import Shape, may_be_zero
+from untranspose.ir.sizes import may_be_zero
 from untranspose.ops.traits import DEQUANTIZERS, VIEWS
 from untranspose.passes.padding import fill_of, is_padded, kernel_of, pads_of
 from untranspose.passes.propagation import Place, place_after
-from untranspose.rewrite import Builder, DeclinedError, Match, Pattern, Replacement, op, parameter, require, rule
+from untranspose.rewrite import (
+    Builder,
+    DeclinedError,
+    Match,
+    Pattern,
+    Replacement,
+    op,
+    parameter,
+    require,
+    rule,
+    shape_of,
+)
 
 _NO_PADS = (0, 0)
 _PAD = op.Pad("x", ...).shared().named("pad")
@@ -45,7 +56,7 @@ def pad_into_window(m: Match, build: Builder) -> Replacement:
     require(given[:2] == [_NO_PADS] * 2 and min(added) >= 0, "it crops, or pads no side of an image")
     pads = [old + new for old, new in zip(parameter(window, "pads", [0] * len(added)), added, strict=True)]
     dilations = parameter(window, "dilations", [1] * len(kernel))
-    for axis, side in enumerate(_shape(image)[2:]):
+    for axis, side in enumerate(shape_of(image)[2:]):
         fits_in_padding = pads[axis] + pads[axis + len(kernel)] > (kernel[axis] - 1) * dilations[axis]
         has_answer = fits_in_padding or window.op != "Conv"  # quirk pool-large-kernel
         require(not has_answer or not may_be_zero(side), "runtimes may refuse an empty image")
@@ -88,22 +99,16 @@ def _without_padding(value: Value, pad: Node, build: Builder) -> tuple[Value, li
     """For a view of a Pad's result: that view of its input, and the padding that each axis then needs."""
     view = value.producer
     if view is pad or view is None:
-        return pad.operand(), pads_of(pad, len(_shape(pad.operand())))
+        return pad.operand(), pads_of(pad, len(shape_of(pad.operand())))
     source, pads = _without_padding(view.operand(), pad, build)
-    shape, moved = list(_shape(value)), [_NO_PADS] * len(_shape(value))
-    for axis, (size, added) in enumerate(zip(_shape(view.operand()), pads, strict=True), -len(pads)):
+    shape, moved = list(shape_of(value)), [_NO_PADS] * len(shape_of(value))
+    for axis, (size, added) in enumerate(zip(shape_of(view.operand()), pads, strict=True), -len(pads)):
         if added != _NO_PADS:
             place = place_after(view, Place(axis, size), build)
             if place is None or not place.is_whole_axis(value) or size == 1:
                 raise DeclinedError("a Reshape merges, splits or may drop a padded axis")
-            shape[place.axis], moved[place.axis] = _shape(source)[axis], added
+            shape[place.axis], moved[place.axis] = shape_of(source)[axis], added
     return build.like(view, source) if view.op == "Transpose" else build.reshape(source, shape), moved
-
-
-def _shape(value: Value) -> Shape:
-    if value.shape is None:
-        raise DeclinedError(f"the rank of {value.name!r} is unknown")
-    return value.shape
 
 
 def _perm_between(source: Value, result: Value) -> tuple[int, ...]:

@@ -18,7 +18,7 @@ from untranspose import quirks
 from untranspose.ir import Model, Node, Value
 from untranspose.ir.sizes import Shape, lowest, may_be_zero
 from untranspose.ops.schemas import Schema
-from untranspose.rewrite import Builder, DeclinedError, require
+from untranspose.rewrite import Builder, DeclinedError, require, shape_of
 from untranspose.targets import PORTABLE
 
 Conversion: TypeAlias = Callable[[Node, Builder], Value | None]
@@ -47,9 +47,7 @@ class StepBuilder(Builder):
 
 
 def rank_of(value: Value) -> int:
-    if value.shape is None:
-        raise DeclinedError(f"the rank of {value.name!r} is unknown")
-    return len(value.shape)
+    return len(shape_of(value))
 
 
 def size_of(build: Builder, value: Value, axis: int) -> Value:

@@ -10,11 +10,22 @@ from onnx import TensorProto
 
 from untranspose.ir import Node, Value
 from untranspose.ir.elements import numpy_dtype
-from untranspose.ir.sizes import Shape, Size, exact_div, floor_div
+from untranspose.ir.sizes import Size, exact_div, floor_div
 from untranspose.ir.tensor import Array
 from untranspose.ops.types import KERNEL_FLOATS
 from untranspose.passes.lower.spell_out.shared import cast, measured, positions, require_lacking, widened
-from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, op, optional, parameter, require, rule
+from untranspose.rewrite import (
+    Builder,
+    DeclinedError,
+    Match,
+    Replacement,
+    op,
+    optional,
+    parameter,
+    require,
+    rule,
+    shape_of,
+)
 
 _MASK, _PAST_KEYS, _PAST_VALUES, _KEY_COUNTS = 3, 4, 5, 6  # among the inputs
 _LAST_KERNEL = 24  # from the next opset on, onnxruntime runs the standard's definition, which has no quirks
@@ -47,7 +58,7 @@ def spell_attention(m: Match, build: Builder) -> Replacement:
         scores = build.Mul(build.Tanh(build.Div(scores, cap)), cap)
     result = build.MatMul(_shares(node, scores, build), _for_each_head(values, queries, build))
     if len(m.shape("queries")) == 3:
-        batch, heads, length, depth = _shape(result)
+        batch, heads, length, depth = shape_of(result)
         result = build.reshape(build.Transpose(result, perm=_SWAP_HEADS), (batch, length, heads * depth))
     return [result, keys, values]
 
@@ -63,7 +74,7 @@ def spell_rotation(m: Match, build: Builder) -> Replacement:
     require_lacking(m, build)
     is_packed = len(m.shape("x")) == 3
     x = _unpacked(m["x"], parameter(m.root, "num_heads"), build) if is_packed else m["x"]
-    *outer, depth = _shape(x)
+    *outer, depth = shape_of(x)
     turned = parameter(m.root, "rotary_embedding_dim") or depth
     tables = (build.Gather(m[name], m["positions"]) if m.get("positions") else m[name] for name in ("cosines", "sines"))
     cosines, sines = (build.Unsqueeze(table, axes=[2 if is_packed else 1]) for table in tables)
@@ -86,27 +97,21 @@ def spell_rotation(m: Match, build: Builder) -> Replacement:
     return build.reshape(build.Concat(*parts, axis=3) if parts[1:] else parts[0], m.shape("x"))
 
 
-def _shape(value: Value) -> Shape:
-    if value.shape is None:
-        raise DeclinedError("the rank of an operand is unknown")
-    return value.shape
-
-
 def _by_heads(x: Value, heads: int | None, build: Builder) -> Value:
     """As [batch, heads, tokens, depth]."""
-    return x if len(_shape(x)) == 4 else build.Transpose(_unpacked(x, heads, build), perm=_SWAP_HEADS)
+    return x if len(shape_of(x)) == 4 else build.Transpose(_unpacked(x, heads, build), perm=_SWAP_HEADS)
 
 
 def _unpacked(x: Value, heads: int | None, build: Builder) -> Value:
     if not heads:
         raise DeclinedError("it does not say how many heads it has")
-    batch, length, width = _shape(x)
+    batch, length, width = shape_of(x)
     return build.reshape(x, (batch, length, heads, floor_div(width, heads)))
 
 
 def _for_each_head(x: Value, queries: Value, build: Builder) -> Value:
     """Keys or values with a copy of each head for every query head that shares it."""
-    (batch, heads, *rest), wanted = _shape(x), _shape(queries)[1]
+    (batch, heads, *rest), wanted = shape_of(x), shape_of(queries)[1]
     if heads in (1, wanted):
         return x
     if isinstance(copies := exact_div(wanted, heads), int):
@@ -119,7 +124,7 @@ def _scaled(node: Node, queries: Value, build: Builder) -> Value:
     """The scale goes ahead of the product, which might overflow without it."""
     if (scale := parameter(node, "scale")) is not None:
         return build.Mul(queries, scale)
-    if isinstance(depth := _shape(queries)[3], int):
+    if isinstance(depth := shape_of(queries)[3], int):
         return build.Div(queries, math.sqrt(depth))
     return build.Div(queries, build.Sqrt(build.Cast(measured(depth, queries, build), to=queries.dtype)))
 
@@ -139,7 +144,7 @@ def _shares(node: Node, scores: Value, build: Builder) -> Value:
         return shares
     filler = _filler(scores, build)
     is_void = build.Less(
-        build.ReduceMax(bias, axes=[len(_shape(bias)) - 1]), np.nextafter(filler, np.zeros_like(filler))
+        build.ReduceMax(bias, axes=[len(shape_of(bias)) - 1]), np.nextafter(filler, np.zeros_like(filler))
     )
     return build.Where(is_void, 0, shares)
 
@@ -153,7 +158,7 @@ def _filler(scores: Value, build: Builder) -> Array:
 def _mask_as_bias(node: Node, scores: Value, build: Builder) -> Value | None:
     if (mask := node.input(_MASK)) is None:
         return None
-    shape, total = _shape(mask), _shape(scores)[3]
+    shape, total = shape_of(mask), shape_of(scores)[3]
     if mask.dtype == TensorProto.BOOL:
         bias = build.Where(mask, build.constant(np.zeros((), numpy_dtype(scores.dtype))), _filler(scores, build))
     else:
@@ -171,7 +176,7 @@ def _window(node: Node, side: str) -> int | None:
 
 def _out_of_reach(node: Node, scores: Value, build: Builder) -> list[Value]:
     """Which keys each query may not see, for each limit on their positions. That of a cache's length comes first."""
-    _, _, length, total = _shape(scores)
+    _, _, length, total = shape_of(scores)
     left, right, is_causal = _window(node, "left"), _window(node, "right"), parameter(node, "is_causal")
     past, counts = node.input(_PAST_KEYS), node.input(_KEY_COUNTS)
     if not (counts or is_causal) and left is None and right is None:
@@ -179,7 +184,7 @@ def _out_of_reach(node: Node, scores: Value, build: Builder) -> list[Value]:
     keys, limits = positions(total, scores, build), list[Value]()
     own = build.Unsqueeze(positions(length, scores, build), axes=[1])  # each query's place among the keys
     if past:
-        own = build.Add(own, measured(_shape(past)[2], past, build))
+        own = build.Add(own, measured(shape_of(past)[2], past, build))
     elif counts:
         counts = build.Unsqueeze(counts, axes=[1, 2, 3])
         limits.append(build.Not(build.Less(keys, counts)))
@@ -191,8 +196,8 @@ def _out_of_reach(node: Node, scores: Value, build: Builder) -> list[Value]:
         limits.append(build.Greater(ahead, right))
     if is_causal:
         limits.append(is_later := build.Greater(ahead, 0))
-        if past and _shape(node.operand(1))[-2] not in (1, length) and build.opset <= _LAST_KERNEL:
+        if past and shape_of(node.operand(1))[-2] not in (1, length) and build.opset <= _LAST_KERNEL:
             # Quirk attention-one-query: behind a cache that is not empty, a lone query sees all the new keys.
-            is_first = build.Equal(measured(_shape(past)[2], past, build), 0)
+            is_first = build.Equal(measured(shape_of(past)[2], past, build), 0)
             limits[-1] = build.And(is_later, build.Or(is_first, build.Greater(measured(length, scores, build), 1)))
     return limits
