@@ -22,8 +22,8 @@ INTRODUCTION = """\
 # Rewrites
 
 These are the passes in their order, by [phase](internals.md#phases), each with its rules. All work inside If, Loop and
-Scan too. `--skip NAME` leaves one out, and `--why-not RULE` says why a rule did not fire. None fires where a
-[change in rounding would show](extending.md#what-the-driver-checks). Parentheses name the targets that use a rule, if
+Scan too. `--skip NAME` leaves one out, and `--why-not RULE` says why a rule did not fire. None changes a rounding
+[where that would show](extending.md#what-the-driver-checks). Parentheses name the targets that use a rule, if
 not all do. One marked "off" is left to [`--tune` and `--choices`](tuning.md).
 """
 
