@@ -51,7 +51,7 @@ def places_before(node: Node, place: Place, build: Builder) -> dict[int, Place]:
         if node.op == "Pad":
             return {0: place} if pads_of(node, len(after))[place.axis] == (0, 0) else {}
         if node.op == "Tile":
-            return {0: place} if before[place.axis] == after[place.axis] else {}
+            return {0: place} if len(before) == len(after) and before[place.axis] == after[place.axis] else {}
         return {at: place._replace(axis=axis) for at, axis in _by_axis_rule(node, place.axis, build).items()}
     return {}
 
