@@ -30,11 +30,11 @@ class SpecialGraph:
         steps = [getattr(self, name) for name in dir(self) if name.startswith("step_")]
         for _ in range(self.pick(1, 2, 3, 4, 6)):
             (self.step_affine if self.chance(0.45) else self.pick(*steps))()
-        if self.chance(0.6):
+        self.edge = self.pick(*(name for name in dir(self) if name.startswith("end_")))
+        if self.chance(0.6) and self.edge != "end_attention":  # whose Tanh would hide how large the terms were
             self.step_cancel()
             for _ in range(self.pick(0, 1, 2)):
                 self.pick(self.step_scale, self.step_scale, self.step_view, self.step_layer, self.step_pool)()
-        self.edge = self.pick(*(name for name in dir(self) if name.startswith("end_")))
         self.output = getattr(self, self.edge)(self.x)
         if self.edge in ("end_ratio", "end_mask", "end_unit", "end_norm") and self.chance(0.5):
             self.output = self.add("Mul", self.output, 0.3)
