@@ -75,9 +75,14 @@ CASES = {
     },
     "the direction of their difference": (
         """float[N,4] x, weight[4,6] w, weight[6] k: l = Gemm(x, w, k)  a = Div(l, 41.0)  b = Mul(a, 3.0)
-        m = ReduceMin(l, [0])  c = Div(m, 41.0)  d = Mul(c, 3.0)  e = Sub(b, d)  n = ReduceL2(e, [1])
-        f = Max(n, 1e-12)  y = Div(e, f)""",
+        m = ReduceMin(l, [0])  c = Div(m, 41.0)  d = Mul(c, 3.0)  g = Sub(b, d)  e = Mul(g, 2.0)
+        n = ReduceL2(e, [1])  f = Max(n, 1e-12)  y = Div(e, f)""",
         np.full((2, 4), 255),
+    ),
+    "zeros that a layer without a bias hands to a normalization": (
+        """float[N,4] x, weight[4,6] w, weight[6] g: a = Sub(x, [51.2, 95.0, 14.4, 128.0])  l = Gemm(a, w)
+        y = LayerNormalization(l, g)""",
+        [[51.2, 95, 14.4, 128]],
     ),
     "a constant cube": (
         "float[4] x: c = Pow([0.1, 0.7, 1.3, 2.3], 3.0)  p = Pow(x, 3.0)  y = Equal(c, p)",

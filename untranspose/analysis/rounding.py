@@ -137,7 +137,9 @@ def _on_edges(node: Node) -> Iterator[Value]:
     if decides or (node.op not in ELEMENTWISE and not defs.has(node.op)):
         yield from filter(None, node.inputs)
     elif node.op in NORMALIZATIONS - {"BatchNormalization"}:  # they magnify any noise on a flat input
-        is_mild = node.attributes.get("epsilon", 1e-5) >= _MARGIN**2
+        source = node.operand().producer
+        is_residual = source is not None and source.op == "Add" and all(v and v.tensor is None for v in source.inputs)
+        is_mild = is_residual and node.attributes.get("epsilon", 1e-5) >= _MARGIN**2
         if is_raw(node.operand(), depth=1) if is_mild else is_raw(node.operand()):
             yield node.operand()
     elif node.op == "Exp" and node.output.dtype == Type.FLOAT16:  # one step of its argument is up to 1% of its result
@@ -160,8 +162,7 @@ def _on_listed_edges(node: Node) -> Iterator[Value]:
                 yield node.operand()
         elif _may_meet(value, edge, node):
             if edge is Edge.ZERO and (measured := _measured_by(value, node)):
-                is_difference = measured.producer is not None and measured.producer.op == "Sub"
-                yield from [measured] * (is_difference or is_raw(measured))
+                yield from [measured] * (_is_difference(measured) or is_raw(measured))
             else:  # a dividend may be 0 together with its divisor
                 yield from (value, node.operand()) if node.op == "Div" else (value,)
 
@@ -215,6 +216,17 @@ def _measured_by(value: Value, reader: Node) -> Value | None:
             break
         value = node.operand() if node.op in REDUCTIONS or not computed else computed[0]
     return value if is_reduced else None
+
+
+def _is_difference(value: Value) -> bool:
+    """Whether it is a function of the difference of two values, which may be equal."""
+    for _ in range(_NEARBY):
+        if (node := value.producer) is None or node.op not in _POINTWISE:
+            break
+        if len(computed := list(filter(_is_computed_float, _sources(value)))) != 1:
+            return node.op == "Sub"
+        value = computed[0]
+    return False
 
 
 def _is_part_of_variance(node: Node) -> bool:
