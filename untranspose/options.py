@@ -116,6 +116,9 @@ class OptimizeOptions(CompareOptions, RewriteOptions):
     tune_budget: float | None = option(None, float, "SECONDS", "Tune for about this long at most. The default is 60.")
     threads: int = option(1, int, "N", "Time on this many threads. The default is 1, and 0 is one on each core.")
     provider: str = option("CPU", str, "NAME", "Time with this execution provider of onnxruntime. The default is CPU.")
+    external_data: bool | None = option(
+        None, bool, None, "Store the weights in OUT.data, or in OUT itself. The default is as the input does."
+    )
     verify_each: bool = option(False, bool, None, "Check the graph and its results after every pass.")
     dump_dir: File | None = option(
         None, str, "DIR", "Write the model, its text and a diff after each pass that changes it."

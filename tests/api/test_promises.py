@@ -16,10 +16,11 @@ REWRITE += " why-not choices opset inputs outputs"
 COMPARE = "test-input-shape test-data rtol atol seed custom-ops verify-budget"
 TIME = "time tune tune-budget save-choices threads provider"
 FLAGS = {
-    "optimize": f"{REWRITE} {COMPARE} verify verify-each dump-dir print-after {TIME} json html",
+    "optimize": f"{REWRITE} {COMPARE} verify verify-each external-data dump-dir print-after {TIME} json html",
     "explain": f"{REWRITE} test-input-shape json html",
     "verify": f"{COMPARE} json",
     "passes": "plugin",
+    "inspect": "json",
 }
 FIGURES = ["transposes", "bytes_moved", "unsized_moves", "nodes", "file_size"]
 REPORT = ["format_version", "source", "target", "sizes", "before", "after", "verification", "edges", "notes", "steps"]

@@ -131,7 +131,7 @@ def test_an_initializer_that_is_an_input(ir_version, is_constant):
     text = "g (float[2] x, float[2] w) => (float[2] y) <float[2] w = {1, 2}> { y = Add(x, w) }"
     original = parse(text, 8, ir_version)
     model = edit(load(original))
-    assert (model.graph.inputs[1].tensor is not None) == is_constant
+    assert (next(iter(model.graph.initializers)).tensor is not None) == is_constant
     assert to_proto(model) == original
 
 

@@ -140,10 +140,10 @@ def test_frozen_weights_fold():
     assert_same(parse(OVERRIDABLE), after, {"x": np.ones((3, 2), "f")})
 
 
-def test_below_ir_version_4_the_inputs_stay_and_results_are_constant_nodes(rewrite):
+def test_below_ir_version_4_weights_fold_and_the_new_ones_are_listed_as_inputs(rewrite):
     feed = {"x": np.zeros((3, 2), "f")}
     after = rewrite(OVERRIDABLE, "remove-dead,fold-constants", feed=feed, opset=8, ir_version=3)
-    assert (ops(after), [value.name for value in after.graph.input]) == (["Constant", "Add"], ["x", "w", "unread"])
+    assert (ops(after), [value.name for value in after.graph.input]) == (["Add"], ["x", "t"])
     assert run(after, feed)[0].tolist() == [[1, 4], [2, 5], [3, 6]]
 
 

@@ -115,9 +115,10 @@ def test_a_near_miss_stays(name):
     assert ops(folded(before)) == ops(before)
 
 
-@pytest.mark.parametrize(("op", "left"), [("Add", ["Conv"]), ("Mul", ["Conv", "Mul"])])
-def test_float16_takes_only_what_needs_no_rounding(op, left):
-    model = example_model(f"{IMAGE.replace('float', 'float16')}: c = Conv(x, w)  y = {op}(c, s)")
+@pytest.mark.parametrize(("op", "left"), [("Add", ["Conv", "MaxPool"]), ("Mul", ["Conv", "MaxPool", "Mul"])])
+def test_in_float16_a_shift_crosses_other_nodes_and_a_scale_does_not(op, left):
+    nodes = f"c = Conv(x, w)  pooled = MaxPool<kernel_shape=[1,1]>(c)  y = {op}(pooled, s)"
+    model = example_model(f"{IMAGE.replace('float', 'float16').replace('weight', 'positive')}: {nodes}")
     for tensor in model.graph.initializer:
         tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float16), tensor.name))
     assert ops(folded(model)) == left
@@ -139,14 +140,6 @@ def test_weights_are_not_read_before_they_are_written():
     weights.tensor = Tensor(onnx.TensorProto.FLOAT, (16, 16), lambda: pytest.fail("the weights were read"))
     FoldIntoWeights().run(model, Context())
     assert [node.op for node in model.graph] == ["MatMul"]
-
-
-def test_weights_that_are_inputs_below_ir_version_4_are_not_copied():
-    model = example_model(f"opset 8; {ROWS}: a = MatMul(x, w)  y = Mul(a, v)")
-    model.ir_version = 3
-    for tensor in model.graph.initializer:
-        model.graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
-    assert ops(folded(model)) == ["MatMul", "Mul"]
 
 
 def test_random_graphs_keep_their_results_and_shrink():

@@ -34,7 +34,7 @@ def test_what_a_quantizer_suffers_from_is_for_onnxruntime_alone_and_is_named(tex
     assert (ops(plain.model), plain.report.notes) == (ops(example_model(text)), ())
     assert any(rule in step.rules for step in fast.report.steps)
     (note,) = fast.report.notes
-    assert f"To quantize the result, add --skip {rule}." in note
+    assert f"To avoid that, add --skip {rule}." in note
     assert not optimized(text, target="ort-cpu", skip=rule).report.notes
 
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 
@@ -24,7 +25,12 @@ def sha256(path):
 def server(folder, monkeypatch):
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
-            file = folder / self.path.rpartition("/")[2]
+            file = folder / self.path.partition("?")[0].rpartition("/")[2]
+            if self.path.startswith("/signed/") and not self.path.endswith("?token=secret"):
+                return self.send_error(403)
+            if (self.command, self.path) in server.busy:
+                server.busy.remove((self.command, self.path))
+                return self.send_error(503)
             if not file.is_file():
                 return self.send_error(404)
             self.send_response(200)
@@ -42,10 +48,11 @@ def server(folder, monkeypatch):
         def log_message(self, *_):
             pass
 
+    monkeypatch.setattr("pooch.core.time", SimpleNamespace(sleep=lambda seconds: None))  # between retries
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.url, server.served = f"http://127.0.0.1:{server.server_port}", []
+        server.url, server.served, server.busy = f"http://127.0.0.1:{server.server_port}", [], set()
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
@@ -81,15 +88,21 @@ def test_local_external_data_is_checked(add):
         fetch(Source(str(model), external_data={"w": "0" * 64}))
 
 
-def test_models_come_with_their_external_data(folder, add, server, tmp_path):
+def test_models_come_with_their_external_data_from_a_busy_server(folder, add, server, tmp_path):
     model = add("a", save_as_external_data=True, location="w")
     pinned = f'sha256 = "{sha256(model)}", external_data.w = "{sha256(folder / "w")}"'
     (tmp_path / "zoo.toml").write_text(f"""format_version = 1
         models.hub = {{ huggingface = "maker/net", path = "onnx/a.onnx", revision = "{COMMIT}", {pinned} }}
-        models.web = {{ url = "{server.url}/web/a.onnx", {pinned} }}""")
+        models.unlisted = {{ huggingface = "maker/other", path = "a.onnx", revision = "main" }}
+        models.web = {{ url = "{server.url}/signed/a.onnx?token=secret", {pinned} }}""")
+    hub, other = f"/maker/net/resolve/{COMMIT}/onnx", "/maker/other/resolve"
+    server.busy |= {("GET", "/signed/w?token=secret"), ("HEAD", f"{hub}/a.onnx"), ("GET", f"{hub}/w")}
     # The hub's client reads its settings when it is imported, hence a process.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
     environment |= {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_DISABLE_TELEMETRY": "1"}
     subprocess.run([sys.executable, "-m", "untranspose", "zoo", tmp_path / "zoo.toml"], env=environment, check=True)
-    hub = f"/maker/net/resolve/{COMMIT}/onnx"
-    assert sorted(server.served) == [f"{hub}/a.onnx", f"{hub}/w", "/web/a.onnx", "/web/w"]
+    assert not server.busy
+    assert sorted(server.served) == [
+        *(f"{hub}/a.onnx", f"{hub}/w", f"{other}/{COMMIT}/w", f"{other}/main/a.onnx"),
+        *("/signed/a.onnx?token=secret", "/signed/w?token=secret"),
+    ]

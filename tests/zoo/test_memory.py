@@ -23,3 +23,18 @@ def test_the_limit_of_a_container(tmp_path, groups, files, expected):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert memory_limit(tmp_path) == expected
+
+
+def test_a_job_on_a_cluster_gets_its_share_of_the_workers_limit(folder, add, cli):
+    distributed = pytest.importorskip("distributed")
+    add("a")
+    unwatched = {f"distributed.worker.memory.{step}": False for step in ("target", "spill", "pause", "terminate")}
+    loopback = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": None}
+    with (
+        pytest.importorskip("dask").config.set(unwatched),
+        distributed.LocalCluster(
+            n_workers=1, threads_per_worker=2, processes=False, memory_limit="40MB", **loopback
+        ) as cluster,
+    ):
+        ended = cli("zoo", folder, "--scheduler", cluster.scheduler_address)
+    assert ended.code == 1 and "went over the memory cap of 20 MB" in ended.out

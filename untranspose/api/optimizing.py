@@ -56,7 +56,7 @@ def optimize(call: OptimizeCall) -> Result:
         run.bench = run.reference = None  # the result outlives their temporary files and test data
 
         _write_reports(run, command, output)  # first, since the output must stay as it was if one cannot be written
-        result = Result(run.model, run.report)
+        result = Result(run.model, run.report, call.external_data)
         if output is not None:
             config.tell("writing the model")
             result.save(output)
@@ -100,7 +100,7 @@ def _write_reports(run: Run, command: Command, output: File | None) -> None:
     given = run.config.given
     if given.json is not None or given.html is not None:
         run.config.tell("writing the report")
-        report = run.report(size_when_saved(run.model, output))
+        report = run.report(size_when_saved(run.model, output, given.external_data))
         if given.html is not None and run.history is not None:
             write_page(given.html, command, Explanation.of(report, run.reasons()), run.history)
         if given.json is not None:

@@ -17,8 +17,9 @@ from untranspose.report import Report
 class Result:
     """An optimized model. Its weights stay in the input's files until `model` or `save` asks for them."""
 
-    def __init__(self, graph: ir.Model, report_at_size: Callable[[int], Report]) -> None:
+    def __init__(self, graph: ir.Model, report_at_size: Callable[[int], Report], external: bool | None = None) -> None:
         self._graph = graph
+        self._external = external
         self._report_at_size = report_at_size
         self._report: Report | None = None
 
@@ -31,15 +32,15 @@ class Result:
     def report(self) -> Report:
         """The figures before and after. The file size is that of the last `save`, or of a trial one before that."""
         if self._report is None:
-            self._report = self._report_at_size(size_when_saved(self._graph))
+            self._report = self._report_at_size(size_when_saved(self._graph, external=self._external))
         return self._report
 
     def save(self, path: File) -> None:
         """Write the model atomically, streaming external weights to `<path>.data`. `path` may be the input's."""
-        self._report = self._report_at_size(ir.save(self._graph, path))
+        self._report = self._report_at_size(ir.save(self._graph, path, external=self._external))
 
 
-def size_when_saved(model: ir.Model, like: File | None = None) -> int:
+def size_when_saved(model: ir.Model, like: File | None = None, external: bool | None = None) -> int:
     """Measured on a trial file, on the disk of `like` and under its name, which sets the format."""
     with tempfile.TemporaryDirectory(prefix=".untranspose-", dir=None if like is None else Path(like).parent) as folder:
-        return ir.save(model, Path(folder, Path(like or "model.onnx").name))
+        return ir.save(model, Path(folder, Path(like or "model.onnx").name), external=external)

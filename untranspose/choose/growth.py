@@ -60,8 +60,3 @@ def constant_bytes(values: Iterable[Value]) -> int:
 def node_bytes(node: Node) -> int:
     """Roughly what a node takes in the file, not counting the names of its outputs."""
     return _LEAST_NODE_BYTES + len(node.name) + sum(len(value.name) for value in node.inputs if value)
-
-
-def listed_inputs(model: Model) -> set[Value]:
-    """Below IR version 4 they include the weights, which then stay even if nothing reads them."""
-    return {value for graph in model.graphs() for value in graph.inputs}

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from untranspose.cli import commands
+from untranspose.cli.inspecting import inspect
 from untranspose.cli.interrupts import INTERRUPTED, interrupted
 from untranspose.cli.zoo import zoo
 from untranspose.errors import BadInputError, UntransposeError
@@ -23,7 +24,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     epilog="Exit codes: 1, results differ or a pass failed; 2, bad input or usage; 3, the original could not be run.",
 )
-for command in (commands.optimize, commands.verify, commands.explain, commands.passes, commands.targets, zoo):
+for command in (commands.optimize, commands.verify, commands.explain, inspect, commands.passes, commands.targets, zoo):
     app.command()(command)
 
 

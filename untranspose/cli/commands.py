@@ -1,5 +1,6 @@
 """`optimize`, `verify`, `explain`, `passes` and `targets`."""
 
+import os
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,11 +21,20 @@ if TYPE_CHECKING:
 
 @takes(OptimizeOptions, TimeOptions, PageOptions)
 def optimize(
-    source: Annotated[str, Argument(metavar="IN", help="The ONNX model.")],
-    output: Annotated[str, Argument(metavar="OUT", help="Where to write the result. It may be IN.")],
+    source: Annotated[str, Argument(metavar="IN", help="The ONNX model, or a folder of models and other files.")],
+    output: Annotated[
+        str, Argument(metavar="OUT", help="Where to write the result. A file may be IN; a folder must be new.")
+    ],
     keywords: Keywords,
 ) -> None:
     """Make a model faster and smaller, and prove the result."""
+    if os.path.isdir(source):  # noqa: PTH112 (it never raises)
+        from untranspose.zoo import optimize_folder, views
+
+        with progress() as tell:
+            report = optimize_folder(source, output, progress=tell, **keywords)
+        views.print_table(report)
+        return
     with _working_on(source) as tell:
         result = untranspose.optimize(source, output, progress=tell, **keywords)
     _terminal().report(result.report)

@@ -57,5 +57,5 @@ def remove_unused(node: Node | None) -> None:
         for value in needed:
             if value.producer is not None:
                 pending.append(value.producer)
-            elif value.tensor is not None and not value.uses and value not in value.graph.inputs:
+            elif value.tensor is not None and not value.uses:
                 value.graph.initializers.pop(value, None)

@@ -220,6 +220,11 @@ class Graph:
     def parent(self) -> Graph | None:
         return None if self.owner is None else self.owner.graph
 
+    @property
+    def takes_weights(self) -> bool:
+        """Before IR version 4 an initializer must be listed as an input, and a subgraph's inputs are fixed."""
+        return self.owner is None or self.model.ir_version >= 4
+
     def encloses(self, other: Graph | None) -> bool:
         """Whether `other` is this graph or lies inside it, and so sees its values."""
         while other is not None and other is not self:
@@ -259,12 +264,10 @@ class Graph:
         """Add a constant; a plain sequence becomes an int64 vector."""
         if not isinstance(data, Tensor):
             data = Tensor.of(np.asarray(data, data.dtype if isinstance(data, np.ndarray | np.generic) else np.int64))
-        # Before IR version 4 an initializer is listed as an input of the main graph, so a node is the better place.
-        is_listed = self.model.ir_version < 4
-        if is_listed and (self.model.opset >= 9 or data.dtype in _FIRST_CONSTANT_TYPES):
+        if not self.takes_weights and (self.model.opset >= 9 or data.dtype in _FIRST_CONSTANT_TYPES):
             value = self.add("Constant", name=name, value=data)
         else:
-            value = Value(self.model.graph if is_listed else self, self.model.fresh_name(name))
+            value = Value(self if self.takes_weights else self.model.graph, self.model.fresh_name(name))
             value.graph.initializers[value] = data
         value.tensor, value.dtype, value.shape = data, data.dtype, data.shape
         return value

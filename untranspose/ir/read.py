@@ -38,7 +38,7 @@ _PLAIN: dict[int, Callable[[AttributeProto], Attribute]] = {
 _LITERALS = {"value_int": np.int64, "value_ints": np.int64, "value_float": np.float32, "value_floats": np.float32}
 
 
-def load(source: str | os.PathLike[str] | onnx.ModelProto) -> Model:
+def load(source: str | os.PathLike[str] | onnx.ModelProto, *, checks_sums: bool = True) -> Model:
     """Read a model from a file or a proto, which is left as it is. External weights stay on disk."""
     if isinstance(source, onnx.ModelProto):
         proto = onnx.ModelProto()
@@ -47,7 +47,7 @@ def load(source: str | os.PathLike[str] | onnx.ModelProto) -> Model:
     path = Path(source)
     try:
         version = _version_of(path)
-        model = _read_model(formats.decode(formats.read_bytes(path), path), path.absolute())
+        model = _read_model(formats.decode(formats.read_bytes(path), path), path.absolute(), checks_sums)
         # `save` replaces a model before its data file, so an unchanged model was paired with its own data.
         if model.has_external_data and _version_of(path) != version:
             raise BadInputError("another process replaced it while it was being read; try again")
@@ -60,14 +60,14 @@ def _version_of(path: Path) -> object:
     return file_version(path.stat()) if os.path.isfile(path) else None  # noqa: PTH113 (it never raises)
 
 
-def _read_model(proto: onnx.ModelProto, path: Path | None) -> Model:
+def _read_model(proto: onnx.ModelProto, path: Path | None, checks_sums: bool = True) -> Model:
     if not proto.HasField("graph") or not proto.ir_version or (proto.ir_version >= 3 and not proto.opset_import):
         lacking = "graph" if not proto.HasField("graph") else "opset" if proto.ir_version else "IR version"
         raise BadInputError(f"it has no {lacking}, so it is cut off or no ONNX model; download or {AGAIN}")
     main = proto.graph
     proto.ClearField("graph")
     model = Model(proto)
-    reader = Reader(model, TensorReader(path))
+    reader = Reader(model, TensorReader(path, checks_sums))
     reader.tensors.embed(proto)
     validate.require_function_perms(reader.functions)
     with bulk_allocation():
@@ -124,6 +124,8 @@ class Reader:
             graph.initializers[value] = tensor = self.tensors.read(stored)
             if name not in variables:
                 value.tensor, value.dtype, value.shape = tensor, tensor.dtype, tensor.shape
+        if not may_override:  # the weights are listed as inputs for form's sake, and the writer lists them again
+            graph.inputs = [value for value in graph.inputs if value.tensor is None]
         for sparse in proto.sparse_initializer:
             self.tensors.embed(sparse)
             name = sparse.values.name

@@ -31,10 +31,13 @@ _READ_BY_INFERENCE = {("Split", 1), ("SplitToSequence", 1), ("OneHot", 0)}
 _MAX_INLINE_BYTES = 1_900_000_000  # leaves room for the nodes below protobuf's 2 GB
 
 
-def save(model: Model, path: str | os.PathLike[str], weights: SharedWeights | None = None) -> int:
+def save(
+    model: Model, path: str | os.PathLike[str], weights: SharedWeights | None = None, external: bool | None = None
+) -> int:
     """Write `model` in the format that the extension names, and return the bytes on disk, data file included.
 
     A model that came with external data, or needs it, gets the file `<path>.data`, unless `weights` takes its data.
+    `external` overrules that.
     """
     path = Path(path)
     try:
@@ -43,10 +46,10 @@ def save(model: Model, path: str | os.PathLike[str], weights: SharedWeights | No
         with ExitStack() as cleanup:
             if weights is not None:
                 proto, data_size = weights.add(model, target)
-            elif (is_too_large := _inline_bytes(model) > _MAX_INLINE_BYTES) or model.has_external_data:
+            elif (moves_inline := _moves_inline(model, external)) or (model.has_external_data and external is None):
                 require_storable_name(target)
                 cleanup.enter_context(_locked(target))
-                return _save_with_data(model, target, is_too_large, cleanup)
+                return _save_with_data(model, target, moves_inline, cleanup)
             else:
                 proto, data_size = to_proto(model), 0
             return data_size + _install(_draft(proto, target, cleanup), target)
@@ -141,7 +144,8 @@ class _DataWriter:
             write_inline(tensor, out)
             return
         if tensor not in self.offsets:
-            alignment = 4096 if tensor.nbytes >= 1 << 20 else 64  # runtimes map the file and use it in place
+            # Runtimes map the file and use it in place: by pages, or on Windows in steps of 64 KiB.
+            alignment = 65536 if tensor.nbytes >= 1 << 20 else 4096
             self.stream.write(bytes(-self.stream.tell() % alignment))
             offset = self.stream.tell()
             self.stream.writelines(raw_chunks(tensor))
@@ -278,7 +282,7 @@ def data_files(path: Path) -> list[Path]:
     return list(dict.fromkeys(folder / location for location in locations))
 
 
-def _weights(model: Model) -> Iterable[Tensor]:
+def weights_of(model: Model) -> Iterable[Tensor]:
     for graph in model.graphs():
         yield from graph.initializers.values()
         for node in graph:
@@ -286,9 +290,13 @@ def _weights(model: Model) -> Iterable[Tensor]:
                 yield tensor
 
 
-def _inline_bytes(model: Model) -> int:
-    """The total size of the weights that are stored inline unless the model gets too large for that."""
-    return sum(tensor.nbytes for tensor in _weights(model) if _came_inline(tensor) or not model.has_external_data)
+def _moves_inline(model: Model, external: bool | None) -> bool:
+    """Whether even the weights that came inline go to a data file, by request or because they are too large."""
+    keeps_external = model.has_external_data and external is None
+    size = sum(tensor.nbytes for tensor in weights_of(model) if _came_inline(tensor) or not keeps_external)
+    if external is False and size > _MAX_INLINE_BYTES:
+        raise BadInputError(f"{size / 1e9:.1f} GB of weights do not fit in one ONNX file; leave out --no-external-data")
+    return bool(external) or size > _MAX_INLINE_BYTES
 
 
 def _came_inline(tensor: Tensor) -> bool:
@@ -307,7 +315,7 @@ def _external_tensors(model: Model, moves_inline: bool) -> set[Tensor]:
         if (node.op, at) in _READ_BY_INFERENCE
     )
     needed = {value.tensor or value.graph.initializers.get(value) for value in operands if value is not None}
-    large = {tensor for tensor in _weights(model) if _is_large(tensor) and not _may_hold_sizes(tensor)}
+    large = {tensor for tensor in weights_of(model) if _is_large(tensor) and not _may_hold_sizes(tensor)}
     return {tensor for tensor in large - needed if moves_inline or not _came_inline(tensor)}
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import shutil
 import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
@@ -52,6 +53,12 @@ class DataFile:
             copy = _PrivateCopy(path)
             for file in readers:
                 file._copy = copy
+
+    def sha1(self, offset: int, length: int) -> str:
+        digest = hashlib.sha1(usedforsecurity=False)
+        for start in range(0, length, _CHUNK_BYTES):
+            digest.update(self.read(offset + start, min(_CHUNK_BYTES, length - start)))
+        return digest.hexdigest()
 
     def read(self, offset: int, length: int) -> bytes:
         try:
@@ -131,10 +138,12 @@ def _to_array(proto: TensorProto, region: Region | None) -> Array:
 
 
 class TensorReader:
-    """Finds the external data of one model's tensors and checks that it is all there, without reading it."""
+    """Finds the external data of one model's tensors and checks that it is all there. Only a checksum reads it."""
 
-    def __init__(self, model_path: Path | None) -> None:
+    def __init__(self, model_path: Path | None, checks_sums: bool = True) -> None:
         self.model_path = model_path
+        self.checks_sums = checks_sums
+        self._sha1 = cache(DataFile.sha1)
         self.files: dict[str, DataFile] = {}
 
     def read(self, proto: TensorProto) -> StoredTensor:
@@ -176,6 +185,13 @@ class TensorReader:
             raise BadInputError(
                 f"data file {location!r} is cut short: it has {file.size:,} bytes, and tensor {proto.name!r} ends at "
                 f"{offset + needed:,}; download or export it again"
+            )
+        # The standard means that of the whole file. One of the tensor's own bytes proves as much.
+        sums = (self._sha1(file, *span) for span in ((0, file.size), (offset, needed)))
+        if self.checks_sums and (stated := entries.get("checksum")) and stated.lower() not in sums:
+            raise BadInputError(
+                f"data file {location!r} does not have the SHA-1 checksum that tensor {proto.name!r} states; "
+                "download or export it again"
             )
         return Region(file, offset, needed)
 

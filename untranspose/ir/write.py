@@ -71,8 +71,7 @@ class _Writer:
         scope = {value.name: value for value in defined_values(graph)} if self.is_edited else {}
         if outer:
             self._rename_shadows(scope, outer)
-        lists_weights = self.is_edited and self.model.ir_version < 4 and graph.owner is None  # as that version demands
-        for value in dict.fromkeys([*graph.inputs, *graph.initializers]) if lists_weights else graph.inputs:
+        for value in self._listed_inputs(graph):
             self._write_declaration(value, value.declared, out.input.add())
         for value, tensor in graph.initializers.items():
             initializer = out.initializer.add()
@@ -91,6 +90,11 @@ class _Writer:
                 out.name = "graph"
             self._write_value_info(graph, scope, out)
             self._write_annotations(graph, scope, out)
+
+    def _listed_inputs(self, graph: Graph) -> list[Value]:
+        """Before IR version 4, the main graph must list its weights too."""
+        lists_weights = self.model.ir_version < 4 and graph.owner is None
+        return list(dict.fromkeys([*graph.inputs, *graph.initializers])) if lists_weights else graph.inputs
 
     def _rename_shadows(self, scope: Mapping[str, Value], outer: list[Mapping[str, Value]]) -> None:
         """Rename subgraph values that shadow an outer name: after edits, a node here may read the outer value."""
@@ -126,7 +130,7 @@ class _Writer:
 
     def _write_value_info(self, graph: Graph, scope: Mapping[str, Value], out: GraphProto) -> None:
         del out.value_info[:]
-        interface = {*graph.inputs, *graph.outputs}
+        interface = {*self._listed_inputs(graph), *graph.outputs}
         for value in scope.values():
             declared = value.declared
             if declared is None or value in interface:

@@ -89,7 +89,7 @@ class RulePass(Pass):
                 model, chosen, context.target, context.sizes, context.size_limit, context.touched
             )
         for each in (each for each in chosen if each.caveat and context.fired[each.name]):
-            context.note(f"{each.name} {each.caveat}. To quantize the result, add --skip {each.name}.")
+            context.note(f"{each.name} {each.caveat}. To avoid that, add --skip {each.name}.")
 
 
 def _where_chosen(rule: Rule, plan: Plan, default: bool) -> Rule:

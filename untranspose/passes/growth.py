@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from untranspose.choose.growth import listed_inputs
 from untranspose.ir import Tensor, Value
 from untranspose.rewrite import Builder, require
 
@@ -12,6 +11,6 @@ _COPIED_BYTES = 256  # a copy of this size takes about the room of the node that
 def replaceable(constant: Value, build: Builder, spare_bytes: int = _COPIED_BYTES) -> Tensor:
     """The data of a constant that leaves the file when its reader does, or is small enough to be stored twice."""
     assert constant.tensor is not None
-    stays = len(constant.uses) > 1 or constant in build.once(listed_inputs)
+    stays = len(constant.uses) > 1
     require(not stays or constant.tensor.nbytes <= spare_bytes, f"{constant.name!r} is shared, so the file would grow")
     return constant.tensor

@@ -17,6 +17,7 @@ from untranspose.passes.canonicalize.inline_functions import InlineFunctions
 from untranspose.passes.canonicalize.merge_duplicates import MergeDuplicates, MergeWeights
 from untranspose.passes.canonicalize.remove_dead import RemoveDead
 from untranspose.passes.canonicalize.remove_no_ops import RemoveNoOps
+from untranspose.passes.canonicalize.unroll_loops import UnrollLoops
 from untranspose.passes.fuse.fold_upsampling import FoldUpsampling
 from untranspose.passes.fuse.fuse_operators import FuseOperators
 from untranspose.passes.fuse.weights import FoldIntoWeights, SpellScales
@@ -48,6 +49,7 @@ BUILT_IN: tuple[type[Pass], ...] = (
     RemoveNoOps,
     MergeDuplicates,
     FoldConstants,
+    UnrollLoops,
     SimplifyAlgebra,
     InferConcatShapes,
     FuseOperators,

@@ -28,7 +28,7 @@ class Rule:
     finite: tuple[str, ...] = ()  # names in its pattern whose values must be known to hold no infinity or NaN
     keeps_spelling: bool = False  # it only moves blocks whole, so it may touch those that a later tool fuses
     is_on: bool = True  # false for one that only sometimes wins, which fires where it is chosen
-    caveat: str = ""  # what a later quantizer will suffer from, which the summary says if it fires
+    caveat: str = ""  # what a later tool will suffer from, which the summary says if it fires
 
     @property
     def summary(self) -> str:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from untranspose.choose.cost import Cost, Work, time_of, total_work, work, work_of
-from untranspose.choose.growth import constant_bytes, listed_inputs
+from untranspose.choose.growth import constant_bytes
 from untranspose.ir import Node, Value
 from untranspose.rewrite.builder import Builder
 from untranspose.rewrite.match import require
@@ -31,7 +31,7 @@ def require_less_work(build: Builder, replaced: Iterable[Node], *results: Value)
     gone, built = set(replaced), built_for(build, *results)
     kept = {value for node in built for value in node.inputs if value}
     reads = Counter(value for node in gone for value in node.inputs if value)
-    freed = {value for value, count in reads.items() if count == len(value.uses)} - kept - build.once(listed_inputs)
+    freed = {value for value, count in reads.items() if count == len(value.uses)} - kept
     before = sum((work(node, build.sizes, build.target) for node in gone), Work())
     old = Cost(before.time, constant_bytes(freed))
     new = Cost(work_of(built, build.sizes, build.target).time, constant_bytes(kept.intersection(build.made)))

@@ -48,6 +48,8 @@ class Server:
             options.add_session_config_entry("session.disable_prepacking", "1")
             # Buffers are reused by the names of their dims, which fails where one name stands for two sizes.
             options.enable_mem_reuse = options.enable_mem_pattern = options.enable_cpu_mem_arena = False
+        if not settings["rounds_inputs"]:
+            options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
         for library in settings["custom_ops"]:
             try:
                 options.register_custom_ops_library(os.fspath(library))

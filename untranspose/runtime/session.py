@@ -24,6 +24,7 @@ class Settings:
     custom_ops: Sequence[str | os.PathLike[str]] = ()
     data_folder: Path | None = None  # of the external data, if that is not beside the model
     load_limit: float | None = None  # in seconds
+    rounds_inputs: bool = True  # a MatMul of weights in blocks is fused into a kernel that rounds its input to int8
 
 
 class Seconds(NamedTuple):

@@ -202,14 +202,27 @@ def _loop(node: Node) -> list[Inferred]:
     starts = [Inferred(TensorProto.BOOL, condition), *map(_start, node.inputs[2:])]
     carried = _settle(body, [Inferred(TensorProto.INT64, counter)], starts, [])
     limit = contents_of(node.input(0))
-    does_start = node.input(1) is None or contents_of(node.input(1)) == (1,)
-    does_run = does_start and (node.input(0) is None or bool(limit and lowest(limit[0]) >= 1))
-    count = limit[0] if limit and does_run and _runs_to_limit(node, limit[0], carried) else None
+    does_run = _does_start(node) and (node.input(0) is None or bool(limit and lowest(limit[0]) >= 1))
+    does_stack = len(body.outputs) > len(carried)
+    count = limit[0] if limit and does_run and does_stack and _runs_to_limit(node, limit[0], carried) else None
     stacked = [  # with no iteration, onnxruntime makes up the other dims
         Inferred(value.dtype, (count, *value.shape) if does_run and value.shape is not None else None)
         for value in body.outputs[len(carried) :]
     ]
     return [*carried[1:], *stacked]
+
+
+def count_rounds(loop: Node) -> int | None:
+    """How often an inferred Loop runs its body, if that is a fixed number above 0."""
+    limit = (contents_of(loop.input(0)) or (None,))[0]
+    if not isinstance(limit, int) or limit < 1 or not _does_start(loop):
+        return None
+    carried = [Inferred(value.dtype, value.shape, value.contents) for value in loop.attributes["body"].inputs[1:]]
+    return limit if _runs_to_limit(loop, limit, carried) else None
+
+
+def _does_start(loop: Node) -> bool:
+    return loop.input(1) is None or contents_of(loop.input(1)) == (1,)
 
 
 def _runs_to_limit(node: Node, limit: Size, carried: list[Inferred]) -> bool:
@@ -220,7 +233,7 @@ def _runs_to_limit(node: Node, limit: Size, carried: list[Inferred]) -> bool:
         going_on = going_on.producer.operand()
     if limit == 1 or going_on is body.inputs[1] or contents_of(going_on) == (1,):
         return True
-    if not isinstance(limit, int) or node.graph.owner is not None or len(body.outputs) == len(carried):
+    if not isinstance(limit, int) or node.graph.owner is not None:
         return False
     # TensorFlow's loops test counters of their own. Suppose that each counts iterations, and see if the body agrees.
     counter = Inferred(TensorProto.INT64, body.inputs[0].shape)

@@ -131,7 +131,7 @@ class Reference:
         self, staged: StagedModel, trials: Sequence[Trial], optimized: bool = False
     ) -> Iterator[tuple[Trial, list[Any] | RunError]]:
         try:
-            runner = Runner(staged, self.options, optimized)
+            runner = Runner(staged, self.options, optimized, rounds_inputs=False)
         except RunError as error:
             if error.is_too_new:
                 raise CannotVerifyError(

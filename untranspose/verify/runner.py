@@ -19,7 +19,13 @@ class Runner:
     """One model in memory, until the `with` block ends."""
 
     def __init__(
-        self, model: StagedModel, options: VerifyOptions, optimized: bool = False, settings: Settings | None = None
+        self,
+        model: StagedModel,
+        options: VerifyOptions,
+        optimized: bool = False,
+        settings: Settings | None = None,
+        *,
+        rounds_inputs: bool = True,
     ) -> None:
         """`settings` give the threads and the provider of a user, and then stand in for `optimized`."""
         self.model = model
@@ -32,6 +38,7 @@ class Runner:
             custom_ops=options.custom_ops,
             data_folder=model.data_folder,
             load_limit=_LOAD_PATIENCE * options.patience,
+            rounds_inputs=rounds_inputs,
         )
         self._session = Session(model.path, self.settings)
 

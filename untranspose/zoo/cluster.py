@@ -10,9 +10,10 @@ from dataclasses import replace
 from typing import Any
 
 from untranspose.errors import BadInputError
-from untranspose.zoo.isolate import Outcome, run_job
+from untranspose.zoo.isolate import run_job
 from untranspose.zoo.job import Job, Limits
-from untranspose.zoo.result import Row
+from untranspose.zoo.memory import memory_limit
+from untranspose.zoo.result import Outcome, Row
 
 _LOST = "lost the Dask scheduler; once it is back, the same command resumes"
 
@@ -72,4 +73,7 @@ def _has_workers(client: Any) -> bool:
 def _task(job: Job, limits: Limits) -> Outcome:
     from distributed import get_worker
 
-    return run_job(job, replace(limits, sharers=get_worker().state.nthreads))
+    # Dask watches only its own process, and the model runs in another.
+    worker = get_worker()
+    sharers, allowed = worker.state.nthreads, worker.memory_manager.memory_limit or memory_limit()
+    return run_job(job, replace(limits, memory=limits.memory or min(allowed, memory_limit()) // sharers))

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import hashlib
-import posixpath
+import os
 import re
-from pathlib import Path
-from urllib.parse import quote, urljoin
+import time
+from pathlib import Path, PurePosixPath
+from urllib.parse import quote, urljoin, urlsplit
 
 import pooch
 
 from untranspose.errors import BadInputError
+from untranspose.ir.save import data_files
 from untranspose.zoo.job import Source
+
+_RETRIES = 3  # after 1, 2 and 3 seconds
 
 
 def cache_folder() -> Path:
@@ -21,23 +25,35 @@ def cache_folder() -> Path:
 def fetch(source: Source) -> Path:
     if source.url:
         return _from_url(source)
-    get = _from_hub if source.huggingface else _from_disk
+    if source.huggingface:
+        return _from_hub(source)
     for location, checksum in source.external_data.items():
-        _check(get(source, posixpath.join(posixpath.dirname(Path(source.path).as_posix()), location)), checksum)
-    return _check(get(source, source.path), source.sha256)
+        _check(Path(source.path).parent / location, checksum)
+    return _check(Path(source.path), source.sha256)
 
 
-def _from_disk(source: Source, path: str) -> Path:
-    return Path(path)
+def _from_hub(source: Source) -> Path:
+    """Its data files come from the commit that the model came from, even if `revision` is a branch that moves on."""
+    model = _check(_hub_file(source, source.path, source.revision), source.sha256)
+    snapshot = model.parents[len(PurePosixPath(source.path).parts) - 1].resolve()  # it is named after the commit
+    listed = {model.parent.resolve() / location: checksum for location, checksum in source.external_data.items()}
+    for file, checksum in (dict.fromkeys(data_files(model), "") | listed).items():
+        if (path := Path(os.path.normpath(file))).is_relative_to(snapshot):  # loading the model refuses any other
+            _check(_hub_file(source, path.relative_to(snapshot).as_posix(), snapshot.name), checksum)
+    return model
 
 
-def _from_hub(source: Source, path: str) -> Path:
+def _hub_file(source: Source, path: str, revision: str, attempt: int = 1) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download(source.huggingface, path, revision=source.revision))
+        return Path(hf_hub_download(source.huggingface, path, revision=revision))
     except Exception as error:  # its errors and those of its transports share no narrower base
-        raise _cannot_download(f"{path} of {source.huggingface} at {source.revision}", error) from None
+        responses = (getattr(each, "response", None) for each in (error, error.__cause__))
+        if attempt <= _RETRIES and any(getattr(each, "status_code", 0) >= 500 for each in responses):
+            time.sleep(attempt)  # the hub's client tries again by itself only for some of its requests
+            return _hub_file(source, path, revision, attempt + 1)
+        raise _cannot_download(f"{path} of {source.huggingface} at {revision}", error) from None
 
 
 def _from_url(source: Source) -> Path:
@@ -45,11 +61,14 @@ def _from_url(source: Source) -> Path:
     pooch.get_logger().setLevel("WARNING")
     contents = " ".join([source.sha256, *source.external_data.values()])
     folder = cache_folder() / "downloads" / hashlib.sha256(contents.encode()).hexdigest()
-    files = [(urljoin(source.url, quote(name)), name, checksum) for name, checksum in source.external_data.items()]
-    for url, name, checksum in [*files, (source.url, "model.onnx", source.sha256)]:
-        file = folder / name
+    query = urlsplit(source.url).query  # it may sign the whole folder
+    urls = {name: urljoin(source.url, quote(name)) + f"?{query}" * bool(query) for name in source.external_data}
+    urls["model.onnx"] = source.url
+    checksums = {name: f"sha256:{each}" for name, each in {**source.external_data, "model.onnx": source.sha256}.items()}
+    store = pooch.Pooch(folder, "", checksums, urls, retry_if_failed=_RETRIES)
+    for name, url in urls.items():
         try:
-            pooch.retrieve(url, f"sha256:{checksum}", file.name, file.parent, progressbar=True)
+            store.fetch(name, progressbar=True)
         except (OSError, ValueError) as error:
             raise _cannot_download(url, error) from None
     return folder / "model.onnx"

@@ -17,7 +17,6 @@ from dataclasses import replace
 from functools import partial
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
 
@@ -25,18 +24,13 @@ from untranspose.errors import UntransposeError
 from untranspose.zoo.download import fetch
 from untranspose.zoo.job import Job, Limits
 from untranspose.zoo.memory import memory_limit
-from untranspose.zoo.result import Row
+from untranspose.zoo.result import Outcome, Row
 
 _POLL_SECONDS = 0.02
 _POLLS_PER_CENSUS = 25  # listing a process's descendants reads every process of the machine
 # `python -m` would search the working folder first, where a user's `onnx.py` hides the library.
 _START_WORKER = "import sys; sys.path[:] = filter(None, sys.path); from untranspose.zoo.worker import main; main()"
 _MAX_OUTPUT_BYTES = 16 << 20
-
-
-class Outcome(NamedTuple):
-    row: Row
-    data_files: Sequence[Path] = ()  # of the model: only its own process may read it to learn them
 
 
 def run_here(jobs: Sequence[Job], limits: Limits) -> Generator[Outcome]:
@@ -56,10 +50,10 @@ def run_job(job: Job, limits: Limits, stop: threading.Event | None = None) -> Ou
     try:
         path = fetch(job.source)
         with tempfile.TemporaryDirectory(prefix="untranspose-zoo-", ignore_cleanup_errors=True) as folder:
-            row, data_files = _run_process(job, path, limits, Path(folder), stop or threading.Event())
+            outcome = _run_process(job, path, limits, Path(folder), stop or threading.Event())
     except (UntransposeError, OSError) as error:
-        row, data_files = Row(job.name, "failed", str(error)), ()
-    return Outcome(replace(row, licence=job.licence, seconds=round(time.monotonic() - started, 3)), data_files)
+        outcome = Outcome(Row(job.name, "failed", str(error)))
+    return outcome._replace(row=replace(outcome.row, licence=job.licence, seconds=round(time.monotonic() - started, 3)))
 
 
 def _run_process(job: Job, path: Path, limits: Limits, folder: Path, stop: threading.Event) -> Outcome:
@@ -80,8 +74,8 @@ def _run_process(job: Job, path: Path, limits: Limits, folder: Path, stop: threa
         return Outcome(
             Row(job.name, "failed", problem or _describe_exit(process.returncode) + last_words, output=output)
         )
-    row, data_files = pickle.loads((folder / "outcome").read_bytes())
-    return Outcome(replace(row, output=output), data_files)
+    outcome: Outcome = pickle.loads((folder / "outcome").read_bytes())
+    return outcome._replace(row=replace(outcome.row, output=output))
 
 
 def _watch(process: psutil.Popen, limits: Limits, stop: threading.Event) -> str:

@@ -44,6 +44,7 @@ class Job:
     values: Mapping[str, Any] = field(default_factory=dict)
     flags: Mapping[str, Any] = field(default_factory=dict)  # keywords of `optimize`
     time: bool = False
+    output: str = ""  # where to keep the result, for a user who wants the model and not just its figures
 
 
 @dataclass(frozen=True)

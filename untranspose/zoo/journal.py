@@ -14,9 +14,8 @@ from pathlib import Path
 from untranspose.errors import BadInputError
 from untranspose.targets import load_target
 from untranspose.zoo.download import cache_folder
-from untranspose.zoo.isolate import Outcome
 from untranspose.zoo.job import Job, files_named
-from untranspose.zoo.result import Row
+from untranspose.zoo.result import Outcome, Row
 
 
 class Journal:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 from untranspose.report import Figures, wording
 from untranspose.runtime.timing import Timing
@@ -60,6 +61,12 @@ class Row:
         nested: dict[str, Any] = {name: kind(**fields[name]) for name, kind in kinds.items() if fields.get(name)}
         lists: dict[str, Any] = {name: tuple(each) for name, each in fields.items() if isinstance(each, list)}
         return Row(**{**fields, **nested, **lists})
+
+
+class Outcome(NamedTuple):
+    row: Row
+    data_files: Sequence[Path] = ()  # of the model
+    exit_code: int = 1  # if it failed: that of `optimize` on this model alone
 
 
 @dataclass(frozen=True)

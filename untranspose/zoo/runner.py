@@ -7,17 +7,14 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from untranspose.api.destinations import write_json
 from untranspose.api.pages import failure_page
 from untranspose.ir.save import write_text
 from untranspose.report.command import Command
 from untranspose.zoo.job import Job, Limits
-from untranspose.zoo.result import Row, ZooReport
-
-if TYPE_CHECKING:
-    from untranspose.zoo.isolate import Outcome
+from untranspose.zoo.result import Outcome, Row, ZooReport
 
 PathLike = str | os.PathLike[str]
 

@@ -20,10 +20,11 @@ from untranspose.api.config import STRICT_VARIABLE
 from untranspose.errors import BadInputError, ResultsDifferError, UntransposeError
 from untranspose.ir.save import data_files
 from untranspose.passes import PassError
+from untranspose.report import wording
 from untranspose.verify import parse_test_shapes, read_test_data
 from untranspose.zoo.census import take_census
 from untranspose.zoo.job import Job
-from untranspose.zoo.result import Row
+from untranspose.zoo.result import Outcome, Row
 
 
 def measure(job: Job, path: Path, scratch: Path) -> Row:
@@ -31,10 +32,13 @@ def measure(job: Job, path: Path, scratch: Path) -> Row:
     data = {name: _fill(name, value, shapes.get(name)) for name, value in job.values.items()}
     data |= read_test_data(job.flags.get("test_data"))
     result = optimize(path, **{**job.flags, "test_input_shape": shapes, "test_data": data, "time": job.time})
-    optimized = scratch / "model.onnx"
+    optimized = Path(job.output or scratch / "model.onnx")
     result.save(optimized)
     report, verification = result.report, result.report.verification
     notes = [*(verification.warnings if verification else ()), *report.notes]
+    if job.output:  # all that the user of a single model would be told about the result
+        notes += [f"{wording.edge(change)} {change.numpy_line}" for change in report.edges]
+        notes += [*filter(None, [wording.assumed(report)]), *map(wording.left_out, report.left_out)]
     return Row(
         job.name,
         "ok",
@@ -66,19 +70,20 @@ def main() -> None:
     gc.set_threshold(500_000)  # as the command line does: the objects of a graph all stay alive
     # This process may be killed, so its temporary files go where its parent clears them away.
     reproducing.default_parent, tempfile.tempdir = tempfile.gettempdir(), str(folder)
-    os.environ[STRICT_VARIABLE] = "1"  # a zoo is there to find faults
     threading.Thread(target=_end_with_parent, args=[folder], daemon=True).start()
     job, path = pickle.loads((folder / "job").read_bytes())
+    if not job.output:
+        os.environ[STRICT_VARIABLE] = "1"  # a zoo is there to find faults
     try:
-        outcome = measure(job, path, folder), data_files(path)
+        outcome = Outcome(measure(job, path, folder), data_files(path))
     except UntransposeError as error:
         message = "\n".join([str(error), *getattr(error, "__notes__", ())])
         # The search for the pass at fault reports a pass that raised as a difference too.
         differs = isinstance(error, ResultsDifferError) and not isinstance(error.__context__, PassError)
-        outcome = Row(job.name, "differs" if differs else "failed", message), []
+        outcome = Outcome(Row(job.name, "differs" if differs else "failed", message), exit_code=error.exit_code)
     except Exception as error:
         traceback.print_exc()
-        outcome = Row(job.name, "failed", f"{type(error).__name__}: {error}"), []
+        outcome = Outcome(Row(job.name, "failed", f"{type(error).__name__}: {error}"))
     (folder / "draft").write_bytes(pickle.dumps(outcome))
     (folder / "draft").replace(folder / "outcome")
     gc.freeze()

@@ -9,7 +9,7 @@ from untranspose.ir import Model
 from untranspose.layout.forms.frames import Layout
 from untranspose.layout.memory import orders
 from untranspose.layout.solver.sites import Candidate, Net, Site, Sites
-from untranspose.ops.traits import MOVERS
+from untranspose.ops.traits import ELEMENTWISE, MOVERS
 
 _MAX_CANDIDATES = 16
 _MAX_SHAPES = 3  # candidates that differ in the shapes alone
@@ -64,17 +64,20 @@ def _across_moves(model: Model, sites: Sites) -> Iterator[Proposal]:
 
 def _for_speed(model: Model, sites: Sites) -> Iterator[Proposal]:
     """Starting layouts for faster forms, for fusions that a Reshape blocks, and for slow inner loops."""
+    moving = set(sites.views.moving)
     for node in model.graph.walk():
         found = None if sites.views.is_view(node) or not node.outputs else sites.site_at(node.output)
         if found is None or not found[0].is_searched:
             continue
         site = found[0]
         has_alternative = len(site.forms) > 1 or site.forms[0][0].name
+        # onnxruntime cancels the Transposes around an elementwise operator, so new ones would gain nothing.
+        may_turn = node.op not in ELEMENTWISE or any(net.group in moving for _, net in sites.nets_of(site))
         for index, net in sites.nets_of(site):
             present = site.candidates[0].layouts[index]
             if has_alternative or any(end.fusion_cost and end.member is not net.group.root for end in net.readers):
                 yield from _present(net)
-            turn = site.frame and sites.pricing.longer_loop(site.frame, node.op, index)
+            turn = sites.pricing.longer_loop(site.frame, node.op, index) if may_turn and site.frame else None
             if turn and (order := orders.compose(present.order, turn.order)) is not None:
                 yield net, Layout(order, turn.dims)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 from untranspose.ir import Graph, Model, Node, Tensor, Value, remove_unused, replace
@@ -20,7 +20,7 @@ def store(node: Node, results: Sequence[Tensor | None]) -> None:
             for reader in value.readers:
                 reader.touch()
         value.tensor, value.dtype, value.shape = tensor, tensor.dtype, tensor.shape
-        if graph.model.ir_version >= 4 and not value.is_output:
+        if graph.takes_weights and not value.is_output:
             value.producer = value.declared = None
             graph.initializers[value] = tensor
         else:
@@ -30,10 +30,10 @@ def store(node: Node, results: Sequence[Tensor | None]) -> None:
             graph.append(value.producer)
 
 
-def release(values: Iterable[Value | None], inputs: Container[Value]) -> None:
-    """Remove those of `values` that are constants with no reader left. Below IR version 4, some are `inputs`."""
+def release(values: Iterable[Value | None]) -> None:
+    """Remove those of `values` that are constants with no reader left."""
     for value in filter(None, values):
-        if value.tensor is not None and not value.uses and value not in inputs:
+        if value.tensor is not None and not value.uses:
             value.graph.initializers.pop(value, None)
             remove_unused(value.producer)
 

@@ -15,7 +15,7 @@ import numpy as np
 from onnx import TensorProto as Type
 
 from untranspose.analysis import Rounding
-from untranspose.choose.growth import Room, listed_inputs, node_bytes, size_limit
+from untranspose.choose.growth import Room, node_bytes, size_limit
 from untranspose.ir import Model, Node, Tensor, Value
 from untranspose.ir.elements import element_bits
 from untranspose.ir.tensor import Array
@@ -70,7 +70,6 @@ class _Folder:
     def __init__(self, model: Model, limit: int) -> None:
         self.model = model
         self.limit = limit
-        self.inputs = listed_inputs(model)
         self.refused: set[Node] = set()
         self.rounding = Rounding(model)
         self.inliner = BranchInliner(model)
@@ -83,7 +82,7 @@ class _Folder:
                 continue
             if node.op == "Constant":
                 stays = node.output.is_output or node in self.refused
-                if node.output.tensor is not None and self.model.ir_version >= 4 and not stays:
+                if node.output.tensor is not None and node.graph.takes_weights and not stays:
                     store(node, [node.output.tensor])
             elif not _reads_constants(node):
                 continue
@@ -114,7 +113,7 @@ class _Folder:
             return False
         if node.op in INEXACT and may_round(node.output.dtype) and self.rounding.shows(node):
             return False  # as for the Log in floor(log(8) / log(2))
-        needs_node = self.model.ir_version < 4 or any(value.is_output for value in node.outputs)
+        needs_node = not node.graph.takes_weights or any(value.is_output for value in node.outputs)
         # Before opset 9, a Constant node holds floats only.
         return self.model.opset >= 9 or not needs_node or all(value.dtype in FLOATS for value in node.outputs)
 
@@ -181,7 +180,7 @@ class _Folder:
                 if reads[value] == len(value.uses):
                     if value.tensor is None:
                         held -= _bytes(value)
-                    elif value not in self.inputs:
+                    else:
                         freed += value.tensor.nbytes
             yield held - freed, held
 
@@ -205,7 +204,7 @@ class _Folder:
     def _replace(self, node: Node, results: Sequence[Tensor | None]) -> None:
         sources = node.inputs
         store(node, results)
-        release(sources, self.inputs)
+        release(sources)
 
     def _compute(self, node: Node, inputs: Sequence[Tensor | None]) -> list[Tensor] | None:
         if node.op in VIEWS:

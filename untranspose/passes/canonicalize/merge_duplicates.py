@@ -16,6 +16,7 @@ from untranspose.ir.stored import StoredTensor
 from untranspose.ir.tensor import Array
 from untranspose.ops.traits import NEVER_MERGED
 from untranspose.passes.base import Context, Pass
+from untranspose.passes.canonicalize.constants import release
 
 COMPARED_ELEMENTS = 1024  # larger constants wait for `merge-weights`
 _HEAD_BYTES = 256
@@ -38,21 +39,32 @@ class MergeDuplicates(Pass):
 
 @dataclass
 class MergeWeights(Pass):
-    """Merge equal large weights. It runs after the loop, since nothing folds into a shared weight."""
+    """Merge equal large weights, across branches too. It runs after the loop, since nothing folds into a shared one."""
 
     name = "merge-weights"
     phase = "lower"
 
     def run(self, model: Model, context: Context) -> None:
-        for graph in model.graphs():
-            groups = [[value for value in _constants(graph) if isinstance(value.tensor, StoredTensor)]]
-            for key in (_type_and_shape, _head):  # cheap tests first, so that few weights are read
-                groups = [alike for group in groups for alike in _alike(group, key)]
-            _merge_equal(graph, [value for group in groups for value in group], _digest)
+        constants = (value for graph in model.graphs() for value in _constants(graph))
+        # The branches of an If often hold the same weights, and then the same rewrites have changed both.
+        groups = [[value for value in constants if isinstance(value.tensor, StoredTensor) or value.graph.owner]]
+        for key in (_type_and_shape, _head, _digest):  # cheap tests first, so that few weights are read
+            groups = [alike for group in groups for alike in _alike(group, key)]
+        for group in groups:
+            equal = [value for value in group if value.uses and not value.is_output]
+            if equal and equal[0].tensor and not all(equal[0].graph.encloses(value.graph) for value in equal):
+                equal.insert(0, model.graph.constant(equal[0].tensor, equal[0].name))
+            for value in equal[1:]:
+                _drop_for(value, equal[0])
 
 
 def merge_constants(graph: Graph) -> None:
-    _merge_equal(graph, _constants(graph), _tensor_key)
+    first: dict[Hashable, Value] = {}
+    for value in _constants(graph):
+        if value.tensor is None or not value.uses or value.is_output:
+            continue
+        if (kept := first.setdefault(_tensor_key(value.tensor), value)) is not value:
+            _drop_for(value, kept)
 
 
 def _constants(graph: Graph) -> list[Value]:
@@ -86,19 +98,9 @@ def _as_bytes(tensor: Tensor) -> Array:
     return tensor.numpy().ravel().view(np.uint8)
 
 
-def _merge_equal(graph: Graph, values: Iterable[Value], key: Callable[[Tensor], Hashable]) -> None:
-    first: dict[Hashable, Value] = {}
-    inputs = set(graph.inputs)
-    for value in values:
-        if value.tensor is None or not value.uses or value.is_output:
-            continue
-        kept = first.setdefault(key(value.tensor), value)
-        if kept is not value and value not in inputs:  # below IR version 4, weights are part of the interface
-            replace(value, kept)
-            if value.producer is None:
-                del graph.initializers[value]
-            else:
-                graph.remove(value.producer)
+def _drop_for(constant: Value, kept: Value) -> None:
+    replace(constant, kept)
+    release([constant])
 
 
 def _merge_nodes(graph: Graph) -> None:

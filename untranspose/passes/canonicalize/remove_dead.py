@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from untranspose.ir import Graph, Model, Node
+from untranspose.ir import Graph, Model, Node, Value
 from untranspose.ops.operands import OPTIONAL_OUTPUTS
 from untranspose.passes.base import Context, Pass
+from untranspose.passes.canonicalize.unroll_loops import is_regular_loop
 
 
 @dataclass
 class RemoveDead(Pass):
-    """Remove the nodes, weights, optional outputs and outputs of an If that no output depends on."""
+    """Remove the nodes, weights, optional outputs, and results of an If or a Loop that no output depends on."""
 
     name = "remove-dead"
     phase = "canonicalize"
@@ -28,6 +29,8 @@ def _sweep(graph: Graph) -> None:
             continue
         if node.op == "If":
             _drop_unread_outputs(node)
+        elif node.op == "Loop" and is_regular_loop(node):
+            _drop_unread_state(node)
         elif node.op in OPTIONAL_OUTPUTS:
             _drop_last_outputs(node)
         for inner in node.subgraphs:
@@ -51,3 +54,29 @@ def _drop_unread_outputs(node: Node) -> None:
         node.outputs = tuple(node.outputs[position] for position in kept)
         for branch in node.subgraphs:
             branch.sink.set_inputs([branch.sink.inputs[position] for position in kept])
+
+
+def _drop_unread_state(loop: Node) -> None:
+    """A carried value stays if it is read afterwards, or if the condition or a result that stays depends on it."""
+    body = loop.subgraphs[0]
+    (condition, *results), carried = body.outputs, {value: at for at, value in enumerate(body.inputs[2:])}
+    kept = {at for at, value in enumerate(loop.outputs) if value.uses}
+    pending = [
+        condition,
+        *(results[at] for at in kept),
+        *(v for node in body if not node.outputs for v in node.needs()),
+    ]
+    needed = set[Value]()
+    while pending:
+        if (value := pending.pop()) not in needed and value.graph is body:
+            needed.add(value)
+            if value in carried:
+                kept.add(carried[value])
+                pending.append(results[carried[value]])
+            elif value.producer is not None:
+                pending += value.producer.needs()
+    if len(kept) < len(results) and (body.model.opset >= 11 or min(kept) < len(carried)):  # older ones must carry one
+        loop.outputs = tuple(loop.outputs[at] for at in sorted(kept))
+        loop.set_inputs([*loop.inputs[:2], *(loop.inputs[2 + at] for at in carried.values() if at in kept)])
+        body.sink.set_inputs([condition, *(results[at] for at in sorted(kept))])
+        body.inputs[2:] = [value for value, at in carried.items() if at in kept]

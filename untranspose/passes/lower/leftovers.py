@@ -17,6 +17,10 @@ from untranspose.rewrite import why_not
 from untranspose.shapes.inputs import input_shapes
 
 MOST_NAMED = 10  # nodes that the summary lists for one cause
+_CONTROL_FLOW = {
+    "If": "its condition is only known at run time",
+    "Loop": "its number of rounds is only known at run time, or its body cannot be repeated so often",
+}
 
 
 @dataclass
@@ -43,10 +47,8 @@ def why_not_spelled(model: Model, context: Context) -> dict[Node, str]:
     misses = (miss for rule in rules for miss in why_not(model, rule, context.target, context.sizes))
     reasons = {node.output.name: reason for node, reason in misses}  # of nodes in a copy
     known = {op for rule in rules for op in rule.pattern.roots}
-    return {
-        node: reasons.get(node.output.name, "its rule is skipped" if node.op in known else "no rule spells it out")
-        for node in left
-    }
+    usual = dict.fromkeys(known, "its rule is skipped") | _CONTROL_FLOW
+    return {node: reasons.get(node.output.name, usual.get(node.op, "no rule spells it out")) for node in left}
 
 
 def _operators(model: Model, context: Context) -> Iterator[str]:

@@ -86,7 +86,11 @@ def winograd_by_phases(m: Match, build: Builder) -> Replacement:
 
 
 @rule(
-    _TRANSPOSED, _TRANSPOSED_EXAMPLE, finite="x", is_on=False, caveat="left a Conv whose weights are computed at load"
+    _TRANSPOSED,
+    _TRANSPOSED_EXAMPLE,
+    finite="x",
+    is_on=False,
+    caveat="left a Conv whose weights are computed at load, where no quantizer finds them",
 )
 def conv_by_phases(m: Match, build: Builder) -> Replacement:
     """A strided ConvTranspose as a Conv with a set of filters for each phase of the stride, and an interleaving."""

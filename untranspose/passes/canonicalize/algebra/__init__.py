@@ -1,7 +1,7 @@
 """The pass `simplify-algebra`."""
 
 from untranspose.passes.base import RulePass
-from untranspose.passes.canonicalize.algebra import bounds, elements, grids, masks, parts, sequences, shapes
+from untranspose.passes.canonicalize.algebra import bounds, elements, grids, masks, parts, quantized, sequences, shapes
 from untranspose.rewrite import rules_in
 
 
@@ -11,4 +11,4 @@ class SimplifyAlgebra(RulePass):
     name = "simplify-algebra"
     phase = "canonicalize"
     sharpens_shapes = True
-    rules = rules_in(elements, masks, bounds, parts, grids, sequences, shapes)
+    rules = rules_in(elements, masks, bounds, quantized, parts, grids, sequences, shapes)

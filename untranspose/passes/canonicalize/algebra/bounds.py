@@ -14,11 +14,11 @@ from untranspose.rewrite.patterns import number_in
 _LARGEST = float(np.finfo(np.float32).max)  # a bound that Clip leaves out is this, and not infinity
 
 
-def _bounded(inner: Pattern, bound: str) -> Pattern:
+def bounded(inner: Pattern, bound: str) -> Pattern:
     return op("Relu", "Clip")(inner, ...) | op("Min", "Max")(inner, scalar(bound))
 
 
-def _bounds(node: Node, m: Match, bound: str) -> tuple[float, float]:
+def bounds_of(node: Node, m: Match, bound: str) -> tuple[float, float]:
     if node.op == "Relu":
         return 0, math.inf
     if node.op == "Clip":
@@ -29,7 +29,7 @@ def _bounds(node: Node, m: Match, bound: str) -> tuple[float, float]:
     return (number, math.inf) if node.op == "Max" else (-math.inf, number)
 
 
-_TWICE_BOUNDED = _bounded(_bounded(var("x"), "first").named("inner"), "second")
+_TWICE_BOUNDED = bounded(bounded(var("x"), "first").named("inner"), "second")
 
 
 @rule(
@@ -48,7 +48,7 @@ def merge_bounds(m: Match, build: Builder) -> Replacement:
 @rule(_TWICE_BOUNDED, "float[N,3] x: a = Max(x, 0.0)  y = Min(a, 0.5)")
 def merge_bounds_at_zero(m: Match, build: Builder) -> Replacement:
     """Two bounds also merge if one is a Min or Max with 0, though the sign of a zero may then change."""
-    first, (floor, ceiling) = _bounds(m.node("inner"), m, "first"), _bounds(m.root, m, "second")
+    first, (floor, ceiling) = bounds_of(m.node("inner"), m, "first"), bounds_of(m.root, m, "second")
     require(first[0] <= first[1] and floor <= ceiling, "a lower bound is above the upper one")
     low, high = (min(max(bound, floor), ceiling) for bound in first)
     has_defaults = _LARGEST in map(abs, (*first, floor, ceiling))

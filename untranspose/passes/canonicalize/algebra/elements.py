@@ -7,11 +7,11 @@ from onnx import TensorProto as Type
 
 from untranspose.ir import Tensor, Value
 from untranspose.ir.elements import numpy_dtype
-from untranspose.ops.traits import REPEATS, ROUNDINGS, SUMS, VIEWS
+from untranspose.ops.traits import COPIES, RECURRENT, REPEATS, ROUNDINGS, SUMS, VIEWS
 from untranspose.ops.types import WIDE_FLOATS, may_round
 from untranspose.ops.values import NEUTRAL
-from untranspose.passes.canonicalize.remove_no_ops import WIDER
-from untranspose.rewrite import ANY, Builder, Match, Replacement, op, require, rule, var
+from untranspose.passes.canonicalize.remove_no_ops import WIDER, holds_only
+from untranspose.rewrite import ANY, Builder, DeclinedError, Match, Replacement, op, require, rule, var
 
 _KEEPING_UNIFORM = VIEWS | REPEATS
 _WHOLE = ROUNDINGS | {"Sign"}
@@ -31,6 +31,8 @@ def uniform(value: Value) -> float | None:
                 return None
             first: float = array.flat[0].item()
             return first if (array == first).all() else None
+        if node is not None and node.op == "Mul" and not may_round(value.dtype):  # a float may be infinite or NaN
+            return 0 if any(holds_only(factor, 0) for factor in node.inputs) else None
         if node is None or node.op not in _KEEPING_UNIFORM:
             break
         value = node.operand()
@@ -49,6 +51,7 @@ def in_place_of_root(m: Match, value: Value) -> Value:
     op(NEUTRAL)("x", "neutral"),
     "float[N,3] x: a = Mul([1.0, 1.0, 1.0], x)  y = Neg(a)",
     "int64[N,3] x: a = Add(x, 0)  y = Neg(a)",
+    "int64[2,3] x, int64[2,3] z: k = Mul(z, 0)  a = Add(k, x)  y = Neg(a)",
     exact=True,
 )
 def drop_neutral(m: Match, build: Builder) -> Replacement:
@@ -63,6 +66,24 @@ def drop_added_zero(m: Match, build: Builder) -> Replacement:
     """Adding 0 to a float changes nothing but the sign of a zero."""
     require(uniform(m["zero"]) == 0, "no operand is 0")
     return in_place_of_root(m, m["x"])
+
+
+@rule(
+    op(RECURRENT)(...),
+    "float[4,2,3] x, weight[1,6,3] w, weight[1,6,2] r: h = ConstantOfShape([1, 2, 2])"
+    "  y = GRU<hidden_size=2>(x, w, r, , , h)",
+)
+def drop_zero_state(m: Match, build: Builder) -> Replacement:
+    """An LSTM, GRU or RNN starts from zeros by itself."""
+    inputs = [None if at in (5, 6) and each and uniform(each) == 0 else each for at, each in enumerate(m.root.inputs)]
+    require(tuple(inputs) != m.root.inputs, "no initial state is all zeros")
+    while inputs[-1] is None:
+        inputs.pop()
+    node = build.like(m.root, *inputs).producer
+    assert node is not None
+    for old, new in zip(m.root.outputs, node.outputs, strict=True):
+        new.name = old.name and new.name  # what was left out is still not computed
+    return node.outputs
 
 
 @rule(op("And", "Or", "Max", "Min")("x", "x"), "float[N] x: a = Max(x, x)  y = Neg(a)", exact=True)
@@ -115,6 +136,29 @@ def merge_casts(m: Match, build: Builder) -> Replacement:
     )
     require(not may_overflow, "an integer wraps around where a float does not")
     return build.like(m.root, m["x"])
+
+
+@rule(
+    op.Cast(op(COPIES - {"Split"})(...).named("copied")),
+    "float16[N,2] x, float16[N,3] z: a = Cast<to=1>(x)  b = Cast<to=1>(z)  c = Concat<axis=1>(a, b)  t = Transpose(c)"
+    "  y = Cast<to=10>(t)",
+)
+def cancel_casts_around_copies(m: Match, build: Builder) -> Replacement:
+    """Elements that are only moved between a Cast that loses nothing and the Cast back are moved as they are."""
+    dtype = m.root.output.dtype
+    require(m["copied"].dtype in WIDER.get(dtype, ()), "it casts to no narrower type")
+
+    def narrow(value: Value, steps: int) -> Value:
+        node = value.producer
+        if node is not None and node.op == "Cast" and node.operand().dtype == dtype:
+            return node.operand()
+        if node is None or node.op not in COPIES - {"Split"} or node.graph is not build.graph or not steps:
+            raise DeclinedError(f"{value.name!r} is not cast from that type")
+        require(len(value.uses) == 1, f"{value.name!r} is read elsewhere too")
+        count = len(node.inputs) if node.op == "Concat" else 1
+        return build.like(node, *(narrow(node.operand(at), steps - 1) for at in range(count)), *node.inputs[count:])
+
+    return narrow(m["copied"], _MOST_STEPS)
 
 
 @rule(

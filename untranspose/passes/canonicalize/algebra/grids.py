@@ -94,17 +94,19 @@ def _box(m: Match) -> tuple[Shape, dict[int, Part]]:
     require(len(coordinates) <= len(shape), "it cannot run")
     box, cuts = list(shape), {}
     for axis, (first, strides) in enumerate(coordinates):
-        box[axis] = 1
+        box[axis], step = 1, 1
         if {*strides} - {0}:
-            require(unused and strides == tuple(int(at == unused[0]) for at in range(len(grid))), "it is out of order")
-            box[axis] = grid[unused.pop(0)]
-        if (first, box[axis]) != (0, shape[axis]):
+            if not unused or not isinstance(stride := strides[unused[0]], int) or stride < 1:
+                raise DeclinedError("it is out of order")
+            require(strides == tuple(stride * (at == unused[0]) for at in range(len(grid))), "it is out of order")
+            box[axis], step = grid[unused.pop(0)], stride
+        if (first, box[axis], step) != (0, shape[axis], 1):
             count, length = box[axis], shape[axis]
             if not (isinstance(first, int) and isinstance(count, int) and isinstance(length, int)):
                 raise DeclinedError("it takes a part whose place is not fixed")
             first += length * (first < 0)
-            require(0 <= first <= length - count, "an index is out of range, or wraps around")
-            cuts[axis] = Part(m["x"], axis, range(first, first + count))
+            require(0 <= first < length - (count - 1) * step, "an index is out of range, or wraps around")
+            cuts[axis] = Part(m["x"], axis, range(first, first + count * step, step))
     require(not unused, "it visits positions twice")
     return tuple(box), cuts
 
@@ -114,10 +116,11 @@ def _box(m: Match) -> tuple[Shape, dict[int, Part]]:
     """float[T,3] x: u = Tanh(x)  s = Shape(x)  n = Gather(s, 0)  r = Range(0, n, 1)  i = Unsqueeze(r, [1])
     y = ScatterND(x, i, u)""",
     "float[4,N] x, float[2,N] u: r = Range(1, 3, 1)  i = Unsqueeze(r, [1])  y = ScatterND(x, i, u)",
+    "float[6,2] x, float[2,2] u: r = Range(1, 6, 3)  i = Unsqueeze(r, [1])  y = ScatterND(x, i, u)",
     exact=True,
 )
 def scatter_as_concat(m: Match, build: Builder) -> Replacement:
-    """A ScatterND that overwrites everything is its updates, and one that overwrites a band is a Concat."""
+    """A ScatterND that overwrites everything is its updates, and one of a band or of every nth row is a Concat."""
     require(parameter(m.root, "reduction", "none") == "none", "it combines old and new values")
     box, cuts = _box(m)
     require(len(cuts) <= 1, "it overwrites no band")
@@ -129,10 +132,18 @@ def scatter_as_concat(m: Match, build: Builder) -> Replacement:
         rows, row = len(band.positions), product(box[len(_coordinates(m["indices"])) :])
         is_short = isinstance(row, int) and (length - rows) * row <= 2 * build.target.costs.gather_run * rows
         require(is_short or 2 * rows >= length, "copying the rest twice would be slower")
+        if not band.is_run:  # every nth row is a band, once the axis is split into groups of n
+            require(rows > 0 and length % rows == 0, "the rows do not divide the axis")
+            length //= rows
+            require(start < length and band.positions == range(start, rows * length, length), "it skips a group")
+            grouped = build.reshape(m["x"], (*box[: axis + 1], length, *box[axis + 1 :]))
+            updates = build.reshape(updates, (*box[: axis + 1], 1, *box[axis + 1 :]))
+            band, stop = Part(grouped, axis + 1, ()), start + 1
         before, after = (
             [band._replace(positions=run).written(build)] if run else [] for run in (range(start), range(stop, length))
         )
-        return build.Concat(*before, updates, *after, axis=axis)
+        joined = build.Concat(*before, updates, *after, axis=band.axis)
+        return joined if band.axis == axis else build.reshape(joined, m.shape("x"))
     return updates
 
 
@@ -160,7 +171,9 @@ def drop_indexing_in_place(m: Match, build: Builder) -> Replacement:
 def gather_nd_as_slice(m: Match, build: Builder) -> Replacement:
     """A GatherND that reads a contiguous block in order is a Slice."""
     require(not parameter(m.root, "batch_dims"), "it has batch axes")
-    windows = {axis: Window(cut.positions[0], cut.positions[-1] + 1, 1) for axis, cut in _box(m)[1].items()}
+    cuts = _box(m)[1]
+    require(all(cut.is_run for cut in cuts.values()), "it skips positions")
+    windows = {axis: Window(cut.positions[0], cut.positions[-1] + 1, 1) for axis, cut in cuts.items()}
     block = sliced(m["x"], windows, build) if windows else m["x"]
     require(not windows or m["indices"].tensor is None or block.shape == m.shape(), "it would take more nodes")
     return build.reshape(block, m.shape())

@@ -1,4 +1,4 @@
-"""Sequences whose elements are known, which then need not be built."""
+"""Sequences and optionals whose elements are known, which then need not be built."""
 
 from __future__ import annotations
 
@@ -102,3 +102,15 @@ def sequence_as_concat(m: Match, build: Builder) -> Replacement:
     if parameter(m.root, "new_axis"):
         elements = [build.Unsqueeze(element, axes=[axis]) for element in elements]
     return build.Concat(*elements, axis=axis)
+
+
+@rule(
+    op("OptionalGetElement", "OptionalHasElement")(op.Optional(...).shared().named("optional")),
+    "float[N] x: o = Optional(x)  e = OptionalGetElement(o)  y = Neg(e)",
+    "float[N] x: o = Optional(x)  h = OptionalHasElement(o)  n = Neg(x)  y = Where(h, n, x)",
+    exact=True,
+)
+def open_optional(m: Match, build: Builder) -> Replacement:
+    """An optional holds what was put there."""
+    element = m.node("optional").input(0)
+    return element if m.root.op == "OptionalGetElement" else build.constant(np.array(element is not None))

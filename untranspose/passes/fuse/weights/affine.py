@@ -91,7 +91,7 @@ def require_both_terms(first: Array, second: Array) -> None:
     require(not (is_swallowed & (second != 0)).any(), "one term would swallow the other")
 
 
-def step_of(node: Node) -> tuple[Value, Affine]:
+def step_of(node: Node, *, scales_halves: bool = False) -> tuple[Value, Affine]:
     """The input of a node that only scales and shifts it, and by how much. Any other node declines."""
     require(
         node.op in SCALINGS and node.output.dtype in FLOATS and node.graph.model.opset >= 7,
@@ -101,7 +101,8 @@ def step_of(node: Node) -> tuple[Value, Affine]:
         x, affine = _batch_norm(node) if node.op == "BatchNormalization" else _arithmetic(node)
     is_moderate = 1 / LARGEST**2 < abs(affine.scale).max() < LARGEST and abs(affine.shift).max() < LARGEST
     require(is_moderate, "the constant is extreme")
-    require(x.dtype != TensorProto.FLOAT16 or not affine.scales, "in float16 a moved scale may overflow or drift")
+    may_scale = scales_halves or x.dtype != TensorProto.FLOAT16
+    require(may_scale or not affine.scales, "in float16 a moved scale may overflow or drift")
     require(affine.fits(x), "the constant broadcasts its operand")
     return x, affine
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from onnx import TensorProto
+
 from untranspose.passes.fuse.weights.absorbing import absorbed_above, absorbed_below
-from untranspose.passes.fuse.weights.affine import STEP, as_batch_norm
-from untranspose.passes.fuse.weights.kept import movable_step
-from untranspose.rewrite import Builder, Match, Replacement, const, op, require, rule
+from untranspose.passes.fuse.weights.affine import STEP, as_batch_norm, step_of
+from untranspose.passes.fuse.weights.kept import movable_step, require_editable
+from untranspose.passes.fuse.weights.layers import followed_in_float16
+from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, const, op, require, rule
 
 _NORM = "weight[6] g, weight[6] b, weight[6] m, positive[6] v"
 
@@ -26,6 +29,23 @@ def scale_into_layer_before(m: Match, build: Builder) -> Replacement:
     x, affine = movable_step(m.root, build)
     require(affine.scales or affine.shifts or m.root.op == "BatchNormalization", "it is neutral")
     return absorbed_above(x, affine, build)
+
+
+@rule(
+    STEP,
+    "float16[N,2,H] x: w = Constant<value=float16[4,2,1]{13321,47485,10814,44487,13780,9801,15068,13424}>()"
+    "  s = Constant<value=float16[4,1]{15092,15040,15611,14415}>()  c = Conv(x, w)  y = Mul(c, s)",
+)
+def half_scale_into_layer(m: Match, build: Builder) -> Replacement:
+    """In float16 a scale goes only into the layer right before it, so that no other value changes its size."""
+    require(m.root.output.dtype == TensorProto.FLOAT16, "it is no float16")
+    x, affine = step_of(m.root, scales_halves=True)
+    if (layer := x.producer) is None or layer.graph is not build.graph:
+        raise DeclinedError("no layer comes right before it")
+    require(affine.scales and len(x.uses) == 1, "it only shifts, or the layer's result is read elsewhere too")
+    for node in (layer, m.root):
+        require_editable(node, build)
+    return followed_in_float16(layer, affine, build)
 
 
 @rule(

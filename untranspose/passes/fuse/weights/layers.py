@@ -14,6 +14,9 @@ from untranspose.passes.growth import replaceable
 from untranspose.passes.padding import is_padded
 from untranspose.rewrite import Builder, DeclinedError, parameter, require
 
+_LARGEST_HALF_BIAS = 16.0
+_HALF_PEAKS = 2.0**-12, 2.0**8  # for a channel's largest weight: clear of float16's subnormals, and of overflow
+
 
 def followed_by(node: Node, affine: Affine, build: Builder) -> Value:
     """The layer, with `affine` applied to its result."""
@@ -25,6 +28,22 @@ def followed_by(node: Node, affine: Affine, build: Builder) -> Value:
         require(is_trained_layer(node), str(reason))  # trained sums rarely cancel the bias
         bias = bias * scale + shift
     return _built(layer, layer.source, _scaled(layer, scale, build, is_first=stores_outputs_first(node)), bias, build)
+
+
+def followed_in_float16(node: Node, affine: Affine, build: Builder) -> Value:
+    """Like `followed_by`, where the new weights and bias lose no more than float16's last digit."""
+    layer, bias = _layer_and_bias(node)
+    scale, shift = affine.along(layer.axis, layer.outputs)
+    bias = bias * scale + shift
+    require(abs(bias).max() <= _LARGEST_HALF_BIAS, "rounding so large a bias would show")
+    sizes = abs(layer.weights.numpy()).reshape(layer.outputs, -1)
+    # A filter such as (1, 1, 1, -3) would no longer give 0 on a flat image.
+    require(is_trained_layer(node) or np.unique(sizes).size == sizes.size, "its weights may be made to cancel")
+    peaks = sizes.max(axis=1) * abs(scale)
+    is_normal = (peaks == 0) | ((peaks >= _HALF_PEAKS[0]) & (peaks <= _HALF_PEAKS[1]))
+    require(is_normal.all(), "the weights of a channel would overflow or lose digits")
+    weights = _scaled(layer, scale, build, is_first=stores_outputs_first(node))
+    return _built(layer, layer.source, weights, bias.astype(np.float16).astype(np.float64), build)
 
 
 def reading(node: Node, x: Value, affine: Affine, build: Builder) -> Value:

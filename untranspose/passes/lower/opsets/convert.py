@@ -213,8 +213,6 @@ def _set_import(holder: onnx.ModelProto | FunctionProto, opset: int) -> None:
 
 
 def _raise_ir_version(model: Model, least: int) -> None:
-    if model.ir_version < 4 <= least:  # from there on, a weight that is listed as an input could be overridden
-        model.graph.inputs = [value for value in model.graph.inputs if value not in model.graph.initializers]
     model.ir_version = max(model.ir_version, least)
 
 

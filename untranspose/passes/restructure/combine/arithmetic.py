@@ -9,7 +9,7 @@ from untranspose.ops.types import INDEX_TYPES, WIDE_FLOATS
 from untranspose.passes.canonicalize.algebra.shapes import reduced_axes
 from untranspose.passes.fuse.weights.affine import require_both_terms
 from untranspose.passes.growth import replaceable
-from untranspose.rewrite import Builder, Match, Replacement, const, find, op, require, rule
+from untranspose.rewrite import Builder, Match, Replacement, const, find, op, parameter, require, rule
 from untranspose.rewrite import product as scaled
 
 _SPARE_BYTES = 1024  # a constant of this size may be copied
@@ -83,3 +83,23 @@ def sum_as_mean(m: Match, build: Builder) -> Replacement:
     require(isinstance(count, int) and abs(m.number("share") * count - 1) < 2e-7, "it is scaled by something else")
     _require_wide_float(m)
     return build.ReduceMean(m["x"], axes=axes, keepdims=node.attributes.get("keepdims"))
+
+
+_REDUCTION = op("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum")
+
+
+@rule(
+    _REDUCTION(_REDUCTION("x", ...).named("inner"), ...),
+    "float[N,3,4] x: s = ReduceSum(x, [2])  y = ReduceSum(s, [1])",
+    "float[N,3,4,2] x: s = ReduceMean<keepdims=0>(x, [1])  y = ReduceMean<keepdims=0>(s, [1])",
+)
+def merge_reductions(m: Match, build: Builder) -> Replacement:
+    """Two sums, means or extremes over neighbouring axes are one."""
+    inner, keeps = m.node("inner"), parameter(m.root, "keepdims")
+    require((inner.op, parameter(inner, "keepdims")) == (m.root.op, keeps), "they differ in more than their axes")
+    first = reduced_axes(inner)
+    left = [axis for axis in range(len(m.shape("x"))) if keeps or axis not in first]
+    axes = sorted(first | {left[axis] for axis in reduced_axes(m.root)})
+    require(axes[-1] - axes[0] < len(axes), "runtimes are slow to reduce axes that lie apart")
+    _require_wide_float(m)
+    return build.op(m.root.op, m["x"], axes=axes, keepdims=keeps)
