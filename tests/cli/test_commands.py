@@ -111,7 +111,7 @@ def test_names_stay_text(workdir, cli, wrapped, monkeypatch):
     [
         ("absent.onnx out.onnx", "untranspose: absent.onnx: there is no such file"),
         ("absent.onnx out.onnx --json r.json", "untranspose: absent.onnx: there is no such file"),
-        (". out.onnx", "this is a folder"),
+        (". out.onnx", "it is the input folder or lies in it"),
         ("in.onnx .", "it is a folder"),
         ("in.onnx new/", "it is a folder"),
         ("in.onnx nowhere/out.onnx", "the folder nowhere does not exist"),
