@@ -1,9 +1,11 @@
 import json
 import shlex
+from pathlib import Path
 
 import pytest
 
 import untranspose
+from untranspose.report import wording
 from untranspose.rewrite.examples import example_model
 
 from support import parse
@@ -22,6 +24,21 @@ def test_each_edge_has_its_own_flag(wrapped):
     assert (first.flags, first.bytes_saved) == ("--input-layout image:NHWC-to-NCHW", 360)
     assert (second.flags, second.bytes_saved) == ("--output-layout mask:NHWC-to-NCHW", 240)
     assert [len(remedy.removes) for remedy in explanation.remedies] == [1, 1, 2]
+
+
+def test_a_remedy_says_what_it_asks_of_callers(wrapped):
+    assert [remedy.demand.partition(": ")[2] for remedy in untranspose.explain(wrapped).remedies] == [
+        "feed `image` as [batch,3,6,5].",
+        "read `mask` as [batch,2,6,5].",
+        "feed `image` as [batch,3,6,5], read `mask` as [batch,2,6,5].",
+    ]
+
+
+def test_a_transpose_that_gives_way_to_a_smaller_one_is_replaced():
+    conformer = untranspose.explain(Path(__file__).parents[2] / "models/torch_conformer.onnx")
+    remedy = conformer.remedies_for(conformer.transposes[0])[0]
+    assert remedy.transposes_left == conformer.report.after.transposes
+    assert wording.effect(remedy) == "replaces it with another Transpose"
 
 
 def test_a_remedy_saves_what_it_says(workdir, cli):

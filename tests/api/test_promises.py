@@ -25,7 +25,17 @@ FLAGS = {
 FIGURES = ["transposes", "bytes_moved", "unsized_moves", "nodes", "file_size"]
 REPORT = ["format_version", "source", "target", "sizes", "before", "after", "verification", "edges", "notes", "steps"]
 VERIFICATION = ["max_error", "relative_error", "outputs", "input_shapes", "warnings", "untried", "edge_case"]
-REPORT += ["assumptions", "inference", "tuning", "compilation", "left_out"]
+REPORT += [
+    "assumptions",
+    "inference",
+    "one_token",
+    "profile",
+    "gains",
+    "shape_bytes",
+    "tuning",
+    "compilation",
+    "left_out",
+]
 
 
 def flags_of(command):
@@ -76,7 +86,9 @@ def test_json_of_explain(wrapped):
         *("bytes", "size_known", "reason", "anchors", "region"),
     ]
     assert list(document["regions"][0]) == ["index", "operators", "exact"]
-    assert list(document["remedies"][0]) == ["flags", "bytes_saved", "is_lower_bound", "transposes_left", "removes"]
+    assert list(document["remedies"][0]) == [
+        *("flags", "bytes_saved", "is_lower_bound", "transposes_left", "removes", "adds", "demand")
+    ]
 
 
 def test_json_of_verify(workdir):

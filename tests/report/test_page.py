@@ -1,9 +1,11 @@
 """The HTML pages in a real browser."""
 
+import hashlib
 import os
 import re
 import shlex
 import shutil
+from datetime import datetime, timezone
 from importlib.metadata import version
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import pytest
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
+from selenium.webdriver.support.wait import WebDriverWait
 
 import untranspose
 from untranspose import zoo
@@ -98,7 +101,7 @@ def phone(browser):
 @pytest.fixture
 def zoo_page(tmp_path):
     def row(name, status, moved, message=""):
-        before, after = Figures(9, 10_000_000, 900, 9_000_000), Figures(2, moved, 400, 8_000_000)
+        before, after = Figures(9, 10_000_000, 900, 9_000_000, 0, {"Constant": 400}), Figures(2, moved, 400, 8_000_000)
         return zoo.Row(name, status, message, before=before, after=after, relative_error=3e-7)
 
     rows = (
@@ -126,6 +129,12 @@ def test_the_first_screen_says_whether_it_is_right_and_faster_and_what_changed(b
     assert re.search(r"One inference: .*s → .*s", texts(browser, "#speed")[0])
     assert texts(browser, "#operators tr")[1:] == ["Relu 2 1 -1", "Transpose 2 0 -2"]
     assert any(rule.endswith("×1") for rule in texts(browser, "#rules .rule"))
+    assert "Transpose" in texts(browser, "#time table")[0] and "profiler" in texts(browser, "#time p")[0]
+    made, checksum = re.fullmatch(
+        r"Made (.*) UTC from my model.onnx, SHA-256 (.*)", texts(browser, "#origin")[0]
+    ).groups()
+    assert abs((datetime.fromisoformat(f"{made}+00:00") - datetime.now(timezone.utc)).total_seconds()) < 600
+    assert checksum == hashlib.sha256(Path("my model.onnx").read_bytes()).hexdigest()
     assert version("untranspose") in texts(browser, "#version")[0]
     assert commands(browser, "#command") == [given]
     changes = find(browser, "#changes")[0].rect
@@ -141,6 +150,14 @@ def test_figures_chart_and_diffs(browser, page):
     assert not texts(browser, "del")
     find(browser, ".step summary")[0].click()
     assert any("from_stem" in line for line in texts(browser, "del"))
+
+
+def test_a_cause_has_its_sentence_and_opens_on_its_nodes(browser, page):
+    first = find(browser, ".cause")[0]
+    assert texts(first, ".rule") == ["normalize-permutations"] and texts(first, ".gist")[0].endswith(".")
+    first.click()
+    assert " = Transpose(" in texts(first, "del")[0]
+    assert texts(browser, "#time p") == ["Estimated from arithmetic and bytes, as the model was not timed."]
 
 
 def test_cards_and_drawings(browser, page):
@@ -173,14 +190,20 @@ def test_a_rewritten_transpose_is_changed_and_the_counts_add_up(browser, tmp_pat
     ]
     assert [len(find(browser, f"#{kind} .card")) for kind in ("kept", "changed", "added", "removed")] == [1] * 4
     assert texts(browser, "#kept .label") == ["stays"]
+    assert texts(browser, "#changed .event")[0].endswith("It has another permutation.")
 
 
-def test_the_filter_reads_a_cards_own_names_and_counts(browser, page):
+def test_the_filter_finds_what_a_card_shows_and_counts(browser, page, zoo_page):
+    find(browser, "#filter")[0].send_keys("MASK")  # which is the name of no Transpose
+    assert texts(browser, "#kept .label") == ["from_head"] and texts(browser, "#matches") != ["0 of 4 shown"]
+    shown = texts(browser, ".card .label")
+    browser.execute_script("addEventListener('unload', () => {})")  # so that Back loads the page anew
+    visit(browser, zoo_page)
+    browser.back()
+    WebDriverWait(browser, 10).until(lambda _: texts(browser, ".card .label") == shown)
     field = find(browser, "#filter")[0]
-    field.send_keys("TO_HEAD")  # which the drawings of its neighbours show too
-    assert (texts(browser, ".card .label"), texts(browser, "#matches")) == (["to_head"], ["1 of 4 shown"])
     assert not texts(browser, "#no-match")
-    field.send_keys("s")
+    field.send_keys("q")
     assert (texts(browser, ".card"), texts(browser, "#matches")) == ([], ["0 of 4 shown"])
     assert texts(browser, "#no-match")
     field.send_keys(Keys.BACKSPACE * 8)
@@ -194,6 +217,8 @@ def test_a_failure_takes_the_place_of_an_older_page(browser, workdir, cli):
     visit(browser, "page.html")
     assert texts(browser, "#failure h2") == ["This run failed in the pass wrong"]
     assert "Verified" not in texts(browser, "body")[0]
+    assert "in.onnx, SHA-256" in texts(browser, "#origin")[0]
+    assert commands(browser, "#replay") and texts(browser, "#replay button") == ["Copy"]
     (without_the_pass,) = commands(browser, "#sequel")
     assert cli(*without_the_pass, "--no-time").code == 0
     assert "Verified" in Path("page.html").read_text(encoding="utf-8")
@@ -227,6 +252,8 @@ def test_the_zoo_lists_failures_then_gains_and_sorts(browser, zoo_page):
     assert texts(browser, ".model") == ["middling", "cut_off", "big_gain", "a_small_gain"]
     assert texts(browser, ".failed .remarks") == ["nodes rose from 300 to 400", "the file is cut off"]
     assert texts(browser, '[data-heading^="Gain"] b') == ["50% less", "98% less", "10% less"]
+    assert texts(browser, '[data-heading="Nodes"] small')[0] == "500 → 400"
+    assert "Speed was not measured" in texts(browser, "#verdict")[0]
     assert "Error" not in texts(browser, "thead")[0]
     name, _, gain, *_ = find(browser, "thead button")
     gain.click()
@@ -237,11 +264,25 @@ def test_the_zoo_lists_failures_then_gains_and_sorts(browser, zoo_page):
     assert texts(browser, ".model") == ["a_small_gain", "big_gain", "cut_off", "middling"]
 
 
+def test_the_zoo_gives_its_command_and_checksums(browser, workdir, cli):
+    given = ["zoo", ".", "--only", "i*", "--no-resume", "--html", "zoo.html", "--dim", "batch=2", "--no-verify"]
+    assert cli(*given).code == 0
+    visit(browser, "zoo.html")
+    assert sorted(commands(browser, "#command")[0]) == sorted(given)
+    assert hashlib.sha256(Path("in.onnx").read_bytes()).hexdigest()[:12] in texts(browser, "tbody th")[0]
+
+
 def test_nothing_runs_off_a_narrow_screen(browser, phone, page, zoo_page):
     def right_edge(selector):
         script = "return Math.max(...[...arguments[0]].map((each) => each.getBoundingClientRect().right))"
         return browser.execute_script(script, find(browser, selector))
 
+    for summary in find(browser, ".step summary, .cause summary"):
+        browser.execute_script("arguments[0].click()", summary)
+    assert browser.execute_script(
+        "return arguments[0].every((e) => e.scrollWidth <= e.clientWidth)", find(browser, ".diff")
+    )
+    assert right_edge("#time *, #origin *, .cause *") <= 390
     assert right_edge("html, .row > *, .tile *, .command *, figure") <= 390
     assert browser.execute_script("return document.documentElement.scrollWidth") <= 390
     visit(browser, zoo_page)

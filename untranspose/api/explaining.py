@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from untranspose.api.arguments import Source
@@ -15,9 +14,9 @@ from untranspose.api.pages import command_of, failure_page, write_page
 from untranspose.api.remedies import find_remedies
 from untranspose.api.result import size_when_saved
 from untranspose.api.run import Original, Run
-from untranspose.choose.cost import Work, running, work
+from untranspose.api.timing import explanation_of, profile
 from untranspose.options import PageOptions, RewriteOptions
-from untranspose.report import Explanation, OperatorTime
+from untranspose.report import Explanation
 
 
 @dataclass(frozen=True)
@@ -27,9 +26,9 @@ class ExplainCall(PageOptions, RewriteOptions):
 
 @called_with(ExplainCall)
 def explain(call: ExplainCall) -> Explanation:
-    """Say why each Transpose that `optimize` leaves with these keywords stays, and try the flags that may remove it.
+    """Say where the time goes with these keywords and why each Transpose stays, and try the flags that may remove it.
 
-    Nothing is run in onnxruntime and no model is written.
+    Both models are profiled in onnxruntime. Nothing is verified and no model is written.
     """
     source = call.model_or_path
     command = command_of("explain", call, source)
@@ -44,8 +43,10 @@ def explain(call: ExplainCall) -> Explanation:
         run.note_misses()
         reasons = run.reasons()
         remedies = find_remedies(run, reasons.transposes)
+        if not config.target.compiler:  # the time on a CPU says nothing of such a target
+            profile(run)
         report = run.report(size_when_saved(run.model))
-        explanation = replace(Explanation.of(report, reasons, remedies), operators=_time_by_operator(run))
+        explanation = replace(explanation_of(run, report, reasons), remedies=remedies)
 
         if call.html is not None and run.history is not None:
             config.tell("drawing the page")
@@ -53,15 +54,3 @@ def explain(call: ExplainCall) -> Explanation:
         if call.json is not None:
             write_json(call.json, explanation.to_dict())
         return explanation
-
-
-def _time_by_operator(run: Run) -> tuple[OperatorTime, ...]:
-    works: dict[str, Work] = defaultdict(Work)
-    for node in running(run.model.graph.walk()):
-        works[node.op] += work(node, run.sizes, run.context.target)
-    total = sum(each.time for each in works.values())
-    return tuple(
-        OperatorTime(op, each.nodes, each.time / total, each.multiply_adds, each.bytes)
-        for op, each in sorted(works.items(), key=lambda item: -item[1].time)
-        if each.time
-    )

@@ -15,12 +15,11 @@ from untranspose.api.faults import without_faults
 from untranspose.api.pages import command_of, failure_page, write_page
 from untranspose.api.result import Result, size_when_saved
 from untranspose.api.run import Original, Run
-from untranspose.api.timing import measure
+from untranspose.api.timing import explanation_of, measure
 from untranspose.api.tuning import tune
 from untranspose.choose.stored import choices_document
 from untranspose.options import File
 from untranspose.passes import Dumper, Observer, Printer
-from untranspose.report import Explanation
 from untranspose.report.command import Command
 
 
@@ -102,7 +101,7 @@ def _write_reports(run: Run, command: Command, output: File | None) -> None:
         run.config.tell("writing the report")
         report = run.report(size_when_saved(run.model, output, given.external_data))
         if given.html is not None and run.history is not None:
-            write_page(given.html, command, Explanation.of(report, run.reasons()), run.history)
+            write_page(given.html, command, explanation_of(run, report, run.reasons()), run.history)
         if given.json is not None:
             write_json(given.json, report.to_dict())
     if given.save_choices is not None:

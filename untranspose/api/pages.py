@@ -11,7 +11,7 @@ from typing import Any
 from untranspose.api.arguments import several
 from untranspose.errors import UntransposeError
 from untranspose.ir.save import write_text
-from untranspose.options import File, Flag, RewriteOptions, flags_of
+from untranspose.options import File, Flag, OptimizeOptions, RewriteOptions, flags_of
 from untranspose.report import Explanation
 from untranspose.report.command import Command
 from untranspose.report.history import History
@@ -30,6 +30,17 @@ def command_of(name: str, call: object, *files: object) -> Command:
     return Command(name, tuple(map(_text, files, ("MODEL.onnx", "OUT.onnx"))), flags)
 
 
+def command_with(name: str, file: File, keywords: Mapping[str, Any]) -> Command:
+    """The same for a call whose `keywords` are options of `optimize`, or else switches, numbers and paths."""
+    known = flags_of(OptimizeOptions)
+    flags = {
+        keyword: tuple(_words(keyword, known.get(keyword), given))
+        for keyword, given in keywords.items()
+        if given is not None
+    }
+    return Command(name, (os.fsdecode(file),), flags)
+
+
 def write_page(html: File, command: Command, explanation: Explanation, history: History) -> None:
     from untranspose.report.page import render
 
@@ -46,9 +57,10 @@ def failure_page(html: File | None, command: Command, others: Sequence[object]) 
             if html is not None and _is_free(Path(html), others):
                 from untranspose.report.templating import fill
 
-                title = PurePath(command.arguments[0]).name
+                title = PurePath(origin := command.arguments[0]).name
                 fault, message = getattr(error, "fault", None), _describe(error)
-                write_text(html, fill("failure.html", title=title, command=command, fault=fault, message=message))
+                page = fill("failure.html", origin, title=title, command=command, fault=fault, message=message)
+                write_text(html, page)
         raise
 
 
@@ -84,10 +96,13 @@ def _is_default(given: object, default: object) -> bool:
     return type(given) is type(default) and given == default
 
 
-def _words(keyword: str, flag: Flag, given: Any) -> Iterator[str]:
+def _words(keyword: str, flag: Flag | None, given: Any) -> Iterator[str]:
     word = keyword.replace("_", "-")
-    if flag.kind is bool:
+    if flag.kind is bool if flag else isinstance(given, bool):
         yield f"--{word}" if given else f"--no-{word}"
+        return
+    if flag is None:
+        yield from (each for one in several(given) for each in (f"--{word}", str(one)))
         return
     if isinstance(given, Mapping) and flag.reads_files:
         given = [f"{name}:{_text(data, 'FILE.npy')}" for name, data in given.items()]

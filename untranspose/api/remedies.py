@@ -14,7 +14,7 @@ from untranspose.errors import UntransposeError
 from untranspose.interface.dim_order import contiguous
 from untranspose.interface.lookup import fed_inputs
 from untranspose.passes.overridable import overridable_weights
-from untranspose.report import Remedy
+from untranspose.report import Remedy, wording
 from untranspose.report.orders import CHANNELS_FIRST, CHANNELS_LAST
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ _EDGES_TRIED_ALONE = 4  # with more, all inputs are tried together, and all outp
 class _Candidate(NamedTuple):
     flags: tuple[str, ...]
     config: Config
+    demand: str = ""  # on callers; that of a new layout shows only in the trial
 
 
 def find_remedies(done: Run, kept: Sequence[KeptTranspose]) -> tuple[Remedy, ...]:
@@ -33,7 +34,7 @@ def find_remedies(done: Run, kept: Sequence[KeptTranspose]) -> tuple[Remedy, ...
     if not kept:
         return ()
     remedies: list[Remedy] = []
-    for words, config in _candidates(done):
+    for words, config, demand in _candidates(done):
         flags = shlex.join(words)
         config.tell(f"trying {flags}")
         try:
@@ -49,7 +50,10 @@ def find_remedies(done: Run, kept: Sequence[KeptTranspose]) -> tuple[Remedy, ...
         removes_unsized = tried.unsized_moves < without.unsized_moves and tried.transposes < without.transposes
         if removes_unsized or (saved and tried.unsized_moves <= without.unsized_moves):
             left = trial.reasons().transposes
-            remedy = Remedy(flags, saved, len(left), _gone(kept, left), is_lower_bound=removes_unsized)
+            gone = _gone(kept, left)
+            new_edges = [edge for edge in trial.edges if edge.name not in {each.name for each in done.edges}]
+            added, demand = len(left) - len(kept) + len(gone), demand or wording.new_layouts(new_edges)
+            remedy = Remedy(flags, saved, len(left), gone, removes_unsized, added, demand)
             if not any(other.flags in flags and other.bytes_saved >= saved for other in remedies):
                 remedies.append(remedy)
     return tuple(remedies)
@@ -59,9 +63,8 @@ def _candidates(done: Run) -> Iterator[_Candidate]:
     config = done.config
     yield from _other_layouts(done)
     if overridable_weights(done.model):
-        yield _Candidate(
-            ("--freeze-initializers",), replace(config, given=replace(config.given, freeze_initializers=True))
-        )
+        frozen = replace(config, given=replace(config.given, freeze_initializers=True))
+        yield _Candidate(("--freeze-initializers",), frozen, "Callers can then no longer override the weights.")
     if done.sizes:
         yield _pinned(done)
 
@@ -105,7 +108,8 @@ def _layout_text(order: tuple[int, ...]) -> str:
 def _pinned(done: Run) -> _Candidate:
     """Every size at its nominal value, so that bytes compare."""
     flags = tuple(word for name, size in done.sizes.items() for word in ("--dim", f"{name}={size}"))
-    return _Candidate(flags, replace(done.config, dims={**done.config.dims, **done.sizes}))
+    pinned = replace(done.config, dims={**done.config.dims, **done.sizes})
+    return _Candidate(flags, pinned, "The model then takes only these sizes.")
 
 
 _LIKENESSES: tuple[Callable[[KeptTranspose], object], ...] = (

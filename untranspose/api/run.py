@@ -20,12 +20,14 @@ from untranspose.errors import BadInputError
 from untranspose.interface.lookup import fed_inputs, find_value
 from untranspose.passes.canonicalize.inline_functions import inlined
 from untranspose.passes.lower.opsets import change_opset
-from untranspose.report import Figures, Report, wording
+from untranspose.report import Figures, Gain, Report, wording
+from untranspose.report.credit import Ledger
 from untranspose.report.history import History
 from untranspose.rewrite import why_not
 from untranspose.shapes import find_assumptions, infer_shapes, nominal_sizes, prove_sizes
 
 if TYPE_CHECKING:
+    from untranspose.runtime.profile import Profiles
     from untranspose.runtime.qnn import Compilation
     from untranspose.runtime.timing import Timing
     from untranspose.tune.record import Tuning
@@ -60,12 +62,16 @@ class Run:
         self.model = model = ir.clone(original.graph)
         self.edges: Sequence[interface.EdgeChange] = ()
         self.steps: Sequence[passes.Step] = ()
+        self.gains: tuple[Gain, ...] = ()
         self.left_out: Sequence[Fault] = ()
         self.history: History | None = None
         self.bench: Bench | None = None  # shared by all forks, as are `history` and `reference`
         self.reference: Reference | None = None
         self.verification: Verification | None = None
         self.inference: Timing | None = None
+        self.one_token: Timing | None = None
+        self.profile: Profiles | None = None
+        self.why_unprofiled = ""
         self.compilation: Compilation | None = None
         self.tuning: Tuning | None = None
         self.fingerprint = fingerprint(model)
@@ -116,8 +122,12 @@ class Run:
         self.context.choices, self.context.target = tuning.choices, tuning.choices.target(self.config.target)
 
     def run_passes(self, observers: Sequence[passes.Observer] = ()) -> None:
-        observers = [self._tell_step, *filter(None, [self.history]), *observers]
-        self.steps = self.config.pipeline.run(self.model, self.context, observers)
+        ledger = Ledger(self.context, keeps_diffs=self.history is not None)
+        observers = [self._tell_step, ledger, *filter(None, [self.history]), *observers]
+        self.steps = self.config.pipeline.run(self.model, replace(self.context, listener=ledger.enter), observers)
+        self.gains = ledger.gains()
+        if self.history:
+            self.history.take_credit(ledger.diffs, self.config.pipeline.passes)
         known = {name for step in self.steps for name in step.rules} | {each.rule for each in self.left_out}
         known.update(name for each in self.config.pipeline.passes for name in each.alternatives)
         plan = self.config.choices
@@ -150,7 +160,7 @@ class Run:
         return layout.explain_layouts(self.model, self.context.target, self.context.sizes)
 
     def report(self, file_size: int) -> Report:
-        assumed = self.assumed | find_assumptions(self.model)
+        assumed, has_grown = self.assumed | find_assumptions(self.model), file_size > self.before.file_size
         return Report(
             source=self.original.path,
             target=self.config.target.name,
@@ -162,7 +172,11 @@ class Run:
             notes=tuple(self.context.notes),
             steps=tuple(self.steps),
             assumptions=tuple(sorted(assumed)) if any(step.changed for step in self.steps[1:]) or self.edges else (),
+            gains=self.gains,
+            shape_bytes=_shape_bytes(self.model) - _shape_bytes(self.original.graph) if has_grown else 0,
             inference=self.inference,
+            one_token=self.one_token,
+            profile=self.profile,
             tuning=self.tuning,
             compilation=self.compilation,
             left_out=tuple(self.left_out),
@@ -175,6 +189,11 @@ def figures_of(model: ir.Model, sizes: Mapping[str, int], file_size: int) -> Fig
     ops = Counter(node.op for node in model.graph.walk())
     moved, unsized = layout.bytes_moved(model, sizes), layout.unsized_moves(model, sizes)
     return Figures(ops["Transpose"], moved, ops.total(), file_size, unsized, dict(sorted(ops.items())))
+
+
+def _shape_bytes(model: ir.Model) -> int:
+    """What the `value_info` takes in the file, each with its field's tag and length."""
+    return sum(each.declared.ByteSize() + 2 for node in model.graph.walk() for each in node.outputs if each.declared)
 
 
 def _by_input(model: ir.Model, shapes: ShapeMap, flag: str) -> ShapeMap:

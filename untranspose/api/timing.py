@@ -1,10 +1,19 @@
-"""Measures inference time. `untranspose.tune` is imported late, as `--no-verify` has no use for it."""
+"""Measures inference time, and where it goes. `untranspose.tune` is imported late: `--no-verify` has no use for it."""
 
 from __future__ import annotations
 
+from collections import defaultdict
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
 from untranspose.api.compiling import compile_both, is_for_compiler, why_not_compiled
 from untranspose.api.run import Run
-from untranspose.errors import CannotVerifyError
+from untranspose.choose.cost import Work, running, work
+from untranspose.errors import CannotVerifyError, UntransposeError
+from untranspose.report import Explanation, OperatorTime, Report
+
+if TYPE_CHECKING:
+    from untranspose.layout.explain import LayoutExplanation
 
 LARGEST_TIMED_UNASKED = 10**9  # bytes of a file: timing holds both models in memory, which verification never does
 
@@ -28,9 +37,41 @@ def measure(run: Run) -> None:
             return
     try:
         effort = LONG if is_asked else BRIEF
-        run.inference = time_models(run.bench, run.model, config.timing, run.sizes, run.edges, effort)
+        run.inference, run.one_token = time_models(run.bench, run.model, config.timing, run.sizes, run.edges, effort)
     except CannotVerifyError as error:
         run.context.note(f"not timed: onnxruntime: {cause_of(error)}")
+    if run.inference and config.given.html is not None:
+        profile(run)
+
+
+def profile(run: Run) -> None:
+    """Give `run` the time of each node before and after, or the reason why it has only an estimate."""
+    from untranspose.runtime import Settings
+    from untranspose.tune.stopwatch import profile_models
+    from untranspose.verify import Bench
+
+    config = run.config
+    config.tell("profiling both models")
+    try:
+        bench = run.bench or Bench(run.original.source, config.testing, run.original.graph)
+        run.profile = profile_models(bench, run.model, config.timing or Settings(threads=1), run.sizes, run.edges)
+    except UntransposeError as error:
+        run.why_unprofiled = f"onnxruntime cannot run the model: {cause_of(error).rstrip('.')}"
+
+
+def explanation_of(run: Run, report: Report, reasons: LayoutExplanation) -> Explanation:
+    """With the estimated time of each operator, which stands in where there is no profile."""
+    works: dict[str, Work] = defaultdict(Work)
+    for node in running(run.model.graph.walk()):
+        works[node.op] += work(node, run.sizes, run.context.target)
+    total = sum(each.time for each in works.values())
+    operators = tuple(
+        OperatorTime(op, each.nodes, each.time / total, each.multiply_adds, each.bytes)
+        for op, each in sorted(works.items(), key=lambda item: -item[1].time)
+        if each.time
+    )
+    why = "the target is not this processor" if run.config.target.compiler else "the model was not timed"
+    return replace(Explanation.of(report, reasons), operators=operators, why_estimated=run.why_unprofiled or why)
 
 
 def cause_of(error: Exception) -> str:

@@ -13,11 +13,11 @@ def replace(old: Value, new: Value) -> None:
     replace_output(old, new)
 
 
-def substitute(old: Value, new: Value, *, is_new: bool = False) -> None:
-    """`replace`, and remove what only `old` needed. A value that `is_new` takes its name, so dumps differ little."""
+def substitute(old: Value, new: Value, *, is_new: bool = False) -> list[Node]:
+    """`replace`, and remove and return what only `old` needed. A value that `is_new` takes its name, for the diffs."""
     name, producer = old.name, old.producer
     replace(old, new)
-    remove_unused(producer)
+    removed = remove_unused(producer)
     if is_new and producer is not None and new.producer is not None:
         if old.name == name:
             old.name = old.graph.model.fresh_name(name) if producer in old.graph else name
@@ -26,6 +26,7 @@ def substitute(old: Value, new: Value, *, is_new: bool = False) -> None:
             new.producer.name = producer.name
         if old.shape is not None:  # its readers were inferred from this, and may be matched before the next inference
             new.dtype, new.shape, new.contents, new.producer.stale = old.dtype, old.shape, old.contents, True
+    return removed
 
 
 def replace_output(old: Value, new: Value) -> None:
@@ -45,17 +46,19 @@ def replace_output(old: Value, new: Value) -> None:
         old.name, old.declared = old.graph.model.fresh_name(old.name), None
 
 
-def remove_unused(node: Node | None) -> None:
-    """Remove `node` if nothing reads it, and then whatever only it kept alive."""
-    pending = [node]
+def remove_unused(node: Node | None) -> list[Node]:
+    """Remove `node` if nothing reads it, and then whatever only it kept alive. Returns those, in running order."""
+    pending, removed = [node], []
     while pending:
         node = pending.pop()
         if node is None or node not in node.graph or any(value.uses for value in node.outputs):
             continue
         needed = list(node.needs())
         node.graph.remove(node)
+        removed.append(node)
         for value in needed:
             if value.producer is not None:
                 pending.append(value.producer)
             elif value.tensor is not None and not value.uses:
                 value.graph.initializers.pop(value, None)
+    return removed[::-1]

@@ -41,7 +41,7 @@ def _graph_lines(graph: Graph, title: str, outer_indent: str) -> Iterator[str]:
     for value in graph.sparse_initializers:
         yield f"{indent}sparse {_typed(value)}"
     for node in graph:
-        yield indent + _node_line(node)
+        yield indent + node_line(node)
         if node.subgraphs:
             for name, content in node.attributes.items():
                 for inner in content if isinstance(content, tuple) else (content,):
@@ -52,7 +52,7 @@ def _graph_lines(graph: Graph, title: str, outer_indent: str) -> Iterator[str]:
     yield f"{outer_indent}}}"
 
 
-def _node_line(node: Node) -> str:
+def node_line(node: Node) -> str:
     arguments = ["_" if value is None else _name(value.name) for value in node.inputs]
     for name, content in sorted(node.attributes.items()):
         if not isinstance(content[0] if isinstance(content, tuple) and content else content, Graph):

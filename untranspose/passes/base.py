@@ -11,6 +11,7 @@ from typing import ClassVar
 from untranspose.choose.plan import Plan, region_of, site_of
 from untranspose.ir import Model
 from untranspose.rewrite import Builder, Match, Replacement, Rule, apply_rules, require
+from untranspose.rewrite.driver import Listener
 from untranspose.targets import PORTABLE, Target
 
 # A phase runs only when those before it have nothing left to do. The last runs once.
@@ -30,6 +31,7 @@ class Context:
     limited_solves: int = 0  # how often the layout solver has changed the model after reaching a limit on its work
     choices: Plan = field(default_factory=Plan)  # for rules and passes; those for forms are in `target`
     touched: dict[str, float] | None = None  # if given, it gets the estimated time of the nodes that each rule rewrote
+    listener: Listener | None = None  # of each edit by a rule
 
     def note(self, text: str) -> None:
         """Tell the user something in the summary, once."""
@@ -86,7 +88,7 @@ class RulePass(Pass):
         ]
         if chosen:
             context.fired += apply_rules(
-                model, chosen, context.target, context.sizes, context.size_limit, context.touched
+                model, chosen, context.target, context.sizes, context.size_limit, context.touched, context.listener
             )
         for each in (each for each in chosen if each.caveat and context.fired[each.name]):
             context.note(f"{each.name} {each.caveat}. To avoid that, add --skip {each.name}.")

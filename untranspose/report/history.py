@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from untranspose import ir
 from untranspose.ops.traits import RESHAPES
-from untranspose.passes import Step
+from untranspose.passes import Pass, Step, summary_of
 from untranspose.passes.canonicalize.inline_functions import inlined
 from untranspose.passes.diff import unified_diff
 
@@ -26,6 +26,7 @@ class Fate:
     node: ir.Node  # the later of the two
     old: ir.Node | None
     author: str
+    change: str = ""  # in words, if it is "changed"
 
     @property
     def new(self) -> ir.Node | None:
@@ -53,6 +54,13 @@ class _Sighting:
         is_in_place = self.output == other.output or self.source == other.source or self.sinks == other.sinks
         return self.perm == other.perm and is_in_place and not is_resized
 
+    def change_from(self, old: _Sighting) -> str:
+        if self.perm != old.perm:
+            return "It has another permutation."
+        if not self.is_same(replace(old, source=self.source)):
+            return "It moves a tensor of another shape."
+        return f"The same move in another place: it was on `{old.source}`, and is on `{self.source}`."
+
 
 # Passes replace nodes freely, so Transposes are matched across steps by these keys, the most reliable first.
 _LIKENESSES: tuple[Callable[[_Sighting], Hashable], ...] = (
@@ -71,6 +79,12 @@ class History:
     def __init__(self, model: ir.Model) -> None:
         self.original = self.result = inlined(ir.clone(model))
         self._first_text = ir.to_text(model)
+        self.edits: Mapping[str, Sequence[str]] = {}  # the diff of each rule, and of each pass beside its rules
+        self.summaries: dict[str, str] = {}  # of those
+
+    def take_credit(self, edits: Mapping[str, Sequence[str]], passes: Sequence[Pass]) -> None:
+        self.edits, self.summaries = edits, {each.name: summary_of(type(each)) for each in passes}
+        self.summaries |= {rule.name: rule.summary for each in passes for rule in each.rules}
 
     def _reset(self) -> None:
         self.diffs: dict[int, str] = {}  # by step
@@ -94,7 +108,8 @@ class History:
         fates = []
         for each in self._live:
             kind: Kind = "added" if each.first is None else "kept" if each.is_same(each.first) else "changed"
-            fates.append(Fate(kind, each.node, each.first.node if each.first else None, each.author))
+            change = each.change_from(each.first) if each.first and kind == "changed" else ""
+            fates.append(Fate(kind, each.node, each.first.node if each.first else None, each.author, change))
         return fates + self._removed
 
     def _follow(self, model: ir.Model, author: str) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 from pathlib import PurePath
 from typing import TYPE_CHECKING, get_args
 
@@ -16,12 +15,14 @@ from untranspose.report.command import Command
 from untranspose.report.history import FLAGS, Fate, History, Kind
 from untranspose.report.records import Explanation, Remedy, Report
 from untranspose.report.templating import fill
+from untranspose.report.times import source, tables
 
 if TYPE_CHECKING:
     from untranspose.layout.explain import KeptTranspose
 
 MAX_DRAWN = 200  # cards of one kind
-MAX_DIFF_LINES = 10_000  # of one step
+MAX_DIFF_LINES = 10_000  # of one step or rule
+_LEAST_SHARE = 0.001
 
 
 @dataclass(frozen=True)
@@ -53,12 +54,16 @@ class Bar:
     rules: Mapping[str, int] = field(default_factory=dict)
 
 
-@dataclass
-class Effect:
-    """All that one pass did."""
+@dataclass(frozen=True)
+class Cause:
+    """All that one rule did, or one pass beside its rules."""
 
-    nodes: int = 0
-    rules: Counter[str] = field(default_factory=Counter)
+    name: str
+    summary: str
+    count: int  # how often the rule fired
+    saved: str  # a share of the original's estimated time
+    tone: str
+    diff: Sequence[str]
 
 
 def render(explanation: Explanation, history: History, command: Command, sequel: Command) -> str:
@@ -68,12 +73,15 @@ def render(explanation: Explanation, history: History, command: Command, sequel:
     return fill(
         "page.html",
         title=PurePath(report.source or "model").name,
+        origin=report.source,
         command=command,
         sequel=sequel,
         report=report,
         explanation=explanation,
         bars=bars,
-        effects=_effects(bars),
+        causes=list(_causes(report, history)),
+        time_source=source(explanation),
+        time_tables=tables(explanation),
         cards={kind: cards.of(kind) for kind in get_args(Kind)},
         max_drawn=MAX_DRAWN,
         max_diff_lines=MAX_DIFF_LINES,
@@ -90,14 +98,15 @@ def _bars(report: Report, history: History) -> Iterator[Bar]:
             yield Bar(name, seconds, *figures, diff, step.rules)
 
 
-def _effects(bars: Sequence[Bar]) -> list[tuple[str, Effect]]:
-    """By pass, with those that removed the most nodes first."""
-    effects: dict[str, Effect] = {}
-    for previous, bar in pairwise(bars):
-        effect = effects.setdefault(bar.name, Effect())
-        effect.nodes += bar.nodes - previous.nodes
-        effect.rules.update(bar.rules)
-    return sorted(effects.items(), key=lambda item: item[1].nodes)
+def _causes(report: Report, history: History) -> Iterator[Cause]:
+    """With those that saved the most time first."""
+    fired = sum((Counter(step.rules) for step in report.steps), Counter[str]())
+    for gain in report.gains:
+        saved, tone = f"{gain.share:.1%}", "good" if gain.share > 0 else "warning"
+        if abs(gain.share) < _LEAST_SHARE:
+            saved, tone = "0%", "quiet"
+        summary = history.summaries.get(gain.name, "")
+        yield Cause(gain.name, summary, fired[gain.name], saved, tone, history.edits[gain.name])
 
 
 class _Cards:
@@ -126,7 +135,7 @@ class _Cards:
             name=node.label,
             names=list(dict.fromkeys(n for each in both.values() if each for n in (each.label, each.output.name))),
             size=wording.moved(layout.move_bytes(node, self.sizes), not layout.has_known_size(node.output, self.sizes)),
-            event="" if fate.kind == "kept" else f"{fate.kind.capitalize()} by {author}.",
+            event="" if fate.kind == "kept" else f"{fate.kind.capitalize()} by {author}. {fate.change}".rstrip(),
             moves={caption if len(sides) > 1 else "": _move(each) for caption, each in sides.items()},
             drawings=drawings,
         )

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from untranspose.interface import EdgeChange
     from untranspose.layout.explain import KeptTranspose, LayoutExplanation, MixedConcat, RegionSummary
     from untranspose.passes import Step
+    from untranspose.runtime.profile import Profile, Profiles
     from untranspose.runtime.qnn import Compilation
     from untranspose.runtime.timing import Timing
     from untranspose.shapes.assumptions import Assumption
@@ -21,7 +22,9 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1  # grows when a field goes or changes its meaning, not when one is added
 
-_TIMING = "before after input_shapes threads provider noise speedup verdict"
+_TIMING = "before after input_shapes threads provider noise speedup verdict nodes_on_provider nodes_on_cpu"
+_REMEDY = "flags bytes_saved is_lower_bound transposes_left removes adds demand"
+_SLOWEST_LISTED = 20
 _FIGURES = "transposes bytes_moved unsized_moves nodes file_size nodes_without_constants operators"
 
 Document = dict[str, Any]
@@ -44,6 +47,14 @@ class Figures:
 
 
 @dataclass(frozen=True)
+class Gain:
+    """What one rule saved, or one pass beside its rules."""
+
+    name: str
+    share: float  # of the original's estimated time; below 0 if it added time
+
+
+@dataclass(frozen=True)
 class Report:
     """What optimizing did to a model."""
 
@@ -58,6 +69,10 @@ class Report:
     steps: tuple[Step, ...]
     assumptions: tuple[Assumption, ...] = ()  # of the inputs; the result may refuse an input that breaks one
     inference: Timing | None = None
+    one_token: Timing | None = field(default=None, kw_only=True)  # of a decoder with a cache
+    profile: Profiles | None = field(default=None, kw_only=True)
+    gains: tuple[Gain, ...] = field(default=(), kw_only=True)  # the largest first
+    shape_bytes: int = field(default=0, kw_only=True)  # what written shapes added to a file that grew
     tuning: Tuning | None = None
     compilation: Compilation | None = None
     left_out: tuple[Fault, ...] = ()  # the built-in rules and passes that went wrong on this model
@@ -78,6 +93,10 @@ class Report:
             ),
             "assumptions": _pick_each(self.assumptions, "kind name dims"),
             "inference": self.inference and _pick(self.inference, _TIMING),
+            "one_token": self.one_token and _pick(self.one_token, _TIMING),
+            "profile": self.profile and _profiles(self.profile),
+            "gains": _pick_each(self.gains, "name share"),
+            "shape_bytes": self.shape_bytes,
             "tuning": self.tuning and _tuning(self.tuning),
             "compilation": self.compilation and _compilation(self.compilation),
             "left_out": _pick_each(self.left_out, "pass_name rule problem folder command"),
@@ -93,6 +112,8 @@ class Remedy:
     transposes_left: int
     removes: tuple[str, ...]  # the `output` of each Transpose that goes
     is_lower_bound: bool = False  # whether it also removes moves of unknown size, which `bytes_saved` leaves out
+    adds: int = 0  # new Transposes, in the place of those that go
+    demand: str = ""  # what callers must then do, as a sentence
 
     @property
     def words(self) -> list[str]:
@@ -120,10 +141,11 @@ class Explanation:
     regions: tuple[RegionSummary, ...]
     remedies: tuple[Remedy, ...]
     operators: tuple[OperatorTime, ...] = ()  # where the time goes, the most first
+    why_estimated: str = ""  # if the report has no profile
 
     @staticmethod
-    def of(report: Report, reasons: LayoutExplanation, remedies: tuple[Remedy, ...] = ()) -> Explanation:
-        return Explanation(report, tuple(reasons.transposes), tuple(reasons.concats), tuple(reasons.regions), remedies)
+    def of(report: Report, reasons: LayoutExplanation) -> Explanation:
+        return Explanation(report, tuple(reasons.transposes), tuple(reasons.concats), tuple(reasons.regions), ())
 
     def remedies_for(self, transpose: KeptTranspose) -> list[Remedy]:
         return [remedy for remedy in self.remedies if transpose.output in remedy.removes]
@@ -137,7 +159,7 @@ class Explanation:
                 for concat in self.concats
             ],
             "regions": _pick_each(self.regions, "index operators exact"),
-            "remedies": _pick_each(self.remedies, "flags bytes_saved is_lower_bound transposes_left removes"),
+            "remedies": _pick_each(self.remedies, _REMEDY),
             "estimated_time": _pick_each(self.operators, "op nodes share multiply_adds bytes"),
         }
 
@@ -155,6 +177,17 @@ def _verification(verification: Verification) -> Document:
         "untried": list(verification.untried),
         "edge_case": verification.edge_case,
     }
+
+
+def _profiles(profiles: Profiles) -> Document:
+    def side(profile: Profile) -> Document:
+        return _pick(profile, "seconds") | {
+            "operators": _pick_each(profile.operators, "op nodes seconds"),
+            "slowest_nodes": _pick_each(profile.nodes[:_SLOWEST_LISTED], "name op provider seconds"),
+        }
+
+    sides = {"before": profiles.before and side(profiles.before), "after": side(profiles.after)}
+    return sides | _pick(profiles, "input_shapes threads provider")
 
 
 def _compilation(compilation: Compilation) -> Document:

@@ -15,12 +15,12 @@ from untranspose.ir.protos import printable
 from untranspose.passes import Pass, RulePass, options_of, summary_of
 from untranspose.report import wording
 from untranspose.report.records import Explanation, Report
+from untranspose.report.times import source, tables
 
 if TYPE_CHECKING:
     from untranspose.verify import Verification
 
 _OUTPUTS_SHOWN = 6
-_OPERATORS_SHOWN = 8
 
 
 class Terminal:
@@ -39,9 +39,11 @@ class Terminal:
             self.line(wording.tuned(report.tuning))
         for text in wording.compiled(report.compilation) if report.compilation else ():
             self.line(text)
-        if timing := report.inference:
-            self.line((wording.inference(timing), "yellow" if timing.verdict == "slower" else ""))
-            self.line((wording.how_timed(timing), "dim"))
+        prompt = "A prompt" if report.one_token else "Inference"
+        for subject, timing in ((prompt, report.inference), ("One token", report.one_token)):
+            if timing:
+                self.line((wording.inference(timing, subject), "yellow" if timing.verdict == "slower" else ""))
+                self.line((wording.how_timed(timing), "dim"))
         self._remarks(report)
 
     def verification(self, verification: Verification | None) -> None:
@@ -53,7 +55,7 @@ class Terminal:
             if hidden > 0:  # a decoder has two for each layer
                 outputs = sorted(outputs, key=lambda output: -output.relative_error)[:_OUTPUTS_SHOWN]
             for output in outputs:
-                self.line(f"  {output.name}: {wording.error(output.max_error, output.relative_error)}")
+                self.line(f"  {output.name}: values {wording.error(output.relative_error)}")
             if hidden > 0:
                 self.line(f"  and {wording.counted(hidden, 'more output')} with no larger error")
         for warning in verification.warnings:
@@ -69,9 +71,7 @@ class Terminal:
         self._figures(explanation.report)
         self._remarks(explanation.report)
         if explanation.operators:
-            self._heading("Where the time goes, estimated from arithmetic and bytes")
-        for each in explanation.operators[:_OPERATORS_SHOWN]:
-            self.line((f"{each.share:>8.1%}  ", "bold"), each.op, (f"  {wording.counted(each.nodes, 'node')}", "dim"))
+            self._times(explanation)
         self.line()
         self.line(("Transposes that stay, largest first" if explanation.transposes else "No Transpose stays.", "bold"))
         regions, indent = wording.regions_by_index(explanation.regions), " " * 10
@@ -82,7 +82,7 @@ class Terminal:
             self.line(indent, wording.move(kept))
             self.line(indent, kept.reason)
             for remedy in explanation.remedies_for(kept)[:1]:
-                self.line(indent, "Remove it with ", (remedy.flags, "green"), f", which {wording.saving(remedy)}.")
+                self.line(indent, (remedy.flags, "green"), f" {wording.effect(remedy)}. That {wording.saving(remedy)}.")
         if explanation.concats:
             self._heading("Concats whose inputs come in different orders")
         for concat in explanation.concats:
@@ -90,7 +90,7 @@ class Terminal:
         if explanation.remedies:
             self._heading("Flags that were tried and help")
         for remedy in explanation.remedies:
-            self.line("  ", (remedy.flags, "green"), f" {wording.saving(remedy)}.")
+            self.line("  ", (remedy.flags, "green"), f" {wording.saving(remedy)}. {remedy.demand}")
         if explanation.regions:
             self.line()
             self.line(wording.solved(explanation.regions))
@@ -114,6 +114,19 @@ class Terminal:
         self.line()
         self.line((text, "bold"))
 
+    def _times(self, explanation: Explanation) -> None:
+        self._heading("Where the time goes")
+        self.line((source(explanation), "dim"))
+        for headings, rows in tables(explanation):
+            table = Table(box=None, pad_edge=False)
+            table.add_column(headings[0], overflow="fold")
+            for heading in headings[1:]:
+                table.add_column(heading, justify="right", no_wrap=True)
+            for name, *cells in rows:
+                table.add_row(Text(printable(name)), *cells)
+            self.line()
+            self.console.print(table)
+
     def _figures(self, report: Report) -> None:
         table = Table(box=None, pad_edge=False, padding=(0, 0, 0, 3))
         table.add_column(no_wrap=True)
@@ -130,6 +143,8 @@ class Terminal:
             self.line((footnote, "dim"))
 
     def _remarks(self, report: Report) -> None:
+        for text in filter(None, (wording.gained(report), wording.growth(report))):
+            self.line(text)
         for change in report.edges:
             self.line(wording.edge(change))
             self.line("  ", (change.numpy_line, "cyan"))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from untranspose.choose.plan import ALL_PASSES
@@ -12,6 +13,7 @@ from untranspose.report.records import Remedy, Report
 if TYPE_CHECKING:
     from untranspose.interface import EdgeChange
     from untranspose.layout.explain import KeptTranspose, MixedConcat, RegionSummary
+    from untranspose.runtime.profile import Profiles
     from untranspose.runtime.qnn import Compilation, Estimate
     from untranspose.runtime.timing import Timing
     from untranspose.tune.record import Tuning
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 
 _LISTED = 6
 _LONGEST_SIZE = 48  # letters
+_GAINS_NAMED, _LEAST_GAIN = 3, 0.01
 
 
 class Row(NamedTuple):
@@ -99,6 +102,21 @@ def how_counted(report: Report) -> str:
     return " ".join(sentences)
 
 
+def growth(report: Report) -> str:
+    """Why the file grew, if that is mostly for its shapes."""
+    old, new = report.before.file_size, report.after.file_size
+    if not change(old, new) or not 0 < new - old < 2 * report.shape_bytes:
+        return ""
+    shapes = f"the shapes of its values (`value_info`, {size(report.shape_bytes)})"
+    return f"The file is {size(new - old)} larger because {shapes} were written for converters and viewers."
+
+
+def gained(report: Report) -> str:
+    """The rules and passes that saved most."""
+    gains = [f"{each.name} {each.share:.0%}" for each in report.gains[:_GAINS_NAMED] if each.share >= _LEAST_GAIN]
+    return f"Most time saved, by estimate: {', '.join(gains)}." if gains else ""
+
+
 def assumed(report: Report) -> str:
     """The assumptions that the result's inputs must meet."""
     alike: dict[tuple[str, str], list[str]] = {}  # a decoder may have the same claim for each layer's cache
@@ -129,7 +147,7 @@ def verdict(verification: Verification | None) -> str:
         where = "" if verification.is_complete else " wherever they were compared"
         return f"{word} in onnxruntime on {runs}: the results are identical{where}."
     where = f", with {verification.edge_case}" if verification.edge_case else ""
-    return f"{word} in onnxruntime on {runs}: {error(verification.max_error, verification.relative_error)}{where}."
+    return f"{word} in onnxruntime on {runs}: the results match. They {error(verification.relative_error)}{where}."
 
 
 def duration(seconds: float) -> str:
@@ -138,26 +156,40 @@ def duration(seconds: float) -> str:
 
 def speed(timing: Timing) -> str:
     """The change, in the words of a table."""
-    return "no measurable change" if timing.verdict == "same" else f"{timing.speedup:.2f}x"
+    if timing.verdict == "same":
+        return "too noisy to tell" if timing.is_open else "no measurable change"
+    return f"{timing.speedup:.2f}x"
 
 
-def timed_on(timing: Timing) -> str:
+def timed_on(timing: Timing | Profiles) -> str:
     threads = counted(timing.threads, "thread") if timing.threads else "all cores"
     return f"{timing.provider.removesuffix('ExecutionProvider')} with {threads}"
 
 
-def inference(timing: Timing) -> str:
-    change = {
-        "same": speed(timing),
-        "faster": f"{speed(timing)} as fast",
-        "slower": f"slower, at {speed(timing)} the speed. --tune measures its choices and keeps the fastest model",
-    }[timing.verdict]
-    return f"Inference: {duration(timing.before)} before, {duration(timing.after)} after: {change}."
+def at_shapes(shapes: Mapping[str, Sequence[int]]) -> str:
+    return f", at {listed([f'{name} {bracketed(shape)}' for name, shape in shapes.items()])}" if shapes else ""
+
+
+def noise(timing: Timing) -> str:
+    from untranspose.runtime.timing import RESOLUTION  # late, as a run that is not timed loads no runtime
+
+    return f"noise {max(timing.noise, RESOLUTION / timing.before):.0%}"
+
+
+def inference(timing: Timing, subject: str = "Inference") -> str:
+    change = {"same": "{}", "faster": "{} as fast", "slower": "slower, at {} the speed"}[timing.verdict]
+    times = f"{duration(timing.before)} before, {duration(timing.after)} after"
+    advice = " --tune measures its choices and keeps the fastest model." * (timing.verdict == "slower")
+    return f"{subject}: {times}: {change.format(speed(timing))} ({noise(timing)}).{advice}"
 
 
 def how_timed(timing: Timing) -> str:
-    shapes = listed([f"{name} {bracketed(shape)}" for name, shape in timing.input_shapes.items()])
-    return f"Timed in onnxruntime on {timed_on(timing)}" + f", at {shapes}" * bool(shapes) + "."
+    provider, shapes = timing.provider.removesuffix("ExecutionProvider"), at_shapes(timing.input_shapes)
+    if timing.nodes_on_provider == 0:
+        on_cpu = timed_on(replace(timing, provider="CPU"))
+        return f"{provider} took none of the result's nodes, so it ran in onnxruntime on {on_cpu}{shapes}."
+    fallback = f" {counted(timing.nodes_on_cpu or 0, 'node')} of the result fell back to the CPU."
+    return f"Timed in onnxruntime on {timed_on(timing)}{shapes}." + fallback * (timing.nodes_on_cpu is not None)
 
 
 def compiled(compilation: Compilation) -> list[str]:
@@ -194,8 +226,14 @@ def tuned(tuning: Tuning) -> str:
     )
 
 
-def error(absolute: float, relative: float) -> str:
-    return f"worst error {absolute:.1e} ({relative:.1e} of the output's peak)" if absolute else "identical"
+def error(relative: float) -> str:
+    return f"differ by at most {relative:.1e} of the output's peak" if relative else "are identical"
+
+
+def new_layouts(changes: Sequence[EdgeChange]) -> str:
+    verbs = {"input": "feed", "output": "read"}
+    duties = [f"{verbs[each.side]} `{each.name}` as {bracketed(each.shape)}" for each in changes]
+    return f"Callers must then use another layout: {listed(duties)}."
 
 
 def edge(change: EdgeChange) -> str:
@@ -212,6 +250,13 @@ def move(transpose: KeptTranspose) -> str:
     if transpose.form == "identity":
         return f"{stated}, which moves no data"
     return f"{stated}, a {transpose.form} transpose" + (f": {normal}" if normal != stated else "")
+
+
+def effect(remedy: Remedy) -> str:
+    """What it does to each of the Transposes that it `removes`."""
+    if remedy.adds >= len(remedy.removes):
+        return "replaces it with another Transpose"
+    return "removes or replaces it" if remedy.adds else "removes it"
 
 
 def saving(remedy: Remedy) -> str:

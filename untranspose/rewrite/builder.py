@@ -37,6 +37,7 @@ class Builder:
         self.choice: Choice | None = None  # the plan's choice that asks for this attempt
         self._match = Match(model.graph.sink)
         self.made: list[Value] = []
+        self.dropped: list[Node] = []  # by `finish`, with the old nodes that only those kept alive
         self._copies: dict[Node, Node] = {}
         self._imported: set[str] = set()  # the domains that the present attempt has added to the model
         self._revision = model.revision
@@ -122,13 +123,13 @@ class Builder:
     def start(self, match: Match) -> None:
         """Begin an attempt. This and the next are for the driver."""
         self._match, self.made, self._copies, self._revision = match, [], {}, self.model.revision
-        self.choice = None
+        self.choice, self.dropped = None, []
 
     def finish(self, is_taken: bool) -> list[Node]:
         """Remove what was built and is not read, and return the nodes that stay."""
         for value in reversed(self.made):
             if value.producer is not None:
-                remove_unused(value.producer)
+                self.dropped += remove_unused(value.producer)
             elif not value.uses:
                 value.graph.initializers.pop(value, None)
         for old, new in self._copies.items():  # a Conv that takes in what follows it keeps its own name

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 
 from untranspose.analysis import Rounding
@@ -23,6 +23,9 @@ _EDITS_PER_NODE = 32  # beyond this, rules must be undoing one another
 _WIDE = 16  # inputs and outputs
 _FEW_READERS = 8  # waking every reader of a much-read value at each edit would take quadratic time
 
+# Called after each edit with the rule's name, the nodes that went and those that came.
+Listener = Callable[[str, Sequence[Node], Sequence[Node]], None]
+
 
 class RuleError(Exception):
     """A rule raised, or never ran out of work."""
@@ -39,6 +42,7 @@ def apply_rules(
     sizes: Mapping[str, int] | None = None,
     size_limit: int | None = None,
     times: dict[str, float] | None = None,
+    listener: Listener | None = None,
 ) -> Counter[str]:
     """Rewrite an inferred model in place, and count how often each rule fired. At a node, earlier rules go first.
 
@@ -53,7 +57,7 @@ def apply_rules(
         waiting.remove(node := queue.popleft())
         time = work(node, build.sizes, target).time if times is not None and node in node.graph else 0
         for each in _worth_trying(rules, outline_of(node)) if node in node.graph else ():
-            if (touched := _attempt(each, node, build)) is not None:
+            if (touched := _attempt(each, node, build, listener=listener)) is not None:
                 fired[each.name] += 1
                 if times is not None:
                     times[each.name] = times.get(each.name, 0) + time
@@ -91,7 +95,9 @@ def why_not(model: Model, rule: Rule, target: Target, sizes: Mapping[str, int]) 
     return ((node, reason) for _, node, reason in sorted(misses, key=lambda miss: -miss[0]))
 
 
-def _attempt(rule: Rule, node: Node, build: Builder, trace: Trace | None = None) -> list[Node] | None:
+def _attempt(
+    rule: Rule, node: Node, build: Builder, trace: Trace | None = None, listener: Listener | None = None
+) -> list[Node] | None:
     """Apply `rule` at `node` if it matches and agrees. Returns the nodes that are worth another visit."""
     if not node.outputs or not any(value.uses for value in node.outputs):
         return None
@@ -112,12 +118,15 @@ def _attempt(rule: Rule, node: Node, build: Builder, trace: Trace | None = None)
             raise RuleError(rule.name, f"{type(error).__name__}: {error}") from error
         narrow = [each for each in match.nodes if each is node or not _is_wide(each)]
         operands = [value for each in narrow for value in each.inputs if value and value.tensor is None]
-        made = set(build.made)
+        made, gone = set(build.made), []
         for old, new in changes.items():
-            substitute(old, new, is_new=new in made)
+            gone += substitute(old, new, is_new=new in made)
             made.discard(new)
         build.once(Rounding).follow(changes)
-        return [*build.finish(is_taken=True), *_readers([*changes.values(), *operands])]
+        built = build.finish(is_taken=True)
+        if listener:
+            listener(rule.name, gone + build.dropped, built)
+        return [*built, *_readers([*changes.values(), *operands])]
     return None
 
 

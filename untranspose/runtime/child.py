@@ -6,6 +6,7 @@ Requests `(method, arguments)` and replies `(outcome, content)` are pickled over
 from __future__ import annotations
 
 import ctypes
+import json
 import os
 import pickle
 import platform
@@ -14,12 +15,14 @@ import signal
 import sys
 import threading
 import time
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import onnxruntime as ort
 
 _FATAL_ONLY = 4
+_QNN = "QNNExecutionProvider"
 _M_PERTURB = -6  # of mallopt(3)
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
@@ -55,13 +58,17 @@ class Server:
                 options.register_custom_ops_library(os.fspath(library))
             except Exception as error:
                 raise LibraryError(f"cannot load {os.fspath(library)!r}: {error}") from None
+        if folder_of_profile := settings["profile_folder"]:
+            options.enable_profiling, options.profile_file_prefix = True, os.fspath(folder_of_profile / "profile")
         providers = [(settings["provider"], settings["provider_options"])]
+        if settings["provider"] == _QNN and find_spec("onnxruntime_qnn"):
+            _add_qnn(options, providers.pop()[1])
         # onnxruntime takes no path that is not UTF-8. Older ones ignore the key above, and look for the data of a model
         # that is given as bytes in the working folder.
         source = path.read_bytes() if folder else path.name
         os.chdir(folder or path.parent)
         try:
-            self.session = ort.InferenceSession(source, options, providers, enable_fallback=False)
+            self.session = ort.InferenceSession(source, options, providers or None, enable_fallback=False)
         finally:
             os.chdir(path.anchor)  # Windows cannot delete a process's working folder
         if settings["provider"] not in self.session.get_providers():  # onnxruntime only warns, and takes the CPU
@@ -69,20 +76,16 @@ class Server:
 
     def compile(self, path: Path, compiled: Path, settings: dict[str, str]) -> None:
         """Have Qualcomm's compiler write the model with one node for each part that it takes."""
-        import onnxruntime_qnn as qnn
-
-        ort.register_execution_provider_library(qnn.EP_NAME, qnn.get_library_path())
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
         options.add_session_config_entry("ep.context_enable", "1")
         options.add_session_config_entry("ep.context_file_path", os.fspath(compiled))
-        devices = [device for device in ort.get_ep_devices() if device.ep_name == qnn.EP_NAME]
-        options.add_provider_for_devices(devices, settings | {"backend_path": qnn.get_qnn_htp_path()})
+        _add_qnn(options, settings)
         os.chdir(compiled.parent)  # it may write logs where it runs
         ort.InferenceSession(os.fspath(path), options, enable_fallback=False)
 
     def providers(self) -> list[str]:
-        return list(ort.get_available_providers())
+        return list(dict.fromkeys([*ort.get_available_providers(), *[_QNN] * bool(find_spec("onnxruntime_qnn"))]))
 
     def unload(self) -> None:
         self.session = None
@@ -103,6 +106,11 @@ class Server:
             times.append((time.perf_counter() - wall, time.process_time() - cpu))
         return times
 
+    def end_profile(self) -> list[dict[str, Any]]:
+        """The events of all runs so far."""
+        events = json.loads(Path(self.session.end_profiling()).read_text("utf-8", "replace"), strict=False)
+        return [event for event in events if event["cat"] in ("Session", "Node")]
+
     def answer(self, replies: BinaryIO, method: str, arguments: tuple[Any, ...]) -> None:
         try:
             reply = "done", getattr(self, method)(*arguments)
@@ -110,6 +118,16 @@ class Server:
             reply = "bad library" if isinstance(error, LibraryError) else "refused", str(error)
         pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
         replies.flush()
+
+
+def _add_qnn(options: Any, settings: dict[str, str]) -> None:
+    """Qualcomm's provider is a plug-in, which onnxruntime knows only once it is registered."""
+    import onnxruntime_qnn as qnn
+
+    if all(device.ep_name != _QNN for device in ort.get_ep_devices()):
+        ort.register_execution_provider_library(_QNN, qnn.get_library_path())
+    devices = [device for device in ort.get_ep_devices() if device.ep_name == _QNN]
+    options.add_provider_for_devices(devices, settings | {"backend_path": qnn.get_qnn_htp_path()})
 
 
 def _fill_new_memory(byte: int) -> None:

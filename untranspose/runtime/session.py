@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from untranspose.runtime.process import Process
+from untranspose.runtime.profile import Profile, read_profile
 
 Feed = Mapping[str, Any]  # arrays; lists for sequences, dicts for maps, None for an optional left out
 
@@ -25,6 +26,7 @@ class Settings:
     data_folder: Path | None = None  # of the external data, if that is not beside the model
     load_limit: float | None = None  # in seconds
     rounds_inputs: bool = True  # a MatMul of weights in blocks is fused into a kernel that rounds its input to int8
+    profile_folder: Path | None = None  # if given, the profiler is on, and writes there
 
 
 class Seconds(NamedTuple):
@@ -78,6 +80,10 @@ class Session:
         """The time of each of `runs` runs. It is taken in the child, so it leaves out the transfer of data."""
         return [Seconds(*pair) for pair in self._call("time", dict(feed), runs, limit=limit)]
 
+    def profile(self) -> Profile:
+        """Of the runs so far. It needs a `profile_folder`, and turns the profiler off."""
+        return read_profile(self._call("end_profile", limit=self._load_limit))
+
     def _call(self, method: str, *arguments: object, limit: float | None) -> Any:
         if not self._process.is_usable:
             self.load()
@@ -85,7 +91,7 @@ class Session:
 
 
 def available_providers() -> list[str]:
-    """The execution providers that the installed onnxruntime was built with."""
+    """The execution providers that the installed onnxruntime was built with, and Qualcomm's if that is installed."""
     process = Process.take()
     try:
         return list(process.call("providers"))

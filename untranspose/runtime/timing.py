@@ -6,7 +6,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 Verdict = Literal["faster", "slower", "same"]
@@ -15,6 +15,7 @@ LEAST_NOISE = 0.03  # where a session's buffers land shifts all of its runs by t
 RESOLUTION = 5e-6  # seconds
 _LEAST_ROUNDS = 5
 _PATIENCE = 5  # times the seconds asked for, after which slow models do with fewer rounds
+_MOST_EFFORTS = 4  # for a difference that the noise hides
 
 
 class Effort(NamedTuple):
@@ -34,6 +35,8 @@ class Timing:
     threads: int = 1
     provider: str = "CPUExecutionProvider"
     noise: float = LEAST_NOISE  # the share by which the two may differ by chance
+    nodes_on_provider: int | None = None  # of the result as onnxruntime runs it, unless the provider is the CPU
+    nodes_on_cpu: int | None = None
 
     @property
     def speedup(self) -> float:
@@ -44,6 +47,11 @@ class Timing:
         if max(self.speedup, 1 / self.speedup) <= 1 + self.noise or abs(self.before - self.after) < RESOLUTION:
             return "same"
         return "faster" if self.speedup > 1 else "slower"
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the times differ by enough to matter, but so may the noise."""
+        return self.verdict == "same" and replace(self, noise=LEAST_NOISE).verdict != "same"
 
 
 def take_turns(runs: Sequence[Callable[[], float]], effort: Effort) -> list[list[float]]:
@@ -56,6 +64,21 @@ def take_turns(runs: Sequence[Callable[[], float]], effort: Effort) -> list[list
         if rounds > 1 and time.monotonic() - started > effort.seconds * (_PATIENCE if rounds < _LEAST_ROUNDS else 1):
             break
     return series
+
+
+def time_until_settled(
+    runs: Sequence[Callable[[], float]], effort: Effort, shapes: dict[str, list[int]], threads: int, provider: str
+) -> Timing:
+    """Of the two `runs`, with more rounds while those may tell a difference from the noise."""
+    before: list[float] = []
+    after: list[float] = []
+    deadline = time.monotonic() + effort.seconds * _PATIENCE * 2
+    for _ in range(_MOST_EFFORTS):
+        old, new = take_turns(runs, effort)
+        timing = summarize(before := before + old, after := after + new, shapes, threads, provider)
+        if not timing.is_open or time.monotonic() > deadline:
+            break
+    return timing
 
 
 def ratio_of(before: Sequence[float], after: Sequence[float]) -> tuple[float, float]:

@@ -20,6 +20,7 @@ _BY_NAME = (
     (r"sample", _SAMPLES),
     (r"seq|token|phoneme|past", _TOKENS),
 )
+_NEW_TOKENS = re.compile(r"(?!.*(past|total)).*(seq|token)", re.IGNORECASE)
 
 
 def declared_shape(value: Value) -> Shape | None:
@@ -83,13 +84,21 @@ def nominal_sizes(
     return sizes | {name: total for name in guessed if name not in given and (total := _total(name, known))}
 
 
+def one_token_sizes(sizes: Mapping[str, int]) -> dict[str, int]:
+    """Those of a decoder that adds one token to its cache. Without a cache, they are `sizes`."""
+    if not any("past" in name.lower() for name in sizes):
+        return dict(sizes)
+    step = {name: 1 if _NEW_TOKENS.match(name) else size for name, size in sizes.items()}
+    return step | {name: total for name in step if (total := _total(name, step))}
+
+
 def _total(name: str, sizes: Mapping[str, int]) -> int:
     """For the length of a decoder's mask, called `past + sequence` or `total_length`, that sum; else 0."""
     if "+" in name:
         terms = [int(term) if term.isdecimal() else sizes.get(term) for term in map(str.strip, name.split("+"))]
         return 0 if None in terms else sum(filter(None, terms))
     cached = [size for other, size in sizes.items() if "past" in other.lower()]
-    new = [size for other, size in sizes.items() if re.match(r"(?!.*(past|total)).*(seq|token)", other, re.IGNORECASE)]
+    new = [size for other, size in sizes.items() if _NEW_TOKENS.match(other)]
     return cached[0] + new[0] if "total" in name.lower() and cached and new else 0
 
 

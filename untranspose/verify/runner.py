@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from untranspose.runtime import Feed, Seconds, Session, Settings
+from untranspose.runtime.profile import Profile
 from untranspose.verify.options import VerifyOptions
 from untranspose.verify.staging import FOREIGN_TYPES, StagedModel
 
@@ -64,3 +65,6 @@ class Runner:
 
     def time(self, feed: Feed) -> Seconds:
         return self._session.time(self.model.adapt(feed), limit=self._patience)[0]
+
+    def profile(self) -> Profile:
+        return self._session.profile()

@@ -49,7 +49,7 @@ def _change(row: Row, figure: Callable[[Figures], int], write: Callable[[int], s
 
 
 def _nodes(row: Row) -> Cell:
-    return _change(row, lambda side: side.nodes, "{:,}".format)
+    return _change(row, lambda side: side.nodes_without_constants, "{:,}".format)
 
 
 def _moved(row: Row) -> Cell:
@@ -62,7 +62,7 @@ def _moved(row: Row) -> Cell:
 def _speed(row: Row) -> Cell:
     if (timing := row.inference) is None:
         return Cell()
-    text = "none" if timing.verdict == "same" else f"{timing.speedup:.2f}x"
+    text = ("unclear" if timing.is_open else "none") if timing.verdict == "same" else f"{timing.speedup:.2f}x"
     tone = {"faster": "good", "slower": "warning", "same": "quiet"}[timing.verdict]
     detail = f"{wording.duration(timing.before)} → {wording.duration(timing.after)}"
     return Cell(text, detail, 1 / timing.speedup - 1, tone)

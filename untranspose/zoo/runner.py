@@ -6,13 +6,13 @@ import os
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from untranspose.api.destinations import write_json
-from untranspose.api.pages import failure_page
+from untranspose.api.pages import command_with, failure_page
 from untranspose.ir.save import write_text
-from untranspose.report.command import Command
 from untranspose.zoo.job import Job, Limits
 from untranspose.zoo.result import Outcome, Row, ZooReport
 
@@ -45,12 +45,15 @@ def run(
     `flags` are keywords of `optimize`. `progress` gets each row, how many are done, and how many there are.
     A model that fails is a row of the report; only a bad zoo, baseline or option raises, with BadInputError.
     """
+    given = {name: each for name, each in locals().items() if each != (run.__kwdefaults__ or {}).get(name, each)}
+    command = command_with("zoo", zoo, given | flags | {"progress": None})
+
     from untranspose.zoo import views
     from untranspose.zoo.baseline import updated, write_baseline
     from untranspose.zoo.journal import Journal
     from untranspose.zoo.plan import check_reports, make_limits, make_plan
 
-    with failure_page(html, Command("zoo", (os.fspath(zoo),), {}), [zoo, baseline, json, junit, markdown]):
+    with failure_page(html, command, [zoo, baseline, json, junit, markdown]):
         limits = make_limits(timeout, max_memory, jobs)
         plan = make_plan(Path(zoo), baseline, only, local_only, flags, update, time, min_speedup)
         work = plan.jobs
@@ -77,7 +80,8 @@ def run(
         report = ZooReport(tuple(ordered), update)
         if json is not None:
             write_json(json, report.to_dict())
-        for file, view in ((junit, views.junit), (html, views.page), (markdown, views.markdown)):
+        page = partial(views.page, command=command, sources={job.name: job.source for job in work})
+        for file, view in ((junit, views.junit), (html, page), (markdown, views.markdown)):
             if file is not None:
                 write_text(file, view(report))
     journal.clear()

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import re
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import accumulate
 from typing import NamedTuple
 from xml.etree import ElementTree
 
 from untranspose.ir.protos import printable
 from untranspose.report import Figures, wording
+from untranspose.report.command import Command
 from untranspose.zoo import page_table
+from untranspose.zoo.job import Source
 from untranspose.zoo.result import Row, ZooReport
 
 _COLOURS = {"improved": "green", "new": "cyan", "ok": ""}
@@ -113,18 +115,27 @@ def _as_many_as_fit(lines: list[str]) -> str:
     return "\n".join(lines[:count]) + (f"\n\nAnd {len(lines) - count:,} more." if count < len(lines) else "")
 
 
-def page(report: ZooReport) -> str:
-    from untranspose.report.templating import fill
+def page(report: ZooReport, command: Command | None = None, sources: Mapping[str, Source] | None = None) -> str:
+    from untranspose.report.templating import checksum, fill
 
-    rows, columns = page_table.ordered(report), page_table.columns(report)
-    return fill("zoo.html", report=report, rows=rows, columns=columns, totals=_totals(report))
+    checksums = {name: checksum(each.path) if each.is_local else each.sha256 for name, each in (sources or {}).items()}
+    return fill(
+        "zoo.html",
+        command.arguments[0] if command else None,
+        command=command,
+        report=report,
+        rows=page_table.ordered(report),
+        columns=page_table.columns(report),
+        checksums=checksums,
+        totals=_totals(report),
+    )
 
 
 def _columns(report: ZooReport) -> list[Column]:
     columns = [
         Column("Transposes", lambda row: _change(row, lambda side: f"{side.transposes:,}")),
         Column("Bytes moved", lambda row: _change(row, _moved)),
-        Column("Nodes", lambda row: _change(row, lambda side: f"{side.nodes:,}")),
+        Column("Nodes", lambda row: _change(row, lambda side: f"{side.nodes_without_constants:,}")),
         Column("Difference", _difference),
     ]
     if any(row.inference for row in report.rows):

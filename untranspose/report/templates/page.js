@@ -22,15 +22,21 @@ for (const card of all(".card")) {
 }
 
 const filter = document.getElementById("filter");
-filter?.addEventListener("input", () => {
+const textOf = (card) => all("summary > *, .why p, svg title", card).map((each) => each.textContent).join(" ").toLowerCase();
+function applyFilter() {
   const words = filter.value.toLowerCase().split(/\s+/).filter(Boolean);
   const cards = all(".card");
-  for (const card of cards) card.hidden = !words.every((word) => card.dataset.names.toLowerCase().includes(word));
+  for (const card of cards) card.hidden = !words.every((word) => textOf(card).includes(word));
   for (const group of all(".cards")) group.hidden = words.length > 0 && !group.querySelector(".card:not([hidden])");
   const count = cards.filter((card) => !card.hidden).length;
   document.getElementById("matches").value = words.length ? `${count} of ${cards.length} shown` : "";
   document.getElementById("no-match").hidden = count > 0 || !words.length;
-});
+}
+if (filter) {
+  filter.addEventListener("input", applyFilter);
+  // After Back, the browser fills the field in again without an event, once the page is shown.
+  addEventListener("pageshow", () => setTimeout(applyFilter));
+}
 
 for (const heading of all(".sortable thead th")) {
   heading.addEventListener("click", () => {
