@@ -18,6 +18,23 @@ def lowered(text, **options):
     return result.model, result.report.notes
 
 
+@pytest.mark.parametrize(
+    ("text", "fused"),
+    [
+        ("opset 18; float[2,3] x: y = Mish(x)", "Mish"),
+        ("opset 24; float[2,3] x: s = Sigmoid(x)  y = Mul(x, s)", "Swish"),
+        ("float[2,3,4] x, weight[3,4] w: y = LayerNormalization<axis=1>(x, w)", "LayerNormalization"),
+        (
+            """opset 23; float[1,2,5,4] q, float[1,2,5,4] k, float[1,2,5,4] v: t = Transpose<perm=[0,1,3,2]>(k)
+            s = MatMul(q, t)  a = Mul(s, 0.5)  p = Softmax(a)  y = MatMul(p, v)""",
+            "Attention",
+        ),
+    ],
+)
+def test_npu_gets_the_parts_of_what_its_compiler_refuses_or_runs_slower(text, fused):
+    assert fused not in ops(lowered(text, target="npu")[0])
+
+
 def shapes(model, op=None):
     """Of all that the nodes of an operator read and write, by default of all but Reshapes."""
     graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph

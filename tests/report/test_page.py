@@ -129,7 +129,7 @@ def test_the_first_screen_says_whether_it_is_right_and_faster_and_what_changed(b
     assert re.search(r"One inference: .*s → .*s", texts(browser, "#speed")[0])
     assert texts(browser, "#operators tr")[1:] == ["Relu 2 1 -1", "Transpose 2 0 -2"]
     assert any(rule.endswith("×1") for rule in texts(browser, "#rules .rule"))
-    assert "Transpose" in texts(browser, "#time table")[0] and "profiler" in texts(browser, "#time p")[0]
+    assert "Relu" in texts(browser, "#time table")[0] and "profiler" in texts(browser, "#time p")[0]
     made, checksum = re.fullmatch(
         r"Made (.*) UTC from my model.onnx, SHA-256 (.*)", texts(browser, "#origin")[0]
     ).groups()

@@ -143,6 +143,9 @@ def test_a_file_of_version_1_keeps_its_meaning(file, workdir):
     """The printed files hold all that the release of version 1 took each built-in target to mean."""
     given = tomli.loads(file.read_text())
     old = tomli.loads((VERSION_1 / f"printed-{given.get('extends', 'portable')}.toml").read_text())
+    if given.get("extends") == "npu":  # it follows what has since been learned of that compiler
+        old["lacks"] += ["Mish"]
+        old["slow_operators"] += ["Attention", "Swish"]
     old |= {key: old[key] | value if isinstance(value, dict) else value for key, value in given.items()}
     new = load_target(file)
     for key in ("lacks", "lacks_types", "ranks", "forms", "prices", "strided", "compiler", "keeps_normalizations"):

@@ -45,6 +45,7 @@ class Target:
     lacks: frozenset[str]
     lacks_types: frozenset[str]
     fixed_shapes: bool
+    normalizes_one_axis: bool
     compiler: str
     channels_last: bool
     tile_side: int

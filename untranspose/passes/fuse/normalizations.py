@@ -148,10 +148,16 @@ def _has_convs(model: Model) -> bool:
     return any(node.op == "Conv" for node in model.graph.walk())
 
 
+def _fusable_axes(m: Match, build: Builder) -> Sequence[int]:
+    axes = last_axes(m)
+    require(len(axes) == 1 or not build.target.normalizes_one_axis, "the target normalizes only one axis")
+    return axes
+
+
 def as_layer_norm(m: Match, build: Builder) -> Replacement:
     """The LayerNormalization for a match of `STANDARDIZED`."""
     require_operator(m, build, "LayerNormalization")
-    affine = _Affine(m, build, axes := last_axes(m))
+    affine = _Affine(m, build, axes := _fusable_axes(m, build))
     bias = [] if affine.bias is None else [affine.bias]
     return affine.around(build.LayerNormalization(m["x"], affine.scale, *bias, axis=-len(axes), epsilon=_epsilon(m)))
 
@@ -192,7 +198,7 @@ def fuse_channel_norm(m: Match, build: Builder) -> Replacement:
 def fuse_rms_norm(m: Match, build: Builder) -> Replacement:
     """Dividing by the root mean square of the last axes is an RMSNormalization from opset 23."""
     require_operator(m, build, "RMSNormalization")
-    affine = _Affine(m, build, axes := last_axes(m), has_bias=False)
+    affine = _Affine(m, build, axes := _fusable_axes(m, build), has_bias=False)
     return affine.around(build.RMSNormalization(m["x"], affine.scale, axis=-len(axes), epsilon=_epsilon(m)))
 
 

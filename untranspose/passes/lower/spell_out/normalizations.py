@@ -17,10 +17,12 @@ from untranspose.rewrite import Builder, DeclinedError, Match, Replacement, op, 
 )
 def spell_layer_norm(m: Match, build: Builder) -> Replacement:
     """A layer or RMS normalization becomes arithmetic, in float32 as the operator computes it."""
-    require_lacking(m, build)
+    axis = parameter(m.root, "axis", -1)
+    if not build.target.normalizes_one_axis or axis in (-1, len(m.shape("x")) - 1):
+        require_lacking(m, build)
     is_single = m["x"].dtype in KERNEL_FLOATS
     require(is_single and parameter(m.root, "stash_type", 1) == TensorProto.FLOAT, "it does not compute in float32")
-    axis, x = parameter(m.root, "axis", -1), widened(m["x"], build)
+    x = widened(m["x"], build)
     axes = range(axis if axis < 0 else axis - len(m.shape("x")), 0)
     if m.root.op == "LayerNormalization":
         x = build.Sub(x, build.ReduceMean(x, axes=axes))
