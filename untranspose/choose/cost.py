@@ -14,7 +14,7 @@ from onnx import TensorProto
 
 from untranspose.ir import Model, Node, Value
 from untranspose.ir.elements import element_bits
-from untranspose.ops.traits import RANDOM
+from untranspose.ops.traits import RANDOM, RESIZES
 from untranspose.ops.types import FLOATS
 from untranspose.ops.work import READS_WHAT_IT_WRITES, TOUCHES_NO_DATA, multiply_adds, nominal_dims
 from untranspose.targets import PORTABLE, Target
@@ -85,7 +85,10 @@ def work(node: Node, sizes: Sizes, target: Target = PORTABLE, dtype: int = 0) ->
         dtype = dtype or node.operand().dtype
     if node.op == "ConvTranspose":
         touched += int(target.work["scatter"] * (products // max(nominal_dims(node.operand(1), sizes)[0], 1)))
-    return Work(products, touched, 1, time_of(target, multiply_adds=products, dtype=dtype, bytes=touched, nodes=1))
+    time = time_of(target, multiply_adds=products, dtype=dtype, bytes=touched, nodes=1)
+    if node.op in RESIZES and node.attributes.get("mode", "nearest") != "nearest":
+        time += target.work["interpolate"] * math.prod(nominal_dims(node.output, sizes))
+    return Work(products, touched, 1, time)
 
 
 def work_of(nodes: Iterable[Node], sizes: Sizes, target: Target = PORTABLE) -> Work:

@@ -14,7 +14,8 @@ from untranspose.shapes import nominal_sizes, prove_sizes
 from untranspose.targets import PORTABLE
 from untranspose.zoo.result import Census
 
-_YARDSTICK = replace(PORTABLE, multiply_add={})  # baselines count a multiply-add alike in every type
+# Baselines count a multiply-add alike in every type, and a Resize by its bytes alone.
+_YARDSTICK = replace(PORTABLE, multiply_add={}, work={**PORTABLE.work, "interpolate": 0})
 
 
 def take_census(path: Path, report: Report) -> Census:
