@@ -87,7 +87,7 @@ def test_explain_gives_form_reason_flag_and_region(workdir, cli):
     out = cli("explain", "in.onnx").out
     for phrase in ("360 B", "[batch,6,5,3] by [0,3,1,2], a batched transpose", "`stem`", "solved exactly"):
         assert phrase in out
-    assert "Remove it with --input-layout image:NHWC-to-NCHW, which saves 360 B and leaves 1 Transpose." in out
+    assert "--input-layout image:NHWC-to-NCHW removes it. That saves 360 B and leaves 1 Transpose." in out
     assert [path.name for path in workdir.iterdir()] == ["in.onnx"]
 
 

@@ -59,7 +59,7 @@ class _Sighting:
             return "It has another permutation."
         if not self.is_same(replace(old, source=self.source)):
             return "It moves a tensor of another shape."
-        return f"The same move in another place: it was on `{old.source}`, and is on `{self.source}`."
+        return f"The same move between other nodes: it read `{old.source}`, and now reads `{self.source}`."
 
 
 # Passes replace nodes freely, so Transposes are matched across steps by these keys, the most reliable first.

@@ -25,7 +25,7 @@ def source(explanation: Explanation) -> str:
     if (profiles := explanation.report.profile) is None:
         return f"Estimated from arithmetic and bytes, as {explanation.why_estimated}."
     where = f"on {wording.timed_on(profiles)}{wording.at_shapes(profiles.input_shapes)}"
-    return f"Measured by onnxruntime's profiler {where}. Nodes are named as it runs them, after its own fusions."
+    return f"Wall-clock time in onnxruntime's profiler {where}. Nodes are as it runs them, after its own fusions."
 
 
 def tables(explanation: Explanation) -> list[TimeTable]:

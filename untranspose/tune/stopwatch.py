@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -122,8 +123,9 @@ def _usual_feed(bench: Bench, new: Interface, runner: Runner, sizes: Mapping[str
 def _larger_feed(bench: Bench, new: Interface, runner: Runner, sizes: Mapping[str, int]) -> Feed | None:
     """If the nominal `sizes` take too long, the usual inputs become the largest quick ones on the way there."""
     usual = _usual_feed(bench, new, runner, sizes)
+    least = sum(map(math.prod, shapes_of(usual).values()))
     while (halved := {name: size // 2 if size >= _LEAST_HALVED else size for name, size in sizes.items()}) != sizes:
-        if elements(_shapes(_space_at(bench, new, sizes := halved))) <= elements(shapes_of(usual)):
+        if elements(_shapes(_space_at(bench, new, sizes := halved))) <= least:
             break
         if feed := _feed_at(bench, new, runner, sizes, usual):
             bench.usual_feed = feed
