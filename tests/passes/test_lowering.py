@@ -35,6 +35,12 @@ def test_npu_gets_the_parts_of_what_its_compiler_refuses_or_runs_slower(text, fu
     assert fused not in ops(lowered(text, target="npu")[0])
 
 
+def test_npu_keeps_the_weights_of_a_gemm_as_its_second_operand():
+    text = "float[6,4] x, weight[4,5] w, weight[5] b: g = Gemm(x, w, b)  y = Transpose<perm=[1,0]>(g)"
+    assert "Transpose" not in ops(lowered(text)[0])
+    assert [node.input[0] for node in lowered(text, target="npu")[0].graph.node if node.op_type == "Gemm"] == ["x"]
+
+
 def shapes(model, op=None):
     """Of all that the nodes of an operator read and write, by default of all but Reshapes."""
     graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph

@@ -68,7 +68,8 @@ def _gemm_forms(op: Op, first: str, second: str, bias: Operand | None) -> list[F
 
     lefts = [first, first[::-1]][: 2 - op.is_constant(0)]
     rights = [second, second[::-1]][: 2 - op.is_constant(1)]
-    results = ["mn", "nm"][: 1 + _may_swap(op)]
+    may_swap = _may_swap(op) and op.target.price_of("swapped-matmul", ()) is not None
+    results = ["mn", "nm"][: 1 + may_swap]
     return [form(left, right, result) for result, left, right in product(results, lefts, rights)]
 
 
