@@ -208,10 +208,10 @@ def test_a_sum_over_neighbouring_axes_that_turn_becomes_a_matmul(mean):
     text = f"""g (float[N,6,7,128] x) => (float[N,6,7,128] y) <int64[2] space = {{-1, 2}}> {{
         a = Transpose <perm = [0,3,1,2]> (x)
         m = {mean}
-        b = Sub(a, m)
+        b = Mul(a, m)
         y = Transpose <perm = [0,2,3,1]> (b)
     }}"""
-    assert set(optimized(text)) - {"Reshape"} == {"MatMul", "Sub"}
+    assert set(optimized(text)) - {"Reshape"} == {"MatMul", "Mul"}
 
 
 def test_no_work_is_moved_onto_an_image_one_pixel_wide():

@@ -8,6 +8,11 @@ from pathlib import Path
 import onnx
 import pytest
 
+from untranspose.analysis import rounding_of
+from untranspose.ir import load
+from untranspose.ops.traits import REDUCTIONS
+from untranspose.shapes import infer_shapes
+
 from layout_oracle import Setup, assert_sound, assert_sound_apart, rewritten
 from quirky_graphs import quirky_case
 from random_graphs import random_case, sandwich
@@ -47,6 +52,12 @@ def test_random_graph_around_the_runtimes_quirks(seed):
         pytest.skip("onnxruntime does not run the original")
 
 
+def has_a_sum_at_a_threshold(proto):
+    """Such a sum must keep its order, and so its layout."""
+    infer_shapes(model := load(proto))
+    return any(node.op in REDUCTIONS and rounding_of(model).shows(node) for node in model.graph)
+
+
 def test_operators_between_a_transpose_and_its_inverse_need_neither():
     models = {seed: sandwich(seed).model for seed in range(COUNT)}
     kept = [
@@ -54,6 +65,7 @@ def test_operators_between_a_transpose_and_its_inverse_need_neither():
         for seed, model in models.items()
         if model.opset_import[0].version <= onnx.defs.onnx_opset_version()
         and "Transpose" in ops(rewritten(model, Setup(target=FEWEST_BYTES))[0])
+        and not has_a_sum_at_a_threshold(model)
     ]
     assert not kept
 

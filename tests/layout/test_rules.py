@@ -111,9 +111,12 @@ def runs(model, feed, optimized=False):
 def check(op, example, opset, rng):
     for layout, is_free, sizes, is_computed in trials(op, example, rng):
         model, feed = Instance(op, example, opset, layout, sizes, is_computed, rng).wrapped()
+        is_free &= (example.becomes, sizes) != ("Conv", "symbolic")  # a Conv would refuse a side of 0
         try:
             shapes = {name: data.shape for name, data in feed.items() if data.ndim}  # too small for time to count
-            result = untranspose.optimize(model, verify=False, target=example.target, test_input_shape=shapes).model
+            scalars = {name: () for name in feed if name not in shapes}
+            options = {"target": example.target, "test_input_shape": shapes, "input_shape": scalars}
+            result = untranspose.optimize(model, verify=False, **options).model
             assert_same(model, result, feed)
             assert runs(result, feed, optimized=True) or not runs(model, feed, optimized=True)
             assert not (is_free and moves_in(result))

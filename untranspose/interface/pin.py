@@ -34,6 +34,7 @@ def pin_sizes(model: Model, input_shapes: Mapping[str, Sequence[int]], dims: Map
         pinned.bind_shape(value, shape, flag)
         shapes[value] = tuple(shape)
 
+    model.pinned_scalars |= {value.name for value, shape in shapes.items() if not shape}
     known_misfits = {node for node in model.graph if _is_misfit(node)}
     for value in inputs:
         _declare(value, shapes.get(value, value.shape and tuple(map(pinned.apply, value.shape))), {})

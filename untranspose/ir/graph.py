@@ -322,6 +322,7 @@ class Model:
         self.has_external_data = False
         # Input dims proved to be nonzero in every successful run. Until then, inference trusts the declarations.
         self.positive_dims: frozenset[InputDim] | None = None
+        self.pinned_scalars = frozenset[str]()  # inputs that the user says are scalars, which runtimes do not check
         self.positive_sizes: frozenset[Size] = frozenset()  # likewise, such as a cache's length plus the new tokens
         self.ties: Mapping[InputDim, Tie] = {}
         self.names: dict[str, int] = {}  # every value name ever used, with the last suffix given to it
@@ -351,6 +352,7 @@ class Model:
     def take_sizes(self, other: Model) -> None:
         """Copy what is known of the input sizes from `other`, which has the same inputs."""
         self.positive_dims, self.positive_sizes, self.ties = other.positive_dims, other.positive_sizes, other.ties
+        self.pinned_scalars = other.pinned_scalars
 
     def fresh_name(self, hint: str) -> str:
         name = hint

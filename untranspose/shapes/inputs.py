@@ -59,7 +59,7 @@ def input_shapes(model: Model, empty: InputDim | None = None) -> Iterator[tuple[
         if shape:
             yield value, tuple(s if isinstance(s, int) else size_of((value.name, at)) for at, s in enumerate(shape))
         else:
-            yield value, shape if positive is None else None
+            yield value, shape if positive is None or value.name in model.pinned_scalars else None
 
 
 def nominal_sizes(

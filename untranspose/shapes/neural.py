@@ -292,6 +292,8 @@ def _resize(node: Node) -> Inferred:
         return Inferred(value.dtype)
     axes = attributes.get("axes") or range(len(value.shape))
     sizes, scales = elements_of(node.input(3)), contents_of(node.input(1 if len(node.inputs) == 2 else 2))
+    if (listed := attributes.get("scales")) and all(scale % 1 == 0 for scale in listed):  # before opset 9
+        scales = tuple(map(int, listed))
     new: Dims = [None] * len(axes)
     if sizes:
         if attributes.get("keep_aspect_ratio_policy", "stretch") == "stretch":
