@@ -17,6 +17,7 @@ File = str | os.PathLike[str]
 Files = File | Sequence[File]
 Texts = str | Sequence[str]
 Shapes = Texts | Mapping[str, Sequence[int]]
+InputShapes = Texts | Mapping[str, Sequence[int | str]]
 Dims = Texts | Mapping[str, int]
 Arrays = Files | Mapping[str, Any]
 Passes: TypeAlias = Union[str, "Pass", "type[Pass]", Sequence["str | Pass | type[Pass]"]]
@@ -77,8 +78,14 @@ class RewriteOptions:
         "auto.",
     )
     output_layout: Texts | None = repeatable("[NAME:]LAYOUT", "The same for the layout that the model gives.")
-    input_shape: Shapes | None = repeatable("NAME:1,3,224,224", "Pin the shape of an input.")
+    input_shape: InputShapes | None = repeatable(
+        "NAME:1,3,224,224", "Pin or change the shape of an input. A name, such as batch, frees a size."
+    )
     dim: Dims | None = repeatable("NAME=SIZE", "Pin a named size, such as batch=1.")
+    constant: Texts | Mapping[str, Any] | None = repeatable("NAME=VALUE|NAME=FILE.npy", "Fix the value of an input.")
+    rename: Texts | Mapping[str, str] | None = repeatable(
+        "OLD=NEW", "Rename an input, an output or a size. Other flags use the new name."
+    )
     freeze_initializers: bool = option(
         False, bool, None, "Make constants of the weights that the model also lists as inputs."
     )

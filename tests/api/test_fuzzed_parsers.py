@@ -64,6 +64,8 @@ def output_layout(text):
 def shape(text):
     [(name, sizes)] = read_shapes([text], "--input-shape").items()
     assert read_shapes([f"{name}:{','.join(map(str, sizes))}"], "--input-shape") == {name: sizes}
+    if any(isinstance(size, str) for size in sizes):  # a name frees a size
+        return
     model = load(MODEL)
     pin_sizes(model, {name: sizes}, {})
     assert sizes in [

@@ -12,7 +12,7 @@ import untranspose
 from untranspose.cli.app import app
 
 REWRITE = "target max-rank input-layout output-layout input-shape dim freeze-initializers passes skip plugin"
-REWRITE += " why-not choices opset inputs outputs"
+REWRITE += " why-not choices opset inputs outputs constant rename"
 COMPARE = "test-input-shape test-data rtol atol seed custom-ops verify-budget"
 TIME = "time tune tune-budget save-choices threads provider"
 FLAGS = {

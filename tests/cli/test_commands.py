@@ -128,7 +128,7 @@ def test_names_stay_text(workdir, cli, wrapped, monkeypatch):
         ("in.onnx out.onnx --dim batch", "write it like batch=1"),
         ("in.onnx out.onnx --dim batch=1,h=2", "repeat the flag"),
         ("in.onnx out.onnx --dim batch=1 --dim batch=2", "two sizes"),
-        ("in.onnx out.onnx --input-shape image:a", "--input-shape 'image:a' is not"),
+        ("in.onnx out.onnx --input-shape image:a+", "--input-shape 'image:a+' is not"),
         ("in.onnx out.onnx --input-shape image:1,6,5,4", "contradicts the model"),
         ("in.onnx out.onnx --no-verify --test-input-shape imag:1,6,5,3", "did you mean 'image'?"),
         ("in.onnx out.onnx --seed x", "--seed"),

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import onnx
 
 from untranspose.errors import BadInputError
 from untranspose.names import choose
-from untranspose.options import CompareOptions, Dims, File, OptimizeOptions, Shapes
+from untranspose.options import CompareOptions, Dims, File, InputShapes, OptimizeOptions, Texts
 from untranspose.passes import Pass
 from untranspose.targets import Target, load_target
 
@@ -50,12 +52,55 @@ def read_target(given: File, max_rank: int | None, passes: Iterable[type[Pass]])
     return target.with_max_rank(max_rank)
 
 
-def read_shapes(given: Shapes | None, flag: str) -> dict[str, tuple[int, ...]]:
+def read_shapes(given: InputShapes | None, flag: str) -> dict[str, tuple[int | str, ...]]:
+    """As test shapes are written, but a size may be a name."""
     if not given:
         return {}
+    if isinstance(given, Mapping):
+        return {name: tuple(map(_size_or_name, map(str, shape))) for name, shape in given.items()}
     from untranspose.verify import parse_test_shapes
 
-    return parse_test_shapes(given, flag)
+    shapes: dict[str, tuple[int | str, ...]] = {}
+    for text in several(given):
+        name, _, sizes = text.rpartition(":")
+        parts = [part.strip() for part in sizes.strip("[](), ").split(",")]
+        is_named = any(map(str.isidentifier, parts)) and all(part.isidentifier() or part.isdecimal() for part in parts)
+        read = {name.strip(): tuple(map(_size_or_name, parts))} if is_named else parse_test_shapes(text, flag)
+        if any(shapes.setdefault(each, shape) != shape for each, shape in read.items()):
+            raise BadInputError(f"{flag} gives {name!r} two shapes; keep one")
+    return shapes
+
+
+def _size_or_name(text: str) -> int | str:
+    return int(text) if re.fullmatch("-?[0-9]{1,19}", text) else text
+
+
+def read_pairs(given: Texts | Mapping[str, Any] | None, flag: str, example: str) -> dict[str, Any]:
+    if isinstance(given, Mapping):
+        return dict(given)
+    pairs: dict[str, Any] = {}
+    for text in several(given):
+        name, _, content = map(str.strip, text.partition("="))
+        if not name or not content:
+            raise BadInputError(f"{flag} {text!r} has no = between two parts; write it like {example}")
+        if pairs.setdefault(name, content) != content:
+            raise BadInputError(f"{flag} gives {name!r} twice; keep one")
+    return pairs
+
+
+def read_constants(given: Texts | Mapping[str, Any] | None) -> dict[str, Any]:
+    constants = read_pairs(given, "--constant", "sr=16000")
+    for name, text in constants.items():
+        if isinstance(text, str):
+            try:
+                is_file = text.endswith(".npy")
+                constants[name] = np.load(text) if is_file else np.array(json.loads(text.lower()))
+            except (OSError, ValueError, EOFError):
+                raise BadInputError(
+                    f"--constant {name}: {text!r} is no value; give a number, true, false, a list such as [1,2], or "
+                    "a FILE.npy that numpy.save wrote"
+                ) from None
+    return constants
 
 
 def read_dims(given: Dims | None) -> dict[str, int]:

@@ -11,7 +11,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from untranspose import passes
-from untranspose.api.arguments import read_dims, read_settings, read_shapes, read_target, read_verify_options, several
+from untranspose.api.arguments import (
+    read_constants,
+    read_dims,
+    read_pairs,
+    read_settings,
+    read_shapes,
+    read_target,
+    read_verify_options,
+    several,
+)
 from untranspose.choose.plan import Plan
 from untranspose.choose.stored import Stored, read_choices
 from untranspose.errors import BadInputError
@@ -54,8 +63,10 @@ class Config:
     target: Target
     input_layouts: Sequence[str]
     output_layouts: Sequence[str]
-    input_shapes: ShapeMap
+    input_shapes: Mapping[str, Sequence[Any]]  # a size may be a name, until `resized_run` has freed it
     dims: Mapping[str, int]
+    constants: Mapping[str, Any]
+    new_names: Mapping[str, str]
     questioned_rules: Sequence[Rule]
     stored: Sequence[Stored]
     choices: Plan
@@ -86,6 +97,8 @@ class Config:
             output_layouts=several(given.output_layout),
             input_shapes=read_shapes(given.input_shape, "--input-shape"),
             dims=read_dims(given.dim),
+            constants=read_constants(given.constant),
+            new_names=read_pairs(given.rename, "--rename", "input.1=image"),
             questioned_rules=[rules[choose(name, rules, "rule")] for name in several(given.why_not)],
             stored=stored,
             choices=_merged(stored),

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, TypeVar
 from untranspose import interface, ir
 from untranspose.api.arguments import several
 from untranspose.api.config import Config
+from untranspose.api.editing import renamed_and_fixed, resized_run
 from untranspose.api.run import Original, Run
 from untranspose.errors import CannotVerifyError
 from untranspose.interface.lookup import fed_inputs
+from untranspose.interface.resize import needs_resizing
 from untranspose.ir.sizes import symbols
 from untranspose.shapes import declared_shape, infer_shapes, nominal_sizes, prove_sizes
 
@@ -23,25 +25,26 @@ T = TypeVar("T")
 
 def cut_and_pin(original: Original, config: Config) -> Run:
     """The start of a run. Flags may name the inputs and sizes of the whole model as well as those of the part."""
-    given = config.given
+    given, original = config.given, renamed_and_fixed(original, config)
     if not given.inputs and not given.outputs:
-        run = Run(original, config)
+        run = resized_run(original, config)
         run.count_from(run.model, run.sizes)
         return run
 
     whole = ir.clone(original.graph)
     own = [value.name for value in fed_inputs(whole)]
     sizes = [name for value in fed_inputs(whole) for size in declared_shape(value) or () for name in symbols(size)]
-    interface.pin_sizes(whole, _only(config.input_shapes, own), _only(config.dims, sizes))
+    pinned = [name for name in own if not needs_resizing(whole, name, config.input_shapes.get(name, ()))]
+    interface.pin_sizes(whole, _only(config.input_shapes, pinned), _only(config.dims, sizes))
     prove_sizes(whole)  # to infer the shapes at the cut
     interface.cut(part := ir.clone(whole), several(given.inputs), several(given.outputs))
     rest = replace(
         config,
-        input_shapes=_without(config.input_shapes, own),
+        input_shapes=_without(config.input_shapes, pinned),
         dims=_without(config.dims, sizes),
         testing=config.testing and _for_inputs_of(part, config.testing, own),
     )
-    run = Run(replace(original, source=part, graph=part), rest)
+    run = resized_run(replace(original, source=part, graph=part, unedited=None), rest)
     infer_shapes(whole)
     run.count_from(whole, nominal_sizes(whole, {**config.test_data_shapes, **config.test_shapes}))
 

@@ -76,7 +76,7 @@ def _run_original(run: Run) -> None:
 
     config = run.config
     config.tell("verifying: " * config.given.verify + "preparing the original")
-    run.bench = Bench(run.original.source, config.testing, run.original.graph)
+    run.bench = Bench(run.original.source, config.testing, run.original.graph, run.original.unedited)
     if config.given.verify:
         run.reference = Reference(run.bench, progress=lambda stage: config.tell(f"verifying: {stage}"))
         run.reference.prepare(run.model)

@@ -18,6 +18,7 @@ from untranspose.report.history import History
 
 # Flags that fit only the model as it was, and not the result.
 SPENT = {"inputs", "outputs", "input_layout", "output_layout", "input_shape", "dim", "test_input_shape", "choices"}
+SPENT |= {"constant", "rename"}
 
 
 def command_of(name: str, call: object, *files: object) -> Command:

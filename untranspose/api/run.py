@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from untranspose.runtime.qnn import Compilation
     from untranspose.runtime.timing import Timing
     from untranspose.tune.record import Tuning
-    from untranspose.verify import Bench, Fault, Reference, Verification
+    from untranspose.verify import Bench, Fault, Reference, Unedited, Verification
 
 _MISSES_SHOWN = 3
 
@@ -44,6 +44,7 @@ class Original:
     graph: ir.Model
     path: str | None
     file_size: int
+    unedited: Unedited | None = None  # what runs in place of `source`, if that is an edit of ours
 
     @classmethod
     def load(cls, source: Source, config: Config) -> Original:
@@ -79,14 +80,14 @@ class Run:
             each.require_model(self.fingerprint)
         if config.given.freeze_initializers:
             interface.freeze_initializers(model)
-        interface.pin_sizes(model, _by_input(model, config.input_shapes, "--input-shape"), config.dims)
+        interface.pin_sizes(model, by_input(model, config.input_shapes, "--input-shape"), config.dims)
         prove_sizes(flat := inlined(model), ties_caches=True)
         model.take_sizes(flat)
         self.assumed = find_assumptions(flat)
         infer_shapes(model)
         interface.declare_scan_outputs(model)
-        tested = _by_input(model, config.test_data_shapes, "--test-data")
-        shapes = {**tested, **_by_input(model, config.test_shapes, "--test-input-shape")}
+        tested = by_input(model, config.test_data_shapes, "--test-data")
+        shapes = {**tested, **by_input(model, config.test_shapes, "--test-input-shape")}
         self.sizes = config.choices.sizes_for(nominal_sizes(model, shapes, config.dims))
         self.context = passes.Context(config.choices.target(config.target), self.sizes, choices=config.choices)
         if model.opset > (known := onnx.defs.onnx_opset_version()):
@@ -196,7 +197,7 @@ def _shape_bytes(model: ir.Model) -> int:
     return sum(each.declared.ByteSize() + 2 for node in model.graph.walk() for each in node.outputs if each.declared)
 
 
-def _by_input(model: ir.Model, shapes: ShapeMap, flag: str) -> ShapeMap:
+def by_input(model: ir.Model, shapes: ShapeMap, flag: str) -> ShapeMap:
     """With the model's own names, where a shape without a name is that of its only input."""
     inputs = fed_inputs(model)
     if "" in shapes and len(inputs) != 1:

@@ -15,6 +15,7 @@ from untranspose.ir.declarations import SizeNames, declare, is_namesake
 from untranspose.ir.sizes import Size, symbols
 from untranspose.ir.write import defined_values, skeleton
 from untranspose.passes import Context
+from untranspose.passes.canonicalize.fold_shapes import fold_to_constant
 from untranspose.passes.canonicalize.remove_dead import RemoveDead
 from untranspose.shapes import infer_shapes
 
@@ -41,6 +42,10 @@ def cut(model: Model, inputs: Sequence[str], outputs: Sequence[str]) -> None:
         _detach(value)
     own, graph.inputs = [value for value in graph.inputs if value not in starts], starts
     RemoveDead().run(model, Context())
+    if starts and any(value.uses for value in fed if value not in starts):  # perhaps for sizes that are fixed
+        infer_shapes(model)
+        for value in (value for node in reversed(list(graph.walk())) for value in node.outputs):
+            fold_to_constant(value)
     graph.inputs = [*starts, *(value for value in own if value.uses)]
     if starts and (missing := [repr(value.name) for value in fed if value.uses and value not in starts]):
         raise BadInputError(

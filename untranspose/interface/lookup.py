@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from onnx import TypeProto
 
 from untranspose.errors import BadInputError
-from untranspose.ir import Model, Value
+from untranspose.ir import Graph, Model, Value
 
 
 def fed_inputs(model: Model) -> list[Value]:
@@ -52,3 +53,31 @@ def declared_tensor(value: Value) -> TypeProto.Tensor | None:
     if value.declared is None or not value.declared.type.HasField("tensor_type"):
         return None
     return value.declared.type.tensor_type
+
+
+def size_names(values: Iterable[Value]) -> list[str]:
+    tensors = filter(None, map(declared_tensor, values))
+    return list(dict.fromkeys(dim.dim_param for tensor in tensors for dim in tensor.shape.dim if dim.dim_param))
+
+
+def redeclare(value: Value, sizes: Mapping[int, int | str]) -> None:
+    """Change the declared sizes of some axes. The name "" is none."""
+    graph, value.declared = value.graph, copy.deepcopy(value.declared)  # clones share it
+    if value.is_output and value in graph.inputs:  # it is declared a second time
+        graph.proto = copy.deepcopy(graph.proto)
+        del graph.proto.output[:]
+    tensor = declared_tensor(value)
+    for axis, dim in enumerate(tensor.shape.dim if tensor else ()):
+        if isinstance(size := sizes.get(axis), int):
+            dim.dim_value = size
+        elif size:
+            dim.dim_param = size
+        elif size is not None:
+            dim.ClearField("value")
+
+
+def forget_declarations(graph: Graph) -> None:
+    """Of all that is computed, but for the model's outputs: after sizes have changed, those are stale."""
+    for value in (value for node in graph for value in node.outputs):
+        if graph.owner is not None or not value.is_output:
+            value.declared = None

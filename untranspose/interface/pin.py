@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import copy
 import math
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Collection, Mapping, Sequence
 
 from onnx import TensorShapeProto
 
@@ -14,6 +16,8 @@ from untranspose.ir import Model, Node, Value
 from untranspose.ir.sizes import Shape, Size, symbols
 from untranspose.ops.traits import BROADCASTING
 from untranspose.shapes import contents_of, infer_shapes
+
+_OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.FloorDiv: operator.floordiv}
 
 
 def pin_sizes(model: Model, input_shapes: Mapping[str, Sequence[int]], dims: Mapping[str, int]) -> None:
@@ -33,6 +37,9 @@ def pin_sizes(model: Model, input_shapes: Mapping[str, Sequence[int]], dims: Map
         value = find_input(typed, model, flag)
         pinned.bind_shape(value, shape, flag)
         shapes[value] = tuple(shape)
+    for name in named:
+        if name not in pinned.sizes and (total := _formula(name, pinned.sizes, named)) is not None:
+            pinned.bind(name, total, f"the size {name!r}")
 
     model.pinned_scalars |= {value.name for value, shape in shapes.items() if not shape}
     known_misfits = {node for node in model.graph if _is_misfit(node)}
@@ -91,6 +98,25 @@ class _Bindings:
 
     def apply(self, size: Size) -> Size:
         return next((self.sizes[name] for name in symbols(size) if name in self.sizes), size)
+
+
+def _formula(name: str, sizes: Mapping[str, int], named: Collection[str]) -> int | None:
+    """The value of a size that is named by a formula, such as `past + sequence`, if all its terms are pinned."""
+
+    def value(term: ast.expr) -> int:
+        if isinstance(term, ast.BinOp):
+            return int(_OPERATORS[type(term.op)](value(term.left), value(term.right)))
+        return term.value if isinstance(term, ast.Constant) and type(term.value) is int else sizes[ast.unparse(term)]
+
+    # optimum declares a mask as `past_sequence_length + 1` however many new tokens the model takes.
+    new = name.removeprefix("past_").removesuffix(" + 1")
+    if name == f"past_{new} + 1" and new in named and sizes.get(new) != 1:
+        return None
+    try:
+        formula = ast.parse(name.strip(), mode="eval").body
+        return value(formula) if isinstance(formula, ast.BinOp) else None
+    except (SyntaxError, ValueError, KeyError, ZeroDivisionError, RecursionError, MemoryError):
+        return None
 
 
 def _contradiction(cause: str) -> BadInputError:

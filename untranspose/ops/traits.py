@@ -44,6 +44,13 @@ SOFTMAXES = names("Hardmax LogSoftmax Softmax")
 LAST_AXES_NORMALIZATIONS = names("LayerNormalization RMSNormalization")
 SEARCHES = names("ArgMax ArgMin")
 REDUCTIONS = names("L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare", "Reduce")
+# These treat each position along their first axis by itself, in the result and in the listed inputs.
+BATCH_FIRST = {
+    **dict.fromkeys(names("DepthToSpace GroupNormalization LRN STFT SpaceToDepth"), (0,)),
+    "Attention": (0, 1, 2, 4, 5, 6),
+    "GridSample": (0, 1),
+    "RotaryEmbedding": (0, 3),
+}
 
 # Two of these with equal inputs give different results. Dropout does so in training mode only.
 ALWAYS_RANDOM = names("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")

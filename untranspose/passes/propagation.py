@@ -52,7 +52,7 @@ def places_before(node: Node, place: Place, build: Builder) -> dict[int, Place]:
             return {0: place} if pads_of(node, len(after))[place.axis] == (0, 0) else {}
         if node.op == "Tile":
             return {0: place} if len(before) == len(after) and before[place.axis] == after[place.axis] else {}
-        return {at: place._replace(axis=axis) for at, axis in _by_axis_rule(node, place.axis, build).items()}
+        return {at: place._replace(axis=axis) for at, axis in by_axis_rule(node, place.axis, build).items()}
     return {}
 
 
@@ -90,16 +90,20 @@ def spans_of(concat: Node, axis: int) -> list[range] | None:
 
 
 def _reshaped(place: Place, old: Shape, new: Shape) -> Place | None:
-    """The place with the same stride in memory, if one axis of `new` holds all of the followed one."""
+    return min(places_in(place, old, new), key=lambda each: new[each.axis] != place.length, default=None)
+
+
+def places_in(place: Place, old: Shape, new: Shape) -> list[Place]:
+    """The places with the same stride in memory that lie within one axis of `new`. A length of 1 fits several."""
     stride, found = product(old[place.axis :][1:]) * place.inner, []
     for axis in range(-len(new), 0):
         inner = exact_div(stride, product(new[axis:][1:]))
         if inner is not None and new[axis] != 0 and exact_div(new[axis], inner * place.length) is not None:
             found.append(Place(axis, place.length, inner))
-    return min(found, key=lambda each: new[each.axis] != place.length, default=None)  # a length of 1 fits several
+    return found
 
 
-def _by_axis_rule(node: Node, axis: int, build: Builder) -> dict[int, int]:
+def by_axis_rule(node: Node, axis: int, build: Builder) -> dict[int, int]:
     """The inputs that have this axis of the result, and where."""
     is_grouped = node.attributes.get("group", 1) != 1 and axis == 1 - len(node.output.shape or ())
     if node.op not in RULES or is_grouped:  # the attribute counts channels, so their number cannot change

@@ -1,6 +1,7 @@
 """Proof by running: test inputs, onnxruntime, comparison, and the pass at fault."""
 
 from untranspose.verify.bench import Bench
+from untranspose.verify.edited import Unedited
 from untranspose.verify.fault.blame import Fault, FaultError, Finding, find_fault
 from untranspose.verify.fault.each import VerifyEach
 from untranspose.verify.options import VerifyOptions, parse_test_shapes, read_test_data
@@ -14,6 +15,7 @@ __all__ = [
     "Finding",
     "OutputCheck",
     "Reference",
+    "Unedited",
     "Verification",
     "VerifyEach",
     "VerifyOptions",

@@ -8,9 +8,12 @@ from functools import cached_property
 
 from untranspose import ir
 from untranspose.errors import BadInputError, CannotVerifyError
+from untranspose.ops.traits import QUANTIZERS
 from untranspose.passes.canonicalize.inline_functions import inlined
 from untranspose.runtime import Feed, RunError
 from untranspose.shapes import infer_shapes
+from untranspose.verify.around import Gaps
+from untranspose.verify.edited import Unedited, UneditedRunner
 from untranspose.verify.inputs.landmarks import find_landmarks
 from untranspose.verify.inputs.search import Found, find_first
 from untranspose.verify.inputs.space import InputSpace
@@ -24,15 +27,30 @@ from untranspose.verify.tolerance import rounding_types
 class Bench:
     """Holds files and test inputs. A model is in memory only while a `Runner` has it."""
 
-    def __init__(self, source: Source, options: VerifyOptions | None = None, parsed: ir.Model | None = None) -> None:
+    def __init__(
+        self,
+        source: Source,
+        options: VerifyOptions | None = None,
+        parsed: ir.Model | None = None,
+        unedited: Unedited | None = None,
+    ) -> None:
         """`parsed` is what `ir.load` made of `source`, if the caller has that. Later edits of either do no harm."""
-        self.source = ir.clone(source) if isinstance(source, ir.Model) else source
         self.options = options or VerifyOptions()
         graph = inferred(parsed or source)
+        self.gaps = Gaps(graph, self.options)
+        if self.gaps.nodes:
+            graph, unedited = inferred(source := self.gaps.opened(graph)), None
+        self.source = ir.clone(source) if isinstance(source, ir.Model) else source
         self._graph: ir.Model | None = graph  # until it is known which inputs the new model takes
         self.landmarks = find_landmarks(graph)
         self.rounding_types = rounding_types(graph)
         self.original = StagedModel(source, self.options.seed, is_traced=True)
+        # All results to compare with come from this, their noise included, or a wrong edit would excuse itself.
+        self._unedited, self.unedited_source = unedited, unedited.source if unedited else self.source
+        self._judge = StagedModel(unedited.source, like=self.original, is_traced=True) if unedited else self.original
+        # Kernels sum in another order for another batch size. A quantizer shows that, and hides a nudge of its inputs.
+        is_quantized = any(node.op in QUANTIZERS for node in graph.graph.walk())
+        self.quantizes_other_sums = is_quantized and bool(unedited and unedited.input_rows)
         self.usual_feed: Feed | None = None  # at the sizes of real use, once the stopwatch has looked for it
         self._spaces: list[InputSpace] = []
         self._first: Found | None = None
@@ -43,8 +61,12 @@ class Bench:
         """The original without the output that tells its branches, which would add to its time."""
         return StagedModel(self.source, self.options.seed) if self.original.branches else self.original
 
-    def stage(self, candidate: Source) -> StagedModel:
-        staged = StagedModel(candidate, like=self.original)
+    def runnable(self, candidate: Source) -> Source:
+        """With the same gaps as the original."""
+        return self.gaps.opened(inferred(candidate)) if self.gaps.nodes else candidate
+
+    def stage(self, candidate: Source, runnable: Source | None = None) -> StagedModel:
+        staged = StagedModel(runnable or self.runnable(candidate), like=self.original)
         self._staged = (candidate, candidate.revision, staged) if isinstance(candidate, ir.Model) else None
         return staged
 
@@ -71,10 +93,20 @@ class Bench:
             self._first = found
         return found
 
+    def load_like_original(self, staged: StagedModel, optimized: bool = False) -> Runner:
+        """For a model that is made of `unedited_source`. Raises RunError."""
+        runner = Runner(staged, self.options, optimized)
+        return UneditedRunner(self.original, runner, self._unedited) if self._unedited else runner
+
+    def load_optimized(self) -> Runner:
+        """The original with onnxruntime's optimizations on. Raises RunError."""
+        staged = StagedModel(self.unedited_source, like=self.original) if self._unedited else self.untraced
+        return self.load_like_original(staged, optimized=True)
+
     def load_original(self) -> Runner:
         """With onnxruntime's optimizations off. Raises CannotVerifyError."""
         try:
-            return Runner(self.original, self.options)
+            return self.load_like_original(self._judge)
         except RunError as error:
             remedy = "If it has custom operators, give their library with --custom-ops LIBRARY; otherwise"
             if error.is_too_new:

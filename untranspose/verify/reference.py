@@ -16,12 +16,13 @@ from untranspose.verify.bench import Bench, inferred
 from untranspose.verify.comparison.judge import OPTIMIZED, Judge, MismatchError, Progress, how_run
 from untranspose.verify.comparison.noise import Noise
 from untranspose.verify.inputs.landmarks import Landmark, find_landmarks
+from untranspose.verify.inputs.search import Found
 from untranspose.verify.interface import Edge, Interface, check_interfaces, feed_after
 from untranspose.verify.options import VerifyOptions
 from untranspose.verify.plan import Trial, Trials
 from untranspose.verify.result import Verification
 from untranspose.verify.runner import Runner
-from untranspose.verify.staging import Source, StagedModel
+from untranspose.verify.staging import Source, StagedModel, as_graph
 from untranspose.verify.tolerance import ignores_inputs, is_about_zero, is_empty, weakness
 
 # A run of the new model hangs if it takes this many seconds, and this many times as long as the original's.
@@ -65,13 +66,13 @@ class Reference:
 
     def prepare(self, narrowed: ir.Model) -> None:
         """Run the original before any pass does. `narrowed` is the model with its sizes pinned, in the same layout."""
-        self._plan_for(Interface.of_graph(narrowed), self.bench.landmarks)
+        self._plan_for(Interface.of_graph(as_graph(self.bench.runnable(narrowed))), self.bench.landmarks)
 
     def check(self, candidate: Source, optimized_too: bool = True) -> Verification:
         """Compare `candidate`, and unless told otherwise also with onnxruntime's optimizations on."""
         # This comes first, as a file that cannot be read is bad input and not a difference.
         landmarks = [*self.bench.landmarks, *find_landmarks(inferred(candidate))]
-        staged = self.bench.stage(candidate)
+        staged = self.bench.stage(candidate, candidate := self.bench.runnable(candidate))
         interface = staged.interface.before(self.edges)
         warnings = check_interfaces(self._original.interface, interface)
         plan = self._plan_for(interface, landmarks)
@@ -108,14 +109,18 @@ class Reference:
 
     def first_feed(self) -> Feed:
         """Inputs that the original accepts."""
-        with self.bench.load_original() as runner:
-            return self.bench.first(self._original.interface, runner).feed
+        return self._first().feed
 
     def first_results(self) -> dict[str, Any]:
         """The original's outputs by name, on inputs that it accepts."""
-        with self.bench.load_original() as runner:
-            outputs = self.bench.first(self._original.interface, runner).outputs
+        outputs = self._first().outputs
         return {port.name: data for port, data in zip(self._original.interface.outputs, outputs, strict=True)}
+
+    def _first(self) -> Found:
+        if ops := self.bench.gaps.ops:
+            raise CannotVerifyError(f"the original does not run as a whole: onnxruntime lacks {_some(ops, _LISTED)}")
+        with self.bench.load_original() as runner:
+            return self.bench.first(self._original.interface, runner)
 
     def _plan_for(self, interface: Interface, landmarks: Sequence[Landmark]) -> Trials:
         """With the original run on inputs that `interface` takes too. It is loaded only if there is more to run."""
@@ -163,7 +168,7 @@ class Reference:
         except MismatchError as error:
             refusals = [(trial, error) for trial in trials]
         if refusals:
-            with suppress(RunError), Runner(self.bench.untraced, self.options, optimized=True) as runner:
+            with suppress(RunError), self.bench.load_optimized() as runner:
                 for trial, refusal in refusals:
                     with suppress(RunError):
                         runner.run(trial.feed, repeatable=False)
@@ -174,15 +179,23 @@ class Reference:
 
     def _weak_spots(self, plan: Trials) -> Iterator[str]:
         """Warnings of what the original's runs leave unproved."""
+        if ops := self.bench.gaps.ops:
+            yield (
+                f"onnxruntime lacks {_some(ops, _LISTED)}, so both models ran without that: what it reads was "
+                "compared, and what it writes was fed, at the declared shapes"
+            )
         ordinary = [trial for trial in plan.trials if not trial.purpose] or plan.trials
+        fed = {value.name for node in self.bench.gaps.nodes for value in node.outputs}
         for position, port in enumerate(self._original.interface.outputs):
+            if port.name in fed:
+                continue
             results = [trial.outputs[position] for trial in ordinary]
             if weak := weakness(results) or "about 0" * is_about_zero(results):
                 yield (
                     f"output {port.name!r} is {weak} on the test inputs, which proves nothing about its values; "
                     "give real inputs with --test-data"
                 )
-            elif not self.options.test_data and ignores_inputs(results):
+            elif not self.options.test_data and not ops and ignores_inputs(results):
                 yield f"output {port.name!r} is the same on all test inputs, so it proves little"
         if untaken := [self._original.branches[number] for number in sorted(plan.untaken)]:
             yield f"no run took {_some(untaken, 2)}; give inputs that do with --test-data"

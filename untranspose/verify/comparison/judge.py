@@ -19,7 +19,6 @@ from untranspose.verify.comparison.stepwise import agree_stepwise
 from untranspose.verify.interface import Edge, feed_after
 from untranspose.verify.plan import Trial
 from untranspose.verify.result import OutputCheck
-from untranspose.verify.runner import Runner
 from untranspose.verify.staging import Source, as_graph
 from untranspose.verify.tolerance import Comparison, Tolerance, compare, has_nan, is_within_noise, peak_of, typical_of
 
@@ -162,7 +161,7 @@ class Judge:
         """Keep the disputes that go beyond what onnxruntime's optimizations do to the original's own results."""
         disputes, self._disputes = self._disputes, []
         self._given = Tolerance()  # the user's tolerances do not apply to onnxruntime's optimizer
-        with suppress(RunError), Runner(self._bench.untraced, self._bench.options, optimized=True) as runner:
+        with suppress(RunError), self._bench.load_optimized() as runner:
             for trial in dict.fromkeys(dispute.trial for dispute in disputes):
                 with suppress(RunError):
                     outputs = runner.run(trial.feed)

@@ -47,7 +47,8 @@ class Noise:
         """
 
         def waiting(draw: object, is_special: bool) -> list[Trial]:
-            trials = (trial for trial in in_doubt() if trial.values.is_special == is_special)
+            takes_all = is_special and self._bench.quantizes_other_sums
+            trials = (trial for trial in in_doubt() if takes_all or trial.values.is_special == is_special)
             return [trial for trial in trials if draw not in self._draws[trial]]
 
         if waiting(_NUDGES - 1, False):
@@ -55,7 +56,7 @@ class Noise:
                 for seed in range(_NUDGES):
                     for trial in waiting(seed, False):
                         self._draw(runner, trial, seed, np.random.default_rng(seed))
-        graph = cache(partial(inferred, self._bench.source))
+        graph = cache(partial(inferred, self._bench.unedited_source))
         for change, count, is_special in ((_nudge_weights, _NUDGES, False), (_shake_results, _SHAKES, True)):
             for seed in range(count):
                 if not (trials := waiting((change, seed), is_special)):
@@ -65,7 +66,7 @@ class Noise:
                 model.has_external_data = True  # so that staging never holds all weights in memory
                 staged = StagedModel(model, like=self._bench.original)
                 staged.is_random = self._bench.original.is_random  # the shaking need not start over for each run
-                with suppress(RunError), Runner(staged, self._bench.options) as runner:
+                with suppress(RunError), self._bench.load_like_original(staged) as runner:
                     for trial in trials:
                         self._draw(runner, trial, (change, seed))
 

@@ -1,0 +1,49 @@
+"""`--rename`, `--constant` and sizes that the model does not take. The unedited model stays the judge of the result."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from untranspose import interface, ir
+from untranspose.api.arguments import several
+from untranspose.api.config import Config
+from untranspose.api.run import Original, Run, by_input
+from untranspose.interface.freeze import fold
+from untranspose.interface.resize import change_rows, change_sides, needs_resizing
+from untranspose.report import wording
+
+
+def renamed_and_fixed(original: Original, config: Config) -> Original:
+    """These come first, so all other flags use the new names."""
+    if not config.new_names and not config.constants:
+        return original
+    from untranspose.verify import Unedited
+
+    model = ir.clone(original.graph)
+    old_names = interface.rename(model, config.new_names, several(config.given.inputs) + several(config.given.outputs))
+    constants = interface.fix_inputs(model, config.constants)
+    source = ir.clone(model)
+    if constants:
+        fold(source)  # or the proof would miss the branches that no input can take
+    return replace(original, source=source, graph=model, unedited=Unedited(original.source, old_names, constants))
+
+
+def resized_run(original: Original, config: Config) -> Run:
+    """A run whose original takes the shapes that pinning cannot give it."""
+    shapes = by_input(original.graph, config.input_shapes, "--input-shape")
+    wanted = {name: shape for name, shape in shapes.items() if needs_resizing(original.graph, name, shape)}
+    if not wanted:
+        return Run(original, config)
+    from untranspose.verify import Unedited
+
+    model, unedited = ir.clone(original.graph), original.unedited or Unedited(original.source)
+    if change_sides(model, wanted):
+        unedited = Unedited(ir.clone(model))
+    rows = change_rows(model, wanted)
+    unedited = replace(unedited, input_rows=rows.inputs, output_rows=rows.outputs)
+    rest = {name: shape for name, shape in shapes.items() if name not in wanted}
+    run = Run(replace(original, source=model, graph=model, unedited=unedited), replace(config, input_shapes=rest))
+    if rows.inputs:
+        judged = ", and the original judges the result one row at a time" * config.given.verify
+        run.context.note(f"the batch size of {wording.listed(list(map(repr, rows.inputs)))} was changed{judged}")
+    return run

@@ -1,0 +1,257 @@
+"""Gives a model that takes one row a batch of them. The batch is followed through each node by its axis rule."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import repeat
+
+from untranspose.errors import BadInputError
+from untranspose.interface.freeze import fold
+from untranspose.interface.lookup import forget_declarations, redeclare
+from untranspose.ir import Graph, Model, Node, Value, clone, remove_unused, substitute
+from untranspose.ir.graph import Tie
+from untranspose.ir.protos import function_key
+from untranspose.ir.sizes import Shape, Size, exact_div
+from untranspose.layout.rules import RULES
+from untranspose.layout.rules.einsum import terms_of
+from untranspose.ops.traits import (
+    ALWAYS_RANDOM,
+    BATCH_FIRST,
+    ELEMENTWISE,
+    LINEAR_QUANTIZATION,
+    MATMULS,
+    MEASURES,
+    QUANTIZERS,
+    RECURRENT,
+    RESHAPES,
+    RESIZES,
+)
+from untranspose.passes.canonicalize.inline_functions import inline_calls
+from untranspose.passes.propagation import Place, by_axis_rule, places_before, places_in, with_length
+from untranspose.rewrite import Builder, DeclinedError, parameter, require
+from untranspose.rewrite.match import Match
+from untranspose.shapes import infer_node
+from untranspose.shapes.infer import infer_inputs
+from untranspose.targets import PORTABLE
+
+_MIXES = "it may mix the rows of a batch"
+_TO_THE_END = 2**63 - 1
+
+Axes = Mapping[int, int]  # for the position of an input or output, an axis counted from the end
+
+
+def change_batch(model: Model, axes: Mapping[str, int], batch: int | str) -> dict[str, int]:
+    """Let the inputs take `batch` rows along `axes`, where they take one now. Returns the axes of the outputs."""
+    inline_calls(model, list(map(function_key, model.proto.functions)))
+    fold(model)  # so that what follows from one row is literal
+    one_row = clone(model)
+    first, *others = axes.items()
+    for value in model.graph.inputs:
+        if value.name in axes:
+            redeclare(value, {axes[value.name]: batch})
+    model.ties = dict.fromkeys(others, Tie(first, False))
+    model.graph.sink.touch()
+    batcher = _Batcher(one_row, model, axes)
+    batcher.rebuild(one_row.graph)
+    found = {}
+    for old, new in zip(one_row.graph.outputs, model.graph.outputs, strict=True):
+        if place := batcher.places.get(old):
+            if place.inner != _shape(old)[place.axis]:
+                raise _refusal(f"the output {old.name!r} would interleave the rows of a batch")
+            found[new.name] = axis = place.axis % len(_shape(old))
+            size = (new.shape or ())[axis]
+            redeclare(new, {axis: batch if place.inner == 1 else size if isinstance(size, int) else str(size)})
+    for node in reversed(list(model.graph.walk())):
+        remove_unused(node)
+    return found
+
+
+def _refusal(cause: str) -> BadInputError:
+    return BadInputError(
+        f"--input-shape cannot change the batch size: {cause}; cut that off with --outputs, or export the model again"
+    )
+
+
+def _shape(value: Value) -> Shape:
+    require(value.shape is not None, f"the rank of {value.name!r} is unknown, so the rows cannot be followed")
+    return value.shape or ()
+
+
+class _Batcher:
+    """Reads the model for one row, and edits its twin. A value without a place is the same for all rows."""
+
+    def __init__(self, one_row: Model, model: Model, axes: Mapping[str, int]) -> None:
+        self.nodes = dict(zip(one_row.graph.walk(), model.graph.walk(), strict=True))
+        self.reader, self.build = Builder(one_row, PORTABLE, {}), Builder(model, PORTABLE, {})
+        inputs = [value for value in one_row.graph.inputs if value.name in axes]
+        self.places = {value: Place(axes[value.name] - len(_shape(value)), 1) for value in inputs}
+        infer_inputs(model)
+        self.batch = next(_shape(value)[axes[value.name]] for value in model.graph.inputs if value.name in axes)
+        forget_declarations(model.graph)
+
+    def rebuild(self, graph: Graph) -> None:
+        for old in graph:
+            new = self.nodes[old]
+            self.build.start(Match(new))
+            try:
+                require(old.op not in ALWAYS_RANDOM, "all rows would get the same random numbers")
+                if any(value in self.places for value in old.needs()):
+                    self._rebuild(old, new)
+                else:
+                    infer_node(new)
+            except DeclinedError as reason:
+                where = " in a branch, which --constant may fold away" * (graph.owner is not None)
+                raise _refusal(f"at {old.op} {old.label!r}{where}, {reason}") from None
+
+    def _rebuild(self, old: Node, new: Node) -> None:
+        if old.op in MEASURES:
+            require(old.output.contents is not None, "the sizes are unknown")
+            sizes = self.build.vector(old.output.contents or (), new.operand())
+            substitute(new.output, self.build.reshape(sizes, _shape(old.output)), is_new=True)
+        elif old.op in RESHAPES and not any(value in self.places for value in old.inputs[1:]):
+            found = self._choices(old.output)
+            require(found, _MIXES)
+            self.places[old.output] = found[0]
+            result = self.build.reshape(new.operand(), self._batched(old.output, found[0]))
+            substitute(new.output, result, is_new=result is not new.operand())
+        elif old.op == "If" and old.operand() not in self.places:
+            self._rebuild_branches(old, new)
+        elif old.op == "CastLike" and old.operand() not in self.places:
+            infer_node(new)
+        else:
+            self._rebuild_by_axes(old, new)
+
+    def _rebuild_branches(self, old: Node, new: Node) -> None:
+        for graph in old.subgraphs:
+            self.rebuild(graph)
+        for value, *results in zip(old.outputs, *(graph.outputs for graph in old.subgraphs), strict=True):
+            place, other = map(self.places.get, results)
+            require(place == other, "the branches return the rows along different axes")
+            self.places |= {value: place} if place else {}
+        for graph in new.subgraphs:
+            forget_declarations(graph)
+        infer_node(new)
+
+    def _rebuild_by_axes(self, old: Node, new: Node) -> None:
+        reads, writes, inner = self._alignment(old)
+        broadcasts = old.op in ELEMENTWISE | MATMULS | {"Gemm"}
+        for position, axis in reads.items():
+            value, place = old.operand(position), Place(axis, 1, inner)
+            if value in self.places:
+                new.set_input(position, self.build.reshape(new.operand(position), self._batched(value, place)))
+            elif not broadcasts or _shape(value)[axis] != 1:
+                new.set_input(position, self._repeated(new.operand(position), _shape(value), place))
+        self.places |= {old.outputs[position]: Place(axis, 1, inner) for position, axis in writes.items()}
+        if old.op == "Expand" or (old.op in RESIZES and (sizes := new.input(3)) and sizes.shape != (0,)):
+            new.set_input(
+                len(new.inputs) - 1,
+                self.build.vector(self._batched(old.output, self.places[old.output]), new.operand()),
+            )
+        elif old.op == "Slice" and writes[0] in (steps := _steps(old)):  # converters spell "all of it" as 0 to 1
+            lists = {name: dict(zip(steps, parameter(old, name), strict=True)) for name in ("starts", "ends")}
+            lists["starts"][writes[0]], lists["ends"][writes[0]] = 0, _TO_THE_END
+            lists |= {"steps": steps} if old.input(4) else {}
+            axes = [axis % len(_shape(old.output)) for axis in steps]
+            result = self.build.Slice(new.operand(), axes=axes, **{key: [*by.values()] for key, by in lists.items()})
+            substitute(new.output, result, is_new=True)
+            new = result.producer or new
+        infer_node(new)
+        for position in writes:
+            place = self.places[old.outputs[position]]
+            wanted = self._batched(old.outputs[position], place)[place.axis]
+            got = _shape(new.outputs[position])[place.axis]
+            require(got == wanted or "?" in str(got), "it is written for one row alone")
+
+    def _alignment(self, node: Node) -> tuple[Axes, Axes, Size]:
+        """The axis of each input and output along which the node treats the rows one by one, and `Place.inner`."""
+        is_known = any(node.op in known for known in (RULES, RECURRENT, BATCH_FIRST, ("CastLike", "Einsum")))
+        require(is_known, "no axis rule shows that it keeps the rows apart")
+        read = node.inputs[:1] if node.op == "CastLike" else node.inputs
+        batched = {position: value for position, value in enumerate(read) if value and value in self.places}
+        lines = [(reads, writes) for reads, writes in self._lines(node) if batched.keys() <= reads.keys()]
+        # A Reshape may have had several axes to put the batch on. Its first choice is tried first.
+        starts = [(position, self.places[value]) for position, value in batched.items()]
+        starts += [(position, place) for position, value in batched.items() for place in self._choices(value)]
+        for start, place in starts:
+            for reads, writes in lines:
+                fits = (
+                    Place(reads[position], 1, place.inner)
+                    in places_in(self.places[value], _shape(value), _shape(value))
+                    for position, value in batched.items()
+                )
+                if reads[start] == place.axis and all(fits):
+                    return reads, writes, place.inner
+        raise DeclinedError(_MIXES)
+
+    def _lines(self, node: Node) -> Iterator[tuple[Axes, Axes]]:
+        """For each axis that the node neither works along nor reorders: where its inputs and outputs have it."""
+        used = [position for position, value in enumerate(node.outputs) if value.uses]
+        if node.op in RECURRENT:
+            require(len(_shape(node.operand())) == 3, "it cannot run at these sizes")
+            axis = -3 if node.attributes.get("layout") else -2
+            reads = {position: -1 if position == 4 else axis for position in (0, 4, 5, 6) if node.input(position)}
+            yield reads, {position: -4 if position == 0 and axis == -3 else axis for position in used}
+        elif node.op in BATCH_FIRST:
+            positions = [position for position in BATCH_FIRST[node.op] if node.input(position)]
+            if node.op == "Attention" and (mask := node.input(3)) and len(_shape(mask)) == 4:
+                positions.append(3)
+            elif node.op == "RotaryEmbedding" and not node.input(3):
+                positions += [1, 2]
+            reads = {position: -len(_shape(node.operand(position))) for position in positions}
+            yield reads, {position: -len(_shape(node.outputs[position])) for position in used}
+        elif node.op == "Einsum":
+            *terms, result = terms_of(node) or ["."]
+            for label in result if "." not in "".join([result, *terms]) else ():
+                reads = {at: term.index(label) - len(term) for at, term in enumerate(terms) if label in term}
+                yield reads, {0: result.index(label) - len(result)}
+        elif (used == [0] and node.op not in QUANTIZERS - LINEAR_QUANTIZATION) or node.op in ("Split", "TopK"):
+            for axis in range(-len(_shape(node.output)), 0):
+                yield self._reads(node, axis), dict.fromkeys(used, axis)
+
+    def _reads(self, node: Node, axis: int) -> Axes:
+        """The inputs that have this axis of the result. The rules of some operators say less, as layouts need less."""
+        before, after = _shape(node.operand()), _shape(node.output)
+        if node.op in ("CastLike", "Expand", "Slice"):
+            is_kept = -axis <= len(before) and before[axis] == after[axis]
+            return {0: axis} if is_kept and (node.op != "Slice" or _steps(node).get(axis, 1) == 1) else {}
+        if node.op == "Gather":
+            behind = len(before) - 1 - node.attributes.get("axis", 0) % len(before)
+            if behind < -axis <= behind + len(_shape(node.operand(1))):
+                return {1: axis + behind}
+        if len(node.outputs) > 1:
+            return by_axis_rule(node, axis, self.reader)
+        return {at: place.axis for at, place in places_before(node, Place(axis, after[axis]), self.reader).items()}
+
+    def _choices(self, value: Value) -> Sequence[Place]:
+        """Where a Reshape can put the batch: best on an axis of its own, or else outermost in one."""
+        node = value.producer
+        if node is None or node.op not in RESHAPES or node.operand() not in self.places:
+            return []
+        place, before, after = self.places[node.operand()], _shape(node.operand()), _shape(value)
+        found = [place] if before == after else places_in(place, before, after)
+        if node.op == "Unsqueeze":  # an axis that it adds is not the batch
+            added = [axis % len(after) - len(after) for axis in parameter(node, "axes", None) or ()]
+            found = [each for each in found if each.axis not in added] or found
+        return sorted(found, key=lambda each: (after[each.axis] != 1, after[each.axis] != each.inner))
+
+    def _batched(self, value: Value, place: Place) -> Shape:
+        return with_length(_shape(value), place, self.batch)
+
+    def _repeated(self, value: Value, shape: Shape, place: Place) -> Value:
+        """A copy for each row of what is the same for all."""
+        before, after = shape[: place.axis], shape[place.axis :][1:]
+        outer = exact_div(shape[place.axis], place.inner)
+        require(outer is not None, _MIXES)
+        split = [*before, outer or 0, 1, place.inner, *after] if shape[place.axis] != 1 else shape
+        repeats = self.build.vector([self.batch, *[1] * (len(after) + (shape[place.axis] != 1))])
+        copies = self.build.Expand(self.build.reshape(value, split), repeats)
+        return self.build.reshape(copies, with_length(shape, place, self.batch))
+
+
+def _steps(node: Node) -> dict[int, int]:
+    """For each axis that a Slice names."""
+    rank = len(_shape(node.operand()))
+    count = len(node.attributes["starts"]) if "starts" in node.attributes else _shape(node.operand(1))[0]
+    require(isinstance(count, int), "its axes are only known at run time")
+    axes = parameter(node, "axes") or range(int(str(count)))
+    return dict(zip((axis % rank - rank for axis in axes), parameter(node, "steps") or repeat(1), strict=False))
