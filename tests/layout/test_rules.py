@@ -111,7 +111,7 @@ def runs(model, feed, optimized=False):
 def check(op, example, opset, rng):
     for layout, is_free, sizes, is_computed in trials(op, example, rng):
         model, feed = Instance(op, example, opset, layout, sizes, is_computed, rng).wrapped()
-        is_free &= (example.becomes, sizes) != ("Conv", "symbolic")  # a Conv would refuse a side of 0
+        is_free &= (example.becomes, sizes) != ("Conv", "symbols")  # a Conv would refuse a side of 0
         try:
             shapes = {name: data.shape for name, data in feed.items() if data.ndim}  # too small for time to count
             scalars = {name: () for name in feed if name not in shapes}
