@@ -202,6 +202,34 @@ def test_attention_keeps_what_its_masks_hide(text):
     assert_kept(f"opset 23; float[1,3,4] x, {text}", x=PADDED, m=[[[1, 1, 0]]])
 
 
+@pytest.mark.parametrize("pick", ["Gather(s, [5])", "Slice(s, [3], [6], [0])"])
+def test_a_scatter_into_the_first_row_reaches_no_other(pick):
+    assert_kept(
+        f"""float[40,256] x, weight[256,256] w, int64[1,2] i, float[1,2] u: m = MatMul(x, w)
+        s = ScatterElements<axis=1>(m, i, u)  y = {pick}""",
+        i=[[0, 1]],
+        u=[[50, 60]],
+    )
+
+
+def test_a_product_that_is_floored_keeps_its_kernel():
+    assert_kept(
+        """float[64,1,300] a, float[1,300,40] b: e = Tile(b, [64, 1, 1])  p = MatMul(a, e)  q = Mul(p, 1e6)
+        r = Floor(q)  y = Mod<fmod=1>(r, 2.0)"""
+    )
+
+
+@pytest.mark.parametrize(("use", "is_tiled"), [("Equal(h, p)", False), ("Add(h, p)", True)])
+def test_neighbours_on_a_flat_image_still_tie(use, is_tiled):
+    model = example_model(
+        f"""float[1,4,16,16] s, weight[8,4,1,1] u, weight[8,8,3,3] w, weight[8] b: x = Conv(s, u)
+        h = Conv(x, w, b)  p = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(h)  y = {use}"""
+    )
+    result = untranspose.optimize(model, verify=False, passes="winograd-4x4").model
+    assert_same(model, result, {"s": np.ones((1, 4, 16, 16), np.float32)})
+    assert (len(result.graph.node) > len(model.graph.node)) == is_tiled
+
+
 def test_a_cache_does_not_move_a_window():
     assert_kept(f"opset 25; {CACHE.replace('B', '2')}  y = Attention<left_window_size=1>(q, c, d)")
 

@@ -86,7 +86,8 @@ def test_a_sample_of_onnxs_own_cases():
         ("hammingwindow", 28, 29, "converted"),
         ("hammingwindow_alpha_beta", 29, 28, "converted"),
         ("attention_4d_diff_heads_mask4d_padded_kv", 25, 24, "converted"),
-        ("attention_4d_with_past_and_present_qk_matmul_bias_4d_mask_causal", 24, 25, "refused"),
+        ("attention_4d_with_past_and_present_qk_matmul_bias_4d_mask_causal", 24, 25, "converted"),  # it stops at 24
+        ("attention_4d_with_past_and_present_qk_matmul_bias_4d_mask_causal", 25, 24, "refused"),
         ("cast_FLOAT_to_FLOAT8E4M3FNUZ", 23, 24, "refused"),
         ("cast_no_saturate_FLOAT_to_FLOAT8E4M3FNUZ", 23, 24, "converted"),
         ("bitshift_left_uint8", 28, 27, "refused"),
@@ -118,6 +119,25 @@ def test_what_opset_29_added_is_lowered(inputs, body, rank):
         for name, tensor in tensors.items()
     }
     assert convert(model, feed, 28) == "converted"
+
+
+@needs_newest
+@pytest.mark.parametrize(("old", "new"), [(23, 25), (24, 25), (25, 24), (25, 23)])
+@pytest.mark.parametrize(
+    ("call", "differs"),
+    [
+        ("y = Attention(q, k, k, m)", True),
+        ("y, a, b = Attention<is_causal=1>(q, k, k, , k, k)", True),
+        ("y, a, b = Attention<is_causal=1>(q, q, q, , k, k)", False),
+    ],
+)
+def test_attention_gives_the_same_answers_across_opset_25(old, new, call, differs):
+    model = parse(f"g (float[1,1,1,2] q, float[1,1,3,2] k, float[1,3] m) => (float[1,1,1,2] y) {{ {call} }}", old, 11)
+    keys = np.arange(6, dtype="f").reshape(1, 1, 3, 2) / 5
+    feed = {"q": np.ones((1, 1, 1, 2), "f"), "k": keys, "m": np.full((1, 3), np.finfo("f").min)}
+    after = untranspose.optimize(model, opset=new, verify=False).model
+    assert_same(model, after, feed)
+    assert opset_of(after) == (min(new, 24) if differs else new)
 
 
 @needs_newest

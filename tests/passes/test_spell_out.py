@@ -227,3 +227,21 @@ def test_a_short_mask_hides_the_other_keys_as_the_standard_says():
     before, after = spelled("Attention(q, k, v, m)", feed, 24)
     expected = onnx.reference.ReferenceEvaluator(before).run(None, feed)[0]
     np.testing.assert_allclose(run(after, feed)[0], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "PRelu(x, s)",
+        "LeakyRelu<alpha=0.0>(x)",
+        "LeakyRelu<alpha=-1.0>(x)",
+        "ThresholdedRelu<alpha=-2.0>(x)",
+        "Trilu(x)",
+    ],
+)
+def test_a_selection_keeps_the_sign_of_zero(call):
+    feed = {"x": np.float32([[-0.0, 0, -1, 1, -3, NAN]] * 3), "s": np.float32([[0], [0.5], [-1]])}
+    before, after = spelled(call, feed, 20)
+    (expected,), (actual,) = run(before, feed), run(after, feed)
+    np.testing.assert_array_equal(actual, expected)
+    np.testing.assert_array_equal(np.signbit(actual[:, :-1]), np.signbit(expected[:, :-1]))

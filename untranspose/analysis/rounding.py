@@ -45,12 +45,16 @@ class Rounding:
         """Whether `node` must compute its results to the last bit."""
         return any(value in self._edges or value in self._quantizers for value in node.outputs)
 
+    def feeds_peak_search(self, value: Value) -> bool:
+        """Whether pixels that depend on it are compared with their neighbours, which tie where an image is flat."""
+        return value in self._peaks
+
     def follow(self, changes: Mapping[Value, Value]) -> None:
         """Move the marks from old values to their replacements. Analyses that have not run yet are skipped."""
         for old, new in changes.items():
-            for name, spread in (("_edges", _spread_from_edge), ("_quantizers", _spread_from_quantizer)):
+            for name in ("_edges", "_quantizers", "_peaks"):
                 if old in (marked := vars(self).get(name, {})):
-                    spread(marked, new, marked[old])
+                    (_spread_from_edge if name == "_edges" else _spread_to_all_sources)(marked, new, marked[old])
 
     @cached_property
     def _edges(self) -> dict[Value, Node]:
@@ -65,7 +69,15 @@ class Rounding:
         marked: dict[Value, Node] = {}
         for node in filter(_quantizes, self._model.graph.walk()):
             for value in filter(None, (*node.inputs, *node.outputs)):
-                _spread_from_quantizer(marked, value, node)
+                _spread_to_all_sources(marked, value, node)
+        return marked
+
+    @cached_property
+    def _peaks(self) -> dict[Value, Node]:
+        marked: dict[Value, Node] = {}
+        for value, edge in self._edges.items():  # as in Equal(h, MaxPool(h))
+            if (pool := value.producer) and pool.op == "MaxPool" and _is_unstrided(pool):
+                _spread_to_all_sources(marked, value, edge)
         return marked
 
 
@@ -112,11 +124,15 @@ def _is_computed_float(value: Value) -> bool:
     return value.tensor is None and may_round(value.dtype)
 
 
-def _spread_from_quantizer(marked: dict[Value, Node], start: Value, quantizer: Node) -> None:
+def _is_unstrided(pool: Node) -> bool:
+    return set(pool.attributes.get("strides", ())) <= {1}
+
+
+def _spread_to_all_sources(marked: dict[Value, Node], start: Value, reader: Node) -> None:
     pending = [start]
     while pending:
         if (value := pending.pop()) not in marked:
-            marked[value] = quantizer
+            marked[value] = reader
             pending += _sources(value)
 
 

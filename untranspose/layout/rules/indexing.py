@@ -25,7 +25,7 @@ def gather(op: Op) -> Sequence[Form]:
 
 
 def by_element(op: Op) -> Sequence[Form]:
-    """GatherElements, ScatterElements and Scatter: all operands have the same axes."""
+    """GatherElements, ScatterElements and Scatter: all operands have the same axes, and none is broadcast."""
     axes = labels(len(op.dims()))
     indexed = pick(axes, [op.integer("axis", 0)])
     inputs = [operand(axes, op.dims(position)) for position in range(len(op.node.inputs))]
@@ -33,7 +33,10 @@ def by_element(op: Op) -> Sequence[Form]:
     def rewrite(new: NodeEditor) -> None:
         new.node.set_attributes(axis=new.top(indexed)[0])
 
-    return [Form(inputs, [operand(axes, op.output_dims())], Axes(along=indexed, whole=indexed), rewrite)]
+    # Along an axis that is shorter in the indices, even of size 1, a scatter writes only the first positions.
+    sizes = zip(axes, op.dims(1), op.output_dims(), strict=False)
+    whole = "".join(label for label, listed, size in sizes if label == indexed or listed != size)
+    return [Form(inputs, [operand(axes, op.output_dims())], Axes(along=indexed, whole=whole), rewrite)]
 
 
 def by_tuple(op: Op) -> Sequence[Form]:

@@ -14,17 +14,29 @@ from untranspose.rewrite.idioms.attention import swapped
 from untranspose.shapes.rules import broadcast_shapes
 
 _REPEAT = op(REPEATS)("x", ANY)
-_READER, _EXPANDED = op(ELEMENTWISE - {"PRelu", "SwiGLU"}, "MatMul"), _REPEAT.shared().named("expanded")
+_READER, _EXPANDED = op(ELEMENTWISE - {"PRelu", "SwiGLU"}), _REPEAT.shared().named("expanded")
 
 
 @rule(
     either(*(_READER(*[ANY] * position, _EXPANDED, ...) for position in range(3))),
     "float[N,3] a, float[1,3] b: s = Shape(a)  e = Expand(b, s)  y = Div(a, e)",
-    "float[4,2,3] a, float[1,3,5] b: e = Tile(b, [4, 1, 1])  y = MatMul(a, e)",
     exact=True,
 )
 def broadcast_in_place(m: Match, build: Builder) -> Replacement:
     """An Expand or Tile is removed where its reader broadcasts anyway, as in `x / norm.expand_as(x)`."""
+    return _without_repeat(m, build)
+
+
+@rule(
+    op.MatMul(_EXPANDED, ANY) | op.MatMul(ANY, _EXPANDED),
+    "float[4,2,3] a, float[1,3,5] b: e = Tile(b, [4, 1, 1])  y = MatMul(a, e)",
+)
+def broadcast_in_matmul(m: Match, build: Builder) -> Replacement:
+    """An Expand or Tile over the batch of a MatMul is removed. Its kernel may then sum in another order."""
+    return _without_repeat(m, build)
+
+
+def _without_repeat(m: Match, build: Builder) -> Value:
     expanded, matrix = m["expanded"], 2 * (m.root.op == "MatMul")
     require(build.opset >= 8, "not every operator broadcasts before opset 8")
     require(m.root.op != "Pow" or m.root.inputs[1] is not expanded, "a scalar exponent has a kernel of its own")

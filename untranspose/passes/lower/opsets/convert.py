@@ -25,7 +25,7 @@ from untranspose.passes.canonicalize.remove_dead import RemoveDead
 from untranspose.passes.canonicalize.remove_no_ops import RemoveNoOps
 from untranspose.passes.lower.leftovers import why_not_spelled
 from untranspose.passes.lower.opsets.downgrades import DOWNGRADES, LOWEST_OPSET
-from untranspose.passes.lower.opsets.steps import Conversion, StepBuilder
+from untranspose.passes.lower.opsets.steps import Conversion, StepBuilder, meets_kernel_quirk
 from untranspose.passes.lower.opsets.upgrades import UPGRADES
 from untranspose.passes.lower.opsets.validity import require_as_valid, require_fit
 from untranspose.passes.lower.spell_out import SpellOut
@@ -72,12 +72,23 @@ def change_opset(model: Model, context: Context, opset: int) -> None:
 def _highest_that_runs(model: Model, context: Context, opset: int) -> int:
     ops = {node.op for node in model.graph.walk()}
     ops |= {op_name(node, ()) for function in model.proto.functions for node in nested_nodes(function.node)}
-    limits = [(last, op) for op, last in runtimes.LAST_OPSET.items() if op in ops and model.opset <= last < opset]
+    lasts = runtimes.LAST_OPSET.items()
+    limits = [(last, f"cannot run {op}") for op, last in lasts if op in ops and model.opset <= last < opset]
+    if _changes_attention(model, opset) and model.opset < opset:
+        limits.append((runtimes.LAST_ATTENTION_KERNEL, "masks the keys of Attention differently"))
     if not limits:
         return opset
-    last, op = min(limits)
-    context.note(f"the result has opset {last}, not {opset}: onnxruntime cannot run {op} in a higher one")
+    last, reason = min(limits)
+    context.note(f"the result has opset {last}, not {opset}: onnxruntime {reason} in a higher one")
     return last
+
+
+def _changes_attention(model: Model, opset: int) -> bool:
+    """Whether onnxruntime may give other answers for an Attention in that opset."""
+    if runtimes.LAST_ATTENTION_KERNEL + 1 not in _borders(model.opset, opset):
+        return False
+    infer_shapes(model)
+    return any(map(meets_kernel_quirk, model.graph.walk()))
 
 
 def _convert_nodes(model: Model, opset: int, reasons: Mapping[Node, str]) -> None:
@@ -157,6 +168,7 @@ def _lower_graph(model: Model, context: Context, opset: int) -> None:
         raise DeclinedError(f"the function {model.proto.functions[0].name!r} cannot be inlined")
     too_new = {each.name for each in defs.get_all_schemas() if not each.domain and not schema_of(each.name, opset)}
     too_new |= {"GroupNormalization"} if opset < 21 else set()  # an older onnx has not yet deprecated its first form
+    too_new |= {"Attention"} if _changes_attention(model, opset) else set()
     inner = Context(replace(context.target, lacks=frozenset(too_new)), context.sizes)
     Pipeline((FoldShapes(), RemoveDead(), RemoveNoOps(), FoldConstants(), SpellOut())).run(model, inner)
     _convert_nodes(model, opset, why_not_spelled(model, inner))

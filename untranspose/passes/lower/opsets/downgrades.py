@@ -54,7 +54,7 @@ below(19, "Resize")(_lacking("coordinate_transformation_mode", "half_pixel_symme
 below(29, "ScatterElements ScatterND")(_lacking("reduction", "mean"))
 
 below(24, "Cast CastLike")(steps.require_same_saturation)
-below(25, "Attention")(steps.require_same_scores)
+below(25, "Attention")(steps.require_same_attention)
 
 
 @below(12, "Constant")

@@ -18,6 +18,7 @@ from untranspose import quirks
 from untranspose.ir import Model, Node, Value
 from untranspose.ir.sizes import Shape, lowest, may_be_zero
 from untranspose.ops.schemas import Schema
+from untranspose.ops.types import may_round
 from untranspose.rewrite import Builder, DeclinedError, require, shape_of
 from untranspose.targets import PORTABLE
 
@@ -122,11 +123,26 @@ def require_same_saturation(cast: Node, build: Builder) -> None:
     require(not (lacks_infinity and saturates), "opset 24 changed what an infinity becomes in its type")
 
 
-def require_same_scores(attention: Node, build: Builder) -> None:
-    """onnxruntime has a kernel before opset 25 and runs the standard's definition since. Their masked scores differ."""
+def require_same_attention(attention: Node, build: Builder) -> None:
+    """onnxruntime has a kernel before opset 25 and runs the standard's definition since. They mask differently."""
     is_masked = attention.attributes.get("is_causal") and attention.attributes.get("qk_matmul_output_mode") == 2
     is_read = any(value.uses for value in attention.outputs[3:])
     require(not (is_masked and is_read), "onnxruntime masks the scores that it returns differently from opset 25 on")
+    require(not meets_kernel_quirk(attention), "onnxruntime masks its keys differently from opset 25 on")
+
+
+def meets_kernel_quirk(node: Node) -> bool:
+    """Whether it is an Attention that may meet the quirk attention-lowest-mask or attention-one-query."""
+    if node.op != "Attention":
+        return False
+    if (mask := node.input(3)) and may_round(mask.dtype):
+        dtype = np.float16 if mask.dtype == TensorProto.FLOAT16 else np.float32
+        if mask.tensor is None or (mask.tensor.numpy() == np.finfo(dtype).min).any():
+            return True
+    if not node.attributes.get("is_causal") or node.input(4) is None:
+        return False
+    queries, keys = (shape[-2] if (shape := node.operand(at).shape) else None for at in (0, 1))
+    return queries is None or (lowest(queries) <= 1 and keys not in (1, queries))
 
 
 def count_keys(attention: Node, build: Builder) -> Value | None:

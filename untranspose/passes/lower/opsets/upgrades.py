@@ -55,7 +55,7 @@ at(16, "RoiAlign")(_old_defaults(coordinate_transformation_mode="output_half_pix
 at(29, "HammingWindow")(_old_defaults(alpha=25 / 46, beta=21 / 46))
 
 at(24, "Cast CastLike")(steps.require_same_saturation)
-at(25, "Attention")(steps.require_same_scores)
+at(25, "Attention")(steps.require_same_attention)
 
 
 @at(2, "Pad")

@@ -12,6 +12,7 @@ from untranspose.ir import Node, Value
 from untranspose.ir.elements import numpy_dtype
 from untranspose.ir.sizes import Size, exact_div, floor_div
 from untranspose.ir.tensor import Array
+from untranspose.ops.runtimes import LAST_ATTENTION_KERNEL
 from untranspose.ops.types import KERNEL_FLOATS
 from untranspose.passes.lower.spell_out.shared import cast, measured, positions, require_lacking, widened
 from untranspose.rewrite import (
@@ -28,7 +29,6 @@ from untranspose.rewrite import (
 )
 
 _MASK, _PAST_KEYS, _PAST_VALUES, _KEY_COUNTS = 3, 4, 5, 6  # among the inputs
-_LAST_KERNEL = 24  # from the next opset on, onnxruntime runs the standard's definition, which has no quirks
 _SWAP_HEADS = (0, 2, 1, 3)
 
 
@@ -152,7 +152,7 @@ def _shares(node: Node, scores: Value, build: Builder) -> Value:
 def _filler(scores: Value, build: Builder) -> Array:
     """What is added to the score of a masked key. By quirk attention-lowest-mask, it is finite in the kernel."""
     dtype = numpy_dtype(scores.dtype)
-    return np.array(np.finfo(dtype).min if build.opset <= _LAST_KERNEL else -math.inf, dtype)
+    return np.array(np.finfo(dtype).min if build.opset <= LAST_ATTENTION_KERNEL else -math.inf, dtype)
 
 
 def _mask_as_bias(node: Node, scores: Value, build: Builder) -> Value | None:
@@ -196,7 +196,7 @@ def _out_of_reach(node: Node, scores: Value, build: Builder) -> list[Value]:
         limits.append(build.Greater(ahead, right))
     if is_causal:
         limits.append(is_later := build.Greater(ahead, 0))
-        if past and shape_of(node.operand(1))[-2] not in (1, length) and build.opset <= _LAST_KERNEL:
+        if past and shape_of(node.operand(1))[-2] not in (1, length) and build.opset <= LAST_ATTENTION_KERNEL:
             # Quirk attention-one-query: behind a cache that is not empty, a lone query sees all the new keys.
             is_first = build.Equal(measured(shape_of(past)[2], past, build), 0)
             limits[-1] = build.And(is_later, build.Or(is_first, build.Greater(measured(length, scores, build), 1)))

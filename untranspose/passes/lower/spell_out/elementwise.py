@@ -7,9 +7,11 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
+import numpy as np
 from onnx import TensorProto
 
 from untranspose.ir import Value
+from untranspose.ir.elements import numpy_dtype
 from untranspose.ops.values import FLOAT16_FORMULAS, ONE_STEP_FORMULAS
 from untranspose.passes.lower.spell_out.shared import cast, magnitude, require_lacking, widened
 from untranspose.rewrite import Builder, Match, Replacement, op, parameter, require, rule
@@ -62,7 +64,17 @@ def _shrink(x: Value, given: Given, build: Builder) -> Value:
 
 
 def _rectifier(x: Value, slope: Value | float, build: Builder) -> Value:
-    return build.Where(build.Less(x, 0), build.Mul(x, slope), x)
+    """It selects the factor and not the result, which may be -0 on either side: quirk where-clears-sign."""
+    one = build.constant(np.ones((), numpy_dtype(x.dtype)))
+    return build.Mul(x, build.Where(build.Less(x, 0), slope, one))
+
+
+def _thresholded(x: Value, given: Given, build: Builder) -> Value:
+    """A negative threshold lets -0 pass, which only the second branch of a Where keeps."""
+    is_kept = build.Greater(x, given("alpha"))
+    if given("alpha") >= 0:
+        return build.Where(is_kept, x, 0.0)
+    return build.Where(build.Less(cast(is_kept, x.dtype, build), 1.0), 0.0, x)  # onnxruntime would fuse a Not away
 
 
 _FORMULAS: dict[str, Callable[[Value, Given, Builder], Value]] = {
@@ -82,7 +94,7 @@ _FORMULAS: dict[str, Callable[[Value, Given, Builder], Value]] = {
     "Softsign": lambda x, given, build: build.Div(x, build.Add(magnitude(x, build), 1.0)),
     "Swish": lambda x, given, build: build.Mul(x, build.Sigmoid(build.Mul(x, given("alpha")))),
     "Tan": lambda x, given, build: build.Div(build.Sin(x), build.Cos(x)),
-    "ThresholdedRelu": lambda x, given, build: build.Where(build.Greater(x, given("alpha")), x, 0.0),
+    "ThresholdedRelu": _thresholded,
 }
 
 
@@ -113,8 +125,9 @@ def _by_formula(m: Match, build: Builder) -> Value:
 
 @rule(op.PRelu("x", "slope"), "float[N,3] x, weight[3] w: y = PRelu(x, w)", exact=True)
 def spell_prelu(m: Match, build: Builder) -> Replacement:
-    """A PRelu becomes a Where between its input and the scaled input."""
+    """A PRelu becomes a product with a Where between its slope and 1."""
     require_lacking(m, build)
+    require(m["x"].dtype, "the type of its input is unknown")
     return _rectifier(m["x"], m["slope"], build)
 
 
