@@ -84,6 +84,10 @@ CASES = {
         y = LayerNormalization(l, g)""",
         [[51.2, 95, 14.4, 128]],
     ),
+    "a constant selection of -0": (
+        "float[2] x: c = Less([0.0, 1.0], 0.5)  z = Neg([0.0, 0.0])  k = Where(c, z, z)  y = Div(x, k)",
+        [1, 1],
+    ),
     "a constant cube": (
         "float[4] x: c = Pow([0.1, 0.7, 1.3, 2.3], 3.0)  p = Pow(x, 3.0)  y = Equal(c, p)",
         [0.1, 0.7, 1.3, 2.3],

@@ -137,6 +137,11 @@ def _power(a: Array, b: Array) -> Array:
     return np.where(b == 0.5, result + 0, result)  # numpy takes a square root, which keeps the sign of -0
 
 
+def _where(condition: Array, a: Array, b: Array) -> Array:
+    """With quirk where-clears-sign."""
+    return np.where(condition, a + 0 if a.dtype.kind == "f" else a, b)
+
+
 def _range(node: Node, start: Array, limit: Array, delta: Array) -> Array:
     """With the rounding errors of quirk range-accumulates."""
     _require(node.output.dtype != Type.FLOAT16)
@@ -267,6 +272,6 @@ _BY_NUMPY: dict[str, Any] = {
     "Sum": _variadic(np.add),
     "Tanh": _plain(np.tanh),
     "Tile": lambda node, x, repeats: np.tile(x, repeats.tolist()),
-    "Where": _plain(np.where),
+    "Where": _plain(_where),
     "Xor": _plain(np.logical_xor),
 }
