@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Union
 
@@ -19,7 +19,7 @@ Texts = str | Sequence[str]
 Shapes = Texts | Mapping[str, Sequence[int]]
 InputShapes = Texts | Mapping[str, Sequence[int | str]]
 Dims = Texts | Mapping[str, int]
-Arrays = Files | Mapping[str, Any]
+Arrays = Files | Mapping[str, Any] | Iterable[Mapping[str, Any]]
 Passes: TypeAlias = Union[str, "Pass", "type[Pass]", Sequence["str | Pass | type[Pass]"]]
 Plugins: TypeAlias = Union["Plugin", Sequence["Plugin"]]
 Progress = Callable[[str], None]
@@ -104,7 +104,12 @@ class CompareOptions:
     """How two models are compared: for `optimize`, `compare` and the zoo."""
 
     test_input_shape: Shapes | None = _test_input_shape()
-    test_data: Arrays | None = repeatable("FILE.npz|NAME:FILE.npy", "Test on these inputs too.", reads_files=True)
+    test_data: Arrays | None = repeatable(
+        "FOLDER|FILE.npz|NAME:FILE.npy", "Real inputs: a folder of samples, or the files of one.", reads_files=True
+    )
+    max_error: float | None = option(
+        None, float, "E", "The error that a lossy model may have: 0.1 is a cosine of 0.995. --precision has a default."
+    )
     rtol: float | None = option(None, float, "X", "Relative tolerance. The default fits each output's type.")
     atol: float | None = option(None, float, "X", "Absolute tolerance. The default fits each output's type and scale.")
     seed: int = option(0, int, "N", "Seed of the test inputs and of random operators. The default is 0.")
@@ -119,6 +124,12 @@ class OptimizeOptions(CompareOptions, RewriteOptions):
     """For `optimize` and the zoo."""
 
     verify: bool = option(True, bool, None, "Compare results in onnxruntime, which is the default.")
+    precision: str | None = option(
+        None,
+        str,
+        "float16|int8|int4",
+        "Narrow layers down to this type, within --max-error. Integers need --test-data.",
+    )
     tune: bool = option(False, bool, None, "Settle choices by timing them on this machine, and keep the fastest model.")
     tune_budget: float | None = option(None, float, "SECONDS", "Tune for about this long at most. The default is 60.")
     threads: int = option(1, int, "N", "Time on this many threads. The default is 1, and 0 is one on each core.")

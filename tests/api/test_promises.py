@@ -13,10 +13,10 @@ from untranspose.cli.app import app
 
 REWRITE = "target max-rank input-layout output-layout input-shape dim freeze-initializers passes skip plugin"
 REWRITE += " why-not choices opset inputs outputs constant rename"
-COMPARE = "test-input-shape test-data rtol atol seed custom-ops verify-budget"
+COMPARE = "test-input-shape test-data max-error rtol atol seed custom-ops verify-budget"
 TIME = "time tune tune-budget save-choices threads provider"
 FLAGS = {
-    "optimize": f"{REWRITE} {COMPARE} verify verify-each external-data dump-dir print-after {TIME} json html",
+    "optimize": f"{REWRITE} {COMPARE} precision verify verify-each external-data dump-dir print-after {TIME} json html",
     "explain": f"{REWRITE} test-input-shape json html",
     "verify": f"{COMPARE} json",
     "passes": "plugin",
@@ -24,7 +24,16 @@ FLAGS = {
 }
 FIGURES = ["transposes", "bytes_moved", "unsized_moves", "nodes", "file_size"]
 REPORT = ["format_version", "source", "target", "sizes", "before", "after", "verification", "edges", "notes", "steps"]
-VERIFICATION = ["max_error", "relative_error", "outputs", "input_shapes", "warnings", "untried", "edge_case"]
+VERIFICATION = [
+    "max_error",
+    "relative_error",
+    "outputs",
+    "input_shapes",
+    "warnings",
+    "untried",
+    "edge_case",
+    "agreement",
+]
 REPORT += [
     "assumptions",
     "inference",
@@ -35,6 +44,7 @@ REPORT += [
     "tuning",
     "compilation",
     "left_out",
+    "precision",
 ]
 
 

@@ -17,7 +17,7 @@ def test_a_size_that_only_the_data_tells_is_a_question_mark():
 
 def test_of_many_outputs_the_worst_are_listed(capsys):
     outputs = [SimpleNamespace(name=f"present{n}", max_error=n * 1e-6, relative_error=n * 1e-7) for n in range(20)]
-    errors = {"max_error": 1e-5, "relative_error": 1e-6, "edge_case": "", "untried": ()}
+    errors = {"max_error": 1e-5, "relative_error": 1e-6, "edge_case": "", "untried": (), "agreement": None}
     Terminal().verification(SimpleNamespace(outputs=outputs, input_shapes=[{}], warnings=(), **errors))
     lines = capsys.readouterr().out.splitlines()
     assert lines[1].startswith("  present19:") and lines[7:] == ["  and 14 more outputs with no larger error"]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -21,9 +22,11 @@ from untranspose.targets import Target, load_target
 if TYPE_CHECKING:
     from untranspose.runtime import Settings
     from untranspose.verify import VerifyOptions
+    from untranspose.verify.samples import Sample
 
 Source = File | onnx.ModelProto
 
+_SAMPLES_PROVED = 4
 _SUFFIX = "ExecutionProvider"
 
 
@@ -118,12 +121,28 @@ def read_dims(given: Dims | None) -> dict[str, int]:
     return dims
 
 
-def read_verify_options(given: CompareOptions) -> VerifyOptions:
-    from untranspose.verify import VerifyOptions, parse_test_shapes, read_test_data
+def read_verify_options(given: CompareOptions, samples: Sequence[Sample]) -> VerifyOptions:
+    """The exact proof starts from the first of the samples, and runs the next few too."""
+    from untranspose.verify import VerifyOptions, parse_test_shapes
 
-    shapes, data = parse_test_shapes(given.test_input_shape), read_test_data(given.test_data)
+    shapes, data = parse_test_shapes(given.test_input_shape), samples[0].read() if samples else {}
     options = VerifyOptions(shapes, data, given.rtol, given.atol, given.seed, several(given.custom_ops))
+    options = replace(options, more_data=[sample.read for sample in samples[1:_SAMPLES_PROVED]])
     return options if given.verify_budget is None else replace(options, budget=given.verify_budget)
+
+
+def read_samples(given: CompareOptions) -> Sequence[Sample]:
+    if given.test_data is None:
+        return []
+    from untranspose.verify import samples
+
+    return samples.read_samples(given.test_data)
+
+
+def read_max_error(given: float | None) -> float | None:
+    if given is not None and not 0 < given < math.inf:
+        raise BadInputError(f"--max-error must be a finite number above 0, not {given}")
+    return given
 
 
 def read_settings(given: OptimizeOptions) -> Settings:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +14,9 @@ from untranspose import passes
 from untranspose.api.arguments import (
     read_constants,
     read_dims,
+    read_max_error,
     read_pairs,
+    read_samples,
     read_settings,
     read_shapes,
     read_target,
@@ -27,14 +29,17 @@ from untranspose.errors import BadInputError
 from untranspose.names import choose
 from untranspose.options import OptimizeOptions, PageOptions, RewriteOptions, TimeOptions
 from untranspose.passes.lower.opsets import require_opset
+from untranspose.precision.forms import STORED_NAMES
 from untranspose.rewrite import Rule
 from untranspose.targets import Target
 
 if TYPE_CHECKING:
     from untranspose.runtime import Settings
     from untranspose.verify import VerifyOptions
+    from untranspose.verify.samples import Sample
 
 STRICT_VARIABLE = "UNTRANSPOSE_STRICT"  # in the environment, it makes every fault of a pass a failure
+DEFAULT_MAX_ERRORS = {"float16": 0.005, "int8": 0.05, "int4": 0.05}
 DEFAULT_TUNE_BUDGET = 60.0  # seconds
 
 ShapeMap = Mapping[str, Sequence[int]]
@@ -50,7 +55,7 @@ class Options(PageOptions, TimeOptions, OptimizeOptions):
 
     @property
     def runs_models(self) -> bool:
-        return self.verify or self.is_timed or self.tune
+        return self.verify or self.is_timed or self.tune or self.precision is not None
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,7 @@ class Config:
     questioned_rules: Sequence[Rule]
     stored: Sequence[Stored]
     choices: Plan
+    samples: Sequence[Sample]
     testing: VerifyOptions | None  # None where onnxruntime is not needed, which then is not imported
     timing: Settings | None
     tune_budget: float
@@ -79,18 +85,22 @@ class Config:
     @classmethod
     def of(cls, given: Options) -> Config:
         plugins = several(given.plugin)
-        is_tested = given.runs_models or given.test_data or given.test_input_shape or given.custom_ops
-        testing = read_verify_options(given) if is_tested else None
+        samples = read_samples(given)
+        given = _with_precision(given, samples)
+        is_tested = given.runs_models or samples or given.test_input_shape or given.custom_ops
+        testing = read_verify_options(given, samples) if is_tested else None
         require_opset(given.opset)
         known = passes.available_passes(plugins)
         rules = {rule.name: rule for each in known.values() for rule in each.rules}
-        local = [*rules, *(name for each in known.values() for name in each.alternatives)]
+        local = [*rules, *(name for each in known.values() for name in each.alternatives), *STORED_NAMES]
+        # Forms that pay in float32 alone would cost accuracy or speed in integers.
+        skipped = [name for name, rule in rules.items() if rule.caveat and given.precision in ("int8", "int4")]
         stored = [read_choices(file, known, local) for file in several(given.choices)]
         return cls(
             given=given,
             plugins=plugins,
             pipeline=passes.build_pipeline(
-                None if given.passes is None else several(given.passes), several(given.skip), plugins
+                None if given.passes is None else several(given.passes), [*several(given.skip), *skipped], plugins
             ),
             target=read_target(given.target, given.max_rank, known.values()),
             input_layouts=several(given.input_layout),
@@ -102,6 +112,7 @@ class Config:
             questioned_rules=[rules[choose(name, rules, "rule")] for name in several(given.why_not)],
             stored=stored,
             choices=_merged(stored),
+            samples=samples,
             testing=testing,
             timing=read_settings(given) if given.is_timed or given.tune else None,
             tune_budget=_read_budget(given),
@@ -123,8 +134,28 @@ class Config:
         data = self.testing.test_data if self.testing else {}
         return {name: np.shape(each) if isinstance(each, np.ndarray) else () for name, each in data.items()}
 
+    @property
+    def max_error(self) -> float | None:
+        return self.given.max_error or DEFAULT_MAX_ERRORS.get(self.given.precision or "")
+
     def tell(self, stage: str) -> None:
         self.given.progress(stage)
+
+
+def _with_precision(given: Options, samples: Sequence[Sample]) -> Options:
+    """With `--precision` checked, and spelled as we do."""
+    if read_max_error(given.max_error) and given.precision is None:
+        raise BadInputError("--max-error needs --precision; without that the result is exact")
+    if given.precision is None:
+        return given
+    precision = choose(given.precision, DEFAULT_MAX_ERRORS, "precision")
+    if precision != "float16" and not samples:
+        raise BadInputError(
+            f"--precision {precision} needs real inputs: give --test-data samples/, with a few dozen saved like this\n"
+            "for number, feed in enumerate(feeds):  # each as you would pass it to session.run\n"
+            '    numpy.savez(f"samples/{number}.npz", **feed)'
+        )
+    return replace(given, precision=precision)
 
 
 def _read_budget(given: OptimizeOptions) -> float:

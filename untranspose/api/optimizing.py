@@ -50,6 +50,10 @@ def optimize(call: OptimizeCall) -> Result:
 
         run = without_faults(partial(_rewrite_and_verify, observers=observers), start)
         run.note_misses()
+        if config.given.precision:
+            from untranspose.api.narrowing import lower_precision
+
+            lower_precision(run)
         if call.is_timed:
             measure(run)
         run.bench = run.reference = None  # the result outlives their temporary files and test data
@@ -77,6 +81,9 @@ def _run_original(run: Run) -> None:
     config = run.config
     config.tell("verifying: " * config.given.verify + "preparing the original")
     run.bench = Bench(run.original.source, config.testing, run.original.graph, run.original.unedited)
+    if config.given.precision:
+        for sample in config.samples:
+            sample.fitted(run.bench.original.interface.inputs)  # to name a wrong one before the long work starts
     if config.given.verify:
         run.reference = Reference(run.bench, progress=lambda stage: config.tell(f"verifying: {stage}"))
         run.reference.prepare(run.model)

@@ -29,7 +29,7 @@ MANIFEST, TARGET, CHOICES = "manifest.json", "target.toml", "choices.json"
 
 # Options that a replay drops: they are already applied to the saved model, or concern other steps.
 _DROPPED = [*SPENT, "opset", "freeze_initializers", "skip", "why_not", "print_after", "dump_dir", "json", "html"]
-_DROPPED += ["time", "tune", "tune_budget", "save_choices", "threads", "provider"]
+_DROPPED += ["time", "tune", "tune_budget", "save_choices", "threads", "provider", "precision", "max_error"]
 
 default_parent: str | None = None  # for a process whose temporary folder will not outlast it
 

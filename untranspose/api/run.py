@@ -20,6 +20,7 @@ from untranspose.errors import BadInputError
 from untranspose.interface.lookup import fed_inputs, find_value
 from untranspose.passes.canonicalize.inline_functions import inlined
 from untranspose.passes.lower.opsets import change_opset
+from untranspose.precision.forms import STORED_NAMES
 from untranspose.report import Figures, Gain, Report, wording
 from untranspose.report.credit import Ledger
 from untranspose.report.history import History
@@ -27,6 +28,7 @@ from untranspose.rewrite import why_not
 from untranspose.shapes import find_assumptions, infer_shapes, nominal_sizes, prove_sizes
 
 if TYPE_CHECKING:
+    from untranspose.precision.record import Narrowing
     from untranspose.runtime.profile import Profiles
     from untranspose.runtime.qnn import Compilation
     from untranspose.runtime.timing import Timing
@@ -75,6 +77,7 @@ class Run:
         self.why_unprofiled = ""
         self.compilation: Compilation | None = None
         self.tuning: Tuning | None = None
+        self.narrowing: Narrowing | None = None
         self.fingerprint = fingerprint(model)
         for each in config.stored:
             each.require_model(self.fingerprint)
@@ -131,6 +134,7 @@ class Run:
             self.history.take_credit(ledger.diffs, self.config.pipeline.passes)
         known = {name for step in self.steps for name in step.rules} | {each.rule for each in self.left_out}
         known.update(name for each in self.config.pipeline.passes for name in each.alternatives)
+        known.update(STORED_NAMES if self.config.given.precision else ())
         plan = self.config.choices
         for name in dict.fromkeys(each.name for each in plan.items if (each.region or each.site) and each.is_on):
             if name not in known:
@@ -180,6 +184,7 @@ class Run:
             profile=self.profile,
             tuning=self.tuning,
             compilation=self.compilation,
+            narrowing=self.narrowing,
             left_out=tuple(self.left_out),
         )
 

@@ -40,3 +40,11 @@ EDGES: Mapping[str, Mapping[int, Edge]] = {
 
 # Their integer or boolean results do not depend on the last bits of their input.
 BLIND_TO_DIGITS = MEASURES | names("EyeLike IsInf IsNaN") | (RANDOM - {"Bernoulli", "Dropout", "Multinomial"})
+
+# The inputs that decide a size, an index or a branch.
+DECIDING_INPUTS: Mapping[str, slice] = {
+    **dict.fromkeys(names("ConstantOfShape If NonMaxSuppression NonZero OneHot Range Unique"), slice(None)),
+    **dict.fromkeys(names("Compress Gather GatherElements GatherND Pad ScatterElements ScatterND"), slice(1, 2)),
+    **dict.fromkeys(names("Expand Reshape Resize SequenceAt Slice Split Tile TopK Upsample"), slice(1, None)),
+    "Loop": slice(2),
+}

@@ -84,6 +84,19 @@ QUANTIZERS = names("DynamicQuantizeLinear QuantizeLinear") | names(
     "DynamicQuantizeLSTM DynamicQuantizeMatMul QuantizeBFP QuantizeLinear QuantizeWithOrder", "com.microsoft::"
 )
 DEQUANTIZERS = names("DequantizeLinear com.microsoft::DequantizeLinear")
+# Between two layers, runtimes compute these in uint8 if their operands and results are quantized.
+RUN_IN_INT8 = names("Add AveragePool Concat GlobalAveragePool MaxPool")
+# These neither overflow nor lose small numbers on their way, so float16 is safe if it holds their operands and results.
+RUN_IN_FLOAT16 = (
+    COPIES
+    | NORMALIZATIONS
+    | MOVERS
+    | RUN_IN_INT8
+    | names(
+        """Clip ConvTranspose Div Elu Erf Gelu GlobalMaxPool HardSigmoid HardSwish LeakyRelu MatMul Max Min Mul Neg Pad
+    PRelu Relu Resize Sigmoid Softmax Sub Tanh Where"""
+    )
+)
 
 _ARITHMETIC = names(
     "Add Div Equal Greater GreaterOrEqual Less LessOrEqual MatMul Max Min Mul Neg Range ReduceMax ReduceSum Sub Where"

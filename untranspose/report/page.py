@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, get_args
 
 from untranspose import layout
 from untranspose.ir import Node
-from untranspose.report import drawing, orders, wording
+from untranspose.report import drawing, orders, precision, wording
 from untranspose.report.command import Command
 from untranspose.report.history import FLAGS, Fate, History, Kind
 from untranspose.report.records import Explanation, Remedy, Report
@@ -77,6 +77,7 @@ def render(explanation: Explanation, history: History, command: Command, sequel:
         command=command,
         sequel=sequel,
         report=report,
+        precision=precision,
         explanation=explanation,
         bars=bars,
         causes=list(_causes(report, history)),

@@ -13,12 +13,14 @@ if TYPE_CHECKING:
     from untranspose.interface import EdgeChange
     from untranspose.layout.explain import KeptTranspose, LayoutExplanation, MixedConcat, RegionSummary
     from untranspose.passes import Step
+    from untranspose.precision.record import Narrowing
     from untranspose.runtime.profile import Profile, Profiles
     from untranspose.runtime.qnn import Compilation
     from untranspose.runtime.timing import Timing
     from untranspose.shapes.assumptions import Assumption
     from untranspose.tune.record import Tuning
     from untranspose.verify import Fault, Verification
+    from untranspose.verify.agreement import Agreement
 
 FORMAT_VERSION = 1  # grows when a field goes or changes its meaning, not when one is added
 
@@ -76,6 +78,7 @@ class Report:
     tuning: Tuning | None = None
     compilation: Compilation | None = None
     left_out: tuple[Fault, ...] = ()  # the built-in rules and passes that went wrong on this model
+    narrowing: Narrowing | None = None
 
     def to_dict(self) -> Document:
         return {
@@ -100,6 +103,7 @@ class Report:
             "tuning": self.tuning and _tuning(self.tuning),
             "compilation": self.compilation and _compilation(self.compilation),
             "left_out": _pick_each(self.left_out, "pass_name rule problem folder command"),
+            "precision": self.narrowing and _narrowing(self.narrowing),
         }
 
 
@@ -176,6 +180,20 @@ def _verification(verification: Verification) -> Document:
         "warnings": list(verification.warnings),
         "untried": list(verification.untried),
         "edge_case": verification.edge_case,
+        "agreement": verification.agreement and _agreement(verification.agreement),
+    }
+
+
+def _agreement(agreement: Agreement) -> Document:
+    outputs = _pick_each(agreement.outputs, "name error cosine top_class")
+    return _pick(agreement, "error budget samples is_made_up") | {"outputs": outputs}
+
+
+def _narrowing(narrowing: Narrowing) -> Document:
+    return _pick(narrowing, "precision choosing is_held_back layers chosen opset") | {
+        "agreement": _agreement(narrowing.agreement),
+        "stayed": _pick_each(narrowing.stayed, "name share reason error"),
+        "tradeoffs": _pick_each(narrowing.tradeoffs, "speedup error size"),
     }
 
 

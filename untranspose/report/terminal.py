@@ -13,11 +13,12 @@ from rich.text import Text
 
 from untranspose.ir.protos import printable
 from untranspose.passes import Pass, RulePass, options_of, summary_of
-from untranspose.report import wording
+from untranspose.report import precision, wording
 from untranspose.report.records import Explanation, Report
 from untranspose.report.times import source, tables
 
 if TYPE_CHECKING:
+    from untranspose.precision.record import Narrowing
     from untranspose.verify import Verification
 
 _OUTPUTS_SHOWN = 6
@@ -34,7 +35,9 @@ class Terminal:
 
     def report(self, report: Report) -> None:
         self._figures(report)
-        self.verification(report.verification)
+        self.verification(report.verification, "Exact rewrites: " * bool(report.narrowing))
+        if report.narrowing:
+            self._precision(report.narrowing)
         if report.tuning:
             self.line(wording.tuned(report.tuning))
         for text in wording.compiled(report.compilation) if report.compilation else ():
@@ -46,8 +49,8 @@ class Terminal:
                 self.line((wording.how_timed(timing), "dim"))
         self._remarks(report)
 
-    def verification(self, verification: Verification | None) -> None:
-        self.line((wording.verdict(verification), "green" if verification else "yellow"))
+    def verification(self, verification: Verification | None, subject: str = "") -> None:
+        self.line(subject, (wording.verdict(verification), "green" if verification else "yellow"))
         if verification is None:
             return
         if len(verification.outputs) > 1 and verification.max_error:
@@ -63,6 +66,9 @@ class Terminal:
 
     def comparison(self, verification: Verification) -> None:
         self.verification(verification)
+        if verification.agreement:
+            self.line((precision.CAVEAT, "dim"))
+            return
         for number, shapes in enumerate(verification.input_shapes, 1):
             inputs = wording.listed([f"{name} {wording.bracketed(shape)}" for name, shape in shapes.items()])
             self.line((f"Run {number}: {inputs or 'no tensor inputs'}", "dim"))
@@ -109,6 +115,17 @@ class Terminal:
                 for rule in (rule for rule in kind.rules if rule.name != kind.name):
                     table.add_row(printable(f"    {rule.name}"), printable(rule.summary), style="dim")
         self.console.print(table)
+
+    def _precision(self, narrowing: Narrowing) -> None:
+        self.line((precision.headline(narrowing), "yellow" if narrowing.is_exact else "green"))
+        for text in precision.details(narrowing):
+            self.line(text)
+        if narrowing.stayed:
+            self.line("Computed in float32:")
+        for text in precision.stayed(narrowing):
+            self.line("  ", text)
+        if not narrowing.is_exact:
+            self.line((precision.CAVEAT, "dim"))
 
     def _heading(self, text: str) -> None:
         self.line()

@@ -141,6 +141,8 @@ def left_out(fault: Fault) -> str:
 def verdict(verification: Verification | None) -> str:
     if verification is None:
         return "Not verified."
+    if verification.agreement:
+        return f"Within the budget in onnxruntime. {verification.agreement}"
     runs = counted(len(verification.input_shapes), "run")
     word = "Partly verified" if verification.untried else "Verified"
     if not verification.max_error:

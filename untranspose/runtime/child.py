@@ -44,9 +44,10 @@ class Server:
         if folder := settings["data_folder"]:
             key = "session.model_external_initializers_file_folder_path"
             options.add_session_config_entry(key, os.fsencode(folder))
+        if not (settings["spins"] and settings["optimized"]):
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if not settings["optimized"]:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
             # Packing copies every weight, and makes the order of a sum depend on whether an operand is constant.
             options.add_session_config_entry("session.disable_prepacking", "1")
             # Buffers are reused by the names of their dims, which fails where one name stands for two sizes.

@@ -20,6 +20,7 @@ class Settings:
 
     optimized: bool = True
     threads: int = 0  # 0 for one on each core
+    spins: bool = True  # idle threads wait busily, which is fastest only while nothing else runs
     provider: str = "CPUExecutionProvider"
     provider_options: Mapping[str, str] = field(default_factory=dict)
     custom_ops: Sequence[str | os.PathLike[str]] = ()

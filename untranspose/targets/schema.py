@@ -19,6 +19,7 @@ from untranspose.targets import files
 from untranspose.targets.files import BUILT_IN, DEFAULT, REMOVE, Table
 
 _DEFAULTS = files.built_in(DEFAULT)
+_PRECISIONS = sorted(set[str]().union(*(files.built_in(name)["precisions"] for name in BUILT_IN)))
 _MAX_COST = 1000  # keeps every cost far below the one that stands for "forbidden"
 _MOST_FILES = 32  # that extend one another
 
@@ -104,6 +105,7 @@ _SINCE_1 = dict.fromkeys(_SWITCHES, StrictBool) | {
 # Plug-ins bring rules too, so their names are checked once the passes are known.
 _RULES = _table_of(lambda typed: typed.strip().lower().replace("_", "-"), StrictBool)
 _SINCE_2 = {"tile_side": _TILE, "tile_depth": _TILE, "rules": _RULES} | {
+    "precisions": _list_of(_among(_PRECISIONS, "form of --precision")),
     "promises": _table_of(_FORM, _number(0, 1)),
     "work": Annotated[_table_of(_WORK, _number(0, _MAX_COST**2)), AfterValidator(_has_byte)],
     "multiply_add": _table_of(_element_type, _number(0)),

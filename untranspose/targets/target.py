@@ -51,6 +51,7 @@ class Target:
     tile_side: int
     tile_depth: int
     slow_operators: frozenset[str]
+    precisions: frozenset[str]
     may_add_bytes: bool
     counts_saved_time: bool
     searches_all_operators: bool

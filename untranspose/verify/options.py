@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 import zipfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike, fspath
 from pathlib import Path
@@ -34,6 +34,7 @@ class VerifyOptions:
     seed: int = 0
     custom_ops: Sequence[Text] = ()
     budget: float = DEFAULT_BUDGET  # seconds of a nominal machine, for the runs at large sizes
+    more_data: Sequence[Callable[[], Mapping[str, Any]]] = ()  # each reads one more sample
     tries_edges: bool = True  # false to replay the given inputs alone
 
     @property

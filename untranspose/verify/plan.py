@@ -8,15 +8,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from untranspose.errors import CannotVerifyError
+from untranspose.errors import BadInputError, CannotVerifyError
 from untranspose.runtime import CrashError, Feed, HangError, RunError
 from untranspose.verify.bench import Bench
+from untranspose.verify.inputs.given import apply_given
 from untranspose.verify.inputs.landmarks import Landmark
 from untranspose.verify.inputs.probes import Probe, branch_probes, landmark_probes, long_probes, small_probes
 from untranspose.verify.inputs.search import FAIR, Found, Search, find_first, patience_for
 from untranspose.verify.inputs.values import Values
 from untranspose.verify.inputs.workload import MOST_ELEMENTS, Shapes, elements
 from untranspose.verify.interface import Interface
+from untranspose.verify.options import VerifyOptions
 from untranspose.verify.runner import Runner
 from untranspose.verify.tolerance import Tolerance, compare, is_empty, weakness
 
@@ -60,6 +62,10 @@ class Trials:
         self._outcomes: dict[object, Trial | RunError] = {}
 
         given = self._add_settings(runner, bench.first(new, runner))
+        for read in bench.options.more_data if self._options.tries_edges else ():
+            with suppress(BadInputError):  # it feeds the whole model, and this is a part of that
+                ports = bench.original.interface.inputs
+                self._run(runner, {**self.trials[0].feed, **apply_given(ports, VerifyOptions(test_data=read()))[1]})
         made_up: list[Found] = []
         for space in bench.spaces(new)[1:] * self._options.tries_edges:
             with suppress(CannotVerifyError):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -106,6 +106,24 @@ class Reference:
             warnings += self._compare_optimized(judge, staged, compared)
         shapes, untried = tuple(map(self._shapes, compared)), tuple(dict.fromkeys(plan.untried))
         return Verification(outputs, shapes, tuple(warnings), untried, is_complete)
+
+    def usual_feeds(self, model: ir.Model) -> list[Feed]:
+        """The ordinary inputs among those that the original was run on."""
+        return [trial.feed for trial in self._trials_of(model) if not trial.purpose]
+
+    def why_unfit(self, model: ir.Model, run: Callable[[Feed], list[Any]]) -> str:
+        """A lossy form of `model` must run at every size that the original does, and be finite where that is."""
+        for trial in (each for each in self._trials_of(model) if not each.values.edits):
+            try:
+                outputs = run(feed_after(self.edges, trial.feed))
+            except RunError as error:
+                return f"does not run{how_run(trial, False)}: {error}"
+            if any(_is_finite(old) and not _is_finite(new) for old, new in zip(trial.outputs, outputs, strict=True)):
+                return f"gives an infinity or NaN{how_run(trial, False)}"
+        return ""
+
+    def _trials_of(self, model: ir.Model) -> list[Trial]:
+        return (self._plan or self._plan_for(Interface.of_graph(model).before(self.edges), ())).trials
 
     def first_feed(self) -> Feed:
         """Inputs that the original accepts."""
@@ -211,6 +229,10 @@ class Reference:
 def _is_compared(staged: StagedModel, trial: Trial, optimized: bool) -> bool:
     """Whether to compare a run. Optimized random models skip the edge cases, as each needs a slow reload."""
     return not (optimized and staged.is_random and trial.purpose)
+
+
+def _is_finite(data: Any) -> bool:
+    return not isinstance(data, np.ndarray) or data.dtype.kind != "f" or bool(np.isfinite(data).all())
 
 
 def _refusal(verb: str, how: str, error: RunError) -> str:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from untranspose.verify.agreement import Agreement
+
 
 @dataclass(frozen=True)
 class OutputCheck:
@@ -24,6 +26,7 @@ class Verification:
     warnings: tuple[str, ...] = ()
     untried: tuple[str, ...] = ()  # the runs that were left out, for the budget or because the original hung
     is_complete: bool = True  # false if a difference was excused and is not counted in the errors
+    agreement: Agreement | None = None  # in place of `outputs`, where a lossy model was judged against a budget
 
     @property
     def max_error(self) -> float:

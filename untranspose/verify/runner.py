@@ -35,7 +35,7 @@ class Runner:
         self._patience = options.patience
         self._has_run = False
         self.settings = replace(
-            settings or Settings(optimized),
+            settings or Settings(optimized, spins=False),
             custom_ops=options.custom_ops,
             data_folder=model.data_folder,
             load_limit=_LOAD_PATIENCE * options.patience,

@@ -25,6 +25,7 @@ class Record(Fields):
     nodes: NonNegativeInt | None = None
     work: NonNegativeInt | None = None
     file_size: NonNegativeInt | None = None
+    error_ppm: NonNegativeInt | None = None
     operators: dict[str, NonNegativeInt] | None = None
 
     @property

@@ -16,8 +16,12 @@ from untranspose.report.wording import counted, listed
 from untranspose.zoo.baseline import Record
 from untranspose.zoo.result import Row
 
-DEFAULT_FIGURES = ("bytes_moved", "unsized_moves", "nodes", "work", "file_size")
-_LABELS = {"unsized_moves": "moves of unknown size", "transposes": "Transposes"}
+DEFAULT_FIGURES = ("bytes_moved", "unsized_moves", "nodes", "work", "file_size", "error_ppm")
+_LABELS = {
+    "unsized_moves": "moves of unknown size",
+    "transposes": "Transposes",
+    "error_ppm": "error in parts per million",
+}
 
 
 class Tolerance(NamedTuple):
@@ -117,13 +121,15 @@ def _against_record(row: Row, expected: Record, checks: Checks) -> Row:
         status="worse" if worse else "improved" if moves else "ok",
         message=_joined(*(move.text for move in moves)),
         worse_figures=worse,
-        unrecorded=tuple(figure for figure in figures if getattr(expected, figure) is None),
+        unrecorded=tuple(figure for figure in figures if figure in found.figures.keys() - expected.figures.keys()),
     )
 
 
 def _moves(figure: str, expected: Record, found: Record, checks: Checks) -> list[Move]:
     """How a figure differs beyond its tolerance. Each operator's count is a figure of its own."""
-    old, new, tolerance = getattr(expected, figure), getattr(found, figure), checks.tolerance.get(figure, Tolerance())
+    old, new = getattr(expected, figure), getattr(found, figure)
+    # The error depends on the processor's kernels, so it is never exactly the same.
+    tolerance = checks.tolerance.get(figure, Tolerance(share=Fraction(1, 5) * (figure == "error_ppm")))
     if old is None or new is None:
         return []
     counts = _operator_counts(expected, found)

@@ -85,7 +85,8 @@ def files_named(flags: Mapping[str, Any]) -> Iterator[Path]:
     for name in _FILE_FLAGS:
         for item in flags.get(name, ()):
             if isinstance(item, str):
-                yield _split(item, Path())[1]
+                yield (path := _split(item, Path())[1])
+                yield from sorted(path.rglob("*"))  # the samples in a folder
 
 
 def _anchor(item: object, folder: Path) -> object:
@@ -99,4 +100,4 @@ def _split(text: str, folder: Path) -> tuple[str, Path]:
     """Take apart `[NAME:]FILE`. Both may hold colons, so the split is the first that leaves a file."""
     starts = [0, *(colon.end() for colon in re.finditer(":", text))]
     splits = [(text[:start], folder / Path(text[start:].strip()).expanduser()) for start in starts]
-    return next((split for split in splits if split[1].is_file()), splits[-1])
+    return next((split for split in splits if split[1].exists()), splits[-1])

@@ -137,10 +137,10 @@ def _check_flags(flags: Mapping[str, Any], has_plugins: bool) -> None:
     for name in flags:
         choose(name, FLAGS, "keyword")
     for file in files_named(flags):
-        if not file.is_file():
+        if not file.exists():
             raise BadInputError(f"there is no file {file}; correct the flag that names it")
     options = OptimizeOptions(**flags)
-    read_verify_options(replace(options, test_data=None, custom_ops=None))
+    read_verify_options(replace(options, test_data=None, custom_ops=None), [])
     if has_plugins or options.plugin:  # a plugin may crash or hang, so only a model's own process loads it
         options = replace(options, plugin=None, passes=None, skip=None, why_not=None)
     Config.without_runs(options)

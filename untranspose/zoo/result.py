@@ -23,6 +23,7 @@ class Census:
     rank: int  # the highest of any value
     rank_at: str  # a value that has it
     unknown_ranks: int  # how many values have none that is known
+    error_ppm: int | None = None  # under --precision, the worst output's error in parts per million
 
 
 @dataclass(frozen=True)

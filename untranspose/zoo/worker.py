@@ -10,6 +10,7 @@ import sys
 import tempfile
 import threading
 import traceback
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,8 @@ from untranspose.errors import BadInputError, ResultsDifferError, UntransposeErr
 from untranspose.ir.save import data_files
 from untranspose.passes import PassError
 from untranspose.report import wording
-from untranspose.verify import parse_test_shapes, read_test_data
+from untranspose.verify import parse_test_shapes
+from untranspose.verify.samples import read_samples
 from untranspose.zoo.census import take_census
 from untranspose.zoo.job import Job
 from untranspose.zoo.result import Outcome, Row
@@ -30,8 +32,9 @@ from untranspose.zoo.result import Outcome, Row
 def measure(job: Job, path: Path, scratch: Path) -> Row:
     shapes = {**job.shapes, **parse_test_shapes(job.flags.get("test_input_shape"))}
     data = {name: _fill(name, value, shapes.get(name)) for name, value in job.values.items()}
-    data |= read_test_data(job.flags.get("test_data"))
-    result = optimize(path, **{**job.flags, "test_input_shape": shapes, "test_data": data, "time": job.time})
+    samples = read_samples(job.flags.get("test_data"))
+    feeds = ({**data, **sample.read()} for sample in samples) if samples else data or None
+    result = optimize(path, **{**job.flags, "test_input_shape": shapes, "test_data": feeds, "time": job.time})
     optimized = Path(job.output or scratch / "model.onnx")
     result.save(optimized)
     report, verification = result.report, result.report.verification
@@ -47,7 +50,10 @@ def measure(job: Job, path: Path, scratch: Path) -> Row:
         relative_error=verification.relative_error if verification else None,
         inference=report.inference,
         notes=tuple(notes),
-        census=take_census(optimized, report),
+        census=replace(
+            take_census(optimized, report),
+            error_ppm=round(1e6 * report.narrowing.agreement.error) if report.narrowing else None,
+        ),
     )
 
 

@@ -1,0 +1,225 @@
+"""`--precision`, judged from outside: by onnxruntime, on inputs that the optimizer never saw."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+import untranspose
+from untranspose import BadInputError, ResultsDifferError
+from untranspose.precision.weights import round_weights
+
+from support import operators_in_onnxruntime, run
+from versions import needs_newest
+
+pytestmark = needs_newest  # older kernels fuse other forms
+
+
+def narrowed(model, samples, precision="int8", target="ort-cpu", **options):
+    options = {"verify": False, **options}
+    result = untranspose.optimize(model, precision=precision, target=target, test_data=samples, **options)
+    onnx.checker.check_model(result.model, full_check=True)
+    return result.model, result.report.narrowing
+
+
+def error(before, after, feeds):
+    old, new = (np.concatenate([run(each, feed, True)[0].ravel() for feed in feeds]) for each in (before, after))
+    return np.sqrt(np.mean((old - new) ** 2)) / old.std()
+
+
+def test_an_encoder_runs_in_int8_despite_a_loud_channel(encoder, tokens, tmp_path):
+    after, record = narrowed(encoder, iter(tokens(8)), max_error=0.03, verify=True, time=False)
+    assert record.layers == {"int8-dynamic": 2, "int8-rows": 1}
+    assert (record.choosing, record.agreement.samples, record.opset) == (6, 2, None)
+    assert 0 < error(encoder, after, tokens(4, length=33, seed=1)) < 0.03
+    assert operators_in_onnxruntime(after, tmp_path).count("DynamicQuantizeMatMul") == 2
+    assert after.ByteSize() < 0.3 * encoder.ByteSize()
+    assert after.graph.input == encoder.graph.input
+
+
+@pytest.mark.parametrize("shapes", [None, {"ids": (1, 96)}], ids=["any size", "pinned"])
+def test_portable_writes_fixed_scales_that_onnxruntime_fuses(encoder, tokens, tmp_path, shapes):
+    after, record = narrowed(encoder, tokens(8), target="portable", input_shape=shapes)
+    assert record.layers == {"int8-fixed": 2, "int8-rows": 1}
+    assert error(encoder, after, tokens(4, seed=1)) < 0.05
+    assert not {"MatMul", "Gemm"} & set(operators_in_onnxruntime(after, tmp_path))
+
+
+def test_convs_and_the_add_between_them_stay_in_int8(images, normal, tmp_path):
+    after, record = narrowed(images, normal(8, 1, 32, 24, 24))
+    assert (record.layers, record.opset) == ({"int8-fixed": 3}, 13)
+    assert error(images, after, normal(2, 2, 32, 24, 24, seed=1)) < 0.05
+    fused = operators_in_onnxruntime(after, tmp_path)
+    assert [fused.count(op) for op in ("QLinearConv", "QLinearAdd", "QuantizeLinear")] == [3, 1, 1]
+
+
+def test_a_pointwise_conv_may_take_a_dynamic_scale(build, normal):
+    before = build("float[N,256,16,16] x, weight[256,256,1,1] w, weight[256] b: c = Conv(x, w, b)  y = Relu(c)")
+    samples = [
+        {"x": feed["x"] * np.where(np.arange(256) == 3, 99, 1)[:, None, None]} for feed in normal(4, 1, 256, 16, 16)
+    ]
+    after, record = narrowed(before, samples, max_error=0.02)
+    assert record.layers == {"int8-dynamic": 1}
+    assert error(before, after, [{"x": samples[-1]["x"].astype("f")}]) < 0.02
+
+
+@pytest.mark.parametrize(("precision", "budget"), [("int8", 0.05), ("int4", 0.3)])
+def test_one_row_gets_its_weights_in_blocks(build, normal, tmp_path, precision, budget):
+    before = build("opset 17; float[N,512] x, weight[512,512] w: y = MatMul(x, w)")
+    after, record = narrowed(before, normal(8, 1, 512), precision, max_error=budget)
+    assert (record.layers, record.opset) == ({f"{precision}-blocks": 1}, 21)
+    assert error(before, after, normal(4, 3, 512, seed=1)) < budget
+    assert "MatMulNBits" in operators_in_onnxruntime(after, tmp_path)
+
+
+def test_an_opset_that_the_user_named_does_not_rise(build, normal):
+    before = build("opset 17; float[N,512] x, weight[512,512] w: y = MatMul(x, w)")
+    after, record = narrowed(before, normal(4, 1, 512), opset=17)
+    assert after.opset_import[0].version == 17 and record.layers == {"int8-dynamic": 1}
+
+
+def test_the_budget_decides_and_nothing_that_misses_it_is_written(encoder, tokens):
+    after, record = narrowed(encoder, tokens(8), max_error=1e-6)
+    assert record.is_exact and error(encoder, after, tokens(2)) < 1e-5
+    assert [(each.reason, each.error > 1e-3) for each in record.stayed] == [("error", True)] * 2
+
+
+def test_the_choice_backs_off_when_other_samples_miss_the_budget(images, normal):
+    samples = normal(8, 1, 32, 24, 24)
+    samples[-1]["x"] *= 9  # far outside the ranges of the others
+    after, record = narrowed(images, samples)
+    assert "int8-fixed" not in record.layers and error(images, after, samples[-2:]) <= 0.05
+
+
+def test_what_decides_an_index_is_never_narrowed(build, normal):
+    before = build("""float[96,128] x, weight[128,128] u, weight[128,128] v: s = MatMul(x, u)
+        i = ArgMax<axis=0, keepdims=0>(s)  h = MatMul(x, v)  y = Gather(h, i)""")
+    _, record = narrowed(before, normal(4, 96, 128))
+    assert record.layers == {"int8-dynamic": 1, "float32": 1}
+    assert [(each.name, each.reason) for each in record.stayed] == [("s", "never")]
+
+
+def test_shared_weights_stay_shared(build, normal):
+    before = build("float[N,256] x, weight[256,256] w: a = MatMul(x, w)  r = Relu(a)  y = MatMul(r, w)")
+    after, record = narrowed(before, normal(4, 128, 256))
+    assert record.layers == {"int8-dynamic": 2} and after.ByteSize() < 0.3 * before.ByteSize()
+
+
+def test_float16_keeps_in_float32_what_would_overflow(build, normal):
+    text = """float[N,256] x, weight[256,256] u, weight[256,256] v, weight[256,256] w: a = MatMul(x, u)  r = Relu(a)
+    big = MatMul(r, v)  small = Softsign(big)  y = MatMul(small, w)"""
+    before = build(text, v=lambda v: np.abs(v) * 100)
+    after, record = narrowed(before, normal(4, 64, 256), "float16", "portable")
+    assert record.layers["float16"] == 2 and [(each.name, each.reason) for each in record.stayed] == [("big", "range")]
+    assert untranspose.compare(before, after, max_error=0.005, test_data=normal(2, 5, 256, seed=1)).agreement.error > 0
+
+
+def test_float16_needs_no_samples_and_on_a_cpu_only_stores(encoder, tokens):
+    after, record = narrowed(encoder, None, "float16")
+    assert record.agreement.is_made_up and record.layers == {"float16-weights": 3}
+    assert error(encoder, after, tokens(2)) < 0.005 and after.ByteSize() < 0.52 * encoder.ByteSize()
+
+
+def test_verify_rounds_float16_as_a_gpu_does(build, normal):
+    before = build("float[N] x: a = Mul(x, 300.0)  b = Mul(a, a)  y = Sqrt(b)")
+    after = build("""float[N] x: h = Cast<to=10>(x)  k = Cast<to=10>(300.0)  a = Mul(h, k)  b = Mul(a, a)
+        s = Sqrt(b)  y = Cast<to=1>(s)""")
+    assert error(before, after, normal(1, 50)) < 0.005
+    with pytest.raises(ResultsDifferError, match="Error inf of a budget"):
+        untranspose.compare(before, after, max_error=0.005, test_data=normal(1, 50))
+
+
+def test_no_two_neighbouring_weights_saturate_without_vnni():
+    rng = np.random.default_rng(0)
+    weights, mixing = rng.standard_normal((1, 64, 40), np.float32), rng.standard_normal((8, 64), np.float32)
+    rows = (rng.standard_normal((500, 8), np.float32) @ mixing)[:, None]
+    errors = []
+    for seen in (None, rows):
+        integers, scales, _ = round_weights(weights, None, seen, in_pairs=True)
+        assert np.abs(integers[0, ::2].astype(int) + integers[0, 1::2]).max() <= 128
+        errors.append(np.linalg.norm(rows[:, 0] @ (weights - integers * scales)[0]))
+    assert errors[1] < 0.6 * errors[0]  # later weights make up for the errors of earlier ones
+
+
+def save(samples, folder):
+    folder.mkdir()
+    for number, feed in enumerate(samples):
+        np.savez(folder / f"{number}.npz", **feed)
+
+
+def test_the_command_line_reports_stores_and_repeats(cli, workdir, images, normal):
+    onnx.save(images, "in.onnx")
+    save(normal(8, 1, 32, 24, 24), workdir / "samples")
+    flags = ["--precision", "INT8", "--test-data", "samples", "--no-verify"]
+    done = cli(
+        "optimize", "in.onnx", "a.onnx", *flags, "--save-choices", "c.json", "--json", "r.json", "--html", "r.html"
+    )
+    assert done.code == 0
+    for phrase in ("of a budget of 0.05, on 2 samples; cosine", "Layers: 3 int8-fixed.", "rose to 13", "not accuracy"):
+        assert phrase in done.out and phrase in (workdir / "r.html").read_text()
+    stored = json.loads((workdir / "r.json").read_text())["precision"]
+    assert stored["layers"] == {"int8-fixed": 3} and 0 < stored["agreement"]["error"] <= 0.05
+    assert cli("optimize", "in.onnx", "b.onnx", *flags, "--choices", "c.json").code == 0
+    assert (workdir / "a.onnx").read_bytes() == (workdir / "b.onnx").read_bytes()
+    judged = cli("verify", "in.onnx", "a.onnx", "--max-error", 0.05, "--test-data", "samples")
+    assert (judged.code, "on 8 samples" in judged.out) == (0, True)
+    assert cli("verify", "in.onnx", "a.onnx", "--max-error", 0.001, "--test-data", "samples").code == 1
+
+
+def test_tuning_measures_the_layers(images, normal):
+    stages = []
+    narrowed(images, normal(4, 1, 32, 24, 24), tune=True, tune_budget=0.5, progress=stages.append)
+    assert any("timing layer 1 of" in stage for stage in stages)
+
+
+def test_the_zoo_guards_the_error(cli, workdir, images, normal):
+    onnx.save(images, "in.onnx")
+    save(normal(4, 1, 32, 24, 24), workdir / "samples")
+    entry = '[models.one]\npath = "in.onnx"\nflags = {precision = "int8", test-data = "samples"}\n'
+    (workdir / "zoo.toml").write_text(f"format_version = 1\n{entry}")
+    assert cli("zoo", "zoo.toml", "--baseline", "b.json", "--update").code == 0
+    baseline = json.loads((workdir / "b.json").read_text())
+    baseline["models"]["one"]["error_ppm"] //= 2
+    (workdir / "b.json").write_text(json.dumps(baseline))
+    done = cli("zoo", "zoo.toml", "--baseline", "b.json")
+    assert done.code == 1 and "error in parts per million rose" in done.out
+
+
+def test_samples_in_onnx_s_own_folders(workdir, images, normal):
+    for number, feed in enumerate(normal(2, 1, 32, 24, 24)):
+        (folder := workdir / "sets" / f"test_data_set_{number}").mkdir(parents=True)
+        onnx.save_tensor(onnx.numpy_helper.from_array(feed["x"]), folder / "input_0.pb")
+    _, record = narrowed(images, "sets")
+    assert (record.choosing, record.is_held_back) == (2, False)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"precision": "int8"}, r"needs real inputs[\s\S]*numpy.savez"),
+        ({"precision": "int9"}, "int8"),
+        ({"max_error": 0.1}, "needs --precision"),
+        ({"precision": "float16", "max_error": 0}, "above 0"),
+        ({"precision": "int8", "test_data": "."}, "holds no .npz"),
+    ],
+)
+def test_bad_flags_are_named(workdir, images, options, message):
+    with pytest.raises(BadInputError, match=message):
+        untranspose.optimize(images, **options)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [({"z": np.ones(1)}, "'z'"), ({"x": np.ones((1, 3, 24, 24))}, "does not fit"), ({}, "lacks the input 'x'")],
+)
+def test_a_wrong_sample_is_named(workdir, images, normal, wrong, message):
+    save([*normal(2, 1, 32, 24, 24), wrong], workdir / "samples")
+    with pytest.raises(BadInputError, match=rf"sample samples.2\.npz: .*{message}"):
+        untranspose.optimize(images, precision="int8", test_data="samples")
+
+
+def test_the_exact_proof_runs_more_than_the_first_sample(build):
+    model = build("float[N] x: y = Neg(x)")
+    runs = untranspose.compare(model, model, test_data=[{"x": np.ones(3)}, {"x": np.ones(777)}]).input_shapes
+    assert {"x": (3,)} in runs and {"x": (777,)} in runs
