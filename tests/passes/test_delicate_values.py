@@ -73,6 +73,11 @@ CASES = {
         )
         for epsilon in ("1e-5", "1e-12")
     },
+    "a white image that is normalized along a layer's rows": (
+        """opset 17; float[1,4,6,6] x, weight[64,4,1,1] w, weight[64] b: h = Conv(x, w, b)  m = ReduceMean<axes=[3]>(h)
+        c = Sub(h, m)  q = Mul(c, c)  v = ReduceMean<axes=[3]>(q)  e = Add(v, 1e-12)  d = Sqrt(e)  y = Div(c, d)""",
+        np.full((1, 4, 6, 6), 255),
+    ),
     "the direction of their difference": (
         """float[N,4] x, weight[4,6] w, weight[6] k: l = Gemm(x, w, k)  a = Div(l, 41.0)  b = Mul(a, 3.0)
         m = ReduceMin(l, [0])  c = Div(m, 41.0)  d = Mul(c, 3.0)  g = Sub(b, d)  e = Mul(g, 2.0)
@@ -232,6 +237,15 @@ def test_neighbours_on_a_flat_image_still_tie(use, is_tiled):
     result = untranspose.optimize(model, verify=False, passes="winograd-4x4").model
     assert_same(model, result, {"s": np.ones((1, 4, 16, 16), np.float32)})
     assert (len(result.graph.node) > len(model.graph.node)) == is_tiled
+
+
+def test_neighbours_that_a_shift_has_made_equal_still_tie():
+    model = example_model(
+        """float[1,4,6,6] x, weight[4,4,1,1] w, weight[4] b: t = Tanh(x)  a = Add(t, 1.0)  h = Conv(a, w, b)
+        p = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(h)  y = Equal(h, p)"""
+    )
+    faint = np.random.default_rng(0).uniform(-2e-8, 2e-8, (1, 4, 6, 6)).astype(np.float32)
+    assert_same(model, untranspose.optimize(model, verify=False).model, {"x": faint})
 
 
 def test_a_cache_does_not_move_a_window():

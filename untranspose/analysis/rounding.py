@@ -15,7 +15,7 @@ from onnx import TensorProto as Type
 from onnx import defs
 
 from untranspose.analysis.ranges import exponent_of, range_of
-from untranspose.analysis.trained import is_raw, is_scattered, is_trained_layer
+from untranspose.analysis.trained import is_flat_along, is_raw, is_scattered, is_trained_layer
 from untranspose.ir import Model, Node, Value, analysis
 from untranspose.ir.graph import OUTPUTS
 from untranspose.ops.edges import BLIND_TO_DIGITS, EDGES, Edge
@@ -24,6 +24,7 @@ from untranspose.ops.types import TINY_FLOATS, may_round
 
 _MARGIN = 1e-3  # from a pole, at which one step of a number near 1 is still a small share of the result
 _LARGEST_ANGLE = 64.0
+_LEAST_EPSILON = 1e-7  # below it, a normalization turns one step of a flat input into a visible value
 _LARGEST_FACTOR = 4096.0  # for a difference, whose error does not shrink with it
 _NEARBY = 8  # nodes
 _LONGEST_READ = 4096  # elements of a factor or a term
@@ -38,21 +39,18 @@ class Rounding:
 
     def why_shown(self, value: Value, *, with_quantizers: bool = True) -> str:
         """What would magnify a rounding error in `value`, or an empty text if nothing would."""
-        node = self._edges.get(value) or (self._quantizers.get(value) if with_quantizers else None)
+        node = self._edges.get(value) or self._ties.get(value)
+        node = node or (self._quantizers.get(value) if with_quantizers else None)
         return f"{node.op} {node.label!r} would magnify a rounding error in {value.name!r}" if node else ""
 
     def shows(self, node: Node) -> bool:
         """Whether `node` must compute its results to the last bit."""
-        return any(value in self._edges or value in self._quantizers for value in node.outputs)
-
-    def feeds_peak_search(self, value: Value) -> bool:
-        """Whether pixels that depend on it are compared with their neighbours, which tie where an image is flat."""
-        return value in self._peaks
+        return any(map(self.why_shown, node.outputs))
 
     def follow(self, changes: Mapping[Value, Value]) -> None:
         """Move the marks from old values to their replacements. Analyses that have not run yet are skipped."""
         for old, new in changes.items():
-            for name in ("_edges", "_quantizers", "_peaks"):
+            for name in ("_edges", "_quantizers", "_ties"):
                 if old in (marked := vars(self).get(name, {})):
                     (_spread_from_edge if name == "_edges" else _spread_to_all_sources)(marked, new, marked[old])
 
@@ -73,11 +71,14 @@ class Rounding:
         return marked
 
     @cached_property
-    def _peaks(self) -> dict[Value, Node]:
+    def _ties(self) -> dict[Value, Node]:
+        """What leads to pixels that are compared with or taken from their neighbours. They tie even behind a layer."""
         marked: dict[Value, Node] = {}
         for value, edge in self._edges.items():  # as in Equal(h, MaxPool(h))
             if (pool := value.producer) and pool.op == "MaxPool" and _is_unstrided(pool):
                 _spread_to_all_sources(marked, value, edge)
+        for node in filter(_normalizes_positions, self._model.graph.walk()):
+            _spread_to_all_sources(marked, node.output, node)
         return marked
 
 
@@ -181,6 +182,19 @@ def _on_listed_edges(node: Node) -> Iterator[Value]:
                 yield from [measured] * (_is_difference(measured) or is_raw(measured))
             else:  # a dividend may be 0 together with its divisor
                 yield from (value, node.operand()) if node.op == "Div" else (value,)
+
+
+def _normalizes_positions(node: Node) -> bool:
+    """Whether it is a normalization with a tiny epsilon over a layer's positions, or the root of a spelled-out one."""
+    if node.op not in NORMALIZATIONS | {"Pow", "Sqrt"} or (shape := node.operand().shape) is None:
+        return False
+    if node.op in NORMALIZATIONS:
+        first = {"InstanceNormalization": 2, "GroupNormalization": 1}.get(node.op, node.attributes.get("axis", -1))
+        is_tiny = node.attributes.get("epsilon", 1e-5) < _LEAST_EPSILON and node.op != "BatchNormalization"
+        return is_tiny and is_flat_along(node.operand(), range(len(shape))[first:])
+    measured = _measured_by(node.operand(), node) if range_of(node.operand()).low < _LEAST_EPSILON else None
+    axes = [axis for axis, size in enumerate(shape) if size == 1]
+    return measured is not None and len(measured.shape or ()) == len(shape) and is_flat_along(measured, axes)
 
 
 def _is_short(constant: Value) -> bool:

@@ -7,12 +7,23 @@ without one, such as a Fourier basis or a projection, turns zeros into zeros.
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from untranspose.ir import Node, Tensor, Value
-from untranspose.ops.traits import CASTS, COPIES, DEQUANTIZERS, LAYERS, MOVERS, NORMALIZATIONS, RECURRENT, VIEWS
+from untranspose.ops.traits import (
+    CASTS,
+    COPIES,
+    DEQUANTIZERS,
+    ELEMENTWISE,
+    LAYERS,
+    MOVERS,
+    NORMALIZATIONS,
+    RECURRENT,
+    VIEWS,
+)
 from untranspose.ops.types import may_round
 from untranspose.ops.values import MIXING
 
@@ -49,6 +60,23 @@ def is_raw(value: Value, depth: int = _DEEP) -> bool:
             return False
         reached += [operand for operand in operands if may_round(operand.dtype) and operand not in reached]
     return True
+
+
+def is_flat_along(value: Value, axes: Collection[int]) -> bool:
+    """Whether those axes hold only positions of a layer's result. A flat input gives the same sums at each."""
+    rank = len(value.shape or ())
+    for _ in range(_FURTHEST):
+        if (node := value.producer) is None or len(value.shape or ()) != rank:
+            break
+        if node.op in LAYERS:
+            return bool(axes) and (rank - 1 if node.op == "MatMul" else 1) not in axes
+        computed = [each for each in node.inputs if each and each.tensor is None]
+        if len(computed) != 1 or node.op not in ELEMENTWISE | {"Transpose"}:
+            break
+        if node.op == "Transpose":
+            axes = [(node.attributes.get("perm") or range(rank)[::-1])[axis] for axis in axes]
+        value = computed[0]
+    return False
 
 
 def _has_bias(layer: Node) -> bool:

@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from untranspose.analysis import Rounding
 from untranspose.choose.cost import is_fixed, work
 from untranspose.ir import Value
 from untranspose.ir.sizes import Size, product
@@ -147,8 +146,6 @@ def _require_plain(m: Match, build: Builder, ranks: Sequence[int] = (4,)) -> Non
     require(len(m.shape("w")) == len(m.shape("x")) in ranks, "it is not of an image")
     require(set(parameter(m.root, "dilations", ())) <= {1}, "it is dilated")
     require_free_order(m.root)
-    is_compared = build.once(Rounding).feeds_peak_search(m.root.output)
-    require(not is_compared, "each pixel of a tile rounds in its own way, which would break ties between neighbours")
 
 
 def _plain_conv(m: Match, build: Builder) -> _Conv:
