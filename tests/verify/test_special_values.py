@@ -233,3 +233,15 @@ def test_results_are_compared_with_optimizations_on_too(monkeypatch):
     with pytest.raises(ResultsDifferError, match="optimizations on") as caught:
         reference.check(right)
     assert caught.value.only_optimized
+
+
+def test_a_mean_that_is_nearer_the_truth_than_the_originals_is_no_fault():
+    """onnxruntime sums a leading axis term by term, so that the errors of equal terms add up."""
+    head = '<ir_version: 8, opset_import: ["": 17]> g (float[400000,2] x) => (float[1,2] y) {'
+    head += "k = Constant<value = float[2] {0.1, 0.7}>()  a = Add(x, k)"
+    rough = onnx.parser.parse_model(head + "  y = ReduceMean<axes=[0]>(a) }")
+    fine = head + "  d = Cast<to=11>(a)  m = ReduceMean<axes=[0]>(d)  y = Cast<to=1>(m) }"
+    verify_models(rough, onnx.parser.parse_model(fine))
+    wrong = onnx.parser.parse_model(fine.replace("0.7", "0.71"))
+    with pytest.raises(ResultsDifferError):
+        verify_models(rough, wrong)

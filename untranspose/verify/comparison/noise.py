@@ -23,9 +23,10 @@ from untranspose.verify.runner import Runner
 from untranspose.verify.staging import StagedModel
 
 _INEXACT = LAYERS | TRANSCENDENTAL
+_SUMS = ("ReduceMean", "ReduceSum")
 _NUDGES, _SHAKES = 3, 4
 _RANGE_OPSET = 11
-_SUM_ERROR = 1e-5  # of a long sum in float32, such as the mean of a flat image
+_SUM_ERROR = 1e-5  # of a layer's sum in float32
 
 
 class Noise:
@@ -57,7 +58,8 @@ class Noise:
                     for trial in waiting(seed, False):
                         self._draw(runner, trial, seed, np.random.default_rng(seed))
         graph = cache(partial(inferred, self._bench.unedited_source))
-        for change, count, is_special in ((_nudge_weights, _NUDGES, False), (_shake_results, _SHAKES, True)):
+        changes = ((_nudge_weights, _NUDGES, False), (_shake_results, _SHAKES, True), (_widen_sums, 1, True))
+        for change, count, is_special in changes:
             for seed in range(count):
                 if not (trials := waiting((change, seed), is_special)):
                     continue
@@ -106,6 +108,17 @@ def _shake_results(model: ir.Model, seed: int) -> bool:
         node.op, node.attributes = "Div" if seed % 2 else "Mul", {}
         node.set_inputs([result, graph.add("Exp", graph.add("Cast", share, to=dtype))])
     return bool(nodes)
+
+
+def _widen_sums(model: ir.Model, seed: int) -> bool:
+    """Sum in float64. The errors of equal terms add up, so the mean of a large flat image can be off by 0.1%."""
+    sums = [node for node in model.graph.walk() if node.op in _SUMS and node.output.dtype == TensorProto.FLOAT]
+    for node in sums:
+        wide = node.graph.add("Cast", node.operand(), to=TensorProto.DOUBLE)
+        result = node.graph.add(node.op, wide, *node.inputs[1:], **node.attributes)
+        node.op, node.attributes = "Cast", {"to": TensorProto.FLOAT}
+        node.set_inputs([result])
+    return bool(sums)
 
 
 def _scatter_like(value: ir.Value, seed: int) -> ir.Value:
