@@ -115,6 +115,14 @@ def test_float16_keeps_in_float32_what_would_overflow(build, normal):
     assert untranspose.compare(before, after, max_error=0.005, test_data=normal(2, 5, 256, seed=1)).agreement.error > 0
 
 
+def test_an_epsilon_keeps_only_its_own_division_in_float32(build, normal):
+    before = build("""float[N,256] x, weight[256,256] w: q = Mul(x, x)  v = ReduceMax(q, [1])  e = Add(v, 1e-12)
+        d = Sqrt(e)  r = Reciprocal(d)  n = Mul(x, r)  t = Tanh(n)  y = MatMul(t, w)""")
+    after, record = narrowed(before, normal(4, 256, 256), "float16", "portable")
+    assert record.layers == {"float16": 1}
+    assert np.isfinite(run(after, {"x": np.zeros((2, 256), np.float32)})[0]).all()
+
+
 def test_float16_needs_no_samples_and_on_a_cpu_only_stores(encoder, tokens):
     after, record = narrowed(encoder, None, "float16")
     assert record.agreement.is_made_up and record.layers == {"float16-weights": 3}

@@ -164,20 +164,28 @@ def _fused_activation(value: Value) -> tuple[Node, ...]:
 
 
 def too_wide_for_float16(model: Model) -> set[Node]:
-    """The nodes that read a constant which float16 cannot hold, such as a mask's, or anything that is added to it."""
-    huge, found = set[Value](), set[Node]()
+    """The nodes that read a constant which float16 cannot hold, and those that it goes on to.
+
+    A mask's stays huge whatever is added to it. An epsilon matters up to the division that it protects.
+    """
+    huge, guarded, found, half = set[Value](), set[Value](), set[Node](), np.finfo(np.float16)
     for node in model.graph:
         numbers = [*filter(None, node.inputs)]
-        if huge.intersection(numbers) or any(map(_overflows_float16, numbers)):
+        peaks = [peak for peak in map(_peak, numbers) if peak]
+        onward = node.outputs if node.op in ELEMENTWISE | COPIES | CASTS | {"Trilu"} else ()
+        if huge.intersection(numbers) or not all(peak <= half.max for peak in peaks):
             found.add(node)
-            huge.update(node.outputs if node.op in ELEMENTWISE | COPIES | CASTS | {"Trilu"} else ())
+            huge.update(onward)
+        elif guarded.intersection(numbers) or any(peak < half.smallest_normal for peak in peaks):
+            found.add(node)
+            guarded.update(onward if sum(value.tensor is None for value in numbers) == 1 else ())
         elif node.op == "ConstantOfShape" and "value" in node.attributes:
-            huge.update([node.output] * bool(abs(node.attributes["value"].numpy().item()) > np.finfo("f2").max))
+            huge.update([node.output] * bool(abs(node.attributes["value"].numpy().item()) > half.max))
     return found
 
 
-def _overflows_float16(value: Value) -> bool:
-    if value.tensor is None or value.dtype != TensorProto.FLOAT or not value.tensor.size:
-        return False
-    peak, half = np.abs(value.tensor.numpy()).max(), np.finfo(np.float16)
-    return bool(not peak <= half.max or 0 < peak < half.smallest_normal)
+def _peak(value: Value) -> float:
+    """The largest magnitude in a float32 constant, and otherwise 0."""
+    if value.tensor is None or value.dtype != TensorProto.FLOAT:
+        return 0
+    return float(np.abs(value.tensor.numpy()).max(initial=0))
