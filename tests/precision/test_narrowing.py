@@ -13,8 +13,6 @@ from untranspose.precision.weights import round_weights
 from support import operators_in_onnxruntime, run
 from versions import needs_newest
 
-pytestmark = needs_newest  # older kernels fuse other forms
-
 
 def narrowed(model, samples, precision="int8", target="ort-cpu", **options):
     options = {"verify": False, **options}
@@ -64,6 +62,7 @@ def test_a_pointwise_conv_may_take_a_dynamic_scale(build, normal):
     assert error(before, after, [{"x": samples[-1]["x"].astype("f")}]) < 0.02
 
 
+@needs_newest  # onnxruntime 1.20 has no kernel for them
 @pytest.mark.parametrize(("precision", "budget"), [("int8", 0.05), ("int4", 0.3)])
 def test_one_row_gets_its_weights_in_blocks(build, normal, tmp_path, precision, budget):
     before = build("opset 17; float[N,512] x, weight[512,512] w: y = MatMul(x, w)")

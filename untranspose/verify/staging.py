@@ -51,7 +51,9 @@ class StagedModel:
         self.interface = Interface.of(proto)
         inner = [node for function in proto.functions for node in _walk(function.node)]
         outer = list(_walk(proto.graph.node))
-        self.data_folder = _follow_links(_tensors(proto, outer + inner), folder)
+        data_folder = _follow_links(_tensors(proto, outer + inner), folder)
+        # Named only if elsewhere: the optimizer of an old onnxruntime finds data only beside a model's file.
+        self.data_folder = None if data_folder == scratch.resolve() else data_folder
         self.is_random = any(map(_is_random, outer + inner))
 
         # Inlining renames what is inside a function, so all of that shares one seed.
