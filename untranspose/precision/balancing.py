@@ -56,10 +56,8 @@ def best_balance(channels: Channels, sites: Sequence[Site]) -> Balance:
     if not channels.low.ndim or not np.isfinite(channels.high - channels.low).all():
         return Balance()
     weights = [_by_channel(site) for site in sites]
-    peaks, energy = (
-        [np.abs(each).max(1) for each in weights],
-        sum(np.square(each).sum((1, 3)).ravel() for each in weights),
-    )
+    peaks = [np.abs(each).max(1) for each in weights]
+    energy: Array = np.sum([np.square(each).sum((1, 3)).ravel() for each in weights], axis=0)
 
     def error(centre: Array, factors: Array) -> float:
         low, high = (channels.low - centre) / factors, (channels.high - centre) / factors

@@ -139,7 +139,7 @@ class Writer:
         """Only the rows that are picked are widened."""
         table, scales, _ = self._weights(site, alternative)
         indices = site.nodes[0].operand(1)
-        rows = self._add("DequantizeLinear", self._add("Gather", table, indices), np.float32(1))
+        rows = self._add("DequantizeLinear", self._add("Gather", table, indices), np.ones((), np.float32))
         return self._add("Mul", rows, self._add("Gather", self._constant(scales, alternative.integers), indices))
 
     def _with_integer_weights(self, site: Site, alternative: Alternative) -> Value:

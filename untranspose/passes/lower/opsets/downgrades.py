@@ -347,7 +347,7 @@ def _fixed_coefficients(node: Node, build: Builder) -> Value | None:
     """Older versions fix the coefficients at 25/46 and 21/46. Any others give a scaled, shifted Hann window."""
     alpha, beta = node.attributes.get("alpha", 0.54), node.attributes.get("beta", 0.46)
     node.set_attributes(alpha=None, beta=None)
-    if (np.float32(alpha), np.float32(beta)) == (np.float32(25 / 46), np.float32(21 / 46)):
+    if np.array_equal(np.array([alpha, beta], np.float32), np.array([25 / 46, 21 / 46], np.float32)):
         return None
     hann = build.HannWindow(node.operand(), periodic=node.attributes.get("periodic"))
     window = build.Add(build.Mul(hann, np.array(2 * beta, np.float32)), np.array(alpha - beta, np.float32))
