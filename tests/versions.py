@@ -25,6 +25,7 @@ FAULTS_OF_OLDER_LIBRARIES = {
         r"test_reaches_the_best_form\[nms_finds_nothing",
         r"test_a_damaged_node_crashes_no_rule\[Resize",
         "test_an_einsum_that_may_get_nothing",
+        r"test_a_long_signal_passes_through_narrow_types.*Max\(r, r\)",
         r"test_operators_fold_to_what_onnxruntime_computes\[ReduceSum<noop",
         r"test_no_rewrite_relies_on_a_disputed_size\[Resize",
         r"test_shapes.*ReduceSum<noop",
@@ -34,6 +35,13 @@ FAULTS_OF_OLDER_LIBRARIES = {
         "test_a_crash_or_hang_of_the_original",
         r"test_shape_passes.py::test_random_chains",
     ],
+    "onnxruntime cannot broadcast a MatMul's left operand over an empty batch": [
+        r"test_it_fires.*\[(winograd-|conv-in-tiles|guard-after-product)",
+        "test_each_region_gets_its_best_rule",
+        r"test_model\[(jax_convnextv2|tf_mlp_mixer)\]",
+    ],
+    "onnxruntime ignores a negative axis when it reduces nothing": [r"test_it_fires.*\[view-into-reduction-1"],
+    "onnxruntime gives PRelu's zeros another sign": [r"test_it_fires.*\[spell-prelu-0"],
     "onnxruntime sizes some pools differently": [
         r"test_inference.py::test_(shapes.*Pool|random_chains)",
         r"test_the_result_stays\[a shift after such a pool",

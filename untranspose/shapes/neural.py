@@ -69,9 +69,9 @@ def _weights(node: Node) -> Value:
 @rule("Conv ConvInteger QLinearConv", microsoft="FusedConv")
 def _conv(node: Node) -> Inferred:
     dtype, shape, weights = _product_type(node), node.operand().shape, _weights(node).shape
-    if weights is None:
+    if weights is None or len(weights) < 2:
         return Inferred(dtype, shape and (shape[0], *[None] * (len(shape) - 1)))
-    if shape is None:
+    if not shape:
         return Inferred(dtype, changed([None] * len(weights), 1, weights[0]))
     # A kernel that does not fit its input is an error, so whatever reads this output sees no empty side.
     return Inferred(dtype, (shape[0], weights[0], *(at_least(side, 1) for side in conv_sides(node))))
