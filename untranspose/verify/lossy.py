@@ -43,7 +43,8 @@ def verify_within(
     reference, graph = Reference(bench := Bench(original, options)), inferred(candidate)
     interface = bench.original.interface
     warnings = check_interfaces(interface, StagedModel(candidate).interface)
-    feeds = (sample.fitted(interface.inputs) for sample in samples) if samples else reference.usual_feeds(graph)
+    usual = reference.usual_feeds(graph)  # even with samples, since it says why if the original does not load
+    feeds = (sample.fitted(interface.inputs) for sample in samples) if samples else usual
     shapes = []
 
     def both(old: Inference, new: Inference) -> Iterator[tuple[list[Any], list[Any]]]:
@@ -57,7 +58,6 @@ def verify_within(
                 ) from None
             yield expected, new(feed)
 
-    reference.usual_feeds(graph)  # which says why, if the original does not load
     try:
         with deployed(original, options) as old, deployed(candidate, options) as new:
             outputs = agreement([port.name for port in interface.outputs], both(old, new))
