@@ -216,7 +216,7 @@ def test_only_a_block_that_would_be_fused_is_kept():
     assert "Softmax" in kept(bert(17))
     assert fusions(other_mask := bert(17, filler=None), "bert")["Attention"] == 0
     assert "Softmax" not in kept(other_mask)
-    assert not kept(bert(17), replace(TARGETS["portable"], keeps_spellings=False))
+    assert not kept(bert(17), replace(TARGETS["portable"], keeps=frozenset()))
 
 
 @needs_newest

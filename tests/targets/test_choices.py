@@ -119,8 +119,8 @@ def test_attention_and_normalizations_are_kept_apart(workdir):
     body = f"""a = {SWAP}(x) p = Pow(a, two) m = ReduceMean(p, last) e = Add(m, tiny) r = Sqrt(e) n = Div(a, r)
         y = {SWAP}(n)"""
     model = graph("float[2,4,6] x", body, two=np.float32(2), last=[-1], tiny=np.float32(1e-5))
-    assert optimized(model, keeps_attention=False).count("Transpose") == 2
-    assert optimized(model, keeps_normalizations=False).count("Transpose") == 0
+    assert optimized(model, keeps=frozenset(["normalizations"])).count("Transpose") == 2
+    assert optimized(model, keeps=frozenset(["attention"])).count("Transpose") == 0
 
 
 def chosen(model, *forms):

@@ -77,6 +77,7 @@ def test_a_file_overrides_only_what_it_names(workdir):
         (HEAD + "max_rank = 4\nmax-rank = 3", "'max_rank' is given twice"),
         (HEAD + "max_rank = 1", "at max_rank: must be a whole number from 2 up, or false (found 1)"),
         (HEAD + "max_rank = true", "at max_rank: must be"),
+        (HEAD + 'keeps = ["-atention"]', "'atention' is no block; did you mean 'attention'"),
         (HEAD + "tile_side = 0", "at tile_side"),
         (HEAD + 'may_add_bytes = "no"', "at may_add_bytes: Input should be a valid boolean (found 'no')"),
         (HEAD + 'extends = "gpu"', "no built-in target named 'gpu'"),
@@ -148,8 +149,9 @@ def test_a_file_of_version_1_keeps_its_meaning(file, workdir):
         old["slow_operators"] += ["Attention", "Swish"]
     old |= {key: old[key] | value if isinstance(value, dict) else value for key, value in given.items()}
     new = load_target(file)
-    for key in ("lacks", "lacks_types", "ranks", "forms", "prices", "strided", "compiler", "keeps_normalizations"):
+    for key in ("lacks", "lacks_types", "ranks", "forms", "prices", "strided", "compiler"):
         assert getattr(new, key) == (set(old[key]) if isinstance(old[key], list) else old[key])
+    assert {f"keeps_{block}".replace("-", "_") for block in new.keeps} == {k for k in old if "keeps_" in k and old[k]}
     assert (dataclasses.asdict(new.costs), new.max_rank or False) == (old["costs"], old["max_rank"])
     slow = {*old["slow_operators"], *["DepthToSpace"] * old["slow_depth_to_space"]}
     assert new.slow_operators - {"GroupNormalization"} == slow - {"GroupNormalization"}  # which no rule writes now

@@ -12,6 +12,7 @@ from untranspose.ops.traits import INTEGER_PRODUCTS, SCALINGS, VIEWS
 from untranspose.rewrite.idioms.attention import ATTENTION
 from untranspose.rewrite.idioms.normalizations import fusable_normalizations
 from untranspose.rewrite.patterns import occurrences
+from untranspose.targets import Target
 
 _AFFINE = SCALINGS - {"Neg"}
 _LONGEST = 8  # nodes in a row within one pattern
@@ -77,10 +78,11 @@ def attention_operands(model: Model) -> set[Value]:
     return {*read, *(value for node in scaled for value in node.inputs if value)}
 
 
-def fused_patterns(model: Model) -> dict[Node, str]:
-    """The nodes of attention and of spelled-out normalizations over the last axis, with the name of their pattern."""
-    found = {node: "attention" for match in occurrences(model, ATTENTION) for node in match.nodes}
-    for match in fusable_normalizations(model):
+def fused_patterns(model: Model, target: Target) -> dict[Node, str]:
+    """The nodes of the attention and spelled-out normalizations whose layout the target keeps, and which each is."""
+    attention = occurrences(model, ATTENTION) if "attention" in target.keeps else ()
+    found = {node: "attention" for match in attention for node in match.nodes}
+    for match in fusable_normalizations(model) if "normalizations" in target.keeps else ():
         # Before the operator existed, onnxruntime cancels Transposes around the pattern and then no longer finds it.
         around = [match["x"].producer, *match.root.output.readers]
         if model.opset >= 17 or any(node is None or node.op != "Transpose" for node in around):

@@ -63,7 +63,7 @@ def require_free_order(node: Node) -> None:
 
 def _require_not_kept(rule: Rule, nodes: Iterable[Node | None], build: Builder) -> None:
     is_free = rule.keeps_spelling or build.kept.isdisjoint(nodes)
-    require(is_free, "other tools fuse it as it is spelled, and the target has keeps_spellings")
+    require(is_free, "other tools fuse it as it is spelled, and the target keeps spellings")
 
 
 def _check_fit(old: Value, new: Value) -> None:

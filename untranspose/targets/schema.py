@@ -20,6 +20,7 @@ from untranspose.targets.files import BUILT_IN, DEFAULT, REMOVE, Table
 
 _DEFAULTS = files.built_in(DEFAULT)
 _PRECISIONS = sorted(set[str]().union(*(files.built_in(name)["precisions"] for name in BUILT_IN)))
+_BLOCKS = sorted(set[str]().union(*(files.built_in(name)["keeps"] for name in BUILT_IN)))
 _MAX_COST = 1000  # keeps every cost far below the one that stands for "forbidden"
 _MOST_FILES = 32  # that extend one another
 
@@ -105,11 +106,13 @@ _SINCE_1 = dict.fromkeys(_SWITCHES, StrictBool) | {
 # Plug-ins bring rules too, so their names are checked once the passes are known.
 _RULES = _table_of(lambda typed: typed.strip().lower().replace("_", "-"), StrictBool)
 _SINCE_2 = {"tile_side": _TILE, "tile_depth": _TILE, "rules": _RULES} | {
+    "keeps": _list_of(_among(_BLOCKS, "block")),
     "precisions": _list_of(_among(_PRECISIONS, "form of --precision")),
     "promises": _table_of(_FORM, _number(0, 1)),
     "work": Annotated[_table_of(_WORK, _number(0, _MAX_COST**2)), AfterValidator(_has_byte)],
     "multiply_add": _table_of(_element_type, _number(0)),
 }
+_KEEPS_1 = {f"keeps_{block.replace('-', '_')}": block for block in _BLOCKS}
 _ONLY_1 = ("image_tiles", "turns_normalizations", "gates_by_hard_sigmoid", "slow_depth_to_space", "tiles_convs")
 
 
@@ -118,7 +121,7 @@ def _schema(keys: dict[str, Any]) -> type[Fields]:
     return create_model("TargetFile", __base__=Fields, **fields)
 
 
-_SCHEMAS = [_schema(_SINCE_1 | dict.fromkeys(_ONLY_1, StrictBool)), _schema(_SINCE_1 | _SINCE_2)]
+_SCHEMAS = [_schema(_SINCE_1 | dict.fromkeys([*_ONLY_1, *_KEEPS_1], StrictBool)), _schema(_SINCE_1 | _SINCE_2)]
 
 
 def read_target(path: Path, depth: int = 0) -> Table:
@@ -138,8 +141,9 @@ def read_target(path: Path, depth: int = 0) -> Table:
 
 
 def _from_version_1(given: Table, base: Table) -> Table:
-    """Then lists replaced, --tune tried no form that was off, and keys of their own turned rules on."""
-    new = {key: value for key, value in given.items() if key not in _ONLY_1}
+    """In version 1, a list replaced the inherited one, a form could not be "tune", and rules and blocks had keys."""
+    new = {key: value for key, value in given.items() if key not in (*_ONLY_1, *_KEEPS_1)}
+    new["keeps"] = [block if given[key] else REMOVE + block for key, block in _KEEPS_1.items() if key in given]
     slow = set((base | given)["slow_operators"]) - {"DepthToSpace"}
     is_slow = given.get("slow_depth_to_space", "DepthToSpace" in base["slow_operators"])
     new["slow_operators"] = [*slow, *["DepthToSpace"] * is_slow]

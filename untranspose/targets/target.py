@@ -14,6 +14,7 @@ from untranspose.targets.files import Table
 
 # For a form: never, only where --tune finds it faster, where it saves a Transpose, or wherever its price pays.
 Preference: TypeAlias = Literal[False, "tune", True, "prefer"]
+Block: TypeAlias = Literal["attention", "head-splits", "normalizations", "spellings", "int8-pairs"]
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,7 @@ class Target:
     may_add_bytes: bool
     counts_saved_time: bool
     searches_all_operators: bool
-    keeps_attention: bool
-    keeps_head_splits: bool
-    keeps_normalizations: bool
-    keeps_spellings: bool
-    keeps_int8_pairs: bool
+    keeps: frozenset[Block]
     ranks: Mapping[str, int] = field(hash=False)
     rules: Mapping[str, bool] = field(hash=False)
     forms: Mapping[str, Preference] = field(hash=False)

@@ -143,7 +143,7 @@ class Sites:
         self.free = _free_constants(model)
         self._disputed = after_disputes(model)
         self._rounding = rounding_of(model)
-        self._fused = fused_patterns(model)
+        self._fused = fused_patterns(model, pricing.target)
         for port in free_edges:
             for group in same_order(pricing.codes, [port]):
                 self._add(model.graph.sink, group)
@@ -202,8 +202,8 @@ class Sites:
         return site.node.op not in LAYERS or all(v.tensor is None or v in self.free for v in map(value_at, changed))
 
     def _port_groups(self, node: Node) -> list[PortGroup]:
-        target, pattern = self.pricing.target, self._fused.get(node)
-        if pattern and (target.keeps_attention if pattern == "attention" else target.keeps_normalizations):
+        target = self.pricing.target
+        if pattern := self._fused.get(node):
             raise PinnedError(f"is part of {pattern}, which runtimes fuse in this layout")
         require(node not in self._kept, "is part of a block that the transformers optimizer fuses as it is spelled")
         require(node not in self._disputed, "depends on a size on which onnxruntime and onnx's inference disagree")
@@ -227,6 +227,6 @@ class Sites:
             return 0
         target, reader = self.pricing.target, port[0]
         if member is group.root:
-            is_pair = target.keeps_int8_pairs and is_signed_pair(member, reader)
+            is_pair = "int8-pairs" in target.keeps and is_signed_pair(member, reader)
             return FORBIDDEN * (is_pair or is_bonded(member, reader))
         return self.pricing.unfused(member) if target.costs.unfused and path_from_conv(reader) is not None else 0

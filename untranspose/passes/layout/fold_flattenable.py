@@ -26,7 +26,7 @@ class FoldFlattenable(TidyingPass):
         if model.opset < 5:
             return
         pricing = Pricing(model, context.target, context.sizes)
-        fused = attention_operands(model) if context.target.keeps_head_splits and not self.always else set()
+        fused = attention_operands(model) if "head-splits" in context.target.keeps and not self.always else set()
         kept = () if self.always else kept_blocks(model, context.target)
         for run in tidy.runs(model, pricing, merging=True, kept=kept):
             if run.nodes[-1].output in fused and len(run.transposes) == 1 and len(run.nodes) <= 2:

@@ -79,7 +79,7 @@ def _gelus(model: Model) -> set[Node]:
 
 def _stays_spelled(op: str, model: Model, target: Target) -> bool:
     """Where the standard operator can take the place of a block, it does so, and nothing is kept."""
-    return target.keeps_spellings and (schema_of(op, model.opset) is None or op in target.lacks)
+    return "spellings" in target.keeps and (schema_of(op, model.opset) is None or op in target.lacks)
 
 
 def _source(value: Value | None) -> Node | None:

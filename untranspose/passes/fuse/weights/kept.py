@@ -25,7 +25,8 @@ def movable_step(node: Node, build: Builder) -> tuple[Value, Affine]:
 
 def require_editable(node: Node, build: Builder) -> None:
     require(node not in build.kept or is_part_of_normalization(node, build), "other tools fuse it as it is spelled")
-    require(not build.target.keeps_attention or node not in build.once(_attention), "tools match attention by it")
+    is_attention = "attention" in build.target.keeps and node in build.once(_attention)
+    require(not is_attention, "tools match attention by it")
 
 
 def is_part_of_normalization(node: Node, build: Builder) -> bool:
