@@ -6,11 +6,13 @@ Each entry has a test in `tests/test_quirks.py` that shows it. When that fails o
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 
 from onnx import TensorProto
 
 from untranspose.ir import Node, Value
 from untranspose.ir.sizes import may_be_zero
+from untranspose.ir.walks import reachable
 from untranspose.ops.runtimes import STOP_TRANSPOSES, VANISH_INTO_MATMUL
 from untranspose.ops.traits import CASTS, POOLS
 
@@ -70,12 +72,8 @@ _BETWEEN_CHANNELS = ((0, 2, 3, 1), (0, 3, 1, 2))
 
 def reached(value: Value, passes: Callable[[Node], bool]) -> Iterator[tuple[Value, Node]]:
     """The nearest nodes that read `value`, directly or through nodes that it `passes`, each with what it reads."""
-    values = [value]
-    for read in values:
-        for reader in read.readers:
-            yield read, reader
-            if len(values) < _REACH and reader.outputs and passes(reader) and reader.output not in values:
-                values.append(reader.output)
+    values = reachable([value], lambda read: (node.output for node in read.readers if node.outputs and passes(node)))
+    return ((read, reader) for read in islice(values, _REACH) for reader in read.readers)
 
 
 def keeps_dims(node: Node) -> bool:

@@ -10,6 +10,7 @@ from onnx import TensorProto
 
 from untranspose.analysis.weights import added, computed
 from untranspose.ir import Node, Tensor, Value
+from untranspose.ir.walks import origin
 from untranspose.ops.traits import CASTS, DEQUANTIZERS, LAYERS, MEASURES, REPEATS, VIEWS, names
 from untranspose.ops.values import SELECTING
 
@@ -118,8 +119,7 @@ def plain_layer(value: Value) -> Layer | None:
 def private_producer(value: Value, reader: Node) -> Node | None:
     """The node that computes `value`, if nothing but `reader` needs that node."""
     node = value.producer
-    is_private = node is not None and node.graph is reader.graph and len(node.outputs) == 1
-    return node if is_private and len(value.uses) == 1 else None
+    return node if node and len(node.outputs) == 1 and value.only_reader and node.graph is reader.graph else None
 
 
 def _along_channels(constant: Value, rank: int, axis: int, channels: int) -> Tensor | None:
@@ -134,8 +134,7 @@ def _along_channels(constant: Value, rank: int, axis: int, channels: int) -> Ten
 
 def is_stored(value: Value) -> bool:
     """Whether it holds the numbers of a constant. As a product's second operand, quantizers take it for a weight."""
-    while value.tensor is None and (node := value.producer) is not None and node.op in _KEEPING_CONSTANT:
-        value = node.operand()
+    value = origin(value, _KEEPING_CONSTANT)
     return value.tensor is not None or value in value.graph.initializers
 
 

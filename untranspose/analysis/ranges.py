@@ -13,6 +13,7 @@ from onnx import TensorProto as Type
 from untranspose.analysis.trained import is_trained_layer
 from untranspose.ir import Node, Tensor, Value
 from untranspose.ir.elements import numpy_dtype
+from untranspose.ir.walks import origin
 from untranspose.ops.traits import CASTS, CLAMPS, VIEWS
 from untranspose.ops.types import FLOATS
 from untranspose.ops.values import BOUNDS, KEEPING_FINITE, PICKING
@@ -100,9 +101,7 @@ def _of_node(node: Node, of: Callable[[Value], Range]) -> Range:
 
 def _is_cache(concat: Node) -> bool:
     """Whether it appends to an input and is an output, which callers feed back."""
-    past = concat.operand()
-    while past.producer is not None and past.producer.op in VIEWS:
-        past = past.producer.operand()
+    past = origin(concat.operand(), VIEWS)
     return len(concat.inputs) == 2 and concat.output.is_output and past in past.graph.inputs
 
 

@@ -7,9 +7,9 @@ so rounding before such a layer is safe, unless a quantizer follows: some value 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import permutations
+from itertools import islice, permutations
 
 from onnx import TensorProto as Type
 from onnx import defs
@@ -18,6 +18,7 @@ from untranspose.analysis.ranges import exponent_of, range_of
 from untranspose.analysis.trained import is_flat_along, is_raw, is_scattered, is_trained_layer
 from untranspose.ir import Model, Node, Value, analysis
 from untranspose.ir.graph import OUTPUTS
+from untranspose.ir.walks import origin, reachable, sources
 from untranspose.ops.edges import BLIND_TO_DIGITS, EDGES, Edge
 from untranspose.ops.traits import CASTS, COPIES, ELEMENTWISE, LAYERS, MEASURES, NORMALIZATIONS, QUANTIZERS, REDUCTIONS
 from untranspose.ops.types import TINY_FLOATS, may_round
@@ -50,16 +51,16 @@ class Rounding:
     def follow(self, changes: Mapping[Value, Value]) -> None:
         """Move the marks from old values to their replacements. Analyses that have not run yet are skipped."""
         for old, new in changes.items():
-            for name in ("_edges", "_quantizers", "_ties"):
-                if old in (marked := vars(self).get(name, {})):
-                    (_spread_from_edge if name == "_edges" else _spread_to_all_sources)(marked, new, marked[old])
+            for name, step in ("_edges", _delicate_sources), ("_quantizers", _sources), ("_ties", _sources):
+                if old in (marked := vars(self).get(name, {})) and (name != "_edges" or _is_computed_float(new)):
+                    _mark(marked, new, marked[old], step)
 
     @cached_property
     def _edges(self) -> dict[Value, Node]:
         marked: dict[Value, Node] = {}
         for node in self._model.graph.walk():
             for value in _delicate(list(_on_edges(node))):
-                _spread_from_edge(marked, value, node)
+                _mark(marked, value, node, _delicate_sources)
         return marked
 
     @cached_property
@@ -67,7 +68,7 @@ class Rounding:
         marked: dict[Value, Node] = {}
         for node in filter(_quantizes, self._model.graph.walk()):
             for value in filter(None, (*node.inputs, *node.outputs)):
-                _spread_to_all_sources(marked, value, node)
+                _mark(marked, value, node)
         return marked
 
     @cached_property
@@ -76,9 +77,9 @@ class Rounding:
         marked: dict[Value, Node] = {}
         for value, edge in self._edges.items():  # as in Equal(h, MaxPool(h))
             if (pool := value.producer) and pool.op == "MaxPool" and _is_unstrided(pool):
-                _spread_to_all_sources(marked, value, edge)
+                _mark(marked, value, edge)
         for node in filter(_normalizes_positions, self._model.graph.walk()):
-            _spread_to_all_sources(marked, node.output, node)
+            _mark(marked, node.output, node)
         return marked
 
 
@@ -93,12 +94,20 @@ def feeding_quantizers(model: Model) -> set[Node]:
     return {value.producer for value in rounding_of(model)._quantizers if value.producer}
 
 
-def _spread_from_edge(marked: dict[Value, Node], start: Value, edge: Node) -> None:
-    pending = [start]
-    while pending:
-        if (value := pending.pop()) not in marked and _is_computed_float(value):
-            marked[value] = edge
-            pending += _delicate(list(_sources(value)))
+def _sources(value: Value) -> list[Value]:
+    return sources(value, stop=MEASURES)
+
+
+def _delicate_sources(value: Value) -> list[Value]:
+    return _delicate(_sources(value))
+
+
+def _mark(
+    marked: dict[Value, Node], start: Value, cause: Node, step: Callable[[Value], list[Value]] = _sources
+) -> None:
+    """Mark `start` and the values before it with `cause`. Earlier marks stay, and end the search."""
+    found = reachable([start], lambda value: () if value in marked else step(value))
+    marked.update({value: cause for value in found if value not in marked})
 
 
 def _delicate(operands: Sequence[Value]) -> list[Value]:
@@ -114,11 +123,13 @@ def _delicate(operands: Sequence[Value]) -> list[Value]:
 
 def _since_layers(value: Value) -> list[Value]:
     """`value` and the nearby values that it is computed from, back to the results of trained layers."""
-    reached = [value]
-    for each in reached:
-        if each.producer and not is_trained_layer(each.producer) and len(reached) < 2 * _NEARBY:
-            reached += [source for source in _sources(each) if _is_computed_float(source) and source not in reached]
-    return reached
+
+    def step(each: Value) -> Iterable[Value]:
+        return (
+            filter(_is_computed_float, _sources(each)) if each.producer and not is_trained_layer(each.producer) else ()
+        )
+
+    return list(islice(reachable([value], step), 2 * _NEARBY + 1))
 
 
 def _is_computed_float(value: Value) -> bool:
@@ -127,23 +138,6 @@ def _is_computed_float(value: Value) -> bool:
 
 def _is_unstrided(pool: Node) -> bool:
     return set(pool.attributes.get("strides", ())) <= {1}
-
-
-def _spread_to_all_sources(marked: dict[Value, Node], start: Value, reader: Node) -> None:
-    pending = [start]
-    while pending:
-        if (value := pending.pop()) not in marked:
-            marked[value] = reader
-            pending += _sources(value)
-
-
-def _sources(value: Value) -> Iterator[Value]:
-    """The values whose elements it is computed from. A body's input comes from its node or from the last round."""
-    node = value.producer or (value.graph.owner if value in value.graph.inputs else None)
-    if node is not None and node.op not in MEASURES:
-        yield from filter(None, node.inputs)
-        for graph in node.subgraphs:
-            yield from graph.outputs
 
 
 def _on_edges(node: Node) -> Iterator[Value]:
@@ -207,8 +201,7 @@ def _is_huge(value: Value) -> bool:
 
 def _is_at_pole(factor: Value) -> bool:
     """Whether it is the inverse of something that may be about 0."""
-    while (node := factor.producer) is not None and node.op in COPIES:
-        factor = node.operand()
+    node = origin(factor, COPIES).producer
     if node is None or not (node.op in ("Div", "Reciprocal") or (node.op == "Pow" and (exponent_of(node) or 0) < 0)):
         return False
     divisor = node.operand(node.op == "Div")

@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from untranspose.ir import Node, Tensor, Value
+from untranspose.ir.walks import chain_before
 from untranspose.ops.traits import (
     CASTS,
     COPIES,
@@ -36,6 +37,7 @@ _DEEP = 3  # layers in a row, which are a trained network even if none has a bia
 _WEIGHED = LAYERS | RECURRENT | {"Einsum"}
 _KEEPING = COPIES | MOVERS | NORMALIZATIONS | MIXING | {"Neg"}
 
+_STORING = VIEWS | CASTS | DEQUANTIZERS
 _VERDICTS: WeakKeyDictionary[Tensor, bool] = WeakKeyDictionary()
 
 
@@ -81,9 +83,9 @@ def is_flat_along(value: Value, axes: Collection[int]) -> bool:
 
 def _has_bias(layer: Node) -> bool:
     """Whether the layer, or its only reader, adds a trained bias. Round numbers do not count as trained."""
-    biases, readers = [layer.input(2 if layer.op in LAYERS else 3)], layer.output.readers
-    if len(readers) == 1 and readers[0].op in NORMALIZATIONS | {"Add"}:
-        biases += [value for value in readers[0].inputs[-2 if readers[0].op == "Add" else 2 :] if value]
+    biases, reader = [layer.input(2 if layer.op in LAYERS else 3)], layer.output.only_reader
+    if reader and (reader.op in NORMALIZATIONS or reader.op == "Add"):
+        biases += reader.inputs[-2 if reader.op == "Add" else 2 :]
     tensors = (value.tensor or value.graph.initializers.get(value) for value in biases if value)
     samples = (each.numpy().ravel()[:_SAMPLE] for each in tensors if each and each.size <= _LARGEST_READ)
     return any((each.astype(np.float64).round(3).astype(each.dtype) != each).any() for each in samples)
@@ -132,13 +134,11 @@ def _count_plain_factors(node: Node) -> int:
 
 def _is_trained(value: Value) -> bool:
     """Weights may be stored in a narrower type or another shape, and callers may be able to override them."""
-    is_quantized = False
-    while (node := value.producer) is not None and value.tensor is None and node.op in VIEWS | CASTS | DEQUANTIZERS:
-        value, is_quantized = node.operand(), is_quantized or node.op in DEQUANTIZERS
+    *steps, value = chain_before(value, _STORING)
     tensor = value.tensor or value.graph.initializers.get(value)
     if tensor is None or tensor.size < _FEWEST_DISTINCT:
         return False
-    if is_quantized or tensor.size > _LARGEST_READ:
+    if tensor.size > _LARGEST_READ or any(step.producer and step.producer.op in DEQUANTIZERS for step in steps):
         return True
     if tensor not in _VERDICTS:
         _VERDICTS[tensor] = _looks_trained(tensor)

@@ -9,6 +9,7 @@ from untranspose.ir.read import load
 from untranspose.ir.save import SharedWeights, save, size_on_disk
 from untranspose.ir.tensor import Tensor
 from untranspose.ir.text import to_text
+from untranspose.ir.walks import upstream
 from untranspose.ir.write import to_proto
 
 __all__ = [
@@ -29,4 +30,5 @@ __all__ = [
     "substitute",
     "to_proto",
     "to_text",
+    "upstream",
 ]

@@ -59,6 +59,12 @@ class Value:
         return [node for node, _ in self.uses]
 
     @property
+    def only_reader(self) -> Node | None:
+        """The node that reads it, if that is its one use and lies in its own graph. An output has none."""
+        reader = self.readers[0] if len(self.uses) == 1 else None
+        return reader if reader is not None and reader in self.graph else None
+
+    @property
     def is_output(self) -> bool:
         return any(node.op == OUTPUTS for node, _ in self.uses)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from untranspose import quirks
 from untranspose.ir.graph import Model, Node
+from untranspose.ir.walks import reachable
 from untranspose.shapes.fallback import infer_with_onnx
 from untranspose.shapes.rules import Dims
 
@@ -24,17 +25,13 @@ def is_disputed(node: Node) -> bool:
 
 def after_disputes(model: Model) -> set[Node]:
     """The nodes with a disputed size, and all that depend on them."""
-    pending = list(filter(is_disputed, model.graph.walk()))
-    found = set(pending)
-    while pending:
-        node = pending.pop()
-        readers = [reader for value in node.outputs for reader in value.readers]
-        bodies = [inner for graph in node.subgraphs for inner in graph]
-        for later in filter(None, (*readers, *bodies, node.graph.owner if node is node.graph.sink else None)):
-            if later not in found:
-                found.add(later)
-                pending.append(later)
-    return found
+    return set(reachable(filter(is_disputed, model.graph.walk()), _dependents))
+
+
+def _dependents(node: Node) -> list[Node | None]:
+    readers = [reader for value in node.outputs for reader in value.readers]
+    bodies = [inner for graph in node.subgraphs for inner in graph]
+    return [*readers, *bodies, node.graph.owner if node is node.graph.sink else None]
 
 
 def _disputed_axes(node: Node, shape: Dims) -> list[int]:

@@ -9,9 +9,10 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 
 from untranspose.errors import BadInputError
-from untranspose.ir.graph import Graph, InputDim, Model, Node
+from untranspose.ir.graph import InputDim, Model, Node
 from untranspose.ir.polynomial import Atom, as_atom, atoms_of
 from untranspose.ir.sizes import Size, highest, lowest
+from untranspose.ir.walks import reachable
 from untranspose.shapes.caches import tie_cache_dims
 from untranspose.shapes.contents import CALCULABLE, contents_of, integer_option
 from untranspose.shapes.infer import infer_inputs, infer_node, infer_shapes
@@ -28,7 +29,8 @@ def prove_sizes(model: Model, *, ties_caches: bool = False) -> frozenset[InputDi
     if ties_caches:
         tie_cache_dims(model)
     if dims := _most_used_dims(model):
-        needed = _needed_nodes(model.graph)
+        # A runtime need not run a node that leads to no output, nor one in a subgraph.
+        needed = set(reachable([model.graph.sink], lambda node: (value.producer for value in node.needs())))
         for dim in dims:
             if _fails_when_empty(model, dim, needed):
                 model.positive_dims |= {dim}
@@ -66,18 +68,6 @@ def _most_used_dims(model: Model) -> list[InputDim]:
 
 def _leaves(size: Size) -> set[Atom]:
     return {leaf for atom in atoms_of(size) for leaf in (set().union(*map(_leaves, atom.args)) or {atom})}
-
-
-def _needed_nodes(graph: Graph) -> set[Node]:
-    """Those that lead to an output. A runtime need not run the others."""
-    needed = {graph.sink}
-    for node in reversed(list(graph)):
-        for reader in (reader for value in node.outputs for reader in value.readers):
-            while reader.graph is not graph and reader.graph.owner is not None:
-                reader = reader.graph.owner
-            if reader in needed:
-                needed.add(node)
-    return needed
 
 
 def _fails_when_empty(model: Model, dim: InputDim, needed: Collection[Node]) -> bool:

@@ -12,6 +12,7 @@ from untranspose.errors import BadInputError, log_surprise
 from untranspose.ir.graph import Graph, InputDim, Model, Node, Value
 from untranspose.ir.polynomial import leaf
 from untranspose.ir.sizes import Expr, Size, at_least, bounded, lowest
+from untranspose.ir.walks import origin
 from untranspose.ops.types import INDEX_TYPES, WIDE_FLOATS
 from untranspose.shapes import elementwise, indexing, neural, reshaping  # noqa: F401 (they fill RULES)
 from untranspose.shapes.contents import NUMPY_TYPES, contents_of, integers_of, small_shape
@@ -228,9 +229,7 @@ def _does_start(loop: Node) -> bool:
 def _runs_to_limit(node: Node, limit: Size, carried: list[Inferred]) -> bool:
     """Whether a Loop's condition holds after every iteration but the last."""
     body = node.attributes["body"]
-    going_on = body.outputs[0]
-    while going_on.producer is not None and going_on.producer.op == "Identity":
-        going_on = going_on.producer.operand()
+    going_on = origin(body.outputs[0], {"Identity"})
     if limit == 1 or going_on is body.inputs[1] or contents_of(going_on) == (1,):
         return True
     if not isinstance(limit, int) or node.graph.owner is not None:

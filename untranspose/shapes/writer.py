@@ -10,6 +10,7 @@ from onnx import TensorProto
 
 from untranspose.ir.graph import Graph, Model, Value
 from untranspose.ir.sizes import Expr, Shape, Size, exact_div, factorize, floor_div, lowest, minimum, product
+from untranspose.ir.walks import reachable
 from untranspose.shapes.arithmetic import Planner, Term, UnwritableError, constant, is_live
 from untranspose.shapes.infer import infer_node
 
@@ -167,14 +168,11 @@ class SizeWriter:
 
     def cost(self, plan: Term) -> int:
         """How many nodes `plan` takes, with none to share."""
-        seen: set[Term] = set()
-        pending = [plan]
-        while pending:
-            step = self._lowered(pending.pop())
-            if step.op != "Constant" and step not in seen:
-                seen.add(step)
-                pending.extend(inner for inner in step.inputs if isinstance(inner, Term))
-        return len(seen)
+
+        def operands(step: Term) -> list[Term]:
+            return [self._lowered(inner) for inner in step.inputs if isinstance(inner, Term)]
+
+        return sum(step.op != "Constant" for step in reachable([self._lowered(plan)], operands))
 
     def write(self, graph: Graph, plan: Term) -> Value:
         step = self._lowered(plan)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import TypeAlias
 
 import numpy as np
@@ -12,6 +13,7 @@ from onnx import TensorProto
 
 from untranspose.ir import Graph, Model, Node, Value, remove_unused, substitute
 from untranspose.ir.sizes import Size
+from untranspose.ir.walks import reachable
 from untranspose.ops.traits import MEASURES
 from untranspose.passes.base import Context, Pass
 from untranspose.rewrite.idioms.kept import kept_blocks
@@ -101,16 +103,12 @@ def _leaves_arithmetic(value: Value) -> bool:
 
 def _takes_more_than(value: Value, count: int) -> bool:
     """Whether more than `count` nodes go into computing these sizes."""
-    seen: set[Node] = set()
-    pending = [value]
-    while pending and len(seen) <= count:
-        value = pending.pop()
-        node = value.producer
-        if node is not None and value.tensor is None and node not in seen:
-            seen.add(node)
-            if node.op not in MEASURES:
-                pending.extend(filter(None, node.inputs))
-    return len(seen) > count
+
+    def producers(values: Iterable[Value | None]) -> list[Node]:
+        return [each.producer for each in values if each and each.producer and each.tensor is None]
+
+    nodes = reachable(producers([value]), lambda node: () if node.op in MEASURES else producers(node.inputs))
+    return any(islice(nodes, count, None))
 
 
 def shorten_vector(value: Value, writer: SizeWriter) -> None:

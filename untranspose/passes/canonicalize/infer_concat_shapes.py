@@ -59,8 +59,7 @@ def _axis(node: Node) -> int:
 def _is_nested(value: Value, reader: Node) -> bool:
     """Whether `value` is a Concat that only `reader` reads, a Concat on the same axis."""
     inner = value.producer
-    is_private = inner is not None and inner.graph is reader.graph and len(value.uses) == 1
-    return inner is not None and is_private and inner.op == reader.op == "Concat" and _axis(inner) == _axis(reader)
+    return bool(inner and value.only_reader and inner.op == reader.op == "Concat" and _axis(inner) == _axis(reader))
 
 
 def _flattened(node: Node) -> list[Value]:

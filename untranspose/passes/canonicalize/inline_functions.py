@@ -15,6 +15,7 @@ from untranspose.ir.limits import expanded_sizes
 from untranspose.ir.protos import DEFAULT_DOMAINS, FunctionKey, function_key, nested_nodes, nested_tensors, op_name
 from untranspose.ir.read import Reader
 from untranspose.ir.stored import TensorReader
+from untranspose.ir.walks import reachable
 from untranspose.ir.write import write_attribute
 from untranspose.layout.rules import is_pinned
 from untranspose.passes.base import Context, Pass
@@ -170,11 +171,7 @@ class _Inliner:
     def _drop_unused(self) -> None:
         """Drop the functions that were called and no longer are. One that was never called stays, as it came."""
         needed = [*self._calls_in_model(), *(key for key in self.functions if not self.calls[key])]
-        kept = set(needed)
-        for key in needed:
-            fresh = [callee for callee in self.callees[key] if callee not in kept]
-            kept.update(fresh)
-            needed += fresh
+        kept = set(reachable(needed, self.callees.__getitem__))
         functions = self.model.proto.functions
         for position in reversed(range(len(functions))):
             if function_key(functions[position]) not in kept:

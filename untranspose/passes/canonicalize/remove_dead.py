@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from untranspose.ir import Graph, Model, Node, Value
+from untranspose.ir.walks import reachable
 from untranspose.ops.operands import OPTIONAL_OUTPUTS
 from untranspose.passes.base import Context, Pass
 from untranspose.passes.canonicalize.unroll_loops import is_regular_loop
@@ -60,21 +62,16 @@ def _drop_unread_state(loop: Node) -> None:
     """A carried value stays if it is read afterwards, or if the condition or a result that stays depends on it."""
     body = loop.subgraphs[0]
     (condition, *results), carried = body.outputs, {value: at for at, value in enumerate(body.inputs[2:])}
+
+    def needs(value: Value) -> Iterable[Value]:
+        if value in carried:
+            return [results[carried[value]]]
+        return value.producer.needs() if value.producer and value.graph is body else ()
+
     kept = {at for at, value in enumerate(loop.outputs) if value.uses}
-    pending = [
-        condition,
-        *(results[at] for at in kept),
-        *(v for node in body if not node.outputs for v in node.needs()),
-    ]
-    needed = set[Value]()
-    while pending:
-        if (value := pending.pop()) not in needed and value.graph is body:
-            needed.add(value)
-            if value in carried:
-                kept.add(carried[value])
-                pending.append(results[carried[value]])
-            elif value.producer is not None:
-                pending += value.producer.needs()
+    effects = [value for node in body if not node.outputs for value in node.needs()]
+    needed = reachable([condition, *(results[at] for at in kept), *effects], needs)
+    kept |= {carried[value] for value in needed if value in carried}
     if len(kept) < len(results) and (body.model.opset >= 11 or min(kept) < len(carried)):  # older ones must carry one
         loop.outputs = tuple(loop.outputs[at] for at in sorted(kept))
         loop.set_inputs([*loop.inputs[:2], *(loop.inputs[2 + at] for at in carried.values() if at in kept)])

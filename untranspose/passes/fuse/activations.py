@@ -20,8 +20,8 @@ def _scaled(m: Match, build: Builder, value: Value, gain: float) -> Value:
     """`value` times what is left of a product's coefficient. The rule waits for the last node of that product."""
     if is_close(gain, 1, value.dtype):
         return value
-    reader, *others = m.root.output.readers
-    goes_on = not others and reader.op in MULTIPLICATIVE and any(number_in(each, reader) for each in reader.inputs)
+    reader = m.root.output.only_reader
+    goes_on = reader and reader.op in MULTIPLICATIVE and any(number_in(each, reader) for each in reader.inputs)
     require(not goes_on and math.isfinite(gain), "the product goes on")
     return build.Mul(value, gain)
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
+from itertools import islice
 
 import numpy as np
 from onnx import TensorProto
 
 from untranspose.ir import Node, Value
 from untranspose.ir.sizes import Shape, may_be_zero
+from untranspose.ir.walks import chain_before
 from untranspose.ops.traits import RESHAPES, VIEWS
-from untranspose.passes.canonicalize.algebra.parts import joined_axis
+from untranspose.passes.canonicalize.algebra.parts import Part, joined_axis, part_of
 from untranspose.passes.fuse.masks import attention_mask
 from untranspose.passes.fuse.standard import require_operator
 from untranspose.rewrite import (
@@ -62,18 +64,13 @@ def fuse_attention(m: Match, build: Builder) -> Replacement:
 
 def _untransposed(build: Builder, key: Value) -> Value:
     """The keys with their last two axes swapped back. They must come from a Transpose, or this would add one."""
-    shape, chain = key.shape or (), list[Node]()
-    swap = (*range(len(shape) - 2), len(shape) - 1, len(shape) - 2)
-    source = key
-    while (node := source.producer) is not None and node.op in VIEWS and len(chain) < 4:
-        chain.append(node)
-        source = node.operand()
-    moves = [node for node in chain if node.op == "Transpose"]
-    require(moves, "its keys are not transposed")
-    perm = moves[0].attributes.get("perm", ())
-    if perm and moves[0] is chain[0]:
-        source, combined = chain[0].operand(), [perm[axis] for axis in swap]
-        return source if combined == sorted(combined) else build.Transpose(source, perm=combined)
+    rank = len(key.shape or ())
+    swap = (*range(rank - 2), rank - 1, rank - 2)
+    chain = (value.producer for value in islice(chain_before(key, VIEWS), 4))
+    require(any(node and node.op == "Transpose" for node in chain), "its keys are not transposed")
+    if (node := key.producer) and node.op == "Transpose" and (perm := node.attributes.get("perm")):
+        combined = [perm[axis] for axis in swap]
+        return node.operand() if combined == sorted(combined) else build.Transpose(node.operand(), perm=combined)
     return before_swap(key) or build.Transpose(key, perm=swap)
 
 
@@ -133,7 +130,8 @@ def fuse_rotary_embedding(m: Match, build: Builder) -> Replacement:
     if len(shape) != 4 or m.shape() != shape or not isinstance(depth := shape[3], int) or depth % 2 or not depth:
         raise DeclinedError("it is not of rank 4 with heads of an even size")
     require(parameter(m.node("turned"), "axis") in (3, -1), "its halves are joined along another axis")
-    require(_start_of_half(m["lower"], x) == 0 and _start_of_half(m["upper"], x) == depth // 2, "they are no halves")
+    halves = [Part(x, 3, range(depth // 2)), Part(x, 3, range(depth // 2, depth))]
+    require([part_of(m["lower"]), part_of(m["upper"])] == halves, "they are not the two halves of each head")
     tables = padded_shape(m["cos"], 4)
     if tables is None or tables != padded_shape(m["sin"], 4) or tables[3] != depth or 1 not in tables[1:3]:
         raise DeclinedError("its angles differ from head to head")
@@ -152,20 +150,6 @@ def fuse_rotary_embedding(m: Match, build: Builder) -> Replacement:
     require(isinstance(shape[2], int), "the number of its heads is not known")
     packed = build.reshape(x, (*shape[:2], shape[2] * depth))
     return build.reshape(build.RotaryEmbedding(packed, cache(m["cos"]), cache(m["sin"]), num_heads=shape[2]), shape)
-
-
-def _start_of_half(part: Value, whole: Value) -> int | None:
-    """Where along the last of its four axes `part` is cut from `whole`, if it is half of it."""
-    node, shape = part.producer, whole.shape or ()
-    if node is None or node.input(0) is not whole or not isinstance(depth := shape[3], int):
-        return None
-    if part.shape != (*shape[:3], depth // 2):
-        return None
-    if node.op == "Split" and len(node.outputs) == 2:
-        return node.outputs.index(part) * depth // 2
-    if node.op == "Slice" and parameter(node, "axes") in ((3,), (-1,)) and parameter(node, "steps", (1,)) == (1,):
-        return slice(parameter(node, "starts")[0], None).indices(depth)[0]
-    return None
 
 
 def _has_equal_halves(table: Value) -> bool:

@@ -65,8 +65,8 @@ class _Affine:
 
     def _take(self, name: str) -> Value | None:
         """Absorb the result's only reader if it is this operator, and return its other operand."""
-        reader, *others = self.result.readers
-        if others or reader.op != name or reader.graph is not self.result.graph or reader.attributes:
+        reader = self.result.only_reader
+        if reader is None or reader.op != name or reader.attributes:
             return None
         if not self._fits(operand := reader.operand(reader.operand() is self.result)):
             return None

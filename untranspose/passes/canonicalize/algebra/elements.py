@@ -152,9 +152,9 @@ def cancel_casts_around_copies(m: Match, build: Builder) -> Replacement:
         node = value.producer
         if node is not None and node.op == "Cast" and node.operand().dtype == dtype:
             return node.operand()
-        if node is None or node.op not in COPIES - {"Split"} or node.graph is not build.graph or not steps:
+        if node is None or node.op not in COPIES - {"Split"} or not steps:
             raise DeclinedError(f"{value.name!r} is not cast from that type")
-        require(len(value.uses) == 1, f"{value.name!r} is read elsewhere too")
+        require(value.only_reader, f"{value.name!r} is read elsewhere too")
         count = len(node.inputs) if node.op == "Concat" else 1
         return build.like(node, *(narrow(node.operand(at), steps - 1) for at in range(count)), *node.inputs[count:])
 

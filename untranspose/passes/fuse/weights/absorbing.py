@@ -111,8 +111,8 @@ def absorbed_below(old: Value, new: Value, affine: Affine, build: Builder, reach
 
 
 def _has_bias(matmul: Node) -> bool:
-    readers = matmul.output.readers
-    return len(readers) == 1 and readers[0].op == "Add" and any(each and each.tensor for each in readers[0].inputs)
+    reader = matmul.output.only_reader
+    return reader is not None and reader.op == "Add" and any(each and each.tensor for each in reader.inputs)
 
 
 def _changed_constant(value: Value, affine: Affine, build: Builder) -> Value:

@@ -15,9 +15,9 @@ _FEW_ELEMENTS = 256  # looking these up takes less time than starting a few node
 
 def _view_after(value: Value) -> Value | None:
     """The result of its only reader, if that is a view which can as well drop an axis of size 1."""
-    (reader, *others) = value.readers
-    is_view = not others and reader.op in RESHAPES and reader.graph is value.graph and reader.inputs[0] is value
-    return reader.output if is_view and reader.output.shape is not None else None
+    reader = value.only_reader
+    is_view = reader and reader.op in RESHAPES and reader.inputs[0] is value
+    return reader.output if reader and is_view and reader.output.shape is not None else None
 
 
 @rule(
