@@ -70,6 +70,24 @@ def test_a_wrong_rule_alone_is_left_out_named_everywhere_and_replays(cli, add_ru
     assert replay.code == 1 and "Its rule at fault is wrong" in replay.err
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "a = Softplus(x)  b = TRT.Plugin(a)  c = Sin(b)  y = Neg(c)",
+        "a = Neg(x)  b = TRT.Plugin(a)  f = Cast<to=1>(b)  c = Softplus(f)  y = Sin(c)",
+    ],
+)
+def test_the_wrong_rule_is_found_on_either_side_of_an_operator_that_onnxruntime_lacks(cli, add_rules, body):
+    add_rules(wrong)
+    header = '<ir_version: 8, opset_import: ["" : 17, "TRT" : 1]>'
+    onnx.save(parse(f"{header} g (float[2,3] x) => (float[2,3] y) <float[2,3] b> {{ {body} }}"), "in.onnx")
+    assert cli("optimize", "in.onnx", "out.onnx", "--no-time", "--json", "r.json").code == 0
+    assert {"Plugin", "Softplus"} < set(ops(onnx.load("out.onnx")))
+    [entry] = json.loads(Path("r.json").read_text())["left_out"]
+    assert entry["rule"] == "wrong" and "Plugin" not in ops(onnx.load(Path(entry["folder"], "model.onnx")))
+    assert "Its rule at fault is wrong" in cli(*shlex.split(entry["command"])[1:]).err
+
+
 def test_faults_are_left_out_one_after_another(add_rules, monkeypatch):
     add_rules(raises)
     monkeypatch.setattr(available_passes()["fold-flattenable"], "run", spoil)

@@ -52,6 +52,9 @@ ONE_ROW = {
         0,
     ),
 }
+TWO_ROWS = """g (float[2,4,2] x) => (float[10,2] y)
+    <float[2,1,2] token = %s, float[1,5,1] places = {1,2,3,4,5}, int64[2] flat = {10,2}> {
+    c = Concat<axis=1>(token, x) p = Add(c, places) s = Softmax<axis=1>(p) y = Reshape(s, flat) }"""
 MERGED = """g (float[N,3] x, bool[1] use_cache, int64 sr) => (float[N,3] y) {
     rate = Cast<to=1>(sr)
     z = If(use_cache) <then_branch = a () => (float[N,3] s) { s = Sin(x) },
@@ -99,6 +102,21 @@ def test_another_batch_gives_each_row_its_own_result(optimize, name, size):
     np.testing.assert_allclose(run(done.model, {"x": x})[0], np.concatenate(rows, axis), atol=1e-6)
 
 
+@pytest.mark.parametrize("size", [1, 3, "batch"])
+def test_a_batch_above_one_can_change(optimize, size):
+    text = TWO_ROWS % "{1,2,1,2}"
+    done = optimize(text, "--input-shape", f"x:{size},4,2")
+    assert done.code == 0 and "ran on 2 rows at a time" in done.text, done.text
+    x = random(5 if size == "batch" else size, 4, 2)
+    rows = [run(parse(text), {"x": np.stack([row, row])})[0][:5] for row in x]
+    np.testing.assert_allclose(run(done.model, {"x": x})[0], np.concatenate(rows), atol=1e-6)
+
+
+def test_the_original_judges_whether_the_rows_of_a_constant_are_equal(optimize, monkeypatch):
+    monkeypatch.setattr(batch._Batcher, "_require_equal_rows", lambda *_: None)
+    assert optimize(TWO_ROWS % "{1,2,1,3}", "--input-shape", "x:3,4,2").code == 1
+
+
 @pytest.mark.parametrize(
     "node",
     [
@@ -139,7 +157,14 @@ def test_a_convolutional_model_takes_other_sides(optimize):
     [
         (ONE_ROW["literal reshapes"][0], "1,8,6", "Reshape 'a' is written for the present sizes"),
         (CONVOLUTIONAL, "1,1,1,6", "Conv 'y' cannot take"),
-        ("g (float[2,4] x) => (float[2,4] y) { y = Sin(x) }", "3,4", "takes 2 rows at once"),
+        (TWO_ROWS % "{1,2,1,3}", "x:3,4,2", "'token' keeps its 2 rows, which may differ"),
+        (
+            "g (float[2,4] x, float[2,4] m) => (float[2,4] y) { n = Neg(m) y = Add(x, n) }",
+            "x:3,4",
+            "'m' keeps its 2 rows",
+        ),
+        ("g (float[2,4] x) => (float[2,4] y) { y = Softmax<axis=0>(x) }", "3,4", "at Softmax 'y', it may mix"),
+        ("g (float[2,3] x) => (float[3,2] y) <int64[2] s = {3,2}> { y = Reshape(x, s) }", "4,3", "it may mix"),
     ],
 )
 def test_sizes_that_the_original_cannot_judge_are_refused(optimize, text, shape, cause):
@@ -153,6 +178,15 @@ def test_constants_fold_what_follows(optimize):
     assert (signature(done.model.graph.input), ops(done.model)) == ({"x": ["N", 3]}, ["Sin", "Mul"])
     assert "no run took" not in done.text
     np.testing.assert_allclose(run(done.model, {"x": random(2, 3)})[0], 8 * np.sin(random(2, 3)), rtol=1e-5)
+
+
+def test_the_empty_caches_of_a_merged_decoder_cost_no_runs_and_no_warning(optimize):
+    text = """g (float[B,H,T,D] x, bool use_cache) => (float[B,H,T,D] y, float[?,?,?,?] cache) {
+        y = Sin(x)
+        cache = If(use_cache) <then_branch = a () => (float[0,4,1,2] e) { e = Constant<value = float[0,4,1,2] {}>() },
+                               else_branch = b () => (float[B,H,T,D] c) { c = Cos(x) }> }"""
+    assert "too long" not in optimize(text).text
+    assert "Warning" not in optimize(text, "--constant", "use_cache=true").text
 
 
 def test_rename_inputs_outputs_and_sizes(optimize):

@@ -1,7 +1,10 @@
 """Folders, manifests, baselines and options: all that is read before a model runs."""
 
+import json
 import re
 
+import numpy as np
+import onnx
 import pytest
 
 from untranspose import BadInputError, zoo
@@ -11,6 +14,8 @@ from untranspose.zoo.baseline import Record, read_baseline, updated, write_basel
 from untranspose.zoo.checks import Checks, judge
 from untranspose.zoo.manifest import Flags, read_zoo
 from untranspose.zoo.plan import make_limits, make_plan
+
+from support import parse
 
 DIGITS = "ab" * 32
 
@@ -85,6 +90,16 @@ def test_flags_merge_and_their_paths_start_where_they_were_written(folder, tmp_p
         "test_data": [f"x:0:{folder / 'in:put.npy'}"],
         "dump_dir": str(tmp_path / "dumps" / "..%2Fm"),
     }
+
+
+def test_the_file_of_a_constant_is_relative_to_the_manifest(folder, cli):
+    onnx.save(
+        parse("g (float[2] x, float[2] k, float s) => (float[2] y) { a = Add(k, s) y = Mul(x, a) }"), folder / "m.onnx"
+    )
+    np.save(folder / "k.npy", [1, 2])
+    path = manifest(folder, '[models.m]\npath = "m.onnx"\nflags = { constant = ["k = k.npy", "s=2"] }')
+    assert cli("zoo", path, "--no-verify", "--json", folder / "r.json").code == 0
+    assert json.loads((folder / "r.json").read_text())["models"][0]["after"]["operators"] == {"Mul": 1}
 
 
 def test_a_model_that_is_left_out_is_not_gone(folder):

@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -91,13 +92,17 @@ def read_pairs(given: Texts | Mapping[str, Any] | None, flag: str, example: str)
     return pairs
 
 
+def is_array_file(text: str) -> bool:
+    return text.strip().lower().endswith(".npy")
+
+
 def read_constants(given: Texts | Mapping[str, Any] | None) -> dict[str, Any]:
     constants = read_pairs(given, "--constant", "sr=16000")
     for name, text in constants.items():
         if isinstance(text, str):
             try:
-                is_file = text.endswith(".npy")
-                constants[name] = np.load(text) if is_file else np.array(json.loads(text.lower()))
+                read = np.load(Path(text).expanduser()) if is_array_file(text) else json.loads(text.lower())
+                constants[name] = np.array(read)
             except (OSError, ValueError, EOFError):
                 raise BadInputError(
                     f"--constant {name}: {text!r} is no value; give a number, true, false, a list such as [1,2], or "

@@ -39,11 +39,11 @@ def resized_run(original: Original, config: Config) -> Run:
     model, unedited = ir.clone(original.graph), original.unedited or Unedited(original.source)
     if change_sides(model, wanted):
         unedited = Unedited(ir.clone(model))
-    rows = change_rows(model, wanted)
-    unedited = replace(unedited, input_rows=rows.inputs, output_rows=rows.outputs)
+    unedited = replace(unedited, batch=(batch := change_rows(model, wanted)))
     rest = {name: shape for name, shape in shapes.items() if name not in wanted}
     run = Run(replace(original, source=model, graph=model, unedited=unedited), replace(config, input_shapes=rest))
-    if rows.inputs:
-        judged = ", and the original judges the result one row at a time" * config.given.verify
-        run.context.note(f"the batch size of {wording.listed(list(map(repr, rows.inputs)))} was changed{judged}")
+    if batch.inputs:
+        judged = f"; for the proof, the original ran on {wording.counted(batch.rows, 'row')} at a time"
+        judged *= config.given.verify
+        run.context.note(f"the batch size of {wording.listed(list(map(repr, batch.inputs)))} was changed{judged}")
     return run

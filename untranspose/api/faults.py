@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from untranspose.api.run import Run
 from untranspose.choose.plan import ALL_PASSES
@@ -15,9 +14,6 @@ from untranspose.ops.traits import MEASURES
 from untranspose.passes import Pass, PassError, Pipeline
 from untranspose.passes.lower.limit_rank import is_too_high
 from untranspose.report import wording
-
-if TYPE_CHECKING:
-    pass
 
 MOST_LEFT_OUT = 8  # each costs a search and a proof, so after these no pass runs at all
 
@@ -42,10 +38,17 @@ def _without_cause(error: Symptom, start: Run, failed: Run) -> Run:
     """Where to start again, after `error` ended the fork `failed`."""
     from untranspose.api.reproducing import with_reproducer
     from untranspose.verify import Fault, FaultError, find_fault
+    from untranspose.verify.staging import as_graph
 
     config, pipeline = start.config, start.config.pipeline
     headline = "a pass failed" if isinstance(error, PassError) else str(error).partition("\n")[0]
-    finding = find_fault(error, start.model, pipeline, failed.context, config.testing, config.tell)
+    # The failing inputs include what the operators that onnxruntime lacks write, so try the model without those first.
+    models = [start.bench.runnable(start.model)] if start.bench and start.bench.gaps.nodes else []
+    findings = (
+        find_fault(error, as_graph(model), pipeline, failed.context, config.testing, config.tell)
+        for model in (*models, start.model)
+    )
+    finding = next(filter(None, findings), None)
     fault = with_reproducer(finding, failed) if finding else Fault(ALL_PASSES, 0, headline)
     suspects, model = ([finding.culprit], finding.case.model) if finding else (pipeline.passes, start.model)
     if config.is_strict or not suspects or _involves_plugin(suspects, model):

@@ -1,9 +1,12 @@
-"""Gives a model that takes one row a batch of them. The batch is followed through each node by its axis rule."""
+"""Changes the batch size of a model that fixes it. The batch is followed through each node by its axis rule."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import repeat
+from typing import NamedTuple
+
+import numpy as np
 
 from untranspose.errors import BadInputError
 from untranspose.interface.freeze import fold
@@ -14,12 +17,11 @@ from untranspose.ir.protos import function_key
 from untranspose.ir.sizes import Shape, Size, exact_div
 from untranspose.layout.rules import RULES
 from untranspose.layout.rules.einsum import terms_of
+from untranspose.ops.batches import BROADCASTING_ROWS, FOLLOWED_BY_SHAPE, NO_AXIS_RULE_NEEDED, OUTPUTS_ALIKE
 from untranspose.ops.traits import (
     ALWAYS_RANDOM,
     BATCH_FIRST,
-    ELEMENTWISE,
     LINEAR_QUANTIZATION,
-    MATMULS,
     MEASURES,
     QUANTIZERS,
     RECURRENT,
@@ -40,35 +42,44 @@ _TO_THE_END = 2**63 - 1
 Axes = Mapping[int, int]  # for the position of an input or output, an axis counted from the end
 
 
-def change_batch(model: Model, axes: Mapping[str, int], batch: int | str) -> dict[str, int]:
-    """Let the inputs take `batch` rows along `axes`, where they take one now. Returns the axes of the outputs."""
+class Batch(NamedTuple):
+    """The batch of the original model: its size, and its axis in each input and output that has one."""
+
+    rows: int = 1
+    inputs: Mapping[str, int] = {}
+    outputs: Mapping[str, int] = {}
+
+
+def change_batch(model: Model, axes: Mapping[str, int], rows: int, batch: int | str) -> Batch:
+    """Let the inputs take `batch` rows along `axes`, where they take `rows` now."""
     inline_calls(model, list(map(function_key, model.proto.functions)))
-    fold(model)  # so that what follows from one row is literal
-    one_row = clone(model)
+    fold(model)  # sizes that were computed from the old batch size become literals
+    original = clone(model)
     first, *others = axes.items()
     for value in model.graph.inputs:
         if value.name in axes:
             redeclare(value, {axes[value.name]: batch})
     model.ties = dict.fromkeys(others, Tie(first, False))
     model.graph.sink.touch()
-    batcher = _Batcher(one_row, model, axes)
-    batcher.rebuild(one_row.graph)
+    batcher = _Batcher(original, model, axes, rows)
+    batcher.rebuild(original.graph)
     found = {}
-    for old, new in zip(one_row.graph.outputs, model.graph.outputs, strict=True):
+    for old, new in zip(original.graph.outputs, model.graph.outputs, strict=True):
         if place := batcher.places.get(old):
-            if place.inner != _shape(old)[place.axis]:
+            if rows * place.inner != _shape(old)[place.axis]:
                 raise _refusal(f"the output {old.name!r} would interleave the rows of a batch")
             found[new.name] = axis = place.axis % len(_shape(old))
             size = (new.shape or ())[axis]
             redeclare(new, {axis: batch if place.inner == 1 else size if isinstance(size, int) else str(size)})
     for node in reversed(list(model.graph.walk())):
         remove_unused(node)
-    return found
+    return Batch(rows, axes, found)
 
 
 def _refusal(cause: str) -> BadInputError:
     return BadInputError(
-        f"--input-shape cannot change the batch size: {cause}; cut that off with --outputs, or export the model again"
+        f"--input-shape cannot change the batch size: {cause}; give the shape of every input that has the batch, "
+        "cut that part off with --outputs, or export the model again"
     )
 
 
@@ -78,13 +89,14 @@ def _shape(value: Value) -> Shape:
 
 
 class _Batcher:
-    """Reads the model for one row, and edits its twin. A value without a place is the same for all rows."""
+    """Reads the original, and edits its clone. `places` has the values that depend on the rows of the inputs."""
 
-    def __init__(self, one_row: Model, model: Model, axes: Mapping[str, int]) -> None:
-        self.nodes = dict(zip(one_row.graph.walk(), model.graph.walk(), strict=True))
-        self.reader, self.build = Builder(one_row, PORTABLE, {}), Builder(model, PORTABLE, {})
-        inputs = [value for value in one_row.graph.inputs if value.name in axes]
-        self.places = {value: Place(axes[value.name] - len(_shape(value)), 1) for value in inputs}
+    def __init__(self, original: Model, model: Model, axes: Mapping[str, int], rows: int) -> None:
+        self.rows = rows
+        self.nodes = dict(zip(original.graph.walk(), model.graph.walk(), strict=True))
+        self.reader, self.build = Builder(original, PORTABLE, {}), Builder(model, PORTABLE, {})
+        inputs = [value for value in original.graph.inputs if value.name in axes]
+        self.places = {value: Place(axes[value.name] - len(_shape(value)), rows) for value in inputs}
         infer_inputs(model)
         self.batch = next(_shape(value)[axes[value.name]] for value in model.graph.inputs if value.name in axes)
         forget_declarations(model.graph)
@@ -134,20 +146,21 @@ class _Batcher:
 
     def _rebuild_by_axes(self, old: Node, new: Node) -> None:
         reads, writes, inner = self._alignment(old)
-        broadcasts = old.op in ELEMENTWISE | MATMULS | {"Gemm"}
+        broadcasts = old.op in BROADCASTING_ROWS or self.rows > 1
         for position, axis in reads.items():
-            value, place = old.operand(position), Place(axis, 1, inner)
+            value, place = old.operand(position), Place(axis, self.rows, inner)
             if value in self.places:
                 new.set_input(position, self.build.reshape(new.operand(position), self._batched(value, place)))
             elif not broadcasts or _shape(value)[axis] != 1:
+                self._require_equal_rows(value, place)
                 new.set_input(position, self._repeated(new.operand(position), _shape(value), place))
-        self.places |= {old.outputs[position]: Place(axis, 1, inner) for position, axis in writes.items()}
+        self.places |= {old.outputs[position]: Place(axis, self.rows, inner) for position, axis in writes.items()}
         if old.op == "Expand" or (old.op in RESIZES and (sizes := new.input(3)) and sizes.shape != (0,)):
             new.set_input(
                 len(new.inputs) - 1,
                 self.build.vector(self._batched(old.output, self.places[old.output]), new.operand()),
             )
-        elif old.op == "Slice" and writes[0] in (steps := _steps(old)):  # converters spell "all of it" as 0 to 1
+        elif old.op == "Slice" and writes[0] in (steps := _steps(old)):  # its end may be the old batch size
             lists = {name: dict(zip(steps, parameter(old, name), strict=True)) for name in ("starts", "ends")}
             lists["starts"][writes[0]], lists["ends"][writes[0]] = 0, _TO_THE_END
             lists |= {"steps": steps} if old.input(4) else {}
@@ -160,12 +173,11 @@ class _Batcher:
             place = self.places[old.outputs[position]]
             wanted = self._batched(old.outputs[position], place)[place.axis]
             got = _shape(new.outputs[position])[place.axis]
-            require(got == wanted or "?" in str(got), "it is written for one row alone")
+            require(got == wanted or "?" in str(got), "it is written for the present batch size")
 
     def _alignment(self, node: Node) -> tuple[Axes, Axes, Size]:
         """The axis of each input and output along which the node treats the rows one by one, and `Place.inner`."""
-        is_known = any(node.op in known for known in (RULES, RECURRENT, BATCH_FIRST, ("CastLike", "Einsum")))
-        require(is_known, "no axis rule shows that it keeps the rows apart")
+        require(node.op in RULES or node.op in NO_AXIS_RULE_NEEDED, "no axis rule shows that it keeps the rows apart")
         read = node.inputs[:1] if node.op == "CastLike" else node.inputs
         batched = {position: value for position, value in enumerate(read) if value and value in self.places}
         lines = [(reads, writes) for reads, writes in self._lines(node) if batched.keys() <= reads.keys()]
@@ -175,7 +187,7 @@ class _Batcher:
         for start, place in starts:
             for reads, writes in lines:
                 fits = (
-                    Place(reads[position], 1, place.inner)
+                    Place(reads[position], self.rows, place.inner)
                     in places_in(self.places[value], _shape(value), _shape(value))
                     for position, value in batched.items()
                 )
@@ -204,14 +216,14 @@ class _Batcher:
             for label in result if "." not in "".join([result, *terms]) else ():
                 reads = {at: term.index(label) - len(term) for at, term in enumerate(terms) if label in term}
                 yield reads, {0: result.index(label) - len(result)}
-        elif (used == [0] and node.op not in QUANTIZERS - LINEAR_QUANTIZATION) or node.op in ("Split", "TopK"):
+        elif (used == [0] and node.op not in QUANTIZERS - LINEAR_QUANTIZATION) or node.op in OUTPUTS_ALIKE:
             for axis in range(-len(_shape(node.output)), 0):
                 yield self._reads(node, axis), dict.fromkeys(used, axis)
 
     def _reads(self, node: Node, axis: int) -> Axes:
-        """The inputs that have this axis of the result. The rules of some operators say less, as layouts need less."""
+        """The inputs that have this axis of the result. The axis rules of a few operators leave that open."""
         before, after = _shape(node.operand()), _shape(node.output)
-        if node.op in ("CastLike", "Expand", "Slice"):
+        if node.op in FOLLOWED_BY_SHAPE:
             is_kept = -axis <= len(before) and before[axis] == after[axis]
             return {0: axis} if is_kept and (node.op != "Slice" or _steps(node).get(axis, 1) == 1) else {}
         if node.op == "Gather":
@@ -232,20 +244,52 @@ class _Batcher:
         if node.op == "Unsqueeze":  # an axis that it adds is not the batch
             added = [axis % len(after) - len(after) for axis in parameter(node, "axes", None) or ()]
             found = [each for each in found if each.axis not in added] or found
-        return sorted(found, key=lambda each: (after[each.axis] != 1, after[each.axis] != each.inner))
+        return sorted(
+            found, key=lambda each: (after[each.axis] != self.rows, after[each.axis] != self.rows * each.inner)
+        )
 
     def _batched(self, value: Value, place: Place) -> Shape:
         return with_length(_shape(value), place, self.batch)
 
+    def _require_equal_rows(self, start: Value, start_place: Place) -> None:
+        """A value that does not depend on the batch can be resized if its rows are equal, as a class token's are."""
+        pending, seen = [(start, start_place)] if self.rows > 1 else [], set()
+        for value, place in pending:
+            node, problem = value.producer, f"{value.name!r} keeps its {self.rows} rows, which may differ"
+            if (value, place) in seen or (node and node.op == "ConstantOfShape"):
+                continue
+            seen.add((value, place))
+            if value.tensor is not None:
+                split, axis = _split_at_rows(_shape(value), place)
+                rows = np.moveaxis(value.tensor.numpy().reshape([int(str(size)) for size in split]), axis, 0)
+                require(len({row.tobytes() for row in rows}) == 1, problem)
+            elif node and node.op == "Expand":
+                before = _shape(node.operand())
+                if -place.axis <= len(before) and before[place.axis] != 1:
+                    pending.append((node.operand(), place))
+            else:
+                sources = places_before(node, place, self.reader) if node else {}
+                require(sources, problem)
+                pending += [(node.operand(position), source) for position, source in sources.items() if node]
+
     def _repeated(self, value: Value, shape: Shape, place: Place) -> Value:
-        """A copy for each row of what is the same for all."""
-        before, after = shape[: place.axis], shape[place.axis :][1:]
-        outer = exact_div(shape[place.axis], place.inner)
-        require(outer is not None, _MIXES)
-        split = [*before, outer or 0, 1, place.inner, *after] if shape[place.axis] != 1 else shape
-        repeats = self.build.vector([self.batch, *[1] * (len(after) + (shape[place.axis] != 1))])
-        copies = self.build.Expand(self.build.reshape(value, split), repeats)
+        """The first row of a value with equal rows, repeated for each row of the new batch."""
+        split, axis = _split_at_rows(shape, place)
+        row = self.build.reshape(value, split)
+        if self.rows > 1:
+            row = self.build.Slice(row, starts=[0], ends=[1], axes=[axis])
+        copies = self.build.Expand(row, self.build.vector([self.batch, *[1] * len(split[axis + 1 :])]))
         return self.build.reshape(copies, with_length(shape, place, self.batch))
+
+
+def _split_at_rows(shape: Shape, place: Place) -> tuple[Shape, int]:
+    """The shape in which the batch has an axis of its own, and that axis."""
+    axis = place.axis % len(shape)
+    outer = exact_div(shape[axis], place.length * place.inner)
+    require(outer is not None, _MIXES)
+    if shape[axis] == place.length:
+        return shape, axis
+    return (*shape[:axis], outer or 0, place.length, place.inner, *shape[axis + 1 :]), axis + 1
 
 
 def _steps(node: Node) -> dict[int, int]:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from untranspose.errors import BadInputError
-from untranspose.interface.batch import change_batch
+from untranspose.interface.batch import Batch, change_batch
 from untranspose.interface.lookup import find_input, forget_declarations, redeclare
 from untranspose.interface.pin import pin_sizes
 from untranspose.interface.rename import rename_sizes
@@ -15,14 +14,7 @@ from untranspose.ir.sizes import product, symbols
 from untranspose.ops.traits import RESIZES
 from untranspose.shapes import declared_shape, infer_shapes
 
-Wanted = Mapping[str, Sequence[int | str]]  # for each input its sizes, where a name is a free one
-
-
-class Rows(NamedTuple):
-    """The axis of the batch in each input and output that has one."""
-
-    inputs: Mapping[str, int] = {}
-    outputs: Mapping[str, int] = {}
+Wanted = Mapping[str, Sequence[int | str]]  # the sizes of each input; a name stands for a free size
 
 
 def needs_resizing(model: Model, name: str, shape: Sequence[int | str]) -> bool:
@@ -33,27 +25,21 @@ def needs_resizing(model: Model, name: str, shape: Sequence[int | str]) -> bool:
 
 
 def change_sides(model: Model, shapes: Wanted) -> bool:
-    """Give the inputs all of `shapes` but the batch. Returns whether a fixed size has changed."""
+    """Apply all sizes of `shapes` except the batch size. Returns whether a fixed size has changed."""
     pinned: dict[str, int] = {}
     names: dict[str, str] = {}
     sides: dict[Value, dict[int, int | str]] = {}
+    _, batch_axes = _batch_axes(model, shapes)
     for name, shape in shapes.items():
         value = find_input(name, model, "--input-shape")
-        if len(old := declared_shape(value) or ()) != len(shape):
-            raise BadInputError(f"--input-shape: the input {name!r} has {len(old)} axes; give a size for each")
-        for axis, (had, new) in enumerate(zip(old, shape, strict=True)):
+        for axis, (had, new) in enumerate(zip(declared_shape(value) or (), shape, strict=True)):
             if not isinstance(had, int):
                 if isinstance(new, int):
                     pinned[str(had)] = new
                 else:
                     names[str(had)] = new
                     redeclare(value, {axis: new})
-            elif had != new and axis != _batch_axis(value, shape):
-                if axis == 0 and len(old) > 1:
-                    raise BadInputError(
-                        f"--input-shape cannot change the batch size of {name!r}: the original takes {had} rows at "
-                        "once, so it cannot judge one alone; export it with a batch of 1"
-                    )
+            elif had != new and axis != batch_axes.get(name):
                 sides.setdefault(value, {})[axis] = new
     if sides:
         _free_sides(model, sides)
@@ -63,7 +49,7 @@ def change_sides(model: Model, shapes: Wanted) -> bool:
 
 
 def _free_sides(model: Model, sides: Mapping[Value, Mapping[int, int | str]]) -> None:
-    """No node changes, so the original's own nodes judge the result."""
+    """Redeclare the sizes, and refuse if a node is written for the old ones. No node is changed."""
     numbers, trial = dict[str, int](), dict[str, int]()
     for value, wanted in sides.items():
         for axis, size in wanted.items():
@@ -93,17 +79,27 @@ def _free_sides(model: Model, sides: Mapping[Value, Mapping[int, int | str]]) ->
     pin_sizes(model, {}, numbers)
 
 
-def change_rows(model: Model, shapes: Wanted) -> Rows:
-    """Give the inputs the batch of `shapes`. Those that are not among them serve all rows alike."""
-    found = {name: _batch_axis(find_input(name, model, "--input-shape"), shape) for name, shape in shapes.items()}
-    axes = {name: axis for name, axis in found.items() if axis is not None}
+def change_rows(model: Model, shapes: Wanted) -> Batch:
+    """Give the inputs the batch size that `shapes` ask for. Inputs that are not named serve all rows alike."""
+    rows, axes = _batch_axes(model, shapes)
     batches = list(dict.fromkeys(shapes[name][axis] for name, axis in axes.items()))
     if len(batches) > 1 or 0 in batches:
         raise BadInputError(f"--input-shape asks for a batch of {' and of '.join(map(str, batches))}; give one above 0")
-    return Rows(axes, change_batch(model, axes, batches[0])) if axes else Rows()
+    return change_batch(model, axes, rows, batches[0]) if axes else Batch()
 
 
-def _batch_axis(value: Value, shape: Sequence[int | str]) -> int | None:
-    """The first axis of size 1 that is to have another."""
-    pairs = enumerate(zip(declared_shape(value) or (), shape, strict=True))
-    return next((axis for axis, (had, new) in pairs if had == 1 and new != 1), None)
+def _batch_axes(model: Model, shapes: Wanted) -> tuple[int, dict[str, int]]:
+    """The present batch size, and the batch axis of each input: the first of that size that is to change.
+
+    The batch size is 1 if a size of 1 changes, and otherwise that of a leading axis that changes.
+    """
+    changes: dict[str, dict[int, int]] = {}  # for each input, the fixed sizes that change, by axis
+    for name, shape in shapes.items():
+        old = declared_shape(find_input(name, model, "--input-shape")) or ()
+        if len(old) != len(shape):
+            raise BadInputError(f"--input-shape: the input {name!r} has {len(old)} axes; give a size for each")
+        changes[name] = {axis: had for axis, had in enumerate(old) if isinstance(had, int) and had != shape[axis]}
+    leading = [sizes[0] for name, sizes in changes.items() if sizes.get(0) and len(shapes[name]) > 1]
+    rows = 1 if any(1 in sizes.values() for sizes in changes.values()) else min(leading, default=1)
+    found = {name: [axis for axis, had in sizes.items() if had == rows] for name, sizes in changes.items()}
+    return rows, {name: axes[0] for name, axes in found.items() if axes}

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from untranspose import ir
+from untranspose.choose.cost import is_fixed
 from untranspose.errors import BadInputError, CannotVerifyError
 from untranspose.ops.traits import QUANTIZERS
 from untranspose.passes.canonicalize.inline_functions import inlined
@@ -44,13 +45,16 @@ class Bench:
         self._graph: ir.Model | None = graph  # until it is known which inputs the new model takes
         self.landmarks = find_landmarks(graph)
         self.rounding_types = rounding_types(graph)
+        # These outputs are constants, or are fed by us. No test input would make them prove more.
+        self.given_outputs = {value.name for value in graph.graph.outputs if is_fixed(value)}
+        self.given_outputs.update(value.name for node in self.gaps.nodes for value in node.outputs)
         self.original = StagedModel(source, self.options.seed, is_traced=True)
         # All results to compare with come from this, their noise included, or a wrong edit would excuse itself.
         self._unedited, self.unedited_source = unedited, unedited.source if unedited else self.source
         self._judge = StagedModel(unedited.source, like=self.original, is_traced=True) if unedited else self.original
         # Kernels sum in another order for another batch size. A quantizer shows that, and hides a nudge of its inputs.
         is_quantized = any(node.op in QUANTIZERS for node in graph.graph.walk())
-        self.quantizes_other_sums = is_quantized and bool(unedited and unedited.input_rows)
+        self.quantizes_other_sums = is_quantized and bool(unedited and unedited.batch.inputs)
         self.usual_feed: Feed | None = None  # at the sizes of real use, once the stopwatch has looked for it
         self._spaces: list[InputSpace] = []
         self._first: Found | None = None

@@ -79,19 +79,22 @@ def read_test_data(given: Text | Iterable[Text] | Mapping[str, Any] | None) -> d
         return dict(given)
     data: dict[str, Any] = {}
     for text in [given] if isinstance(given, str | PathLike) else given or ():
-        for name, array in _read_arrays(*_name_and_file(fspath(text))).items():
+        prefix, path = name_and_file(fspath(text))
+        if not path.is_file():
+            raise BadInputError(
+                f"--test-data {fspath(text)!r} names no file that exists; write FILE.npz or NAME:FILE.npy"
+            )
+        for name, array in _read_arrays(prefix[:-1].strip(), path).items():
             if data.setdefault(name, array) is not array:
                 raise BadInputError(f"--test-data gives {name!r} twice; keep one")
     return data
 
 
-def _name_and_file(text: str) -> tuple[str, Path]:
-    """Both a name and a path may hold colons, so the split is the first that leaves a file."""
-    splits = [("", text), *((text[: colon.start()], text[colon.end() :]) for colon in re.finditer(":", text))]
-    for name, file in splits:
-        if (path := Path(file.strip()).expanduser()).is_file():
-            return name.strip(), path
-    raise BadInputError(f"--test-data {text!r} names no file that exists; write FILE.npz or NAME:FILE.npy")
+def name_and_file(text: str, folder: Path = Path()) -> tuple[str, Path]:
+    """Split `[NAME:]FILE` after the colon. Both parts may hold colons, so take the first split whose file exists."""
+    starts = [0, *(colon.end() for colon in re.finditer(":", text))]
+    splits = [(text[:start], folder / Path(text[start:].strip()).expanduser()) for start in starts]
+    return next((split for split in splits if split[1].exists()), splits[-1])
 
 
 def _read_arrays(name: str, path: Path) -> dict[str, Any]:

@@ -203,9 +203,8 @@ class Reference:
                 "compared, and what it writes was fed, at the declared shapes"
             )
         ordinary = [trial for trial in plan.trials if not trial.purpose] or plan.trials
-        fed = {value.name for node in self.bench.gaps.nodes for value in node.outputs}
         for position, port in enumerate(self._original.interface.outputs):
-            if port.name in fed:
+            if port.name in self.bench.given_outputs:
                 continue
             results = [trial.outputs[position] for trial in ordinary]
             if weak := weakness(results) or "about 0" * is_about_zero(results):

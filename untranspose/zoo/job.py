@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from untranspose.api.arguments import is_array_file
 from untranspose.options import OptimizeOptions, flags_of
 from untranspose.targets import is_file_name
+from untranspose.verify.options import name_and_file
 
 FLAGS = flags_of(OptimizeOptions)
-_FILE_FLAGS = [name for name, flag in FLAGS.items() if flag.reads_files]
+_FILE_FLAGS = [name for name, flag in FLAGS.items() if flag.reads_files] + ["constant"]
 _LIST_FLAGS = [name for name, flag in FLAGS.items() if flag.repeats and flag.adds_up]
 
 
@@ -61,7 +62,7 @@ def anchor_flags(flags: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         given = anchored.get(name)
         items = [given] if isinstance(given, str | os.PathLike) else given
         if isinstance(items, list | tuple):
-            anchored[name] = [_anchor(item, folder) for item in items] if name in _FILE_FLAGS else list(items)
+            anchored[name] = [_anchor(name, item, folder) for item in items]
     if is_file_name(anchored.get("target")):
         anchored["target"] = str(folder / Path(anchored["target"]).expanduser())
     if "dump_dir" in anchored:
@@ -84,20 +85,19 @@ def files_named(flags: Mapping[str, Any]) -> Iterator[Path]:
         yield Path(flags["target"])
     for name in _FILE_FLAGS:
         for item in flags.get(name, ()):
-            if isinstance(item, str):
-                yield (path := _split(item, Path())[1])
+            if isinstance(item, str) and (found := _split(name, item, Path())):
+                yield (path := found[1])
                 yield from sorted(path.rglob("*"))  # the samples in a folder
 
 
-def _anchor(item: object, folder: Path) -> object:
-    if not isinstance(item, str | os.PathLike):
-        return item
-    prefix, path = _split(os.fspath(item), folder)
-    return f"{prefix}{path}"
+def _anchor(flag: str, item: object, folder: Path) -> object:
+    found = _split(flag, os.fspath(item), folder) if isinstance(item, str | os.PathLike) else None
+    return f"{found[0]}{found[1]}" if found else item
 
 
-def _split(text: str, folder: Path) -> tuple[str, Path]:
-    """Take apart `[NAME:]FILE`. Both may hold colons, so the split is the first that leaves a file."""
-    starts = [0, *(colon.end() for colon in re.finditer(":", text))]
-    splits = [(text[:start], folder / Path(text[start:].strip()).expanduser()) for start in starts]
-    return next((split for split in splits if split[1].exists()), splits[-1])
+def _split(flag: str, text: str, folder: Path) -> tuple[str, Path] | None:
+    """The text before the file's name and the file, if this value of a flag names one."""
+    if flag == "constant":
+        name, mark, value = text.partition("=")
+        return (name + mark, folder / Path(value.strip()).expanduser()) if is_array_file(value) else None
+    return name_and_file(text, folder) if flag in _FILE_FLAGS else None

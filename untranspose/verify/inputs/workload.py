@@ -49,6 +49,9 @@ class Workload:
             self._counts[twins[key], all(has_known_size(value, known) for value in node.outputs[:1])] += 1
 
     def _bare(self, value: Value) -> Value:
+        if (node := value.producer) and node.op == "If":  # where its branches disagree, its own sizes are unknown
+            results = (graph.outputs[node.outputs.index(value)] for graph in node.subgraphs)
+            return self._bare(max(results, key=lambda result: bytes_of(result, {})))
         twin = self._values.setdefault((value.dtype, value.shape or ()), Value(self._graph, "bare"))
         twin.dtype = value.dtype
         return twin
