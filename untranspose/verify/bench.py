@@ -37,7 +37,7 @@ class Bench:
     ) -> None:
         """`parsed` is what `ir.load` made of `source`, if the caller has that. Later edits of either do no harm."""
         self.options = options or VerifyOptions()
-        graph = inferred(parsed or source)
+        graph = inferred(source if isinstance(source, ir.Model) else parsed or source)
         self.gaps = Gaps(graph, self.options)
         if self.gaps.nodes:
             graph, unedited = inferred(source := self.gaps.opened(graph)), None
