@@ -41,6 +41,42 @@ def test_two_equal_layers_are_decided_apart(optimized, site, other, is_on):
     assert {node.input[1] for node in model.graph.node if node.op_type == "Conv"} & {"v", "w"} == {other}
 
 
+DENSE = "float[2,5,6,4] x, weight[4,4] v, weight[4,4] w: a = MatMul(x, v)  b = Tanh(a)  y = MatMul(b, w)"
+BETWEEN_CONVS = (
+    "float[2,4,5,6] x, weight[4,4] v, weight[4,4] w, weight[4,4,3,3] k: t = Transpose<perm=[0,2,3,1]>(x)"
+    "  a = MatMul(t, v)  b = Transpose<perm=[0,3,1,2]>(a)  r = Relu(b)  c = Conv<pads=[1,1,1,1]>(r, k)  s = Relu(c)"
+    "  d = Transpose<perm=[0,2,3,1]>(s)  e = MatMul(d, w)  y = Transpose<perm=[0,3,1,2]>(e)"
+)
+
+
+def layers(model):
+    return " ".join(op for op in ops(model) if op in ("Conv", "MatMul"))
+
+
+@pytest.mark.parametrize(
+    ("text", "choices", "expected"),
+    [
+        (DENSE, [], "MatMul MatMul"),
+        (DENSE, [{"site": "a"}], "Conv MatMul"),
+        (DENSE, [{"site": "y"}], "MatMul Conv"),
+        (DENSE, [{"region": "MatMul 2x5x6x4 4x4"}], "Conv Conv"),
+        (DENSE, [{"region": "MatMul 2x5x6x4 4x4"}, {"site": "a", "is_on": False}], "MatMul Conv"),
+        (DENSE, [{"is_on": False}, {"site": "a"}], "Conv MatMul"),
+        (BETWEEN_CONVS, [], "Conv Conv Conv"),
+        (BETWEEN_CONVS, [{"site": "a", "is_on": False}], "MatMul Conv Conv"),
+        (BETWEEN_CONVS, [{"site": "e", "is_on": False}], "Conv Conv MatMul"),
+        (BETWEEN_CONVS, [{"is_on": False}], "MatMul Conv MatMul"),
+    ],
+)
+def test_a_form_is_decided_for_each_site(optimized, text, choices, expected):
+    result = optimized(text, *(Choice("dense-as-conv", **each) for each in choices))
+    assert (layers(result.model), result.report.notes) == (expected, ())
+
+
+def test_a_site_keeps_its_name_when_its_layout_changes(optimized):
+    assert layers(optimized(BETWEEN_CONVS, Choice("conv-as-matmul", site="a")).model) == "MatMul Conv Conv"
+
+
 def test_a_choice_for_one_site_overrules_the_estimate(optimized):
     text = "float[4000,64] x, weight[64,8] v, weight[8,64] w: a = MatMul(x, v)  y = MatMul(a, w)"
     text = text.replace("[64,8]", "[64,30]").replace("[8,64]", "[30,64]")
@@ -48,14 +84,15 @@ def test_a_choice_for_one_site_overrules_the_estimate(optimized):
     assert ops(optimized(text, Choice("push-linear-map", site="y")).model) == ["MatMul"]
 
 
-def test_a_site_that_is_not_there_is_reported(optimized):
-    notes = optimized(TWINS, Choice("winograd-4x4", site="gone")).report.notes
-    assert any("winograd-4x4 was chosen but found nothing" in note for note in notes)
+@pytest.mark.parametrize("name", ["winograd-4x4", "conv-as-matmul"])
+def test_a_site_that_is_not_there_is_reported(optimized, name):
+    notes = optimized(TWINS, Choice(name, site="gone")).report.notes
+    assert any(f"{name} was chosen but found nothing" in note for note in notes)
 
 
 @pytest.mark.parametrize(
     ("choice", "message"),
-    [(Choice("dense-as-conv", site="y"), "no region or site"), (Choice("winograd-4", True, "Conv", "y"), "keep one")],
+    [(Choice("move-as-swaps", site="y"), "no region or site"), (Choice("winograd-4", True, "Conv", "y"), "keep one")],
 )
 def test_a_misplaced_choice_is_refused(optimized, choice, message):
     with pytest.raises(BadInputError, match=message):

@@ -123,12 +123,28 @@ def test_attention_and_normalizations_are_kept_apart(workdir):
     assert optimized(model, keeps=frozenset(["attention"])).count("Transpose") == 0
 
 
-def chosen(model, *forms):
-    entries = [{"name": form, "on": True} for form in forms]
+def chosen(model, *forms, **place):
+    entries = [{"name": form, "on": True, **place} for form in forms]
     Path("c.json").write_text(json.dumps({"format_version": 2, "choices": entries}))
     result = untranspose.optimize(model, verify=False, choices="c.json").model
     assert_same(model, result)
     return result
+
+
+@pytest.mark.parametrize(
+    ("form", "inputs", "call", "weights", "introduced"),
+    [
+        ("conv-as-matmul", "float[1,4,5,6] x", "Conv(x, w)", {"w": (3, 4, 1, 1)}, "MatMul"),
+        ("dense-as-conv", "float[2,5,4] x", "MatMul(x, w)", {"w": (4, 3)}, "Conv"),
+        ("dense-as-conv", "float[5,4] x", "Gemm(x, w, b)", {"w": (4, 3), "b": (3,)}, "Conv"),
+        ("layer-norm-as-arithmetic", "float[2,5,4] x", "LayerNormalization(x, w)", {"w": (4,)}, "ReduceMean"),
+        ("mirrored-trilu", "float[2,3,4] x", "Trilu(x)", {}, "Transpose"),
+        ("sum-as-matmul", "float[2,5,4] x", "ReduceSum(x, axes)", {"axes": [1]}, "MatMul"),
+        ("swapped-matmul", "float[2,5,4] x, float[2,4,3] z", "MatMul(x, z)", {}, "Transpose"),
+    ],
+)
+def test_a_form_for_a_site_is_taken_though_no_transpose_is_near(form, inputs, call, weights, introduced, workdir):
+    assert introduced in ops(chosen(graph(inputs, f"y = {call}", **weights), form, site="y"))
 
 
 def test_a_form_that_is_chosen_is_taken_and_changes_nothing_else(workdir):

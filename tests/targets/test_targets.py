@@ -86,7 +86,7 @@ def test_a_file_overrides_only_what_it_names(workdir):
         (HEAD + 'lacks = ["Gem"]', "'Gem' is no operator; did you mean 'Gemm'"),
         (HEAD + 'forms = ["planar-conv"]', "at forms: must be a table"),
         (HEAD + "[forms]\nplanar-cnov = true", "did you mean 'planar-conv'"),
-        (HEAD + "[forms]\nplanar-conv = 2", "at forms.planar-conv: Input should be True, False, 'tune' or 'prefer'"),
+        (HEAD + "[forms]\nplanar-conv = 2", "at forms.planar-conv: Input should be True, False or 'tune'"),
         (HEAD + "[forms]\nmax_rank = 4", "move it above the first table"),
         (HEAD + "[prices]\nplanar-conv = nan", "at prices.planar-conv"),
         (HEAD + "[costs]\ncopy_run = -1", "at costs.copy_run: Input should be greater than or equal to 0"),

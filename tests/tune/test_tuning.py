@@ -286,7 +286,7 @@ def test_a_choice_that_finds_no_region_is_noted(of_floats):
         ('"sizes"', '"size"', "'size' is no field; did you mean 'sizes'"),
         ('"region"', '"where"', "at choices.0: 'where' is no field"),
         ("winograd-2x2", "winograd-2x3", "did you mean winograd-2x2"),
-        ("winograd-2x2", "planar-conv", "planar-conv is no rule"),
+        ("winograd-2x2", "fold-rows", "fold-rows holds for the whole model"),
         ("true", '"yes"', "at choices.0.on: .* valid boolean"),
         ('"H": 9', '"H": -9', "at sizes.H"),
         ('"H": 9', '"H": 9, "H": 8', "gives 'H' twice"),

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -12,8 +13,7 @@ from untranspose.ops.work import nominal_dims
 from untranspose.targets import Target
 
 ALL_PASSES = "default"  # with it off, only the passes that are turned on by name run
-
-_FAVOURED_PRICE = -4  # a form that is turned on pays for a Transpose on either side, and for their share of its inputs
+TURNED = "_turned"  # ends the name of a value that the layout solver has put in another order
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,10 @@ class Choice:
     region: str = ""  # as `region_of` writes it
     site: str = ""  # as `site_of` writes it
     data: Mapping[str, Any] = field(default_factory=dict, hash=False)  # JSON that the alternative needs, such as scales
+
+    @property
+    def is_local(self) -> bool:
+        return bool(self.region or self.site)
 
     @property
     def everywhere(self) -> Choice:
@@ -54,6 +58,13 @@ class Plan:
         places = [(name, "", site)] * bool(site) + [(name, region, ""), (name, "", "")]
         return next(filter(None, map(self._by_place.get, places)), None)
 
+    def at(self, name: str, nodes: Sequence[Node], sizes: Mapping[str, int]) -> Choice | None:
+        """The choice for these nodes, the first of which gives their result."""
+        if name not in self.local_names:
+            return self.find(name)
+        exact = self._by_place.get((name, "", _result_name(nodes[0])))
+        return exact or self.find(name, region_of(nodes, sizes), site_of(nodes[0]))
+
     def is_on(self, name: str, default: bool = True) -> bool:
         """The choice wherever no region or site has its own."""
         return choice.is_on if (choice := self.find(name)) else default
@@ -61,24 +72,24 @@ class Plan:
     @cached_property
     def local_names(self) -> frozenset[str]:
         """The names that have a choice for a region or a site."""
-        return frozenset(each.name for each in self.items if each.region or each.site)
+        return frozenset(each.name for each in self.items if each.is_local)
 
     def sizes_for(self, nominal: Mapping[str, int]) -> dict[str, int]:
         """The nominal sizes, with those at which the choices were made in their place."""
         return {name: self.sizes.get(name, size) for name, size in nominal.items()}
 
     def target(self, base: Target) -> Target:
-        """`base` without the forms that are off. Those that are on are preferred, and cheap enough to be taken."""
-        forms, prices = dict(base.forms), dict(base.prices)
-        for each in (each for each in self.items if each.name in forms):
-            forms[each.name] = "prefer" if each.is_on else False
-            if each.is_on:
-                prices[each.name] = _FAVOURED_PRICE
-        return replace(base, forms=forms, prices=prices)
+        """`base`, with the forms allowed or forbidden that are on or off everywhere."""
+        chosen = {name: choice.is_on for name in base.forms if (choice := self.find(name))}
+        return replace(base, forms={**base.forms, **chosen})
 
 
 def site_of(node: Node) -> str:
-    """The name of its first output. Rewrites keep the names of the values that they replace."""
+    """The name of its first output, as it was before any change of layout. Rules keep the names that they replace."""
+    return re.sub(rf"{TURNED}(_\d+)?$", "", _result_name(node))
+
+
+def _result_name(node: Node) -> str:
     return next((value.name for value in node.outputs if value.name), "")
 
 

@@ -10,10 +10,11 @@ from pydantic import Field, StrictBool, StrictInt, field_validator
 from untranspose.formats import Fields, parse_json, read_file
 from untranspose.names import canonical
 
-# In version 1, each rule on the left also did the work of the one on the right.
+# In version 1, each rule or pass on the left also did the work of the one on the right.
 _SPLIT_OFF = {
     canonical("fuse-layer-norm"): "fuse-layer-norm-early",
     canonical("gate-by-hard-sigmoid"): "hard-swish-by-hard-sigmoid",
+    canonical("normalize-permutations"): "write-chosen-forms",
     canonical("push-linear-map"): "upsample-by-conv-transpose",
 }
 

@@ -54,7 +54,7 @@ def as_entry(choice: Choice) -> dict[str, Any]:
 
 
 def read_choices(file: str | os.PathLike[str], passes: Iterable[str], local: Collection[str]) -> Stored:
-    """`local` names the rules and other alternatives, which unlike passes and forms may have a region or a site."""
+    """`local` names the rules and other alternatives, which unlike passes may have a region or a site."""
     from untranspose.choose.schema import read_document  # pydantic is slow to import
 
     document, names = read_document(Path(file).expanduser()), [*local, *passes, *PORTABLE.forms, ALL_PASSES]
@@ -65,8 +65,10 @@ def read_choices(file: str | os.PathLike[str], passes: Iterable[str], local: Col
             for one in document.choices
         ]
         for each in items:
-            if (each.region or each.site) and each.name not in local:
-                raise BadInputError(f"{each.name} is no rule, and so has no region or site; leave that out")
+            if each.is_local and each.name not in local:
+                raise BadInputError(
+                    f"{each.name} holds for the whole model, and so has no region or site; leave that out"
+                )
             if each.region and each.site:
                 raise BadInputError(f"{each.name} has both a region and a site; keep one")
     except BadInputError as error:

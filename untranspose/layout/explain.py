@@ -101,9 +101,9 @@ def _named(node: Node) -> str:
 
 
 class _Explainer:
-    def __init__(self, plan: Assignment) -> None:
-        self._plan, self._sites, self._codes = plan, plan.sites, plan.pricing.codes
-        self._improvable = {net.group for change in plan.changes for net in change.nets}
+    def __init__(self, assignment: Assignment) -> None:
+        self._assignment, self._sites, self._codes = assignment, assignment.sites, assignment.pricing.codes
+        self._improvable = {net.group for change in assignment.changes for net in change.nets}
         self._region_of: dict[Site | Net, int] = {}
         self.regions: list[RegionSummary] = []
 
@@ -153,8 +153,8 @@ class _Explainer:
         behind = self._blocker(net, net.source, reader.present)
         yield from filter(None, (obstacle, behind))
         move = orders.between(net.source.present.order, reader.present.order)
-        if move is not None and len(move) > self._plan.pricing.transpose_rank:
-            text = f"as one Transpose the move would have rank {len(move)}, above {self._plan.pricing.transpose_rank}"
+        if move is not None and len(move) > (limit := self._assignment.pricing.transpose_rank):
+            text = f"as one Transpose the move would have rank {len(move)}, above {limit}"
             yield _Obstacle(text, net.group.root.name)
         elif move is not None and sum(_comes_after(reader.member, each) for each in net.group.moves) > 1:
             yield _Obstacle("as one Transpose the move would be slower than in these steps", net.group.root.name)
@@ -203,7 +203,7 @@ class _Explainer:
             return self._sites.pinned.get(node) or needs_of(node)
         if order is None:
             return "reads a Reshape that cuts across the axes to be moved"
-        rank = self._plan.pricing.max_rank
+        rank = self._assignment.pricing.max_rank
         frames = (fitter.fit(end.index, Layout(order, wanted.dims), 2 * rank) for _, fitter in end.site.forms)
         if any(frame and max(len(layout.dims) for layout in frame.layouts) > rank for frame in frames):
             return f"would need a tensor of a rank above {rank}"
@@ -231,7 +231,7 @@ class _Explainer:
         import networkx as nx  # slow to import, and `optimize` does not come here
 
         edges: list[tuple[Site | Net, Site | Net]]
-        edges = [(site, net) for site in self._plan.objective.variables for _, net in self._sites.nets_of(site)]
+        edges = [(site, net) for site in self._assignment.objective.variables for _, net in self._sites.nets_of(site)]
         return {item: items for items in nx.connected_components(nx.Graph(edges)) for item in items}
 
     def _region(self, net: Net) -> int:
@@ -240,7 +240,7 @@ class _Explainer:
             items = self._components.get(net, {net})
             self._region_of |= dict.fromkeys(items, index := len(self.regions))
             operators = sum(isinstance(item, Site) for item in items)
-            self.regions.append(RegionSummary(index, operators, items.isdisjoint(self._plan.limited)))
+            self.regions.append(RegionSummary(index, operators, items.isdisjoint(self._assignment.limited)))
         return self._region_of[net]
 
 

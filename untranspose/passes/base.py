@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
-from untranspose.choose.plan import Plan, region_of, site_of
+from untranspose.choose.plan import Plan
 from untranspose.ir import Model
 from untranspose.rewrite import Builder, Match, Replacement, Rule, apply_rules, require
 from untranspose.rewrite.driver import Listener
@@ -29,7 +29,7 @@ class Context:
     size_limit: int | None = None  # what `choose.growth.stored_bytes` may reach; the manager sets it when a run starts
     solved_revision: int = -1  # the model's revision when the layout solver last converged
     limited_solves: int = 0  # how often the layout solver has changed the model after reaching a limit on its work
-    choices: Plan = field(default_factory=Plan)  # for rules and passes; those for forms are in `target`
+    choices: Plan = field(default_factory=Plan)
     touched: dict[str, float] | None = None  # if given, it gets the estimated time of the nodes that each rule rewrote
     listener: Listener | None = None  # of each edit by a rule
 
@@ -98,7 +98,7 @@ def _where_chosen(rule: Rule, plan: Plan, default: bool) -> Rule:
     """`rule`, restricted to the sites and regions in which it is on."""
 
     def function(m: Match, build: Builder) -> Replacement:
-        choice = plan.find(rule.name, region_of(m.nodes, build.sizes), site_of(m.root))
+        choice = plan.at(rule.name, m.nodes, build.sizes)
         require(choice.is_on if choice else default, "it is not chosen for this region")
         build.choice = choice
         return rule.function(m, build)

@@ -23,7 +23,7 @@ from untranspose.passes.fuse.fuse_operators import FuseOperators
 from untranspose.passes.fuse.weights import FoldIntoWeights, SpellScales
 from untranspose.passes.layout.fold_flattenable import FoldFlattenable
 from untranspose.passes.layout.fuse_settled import FuseSettled
-from untranspose.passes.layout.normalize_permutations import NormalizePermutations
+from untranspose.passes.layout.normalize_permutations import NormalizePermutations, WriteChosenForms
 from untranspose.passes.layout.remove_unit_dims import RemoveUnitDims
 from untranspose.passes.lower.channels_last import MoveChannelsLast
 from untranspose.passes.lower.depth_to_space import FuseDepthToSpace
@@ -64,6 +64,7 @@ BUILT_IN: tuple[type[Pass], ...] = (
     FuseSettled,
     SpellOut,
     MergeWeights,
+    WriteChosenForms,
     TunedForms,
     SpellScales,
     FuseDepthToSpace,

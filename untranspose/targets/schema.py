@@ -98,7 +98,7 @@ _SINCE_1 = dict.fromkeys(_SWITCHES, StrictBool) | {
     "compiler": Annotated[Literal["", "qnn"], BeforeValidator(lambda given: str(given).strip().lower())],
     "slow_operators": _list_of(_operator),
     "ranks": _table_of(_operator, Annotated[int, Field(strict=True, ge=2)]),
-    "forms": _table_of(_FORM, Literal[True, False, "tune", "prefer"]),
+    "forms": _table_of(_FORM, Literal[True, False, "tune"]),
     "prices": _table_of(_FORM, _number(-_MAX_COST)),
     "strided": _table_of(_operator, _number(0)),
     "costs": Annotated[_table_of(_among(_DEFAULTS["costs"], "cost"), _number(0)), AfterValidator(_has_weight)],

@@ -12,8 +12,8 @@ from untranspose.names import choose
 from untranspose.targets import files
 from untranspose.targets.files import Table
 
-# For a form: never, only where --tune finds it faster, where it saves a Transpose, or wherever its price pays.
-Preference: TypeAlias = Literal[False, "tune", True, "prefer"]
+# For a form: never, only where --tune finds it faster, or wherever it lowers the cost.
+Preference: TypeAlias = Literal[False, "tune", True]
 Block: TypeAlias = Literal["attention", "head-splits", "normalizations", "spellings", "int8-pairs"]
 
 
@@ -79,17 +79,8 @@ class Target:
 
     def price_of(self, form: str, writes: Iterable[str] = ()) -> float | None:
         """The price of a named form that introduces these operators, or None if the solver may not take it."""
-        is_allowed = self.forms.get(form) in (True, "prefer") and self.lacks.isdisjoint(writes)
+        is_allowed = self.forms.get(form) is True and self.lacks.isdisjoint(writes)
         return self.prices.get(form, 0) if is_allowed else None
-
-    def prefers(self, form: str) -> bool:
-        """Whether the solver seeks this form out and counts the time that it saves, even if more bytes then move."""
-        return self.forms.get(form) == "prefer"
-
-    @property
-    def seeks_speed(self) -> bool:
-        """Whether the solver has work in a model without Transposes."""
-        return self.searches_all_operators or "prefer" in self.forms.values()
 
     def to_toml(self) -> str:
         """A commented file with every key, which loads as this target."""

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from untranspose.choose.elimination import minimize
+from untranspose.choose.plan import Plan
 from untranspose.ir import Graph, Model, Node
 from untranspose.ir.elements import element_bits
 from untranspose.layout.forms.form import Port, value_at
@@ -19,6 +20,8 @@ from untranspose.layout.solver.objective import Objective
 from untranspose.layout.solver.sites import Candidate, Endpoint, Net, Site, Sites
 from untranspose.targets import Target
 
+_NO_PLAN = Plan()
+
 
 @dataclass
 class Change:
@@ -29,30 +32,41 @@ class Change:
 
 
 class Assignment:
-    """The layouts to use. Nothing is edited until it is emitted."""
+    """The layouts to use. Nothing is edited until it is emitted.
+
+    It uses no form where `plan` turns that off. If `plan` turns forms on, it makes just the changes that write those.
+    """
 
     def __init__(
-        self, model: Model, target: Target, sizes: Mapping[str, int], free_edges: Collection[Port] = ()
+        self,
+        model: Model,
+        target: Target,
+        sizes: Mapping[str, int],
+        plan: Plan = _NO_PLAN,
+        free_edges: Collection[Port] = (),
     ) -> None:
         self.model = model
         self.pricing = Pricing(model, target, sizes)
-        self.sites = Sites(model, self.pricing, free_edges)
+        self.sites = Sites(model, self.pricing, plan, free_edges)
         collect_candidates(model, self.sites)
         self.objective = objective = Objective(self.sites)
         self._values, frozen = minimize(objective.domains, objective.tables)
         # The sites at which a limit on work applied. Their regions are improved, but maybe not optimal.
         self.limited = objective.trimmed | {objective.owners[variable] for variable in frozen}
-        self._chosen = {site: self._values[at] for site, at in objective.variables.items() if self._values[at]}
+        self._changed = {site: self._values[at] for site, at in objective.variables.items() if self._values[at]}
         self.changes = [change for change in self._changes() if self._improves(change)]
-        self._chosen = {site: self._chosen[site] for change in self.changes for site in change.sites}
+        self._changed = {site: self._changed[site] for change in self.changes for site in change.sites}
 
     @property
-    def takes_other_forms(self) -> bool:
-        """Whether an operator is written another way, which may open choices that this solution did not see."""
-        return any((form := self.candidate(site).form) and form.name for site in self._chosen)
+    def forms(self) -> list[str]:
+        """The name of the form of each operator that is written another way."""
+        return list(filter(None, map(self._form_at, self._changed)))
+
+    def _form_at(self, site: Site) -> str:
+        return form.name if (form := self.candidate(site).form) else ""
 
     def candidate(self, site: Site) -> Candidate:
-        return site.candidates[self._chosen.get(site, 0)]
+        return site.candidates[self._changed.get(site, 0)]
 
     def layout(self, end: Endpoint) -> Layout:
         return end.present if end.site is None else self.candidate(end.site).layouts[end.index]
@@ -70,7 +84,7 @@ class Assignment:
 
     def _changes(self) -> Iterator[Change]:
         seen: set[Net | Site] = set()
-        starts: Iterable[Net | Site] = (*self._chosen, *(net for net in self.sites.nets.values() if net.group.moves))
+        starts: Iterable[Net | Site] = (*self._changed, *(net for net in self.sites.nets.values() if net.group.moves))
         for start in starts:
             change, pending = Change(), [start]
             while pending:
@@ -93,9 +107,11 @@ class Assignment:
         gain = sum(objective.cost_as_written(item) - objective.cost(item, self._values) for item in items)
         if change.sites:  # without any, removing the Transposes that move nothing is left to remove-unit-dims
             gain += PER_TRANSPOSE * sum(net.group.no_ops for net in change.nets)
-        target, forms = self.pricing.target, filter(None, (self.candidate(site).form for site in change.sites))
-        may_add_bytes = target.may_add_bytes or any(target.prefers(form.name) for form in forms)
-        return gain > PER_TRANSPOSE / 2 and (may_add_bytes or self._never_adds_bytes(change))
+        if gain <= PER_TRANSPOSE / 2:
+            return False
+        if self.sites.has_chosen_forms:
+            return any(self._form_at(site) in site.chosen for site in change.sites)
+        return self.pricing.target.may_add_bytes or self._never_adds_bytes(change)
 
     def _added_bits(self, change: Change) -> Counter[tuple[Graph, Code]]:
         """For each graph and number of elements: how many more bits of each element are moved after a change."""
@@ -151,10 +167,10 @@ def choose_edge_orders(
     graph = model.graph
     ports: list[Port] = [value for value in graph.inputs if value.name in inputs]
     ports += [(graph.sink, position) for position, value in enumerate(graph.outputs) if value.name in outputs]
-    plan, chosen = Assignment(model, target, sizes, ports), {}
+    assignment, chosen = Assignment(model, target, sizes, free_edges=ports), {}
     for port in ports:
-        value, found = value_at(port), plan.sites.site_at(port)
+        value, found = value_at(port), assignment.sites.site_at(port)
         chosen[value.name] = tuple(range(len(value.shape or ())))
-        if found is not None and (frame := plan.candidate(found[0]).frame) is not None:
+        if found is not None and (frame := assignment.candidate(found[0]).frame) is not None:
             chosen[value.name] = tuple(frame.fitter.operands[0].labels.index(s[0].label) for s in frame.slots_of(0))
     return chosen

@@ -21,8 +21,9 @@ Proposal = tuple[Net, Layout]
 
 def collect_candidates(model: Model, sites: Sites) -> None:
     """Offer each starting layout to the sites on its net, then to their neighbours, breadth first."""
-    queue = deque(_across_moves(model, sites))
-    if sites.pricing.target.seeks_speed:
+    queue = deque(_for_chosen_forms(model, sites) if sites.has_chosen_forms else ())
+    queue += _across_moves(model, sites)
+    if sites.pricing.target.searches_all_operators:
         queue += _for_speed(model, sites)
     proposed: set[Proposal] = set()
     while queue:
@@ -62,14 +63,37 @@ def _across_moves(model: Model, sites: Sites) -> Iterator[Proposal]:
             yield from _present(sites.net(group))
 
 
+def _operators(model: Model, sites: Sites) -> Iterator[Site]:
+    nodes = (node for node in model.graph.walk() if node.outputs and not sites.views.is_view(node))
+    return (found[0] for node in nodes if (found := sites.site_at(node.output)))
+
+
+def _for_chosen_forms(model: Model, sites: Sites) -> Iterator[Proposal]:
+    """A form that is on everywhere starts from the layouts around it. One for a region or a site may need a new one."""
+    for site in (site for site in _operators(model, sites) if site.chosen):
+        for index, net in sites.nets_of(site):
+            yield from _present(net)
+            present = site.candidates[0].layouts[index]
+            if any(choice.is_local for choice in site.chosen.values()):
+                yield from ((net, turned) for turned in _usual_turns(present))
+
+
+def _usual_turns(layout: Layout) -> Iterator[Layout]:
+    """`layout` with its channels last, with its channels first, and with its matrices transposed."""
+    if len(layout.dims) < 2:
+        return
+    first, *rest = range(len(layout.dims))
+    *outer, rows, columns = first, *rest
+    for perm in ((first, *rest[1:], rest[0]), (first, columns, *rest[:-1]), (*outer, columns, rows)):
+        if (order := orders.compose(layout.order, orders.transposed(layout.dims, perm))) is not None:
+            yield Layout(order, tuple(layout.dims[axis] for axis in perm))
+
+
 def _for_speed(model: Model, sites: Sites) -> Iterator[Proposal]:
     """Starting layouts for faster forms, for fusions that a Reshape blocks, and for slow inner loops."""
     moving = set(sites.views.moving)
-    for node in model.graph.walk():
-        found = None if sites.views.is_view(node) or not node.outputs else sites.site_at(node.output)
-        if found is None or not found[0].is_searched:
-            continue
-        site = found[0]
+    for site in _operators(model, sites):
+        node = site.node
         has_alternative = len(site.forms) > 1 or site.forms[0][0].name
         # onnxruntime cancels the Transposes around an elementwise operator, so new ones would gain nothing.
         may_turn = node.op not in ELEMENTWISE or any(net.group in moving for _, net in sites.nets_of(site))

@@ -27,9 +27,11 @@ PER_TRANSPOSE = 2**-1
 PER_RESHAPE = 2**-8
 PER_CHANGE = 2**-12
 
+SWAPS = "move-as-swaps"  # the one form that belongs to moves, and not to an operator
 SAFE_RANK = 5
 NOMINAL_TRIPS = 8
 
+_MOST_MOVES = 64  # of its operands; no chain of slow Transposes around an operator takes longer
 _SMALL = 4096  # elements; below this, calling an operator takes longer than any order can add
 
 
@@ -74,7 +76,7 @@ class Pricing:
             return Price(0, ())
         if (move, dtype) not in self._prices:
             options = [self.as_written(move, dtype)]
-            surcharge = self.target.price_of("move-as-swaps")
+            surcharge = self.target.price_of(SWAPS)
             if surcharge is not None and (swaps := route(move, self.transpose_rank, swaps_only=True)):
                 extra = max(surcharge, 0) * self.as_swap(move, dtype)
                 options.append(Price(self._priced(swaps, dtype).cost + extra, swaps))
@@ -119,6 +121,10 @@ class Pricing:
         if (key := (frame, op)) not in self._overheads:
             self._overheads[key] = move_time(self.target, self._extra_elements(frame, op)) * self.target.costs.weight
         return self._overheads[key]
+
+    def outweighing(self, frame: Frame) -> float:
+        """A time above that of any Transposes around an operator, and yet far below `FORBIDDEN`."""
+        return _MOST_MOVES * move_time(self.target, sum(self.codes.count(each.dims) for each in frame.layouts))
 
     def unfused(self, value: Value) -> float:
         """The time of one elementwise operator on `value` that is no longer fused."""

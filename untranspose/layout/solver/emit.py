@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from untranspose.choose.plan import TURNED
 from untranspose.ir import Graph, Node, Value, remove_unused
 from untranspose.ir.edit import replace_output
 from untranspose.layout.forms.editor import NodeEditor
@@ -15,24 +16,24 @@ from untranspose.layout.solver.sites import Net, Site
 from untranspose.ops.traits import MEASURES
 
 
-def emit(plan: Assignment) -> None:
-    if plan.changes:
-        _Emitter(plan).run()
+def emit(assignment: Assignment) -> None:
+    if assignment.changes:
+        _Emitter(assignment).run()
 
 
 def _turned(value: Value) -> str:
-    return value.name.partition("_turned")[0] + "_turned"
+    return value.name.partition(TURNED)[0] + TURNED
 
 
 class _NetValues:
     """The values that hold one net's data, in each layout made so far."""
 
-    def __init__(self, plan: Assignment, net: Net) -> None:
-        self.source = plan.layout(net.source)
-        self.placements = plan.placements(net)
+    def __init__(self, assignment: Assignment, net: Net) -> None:
+        self.source = assignment.layout(net.source)
+        self.placements = assignment.placements(net)
         self.made: dict[Layout, Value] = {}
         self.first: dict[orders.Order, Layout] = {}
-        codes, members = plan.pricing.codes, net.group.members
+        codes, members = assignment.pricing.codes, net.group.members
         self.members = {member: Layout(order, codes.dims(member) or ()) for member, order in members.items()}
 
     def add(self, layout: Layout, value: Value) -> None:
@@ -43,21 +44,21 @@ class _NetValues:
 class _Emitter:
     """Rewrites the nodes in topological order, so that new shape arithmetic only reads values that exist by then."""
 
-    def __init__(self, plan: Assignment) -> None:
-        self._plan, self._pricing = plan, plan.pricing
-        self._nets = [_NetValues(plan, net) for change in plan.changes for net in change.nets]
+    def __init__(self, assignment: Assignment) -> None:
+        self._assignment, self._pricing = assignment, assignment.pricing
+        self._nets = [_NetValues(assignment, net) for change in assignment.changes for net in change.nets]
         self._net_of = {member: net for net in self._nets for member in net.members}
         self._sites: dict[Node, list[Site]] = {}
         self._layouts: dict[Port, Layout] = {}  # of the ports that change
-        for site in (site for change in plan.changes for site in change.sites):
+        for site in (site for change in assignment.changes for site in change.sites):
             self._sites.setdefault(site.node, []).append(site)
-            ports = zip(site.ports, site.candidates[0].layouts, plan.candidate(site).layouts, strict=True)
+            ports = zip(site.ports, site.candidates[0].layouts, assignment.candidate(site).layouts, strict=True)
             self._layouts |= {port: new for port, old, new in ports if new != old}
         self._constants: dict[tuple[Value, Layout], Value] = {}
         self._released: list[Value] = []
 
     def run(self) -> None:
-        self._sweep(self._plan.model.graph)
+        self._sweep(self._assignment.model.graph)
         for value in reversed(self._released):
             if value.producer is not None:
                 remove_unused(value.producer)
@@ -71,7 +72,7 @@ class _Emitter:
         for value in [value for value in graph.initializers if value in self._net_of]:
             self._define(value)
         for node in graph:
-            if node.outputs and node.output in self._net_of and self._plan.sites.views.is_view(node):
+            if node.outputs and node.output in self._net_of and self._assignment.sites.views.is_view(node):
                 self._released.append(node.output)
             elif node.op in MEASURES and node.operand() in self._net_of:
                 self._measure(node)
@@ -98,7 +99,7 @@ class _Emitter:
 
     def _rewrite(self, node: Node) -> None:
         for site in self._sites.get(node, ()):
-            _, form, frame, _ = self._plan.candidate(site)
+            _, form, frame, _ = self._assignment.candidate(site)
             if form is not None and form.rewrite is not None and frame is not None:
                 self._released += filter(None, node.inputs)
                 form.rewrite(NodeEditor(node, frame))
@@ -138,7 +139,7 @@ class _Emitter:
             start = net.first.get(wanted.order, net.source)
             value = net.made[start]
             links = self._pricing.links(start, wanted, value.dtype)
-            assert links is not None, "the plan holds only what can be written"
+            assert links is not None, "the assignment holds only what can be written"
             net.add(wanted, self._pricing.chains.write(net.placements[wanted.order], value, start.dims, links))
         return net.made[wanted]
 

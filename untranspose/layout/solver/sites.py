@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
 from untranspose.analysis import rounding_of
 from untranspose.choose.growth import COPIES, allowance
+from untranspose.choose.plan import Choice, Plan
 from untranspose.ir import Model, Node, Value
 from untranspose.layout.forms.form import Form, Op, PinnedError, Port, PortGroup, require, value_at
 from untranspose.layout.forms.frames import Frame, Layout, fitter_for
@@ -37,8 +38,12 @@ class Candidate(NamedTuple):
 class Site:
     """Ports whose layouts are chosen together: usually all of one operator's."""
 
-    def __init__(self, node: Node, group: PortGroup, present: tuple[Layout, ...], pricing: Pricing) -> None:
+    def __init__(
+        self, node: Node, group: PortGroup, present: tuple[Layout, ...], pricing: Pricing, choices: Mapping[str, Choice]
+    ) -> None:
         self.node, self.ports = node, group.ports
+        # Its forms that the plan turns on, by name.
+        self.chosen = {form.name: choices[form.name] for form in group.forms if form.name in choices}
         self.forms = [(form, fitter_for(form.operands, form.axes)) for form in group.forms]
         self._pricing = pricing
         self.candidates = [Candidate(present)]
@@ -65,11 +70,10 @@ class Site:
         )
         return next(fits, None)
 
-    @cached_property
+    @property
     def is_searched(self) -> bool:
         """Whether it is worth trying other layouts and forms here when no Transpose is near."""
-        target = self._pricing.target
-        return target.searches_all_operators or any(target.prefers(form.name) for form, _ in self.forms)
+        return self._pricing.target.searches_all_operators or bool(self.chosen)
 
     def time(self, form: Form, frame: Frame) -> float:
         """What a frame adds to the operator's present time."""
@@ -78,7 +82,9 @@ class Site:
         if added and (path := path_from_conv(self.node)) is not None:
             # In the Conv's layout it is fused and free, so entering that layout never costs, and leaving never saves.
             added = min(added, 0) if any(node.op == "Transpose" for node in path) else max(added, 0)
-        return added if pricing.target.counts_saved_time or pricing.target.prefers(form.name) else max(added, 0)
+        if form.name in self.chosen:
+            return added - pricing.outweighing(frame)
+        return added if pricing.target.counts_saved_time else max(added, 0)
 
     def own_move(self) -> Order | None:
         """The move that the operator makes, if it only moves data, as DepthToSpace does."""
@@ -131,8 +137,11 @@ class Sites:
     `free_edges` are ports at the model's inputs and outputs that may take any order of their axes.
     """
 
-    def __init__(self, model: Model, pricing: Pricing, free_edges: Collection[Port] = ()) -> None:
+    def __init__(self, model: Model, pricing: Pricing, plan: Plan, free_edges: Collection[Port] = ()) -> None:
         self.pricing = pricing
+        self._plan = plan
+        self._planned_forms = pricing.target.forms.keys() & {each.name for each in plan.items}
+        self.has_chosen_forms = any(each.is_on and each.name in self._planned_forms for each in plan.items)
         self._kept = kept_blocks(model, pricing.target)
         self.views = Views(model, pricing.codes, self._kept)
         self.nets: dict[ViewGroup, Net] = {}
@@ -146,7 +155,7 @@ class Sites:
         self._fused = fused_patterns(model, pricing.target)
         for port in free_edges:
             for group in same_order(pricing.codes, [port]):
-                self._add(model.graph.sink, group)
+                self._add(model.graph.sink, group, {})
 
     def net(self, group: ViewGroup) -> Net:
         if group not in self.nets:
@@ -165,8 +174,7 @@ class Sites:
         if node is not None and node not in self._visited:
             self._visited.add(node)
             try:
-                for group in self._port_groups(node):
-                    self._add(node, group)
+                self._add_sites(node)
             except PinnedError as reason:
                 self.pinned[node] = str(reason)
         return self._at.get(port)
@@ -201,19 +209,23 @@ class Sites:
         )
         return site.node.op not in LAYERS or all(v.tensor is None or v in self.free for v in map(value_at, changed))
 
-    def _port_groups(self, node: Node) -> list[PortGroup]:
-        target = self.pricing.target
+    def _add_sites(self, node: Node) -> None:
         if pattern := self._fused.get(node):
             raise PinnedError(f"is part of {pattern}, which runtimes fuse in this layout")
         require(node not in self._kept, "is part of a block that the transformers optimizer fuses as it is spelled")
         require(node not in self._disputed, "depends on a size on which onnxruntime and onnx's inference disagree")
-        return port_groups(Op(node, self.pricing.codes, target, self._rounding.shows(node)))
+        target, codes = self.pricing.target, self.pricing.codes
+        choices = {name: each for name in self._planned_forms if (each := self._plan.at(name, [node], codes.sizes))}
+        if choices:
+            target = replace(target, forms={**target.forms, **{name: each.is_on for name, each in choices.items()}})
+        for group in port_groups(Op(node, codes, target, self._rounding.shows(node))):
+            self._add(node, group, choices)
 
-    def _add(self, node: Node, group: PortGroup) -> None:
+    def _add(self, node: Node, group: PortGroup, choices: Mapping[str, Choice]) -> None:
         values = [value_at(port) for port in group.ports]
         shapes = [self.pricing.codes.dims(value) or () for value in values]
         present = tuple(Layout(self.views.group(v).members[v], dims) for v, dims in zip(values, shapes, strict=True))
-        self.all.append(site := Site(node, group, present, self.pricing))
+        self.all.append(site := Site(node, group, present, self.pricing, choices))
         for index, port in enumerate(group.ports):
             self._at[port] = site, index
 
