@@ -5,7 +5,6 @@ import pytest
 
 import untranspose
 from untranspose import ir
-from untranspose.rewrite import find, op
 from untranspose.runtime.timing import Effort
 from untranspose.shapes import infer_shapes
 from untranspose.tune.regions import cut_out
@@ -40,5 +39,5 @@ def test_a_region_whose_nominal_sizes_do_not_fit_is_cut_smaller_or_left_out(root
     )
     infer_shapes(model)
     (node,) = (node for node in model.graph if node.op == root)
-    cut = cut_out(next(find(op(root)(...), node)), {"N": 1, "M": 1})
+    cut = cut_out([node], {"N": 1, "M": 1})
     assert (cut and [node.op for node in cut[0].graph]) == nodes

@@ -6,20 +6,23 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
 
 import untranspose
+from untranspose import ir
 from untranspose.choose.stored import read_choices
 from untranspose.errors import BadInputError, CannotVerifyError, ResultsDifferError
 from untranspose.passes import Pass
 from untranspose.rewrite.examples import example_model
-from untranspose.runtime import RunError
+from untranspose.runtime import RunError, Settings
 from untranspose.runtime.timing import Effort
-from untranspose.tune.judge import duel
+from untranspose.tune.judge import Stopwatch, duel
+from untranspose.verify import VerifyOptions
 
-from support import assert_same, ops
+from support import assert_same, ops, parse
 
 VERSION_1 = Path(__file__).with_name("choices_v1.json")
 WIDE, NARROW = "Conv 1x16x9x10 24x16x3x3 pads=(1,1,1,1)", "Conv 1x24x9x10 8x24x3x3"
@@ -50,7 +53,7 @@ class FakeJudge:
         self.now, self.open, self.price, self.settings = 0, 0, likes_one_tiling, None
 
     @contextmanager
-    def load(self, model, feed):
+    def load(self, model, feed, rival=None):
         self.now += 1
         assert set(feed) == {value.name for value in model.graph.inputs}
         seen = Counter(node.op for node in model.graph)
@@ -135,7 +138,8 @@ def test_a_narrow_winner_that_loses_in_the_whole_model_does_not_take_a_clear_one
     judge.price = price
     tuning = tuned(model).report.tuning
     assert [each.region for each in tuning.choices.items] == [WIDE]
-    assert [each.choices[0].region for each in tuning.trials if each.is_whole][:2] == [WIDE, NARROW]
+    tried = [[choice.region for choice in each.choices] for each in tuning.trials if each.is_whole]
+    assert tried[:2] == [[WIDE, NARROW], [WIDE]]
 
 
 def test_one_unlucky_load_does_not_bring_the_original_back(model, judge):
@@ -159,12 +163,50 @@ def test_the_original_still_keeps_to_a_limit_on_ranks(judge):
     assert (result.report.tuning.kept, max(ranks) <= 4) == ("original", True)
 
 
-def test_a_form_is_chosen_for_the_whole_model(judge):
+def test_a_form_is_chosen_for_its_region(judge):
     judge.price = lambda seen: 100 - 20 * seen[24, 16, 1, 3]
     given = example_model("float[1,16,300] x, weight[24,16,3] w: y = Conv(x, w)")
     result = tuned(given, test_input_shape=None)
-    assert list(map(str, result.report.tuning.choices.items)) == ["planar-conv on"]
+    assert list(map(str, result.report.tuning.choices.items)) == ["planar-conv on for Conv 1x16x300 24x16x3"]
     assert_same(given, result.model)
+
+
+@pytest.mark.parametrize(("liked", "site"), [("Tanh", "a"), ("Erf", "b")])
+def test_two_equal_layers_with_other_neighbours_are_decided_apart(judge, liked, site):
+    def price(seen):
+        planar = seen[16, 16, 1, 3]
+        if seen["Tanh"] and seen["Erf"]:  # the whole model
+            return 100 - 20 * (planar == 1)
+        return 100 + (-20 if seen[liked] else 20) * planar
+
+    judge.price = price
+    given = example_model(
+        "float[1,16,300] x, float[1,16,300] z, weight[16,16,3] v, weight[16,16,3] w:"
+        "  t = Tanh(x)  a = Conv(t, v)  e = Erf(z)  b = Conv(e, w)  n = Relu(a)  m = Relu(b)  y = Add(n, m)"
+    )
+    result = tuned(given, test_input_shape=None)
+    assert list(map(str, result.report.tuning.choices.items)) == [f"planar-conv on at {site}"]
+    assert_same(given, result.model)
+
+
+def test_a_form_that_pays_only_for_neighbours_together_is_found(judge):
+    judge.price = lambda seen: 100 + 10 * seen["Transpose"] - 15 * seen["Conv"]
+    given = example_model(
+        "float[1,40,48] x, weight[48,96] v, weight[96,48] w: a = MatMul(x, v)  r = Relu(a)  t = Tanh(r)"
+        "  y = MatMul(t, w)"
+    )
+    result = tuned(given, test_input_shape=None)
+    assert ops(result.model) == ["Transpose", "Conv", "Relu", "Tanh", "Conv", "Transpose"]
+    assert_same(given, result.model)
+
+
+TWO_PRODUCTS = "float[400,16] x, weight[16,16] v, weight[16,16] w: a = MatMul(x, v)  y = MatMul(a, w)"
+
+
+def test_a_rule_whose_estimate_is_wrong_is_turned_off(judge):
+    judge.price = lambda seen: 100 - 20 * (seen["MatMul"] == 2 == seen.total())
+    tuning = tuned(example_model(TWO_PRODUCTS), test_input_shape=None).report.tuning
+    assert list(map(str, tuning.choices.items)) == ["push-linear-map off"]
 
 
 def test_a_choice_that_does_not_run_is_left_out(model, judge):
@@ -196,7 +238,7 @@ def test_the_file_stays_within_a_tenth(model, judge, monkeypatch):
     assert tuned(model).report.tuning.kept == "untuned"
 
 
-@pytest.mark.parametrize(("budget", "kept"), [(0, "untuned"), (6, "untuned"), (28, "tuned")])
+@pytest.mark.parametrize(("budget", "kept"), [(0, "untuned"), (6, "untuned"), (30, "tuned")])
 def test_the_budget_is_kept_but_for_the_last_measurement(model, judge, budget, kept):
     judge.price = lambda seen: 100 + 5 * seen["MatMul"] - 60 * seen[16 * 24, 16, 1, 1]
     stages = []
@@ -211,12 +253,22 @@ def test_a_trial_whose_passes_outlast_the_budget_is_given_up(judge):
         name = "slow"
 
         def run(self, model, context):
-            judge.now += 100 * bool(context.choices.is_on("planar-conv", default=False))
+            judge.now += 100 * (not context.choices.is_on("push-linear-map"))
 
-    judge.price = lambda seen: 100 - 20 * seen[24, 16, 1, 3]
-    given = example_model("float[1,16,300] x, weight[24,16,3] w: y = Conv(x, w)")
-    tuning = tuned(given, test_input_shape=None, passes=["default", Slow]).report.tuning
-    assert (tuning.kept, tuning.trials, tuning.untried > 0, tuning.seconds < 110) == ("untuned", (), True, True)
+    judge.price = lambda seen: 100
+    tuning = tuned(example_model(TWO_PRODUCTS), test_input_shape=None, passes=["default", Slow]).report.tuning
+    assert not any(each.is_whole for each in tuning.trials)
+    assert (tuning.kept, tuning.untried, 100 < tuning.seconds < 120) == ("untuned", 1, True)
+
+
+def test_a_model_far_slower_than_its_rival_is_given_up_in_its_first_run(monkeypatch):
+    endless = parse("""g (float[1] x) => (float[1] y) { go = Constant<value = bool {1}>()
+        y = Loop("", go, x) <body = b (int64 i, bool c, float[1] a) => (bool d, float[1] e) { d = Or(c, c) e = Neg(a) }>
+    }""")
+    monkeypatch.setattr("untranspose.tune.judge._FIRST_RUN", 0.1)
+    stopwatch, feed = Stopwatch(VerifyOptions(), Settings(threads=1)), {"x": np.ones(1, np.float32)}
+    with pytest.raises(RunError, match=r"no answer within 0\.14 s"), stopwatch.load(ir.load(endless), feed, rival=0.01):
+        pass
 
 
 def test_a_lead_within_the_noise_is_no_gain():

@@ -10,6 +10,7 @@ from untranspose.api.compiling import PATIENCE, is_for_compiler, why_not_compile
 from untranspose.api.run import Run
 from untranspose.api.timing import cause_of
 from untranspose.errors import CannotVerifyError, ResultsDifferError
+from untranspose.report.credit import Ledger
 
 if TYPE_CHECKING:
     from untranspose.runtime import Feed
@@ -36,7 +37,10 @@ def tune(run: Run) -> None:
 
     def tuned(feed: Feed, judge: Judge) -> Tuning:
         pipeline, budget = config.pipeline, config.tune_budget
-        return Tuner(run.model, pipeline, config.target, run.context, feed, judge, budget, config.tell, is_right).run()
+        tuner = Tuner(run.model, pipeline, config.target, run.context, feed, judge, budget, config.tell, is_right)
+        ledger = Ledger(run.context)
+        untuned = tuner.build_untuned(ledger, ledger.enter)
+        return tuner.search(untuned, {gain.name: gain.share for gain in ledger.gains()})
 
     if is_for_compiler(run):
         try:

@@ -37,6 +37,10 @@ class Cost:
         """The errors of separate sites are about independent, so their squares add."""
         return Cost(self.time + other.time, self.bytes + other.bytes, math.hypot(self.error, other.error))
 
+    def beats(self, other: Cost, margin: float) -> bool:
+        """Whether it saves more time than `margin`, which is the uncertainty of the estimate or the measurement."""
+        return other.time - self.time > margin
+
 
 @dataclass(frozen=True)
 class Work:

@@ -30,7 +30,6 @@ class Context:
     solved_revision: int = -1  # the model's revision when the layout solver last converged
     limited_solves: int = 0  # how often the layout solver has changed the model after reaching a limit on its work
     choices: Plan = field(default_factory=Plan)
-    touched: dict[str, float] | None = None  # if given, it gets the estimated time of the nodes that each rule rewrote
     listener: Listener | None = None  # of each edit by a rule
 
     def note(self, text: str) -> None:
@@ -62,6 +61,11 @@ class Pass(ABC):
         return self.phase == "lower"
 
     @property
+    def choosable(self) -> list[str]:
+        """The names by which a plan steers it."""
+        return [self.name, *self.alternatives, *(rule.name for rule in self.rules)]
+
+    @property
     def is_built_in(self) -> bool:
         return type(self).__module__.startswith(f"{__package__}.")
 
@@ -88,7 +92,7 @@ class RulePass(Pass):
         ]
         if chosen:
             context.fired += apply_rules(
-                model, chosen, context.target, context.sizes, context.size_limit, context.touched, context.listener
+                model, chosen, context.target, context.sizes, context.size_limit, context.listener
             )
         for each in (each for each in chosen if each.caveat and context.fired[each.name]):
             context.note(f"{each.name} {each.caveat}. To avoid that, add --skip {each.name}.")

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 
 from untranspose.analysis import Rounding
-from untranspose.choose.cost import work
 from untranspose.errors import UntransposeError
 from untranspose.ir import Model, Node, Value, clone, substitute
 from untranspose.ir.elements import UnknownTypeError
@@ -41,13 +40,9 @@ def apply_rules(
     target: Target = PORTABLE,
     sizes: Mapping[str, int] | None = None,
     size_limit: int | None = None,
-    times: dict[str, float] | None = None,
     listener: Listener | None = None,
 ) -> Counter[str]:
-    """Rewrite an inferred model in place, and count how often each rule fired. At a node, earlier rules go first.
-
-    `times` gets the estimated time of the roots at which each fired.
-    """
+    """Rewrite an inferred model in place, and count how often each rule fired. At a node, earlier rules go first."""
     rules = tuple(rules)
     roots = _roots_of(rules)
     nodes = list(model.graph.walk())
@@ -55,12 +50,9 @@ def apply_rules(
     waiting, fired, build = set(queue), Counter[str](), Builder(model, target, sizes or {}, size_limit)
     while queue:
         waiting.remove(node := queue.popleft())
-        time = work(node, build.sizes, target).time if times is not None and node in node.graph else 0
         for each in _worth_trying(rules, outline_of(node)) if node in node.graph else ():
             if (touched := _attempt(each, node, build, listener=listener)) is not None:
                 fired[each.name] += 1
-                if times is not None:
-                    times[each.name] = times.get(each.name, 0) + time
                 if fired[each.name] > _EDITS_PER_NODE * len(nodes):
                     raise RuleError(each.name, "an endless loop: it fires again and again")
                 woken = [other for other in dict.fromkeys(touched) if other.op in roots and other not in waiting]

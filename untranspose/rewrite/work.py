@@ -37,6 +37,6 @@ def require_less_work(build: Builder, replaced: Iterable[Node], *results: Value)
     new = Cost(work_of(built, build.sizes, build.target).time, constant_bytes(kept.intersection(build.made)))
     margin = _LEAST_GAIN * (old.time - time_of(build.target, nodes=before.nodes))
     is_chosen = build.choice and build.choice.site  # a choice for one site overrules the estimate
-    require(is_chosen or old.time - new.time > margin, "the work would not fall by a tenth")
+    require(is_chosen or new.beats(old, margin), "the work would not fall by a tenth")
     require(build.room.take(new.bytes - old.bytes, build.made), "the file would grow too much")
     return results[0]

@@ -108,7 +108,6 @@ _RULES = _table_of(lambda typed: typed.strip().lower().replace("_", "-"), Strict
 _SINCE_2 = {"tile_side": _TILE, "tile_depth": _TILE, "rules": _RULES} | {
     "keeps": _list_of(_among(_BLOCKS, "block")),
     "precisions": _list_of(_among(_PRECISIONS, "form of --precision")),
-    "promises": _table_of(_FORM, _number(0, 1)),
     "work": Annotated[_table_of(_WORK, _number(0, _MAX_COST**2)), AfterValidator(_has_byte)],
     "multiply_add": _table_of(_element_type, _number(0)),
 }

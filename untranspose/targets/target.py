@@ -61,7 +61,6 @@ class Target:
     rules: Mapping[str, bool] = field(hash=False)
     forms: Mapping[str, Preference] = field(hash=False)
     prices: Mapping[str, float] = field(hash=False)
-    promises: Mapping[str, float] = field(hash=False)
     strided: Mapping[str, float] = field(hash=False)
     costs: Costs
     work: Mapping[str, float] = field(hash=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,6 +37,6 @@ class Compiler:
     resolution: float = 1
 
     @contextmanager
-    def load(self, model: ir.Model, feed: Feed) -> Iterator[Meter]:
+    def load(self, model: ir.Model, feed: Feed, rival: float = math.inf) -> Iterator[Meter]:
         cost = cost_of(estimate_of(model, self.limit))
         yield lambda: cost

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Protocol
 
+from untranspose.choose.cost import Cost
 from untranspose.ir import Model
 from untranspose.runtime import Feed, Settings
 from untranspose.runtime.timing import RESOLUTION, Effort, ratio_of, take_turns
@@ -18,7 +20,10 @@ from untranspose.verify.staging import StagedModel
 
 Meter = Callable[[], float]  # gives the cost of one run of a loaded model
 
-LEAST_GAIN = 0.02  # times vary by this much between two loads of one model
+_LEAST_GAIN = 0.02  # times vary by this much between two loads of one model
+_ATTEMPTS = 3
+_HOPELESS = 4  # times the time of the rival
+_FIRST_RUN = 2  # seconds that it may take longer than the others
 
 
 class Judge(Protocol):
@@ -26,8 +31,11 @@ class Judge(Protocol):
     def resolution(self) -> float:
         """Costs that are closer than this count as equal."""
 
-    def load(self, model: Model, feed: Feed) -> AbstractContextManager[Meter]:
-        """Make `model` ready to be measured at the shapes of `feed`. Raises RunError if it cannot run."""
+    def load(self, model: Model, feed: Feed, rival: float = math.inf) -> AbstractContextManager[Meter]:
+        """Make `model` ready to be measured at the shapes of `feed`.
+
+        Raises RunError if it cannot run, and may do so if it costs far more than `rival`.
+        """
 
 
 @dataclass(frozen=True)
@@ -39,9 +47,11 @@ class Stopwatch:
     resolution: float = RESOLUTION
 
     @contextmanager
-    def load(self, model: Model, feed: Feed) -> Iterator[Meter]:
+    def load(self, model: Model, feed: Feed, rival: float = math.inf) -> Iterator[Meter]:
+        # Other providers may compile or tune their kernels in the first run.
+        limit = _HOPELESS * rival + _FIRST_RUN if self.settings.provider == Settings.provider else math.inf
         with Runner(StagedModel(model, self.options.seed), self.options, settings=self.settings) as runner:
-            runner.time(feed)  # the first run plans memory
+            runner.run(feed, limit=min(limit, self.options.patience))  # the first run plans memory
             yield partial(seconds_of, runner, feed)
 
 
@@ -52,10 +62,10 @@ class Meters:
         self._judge = judge
         self._loaded: dict[Model, tuple[Meter, ExitStack]] = {}
 
-    def of(self, model: Model, feed: Feed) -> Meter:
+    def of(self, model: Model, feed: Feed, rival: float = math.inf) -> Meter:
         if model not in self._loaded:
             stack = ExitStack()
-            self._loaded[model] = stack.enter_context(self._judge.load(model, feed)), stack
+            self._loaded[model] = stack.enter_context(self._judge.load(model, feed, rival)), stack
         return self._loaded[model][0]
 
     def unload(self, *models: Model) -> None:
@@ -68,27 +78,39 @@ class Meters:
 
 
 class Outcome(NamedTuple):
-    """How a new model, the challenger, compares with the best so far, the holder."""
+    """The measured costs of a model and of an alternative to it."""
 
-    ratio: float  # of their costs
-    noise: float
-    saved: float  # in the judge's unit
+    old: Cost
+    new: Cost
+    noise: float  # the share by which the two may differ by chance
+
+    @classmethod
+    def of(cls, old: Sequence[float], new: Sequence[float], judge: Judge) -> Outcome:
+        """From the times of rounds in which the two took turns."""
+        (ratio, noise), least = ratio_of(old, new), min(old)
+        is_resolved = least * abs(1 - ratio) >= judge.resolution
+        return cls(Cost(least), Cost(least * ratio if is_resolved else least), noise)
+
+    @property
+    def ratio(self) -> float:
+        return self.new.time / self.old.time
+
+    @property
+    def saved(self) -> float:
+        return self.old.time - self.new.time
 
     @property
     def is_gain(self) -> bool:
-        return self.ratio * (1 + max(self.noise, LEAST_GAIN)) < 1
+        return self.new.beats(self.old, margin=self.new.time * max(self.noise, _LEAST_GAIN))
 
 
-def duel(judge: Judge, holder: Meter, challenger: Meter, effort: Effort, attempts: int = 3) -> Outcome:
-    """Measure in turns, and measure on while the challenger is ahead by less than the noise."""
-    old: list[float] = []
-    new: list[float] = []
-    for _ in range(attempts):
-        for costs, more in zip((old, new), take_turns([holder, challenger], effort), strict=True):
-            costs += more
-        ratio, noise = ratio_of(old, new)
-        saved = min(old) * (1 - ratio)
-        outcome = Outcome(ratio, noise, saved) if abs(saved) >= judge.resolution else Outcome(1, noise, 0)
+def duel(judge: Judge, old: Meter, new: Meter, effort: Effort) -> Outcome:
+    """Measure in turns, and measure on while `new` is ahead by less than the noise."""
+    before: list[float] = []
+    after: list[float] = []
+    for _ in range(_ATTEMPTS):
+        more_before, more_after = take_turns([old, new], effort)
+        outcome = Outcome.of(before := before + more_before, after := after + more_after, judge)
         if outcome.is_gain or not outcome._replace(noise=0).is_gain:
             break
     return outcome

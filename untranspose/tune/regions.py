@@ -1,66 +1,34 @@
-"""The kinds of region in which a rule may be chosen, and a small model of each to measure it on."""
+"""Cutting a few nodes out of a model, to measure them alone."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 
 import numpy as np
 from onnx import TensorProto, helper
 
 from untranspose import ir
-from untranspose.analysis import range_of
 from untranspose.choose.cost import is_fixed, work, work_of
-from untranspose.choose.plan import region_of
 from untranspose.errors import BadInputError
 from untranspose.ir import Graph, Model, Node, Value
 from untranspose.ir.sizes import nominal
-from untranspose.rewrite import Match, Rule, find
 from untranspose.runtime import Feed
 from untranspose.shapes import infer_shapes
-from untranspose.targets import Target
 
 _MOST_BYTES = 2**32  # that a region reads and writes
 _REACH = 2  # steps from a match to the neighbours that may fuse with it, or set the layout of its operands
 
 
-@dataclass
-class Region:
-    kind: str
-    match: Match  # the first of its kind
-    rules: list[Rule] = field(default_factory=list)  # whose patterns match it
-    time: float = 0  # of all of its kind, as estimated
+def cut_out(matched: Sequence[Node], sizes: Mapping[str, int]) -> tuple[Model, Feed] | None:
+    """The nodes and their neighbours as a model of fixed sizes, and inputs for it.
 
-
-def find_regions(model: Model, rules: Sequence[Rule], sizes: Mapping[str, int], target: Target) -> list[Region]:
-    """The most time first. A rule that needs finite values is left out for a kind unless all of that kind have them."""
-    regions: dict[str, Region] = {}
-    unsafe: set[tuple[str, Rule]] = set()
-    for node in model.graph.walk():
-        matches = {rule: next(find(rule.pattern, node), None) for rule in rules if node.op in rule.pattern.roots}
-        found: dict[str, Region] = {}
-        for rule, match in matches.items():
-            if match is not None and _can_be_cut(match.nodes):
-                kind = region_of(match.nodes, sizes)
-                found[kind] = region = regions.setdefault(kind, Region(kind, match))
-                if not all(range_of(match[name]).is_finite for name in rule.finite):
-                    unsafe.add((kind, rule))
-                region.rules = [each for each in dict.fromkeys([*region.rules, rule]) if (kind, each) not in unsafe]
-        for region in found.values():
-            region.time += work_of(region.match.nodes, sizes, target).time
-    return sorted(regions.values(), key=lambda region: -region.time)
-
-
-def cut_out(match: Match, sizes: Mapping[str, int]) -> tuple[Model, Feed] | None:
-    """The match and its neighbours as a model of fixed sizes, and inputs for it.
-
-    Nominal sizes are guesses, which need not fit each other or the memory. Then it is the match alone, or None.
+    Nominal sizes are guesses, which need not fit each other or the memory. Then it is the nodes alone, or None.
     """
-    for nodes in (_with_neighbours(match.nodes, sizes), dict.fromkeys(match.nodes)):
+    for nodes in (with_neighbours(matched, sizes), dict.fromkeys(matched)):
         if work_of(nodes, sizes).bytes <= _MOST_BYTES:
             with suppress(BadInputError):
-                return _as_model(nodes, match.root.graph, sizes)
+                return _as_model(nodes, matched[0].graph, sizes)
     return None
 
 
@@ -88,12 +56,12 @@ def _as_model(nodes: Mapping[Node, None], home: Graph, sizes: Mapping[str, int])
     return model, {value.name: numbers[value] for value in shapes}
 
 
-def _with_neighbours(matched: Sequence[Node], sizes: Mapping[str, int]) -> dict[Node, None]:
+def with_neighbours(matched: Sequence[Node], sizes: Mapping[str, int]) -> dict[Node, None]:
     """The neighbours take no more time than the match, so that a change in the match can still be measured."""
     nodes, room = dict.fromkeys(matched), work_of(matched, sizes).time
     for _ in range(_REACH):
         for other in [other for node in nodes for other in _neighbours(node)]:
-            if other not in nodes and _can_be_cut([other]) and (time := work(other, sizes).time) <= room:
+            if other not in nodes and can_be_cut([other]) and (time := work(other, sizes).time) <= room:
                 nodes[other], room = None, room - time
     return nodes
 
@@ -111,7 +79,7 @@ def _operands(nodes: Iterable[Node]) -> dict[Value, None]:
     return dict.fromkeys(value for value in read if value.tensor is None and value.producer not in inside)
 
 
-def _can_be_cut(nodes: Sequence[Node]) -> bool:
+def can_be_cut(nodes: Sequence[Node]) -> bool:
     """Whether all their inputs are floats, for which random values will do. Sizes and indices need real ones."""
     are_data = all(value.dtype == TensorProto.FLOAT and value.shape is not None for value in _operands(nodes))
     return are_data and not any(node.subgraphs or "::" in node.op for node in nodes)

@@ -1,49 +1,45 @@
-"""The search for the choices that make a model cheapest: region by region, then on the whole model."""
+"""`--tune`: measured costs in place of estimated ones, first of places that are cut out, then of the whole model."""
 
 from __future__ import annotations
 
 import math
 import time
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from untranspose import ir
-from untranspose.choose.cost import total_work
 from untranspose.choose.growth import allowance
 from untranspose.choose.plan import ALL_PASSES, Choice, Plan
 from untranspose.errors import BadInputError
 from untranspose.ir.write import skeleton
-from untranspose.passes import Context, PassError, Pipeline, Step
-from untranspose.passes.lower.leftovers import NameLeftovers
-from untranspose.passes.lower.limit_rank import LimitRank
-from untranspose.passes.lower.spell_out import SpellOut
-from untranspose.rewrite import Rule
+from untranspose.passes import Context, Observer, PassError, Pipeline, Step
+from untranspose.rewrite.driver import Listener
 from untranspose.runtime import Feed, RunError
-from untranspose.runtime.timing import LEAST_NOISE, Effort, ratio_of, take_turns
+from untranspose.runtime.timing import LEAST_NOISE, Effort, take_turns
 from untranspose.targets import Target
-from untranspose.tune.candidates import whole_model_choices
-from untranspose.tune.judge import Judge, Meter, Meters, Outcome, duel
+from untranspose.tune.judge import Judge, Meters, Outcome, duel
+from untranspose.tune.proposals import DEMANDS, Place, find_places, whole_model_choices
 from untranspose.tune.record import Trial, Tuning
-from untranspose.tune.regions import cut_out, find_regions
+from untranspose.tune.regions import cut_out
 
 _REGION, _WHOLE, _FINAL = Effort(0.1, 11), Effort(1, 21), Effort(1.5, 31)
-_LEAST_SHARE = 0.005  # of the model's time, for a kind of region to be worth a trial
-_CLEAR_RATIO = 0.85  # a smaller gain may be chance, or come from having the cache to itself
-_REGIONS_SHARE = 0.45  # of the budget
+_PLACES_SHARE = 0.45  # of the budget that the untuned model and the last measurement leave
+_NEXT_ODDS = 0.25  # each further alternative at a place is this much less likely to win
 _TRIALS_AHEAD = 2.5  # a trial of the whole model needs time for itself and for the last measurement
-_DEMANDS = (SpellOut, LimitRank, NameLeftovers)  # these run even for the original, since the target needs them
-_ORIGINAL = (Choice(ALL_PASSES, False), *(Choice(each.name, True) for each in _DEMANDS))
+_ORIGINAL = (Choice(ALL_PASSES, False), *(Choice(each.name, True) for each in DEMANDS))
 
 
 class _OutOfTimeError(Exception):
     """The passes of a trial took longer than was foreseen."""
 
 
-class Candidate(NamedTuple):
-    choices: Plan
+class Build(NamedTuple):
+    """What the passes make with a plan."""
+
+    plan: Plan
     looped: ir.Model  # before the passes that run once
     model: ir.Model
 
@@ -60,132 +56,122 @@ class Tuner:
     judge: Judge
     budget: float  # in seconds
     progress: Callable[[str], None]
-    is_right: Callable[[ir.Model], bool] = lambda model: True
+    is_right: Callable[[ir.Model], bool]
 
     def __post_init__(self) -> None:
         self._started = time.monotonic()
         self._meters = Meters(self.judge)
         self._trials: list[Trial] = []
         self._untried = 0
-        self._late = {rule.name for each in self.pipeline.once for rule in each.rules}
-        self._late |= {each.name for each in self.pipeline.once}
+        self._late = {name for each in self.pipeline.once for name in each.choosable}
         self._size_limit = (size := _file_size(self.start)) + allowance(size)
         self._whole_seconds = 0.0  # the longest that a trial of the whole model has taken
 
-    def run(self) -> Tuning:
-        """Raises RunError if the untuned result cannot be measured."""
-        with closing(self._meters):
-            return self._search()
-
-    def _search(self) -> Tuning:
+    def build_untuned(self, observer: Observer, listener: Listener) -> Build:
         self._tell("the untuned result")
-        record = replace(self._context(self.context.choices), touched={})
-        untuned = self._candidate(record.choices, context=record)
-        self._whole_seconds = self._elapsed()
-        best = self._with_regions(untuned)
-        best = self._in_turn(best, ([each] for each in whole_model_choices(untuned.model, self.pipeline, record)))
-        if best is not untuned:
-            self._tell("checking the best model's results")
-            if not self.is_right(best.model):
-                self.context.note("the tuned model is left out, as its results are too far from the original's")
-                best = untuned
-        return self._final(untuned, best)
+        return self._build(self.context.choices, observers=[observer], listener=listener)
 
-    def _with_regions(self, untuned: Candidate) -> Candidate:
-        """What gained in its region is tried on the whole model: clear gains together, and then slight ones."""
-        won = self._regional_choices(untuned.looped)
-        clear = [choice for choice, outcome in won if outcome.ratio <= _CLEAR_RATIO]
-        slight = [choice for choice, outcome in won if outcome.ratio > _CLEAR_RATIO]
-        first, *others = [bundle for bundle in (clear, slight) if bundle] or [[]]
-        return self._in_turn(self._better(untuned, first) if first else untuned, others)
+    def search(self, untuned: Build, savings: Mapping[str, float]) -> Tuning:
+        """`savings` are those of each rule and pass in `untuned`. Raises RunError if that cannot be measured."""
+        with closing(self._meters):
+            self._meters.of(untuned.model, self.feed)
+            self._whole_seconds = self._elapsed()
+            places = find_places(untuned.looped, self.pipeline, self.context)
+            best = self._with_winners(untuned, self._winners(places))
+            for choices in whole_model_choices(places, savings, self.pipeline, self.context):
+                if self._has_time():
+                    best = self._better(best, choices)
+            if best is not untuned:
+                self._tell("checking the best model's results")
+                if not self.is_right(best.model):
+                    self.context.note("the tuned model is left out, as its results are too far from the original's")
+                    best = untuned
+            return self._final(untuned, best)
 
-    def _in_turn(self, best: Candidate, bundles: Iterable[Sequence[Choice]]) -> Candidate:
-        for bundle in bundles:
-            if self._elapsed() + _TRIALS_AHEAD * self._whole_seconds < self.budget:
-                best = self._better(best, bundle)
-            else:
-                self._untried += 1
-        return best
+    def _winners(self, places: Sequence[Place]) -> list[list[Choice]]:
+        """For each place at which an alternative gains, the choices of the best one. The clearest gain comes first."""
+        deadline = self._elapsed() + _PLACES_SHARE * (self.budget - self._elapsed() - self._whole_seconds)
+        waiting = {place: deque(place.names) for place in places if place.names}
+        odds = {place: place.share for place in places}
+        won: dict[ir.Node, tuple[Outcome, list[Choice]]] = {}  # by root, as only one alternative can replace that
+        while waiting and self._elapsed() < deadline:
+            place = max(waiting, key=odds.__getitem__)
+            name, root = waiting[place].popleft(), place.nodes[0]
+            if not waiting[place]:
+                del waiting[place]
+            if outcome := self._measure_place(place, name):
+                odds[place] *= _NEXT_ODDS
+                if outcome.is_gain and (root not in won or outcome.saved > won[root][0].saved):
+                    won[root] = outcome, place.choices(name)
+        self._untried += sum(map(len, waiting.values()))
+        return [choices for _, choices in sorted(won.values(), key=lambda entry: entry[0].ratio)]
 
-    def _regional_choices(self, model: ir.Model) -> list[tuple[Choice, Outcome]]:
-        """For each kind of region, the fastest rule among those that are off by default and not in the target."""
-        sizes, passes = self.context.sizes, (*self.pipeline.loop, *self.pipeline.once)
-        rules = [
-            rule for each in passes for rule in each.rules if not rule.is_on and rule.name not in self.target.rules
-        ]
-        total = total_work(model, sizes, self.target).time
-        regions = [
-            region for region in find_regions(model, rules, sizes, self.target) if region.time >= _LEAST_SHARE * total
-        ]
-        # Each further rule for a region is less likely to help, so it waits while smaller regions try their first.
-        queue = [(each.time / 4**at, each, rule) for each in regions for at, rule in enumerate(each.rules)]
-        best: dict[ir.Node, tuple[Choice, Outcome]] = {}  # by root, as only one rule can replace that
-        for _, region, rule in sorted(queue, key=lambda entry: -entry[0]):
-            if self._elapsed() >= _REGIONS_SHARE * self.budget:
-                self._untried += 1
-                continue
-            choice = Choice(rule.name, True, region.kind)
-            if (cut := cut_out(region.match, sizes)) is None:
-                continue
-            plain, feed = cut
-            if self._applies(rule, choice, changed := ir.clone(plain)):
-                self._tell(str(choice))
-                outcome = self._challenge(plain, changed, feed, [choice], is_whole=False)
-                self._meters.unload(plain, changed)
-                rival = best.get(region.match.root)
-                if outcome.is_gain and (rival is None or outcome.saved > rival[1].saved):
-                    best[region.match.root] = choice, outcome
-        return list(best.values())
-
-    def _applies(self, rule: Rule, choice: Choice, model: ir.Model) -> bool:
-        home = tuple(each for each in (*self.pipeline.loop, *self.pipeline.once) if rule in each.rules)
+    def _measure_place(self, place: Place, name: str) -> Outcome | None:
+        """None if the alternative does not apply there after all."""
+        if (cut := cut_out(place.nodes, self.context.sizes)) is None:
+            return None
+        (plain, feed), choice = cut, Choice(name, region=place.region)
+        home = Pipeline((), tuple(each for each in self.pipeline.passes if name in each.choosable))
         try:
-            steps = Pipeline((), home).run(model, self._context(Plan((choice,))))
+            home.run(changed := ir.clone(plain), self._context(Plan((choice,))))
         except (PassError, BadInputError) as error:
             self.context.note(f"tuning left a choice out: {error}")
-            return False
-        return any(choice.name in step.rules for step in steps)
+            return None
+        self._tell(str(choice))
+        outcome = self._measure(plain, changed, feed, place.choices(name))
+        self._meters.unload(plain, changed)
+        return outcome
 
-    def _better(self, best: Candidate, choices: Sequence[Choice]) -> Candidate:
-        """`best`, with `choices` if the whole model gains by them."""
+    def _with_winners(self, untuned: Build, winners: Sequence[Sequence[Choice]]) -> Build:
+        """Try them together on the whole model. If that loses, try the clearer half, and so on."""
+        while winners:
+            best = self._better(untuned, [choice for choices in winners for choice in choices], have_won=True)
+            winners = winners[: len(winners) // 2]
+            if best is not untuned or not (winners and self._has_time()):
+                return best
+        return untuned
+
+    def _better(self, best: Build, choices: Sequence[Choice], have_won: bool = False) -> Build:
+        """`best`, with `choices` if the whole model gains by them.
+
+        Any gain will do for those that `have_won` at their places, which are measured more exactly.
+        """
         began = time.monotonic()
         self._tell(f"the whole model with {', '.join(dict.fromkeys(str(each.everywhere) for each in choices))}")
-        are_late = all(each.name in self._late for each in choices)
+        looped = best.looped if all(each.name in self._late for each in choices) else None
         try:
-            other = self._candidate(best.choices.plus(*choices), best.looped if are_late else None, is_optional=True)
+            other = self._build(best.plan.plus(*choices), looped, observers=[self._keep_time] * (looped is None))
         except _OutOfTimeError:
             self._untried += 1
             return best
         except (PassError, BadInputError) as error:
             self.context.note(f"tuning left a choice out: {error}")
             return best
-        if _file_size(other.model) > self._size_limit:
-            return self._better(best, choices[: len(choices) // 2]) if len(choices) > 1 else best
-        if _outline(other.model) != _outline(best.model):
-            outcome = self._challenge(best.model, other.model, self.feed, choices, is_whole=True)
-            # A region is measured more exactly than the whole model, so there any gain will do.
-            if outcome.is_gain or (choices[0].region and outcome.ratio < 1):
-                best, other = other, best
-            self._meters.unload(other.model)
+        fits = _file_size(other.model) <= self._size_limit
+        outcome = fits and self._measure(best.model, other.model, self.feed, choices)
+        if outcome and (outcome.is_gain or (have_won and outcome.ratio < 1)):
+            best, other = other, best
+        self._meters.unload(other.model)
         self._whole_seconds = max(self._whole_seconds, time.monotonic() - began)
         return best
 
-    def _challenge(
-        self, holder: ir.Model, challenger: ir.Model, feed: Feed, choices: Sequence[Choice], is_whole: bool
-    ) -> Outcome:
-        try:
-            meters = self._meters.of(holder, feed), self._meters.of(challenger, feed)
-            outcome = duel(self.judge, *meters, _WHOLE if is_whole else _REGION)
-        except RunError:
-            self._trials.append(Trial(tuple(choices), is_whole, None))
-            return Outcome(1, 0, 0)
-        self._trials.append(Trial(tuple(choices), is_whole, 1 / outcome.ratio))
+    def _measure(self, old: ir.Model, new: ir.Model, feed: Feed, choices: Sequence[Choice]) -> Outcome | None:
+        """One trial. None if `choices` changed nothing, or if a model does not run."""
+        if _outline(new) == _outline(old):
+            return None
+        is_whole, outcome = feed is self.feed, None
+        with suppress(RunError):
+            meter = self._meters.of(old, feed)
+            outcome = duel(
+                self.judge, meter, self._meters.of(new, feed, rival=meter()), _WHOLE if is_whole else _REGION
+            )
+        self._trials.append(Trial(tuple(choices), is_whole, 1 / outcome.ratio if outcome else None))
         return outcome
 
-    def _final(self, untuned: Candidate, best: Candidate) -> Tuning:
-        """Measured afresh, since the best of many trials owes some of its lead to luck."""
+    def _final(self, untuned: Build, best: Build) -> Tuning:
+        """Measure afresh, since the best of many trials owes some of its lead to luck."""
         self._tell("the result against the original")
-        original = self._candidate(Plan(_ORIGINAL, untuned.choices.sizes))
+        original = self._build(Plan(_ORIGINAL, untuned.plan.sizes))
         finalists = {"untuned": untuned} | ({} if best is untuned else {"tuned": best})
         if self._elapsed() + self._whole_seconds < self.budget:
             self._meters.unload(best.model)  # load it again, as the addresses of its buffers affect its time
@@ -194,53 +180,52 @@ class Tuner:
             self._meters.close()
             kept, ratios = self._ranked(original, finalists)
         speedups = {name: 1 / ratio for name, ratio in ratios.items()} if "original" in ratios else {}
-        choices = {"original": original, **finalists}[kept].choices
-        return Tuning(kept, choices, speedups, tuple(self._trials), self._untried, self._elapsed())
+        plan = {"original": original, **finalists}[kept].plan
+        return Tuning(kept, plan, speedups, tuple(self._trials), self._untried, self._elapsed())
 
-    def _ranked(self, original: Candidate, finalists: Mapping[str, Candidate]) -> tuple[str, dict[str, float]]:
-        """The name of the one to keep, and the costs of all."""
+    def _ranked(self, original: Build, finalists: Mapping[str, Build]) -> tuple[str, dict[str, float]]:
+        """The name of the one to keep, and the cost of each over that of the first."""
         meters = {name: self._meters.of(each.model, self.feed) for name, each in finalists.items()}
         with suppress(RunError):  # a compiler may refuse the original
             meters = {"original": self._meters.of(original.model, self.feed), **meters}
-        ratios = _relative_costs(self.judge, meters)
+        series = dict(zip(meters, take_turns(list(meters.values()), _FINAL), strict=True))
+        first = next(iter(series.values()))
+        ratios = {name: Outcome.of(first, times, self.judge).ratio for name, times in series.items()}
         kept = min(finalists, key=ratios.__getitem__)
         return "original" if ratios[kept] > ratios.get("original", math.inf) * (1 + LEAST_NOISE) else kept, ratios
 
-    def _candidate(
+    def _build(
         self,
-        choices: Plan,
+        plan: Plan,
         looped: ir.Model | None = None,
-        context: Context | None = None,
-        is_optional: bool = False,
-    ) -> Candidate:
-        """`looped` is what the loop makes with these choices, if that is known."""
+        observers: Sequence[Observer] = (),
+        listener: Listener | None = None,
+    ) -> Build:
+        """`looped` is what the loop makes with this plan, if that is known."""
+        context = replace(self._context(plan), listener=listener)
         if looped is None:
-            looped = ir.clone(self.start)
-            Pipeline(self.pipeline.loop).run(looped, context or self._context(choices), [self._keep_time] * is_optional)
-        model = ir.clone(looped)
-        Pipeline((), self.pipeline.once).run(model, context or self._context(choices))
-        return Candidate(choices, looped, model)
+            Pipeline(self.pipeline.loop).run(looped := ir.clone(self.start), context, observers)
+        Pipeline((), self.pipeline.once).run(model := ir.clone(looped), context, observers)
+        return Build(plan, looped, model)
+
+    def _has_time(self) -> bool:
+        """Whether another trial of the whole model fits the budget. If not, it counts as untried."""
+        fits = self._elapsed() + _TRIALS_AHEAD * self._whole_seconds < self.budget
+        self._untried += not fits
+        return fits
 
     def _keep_time(self, step: Step, model: ir.Model) -> None:
         if self._elapsed() + self._whole_seconds > self.budget:
             raise _OutOfTimeError
 
-    def _context(self, choices: Plan) -> Context:
-        return Context(choices.target(self.target), self.context.sizes, choices=choices)
+    def _context(self, plan: Plan) -> Context:
+        return Context(plan.target(self.target), self.context.sizes, choices=plan)
 
     def _elapsed(self) -> float:
         return time.monotonic() - self._started
 
     def _tell(self, stage: str) -> None:
         self.progress(f"tuning, {self._elapsed():.0f} of {self.budget:g} s: {stage}")
-
-
-def _relative_costs(judge: Judge, meters: Mapping[str, Meter]) -> dict[str, float]:
-    """The cost of each model, divided by that of the first."""
-    series = take_turns(list(meters.values()), _FINAL)
-    ratios = (ratio_of(series[0], costs)[0] for costs in series)
-    least = judge.resolution / min(series[0])
-    return {name: ratio if abs(ratio - 1) >= least else 1 for name, ratio in zip(meters, ratios, strict=True)}
 
 
 def _file_size(model: ir.Model) -> int:
