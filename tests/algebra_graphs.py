@@ -6,18 +6,18 @@ import numpy as np
 from onnx import TensorProto as Type
 from onnx import helper, numpy_helper
 
+from seeded_graphs import SeededGraph
 from versions import IS_NEWEST
 
 END = 2**63 - 1
 
 
-class AlgebraGraph:
+class AlgebraGraph(SeededGraph):
     """Grows a graph step by step. A value is its name and its shape, where a symbolic size has its present value."""
 
     def __init__(self, seed):
-        self.rng = np.random.default_rng(seed)
-        self.opset = self.pick(11, 13, 17, 18, 21)
-        self.nodes, self.constants, self.crops = [], [], False
+        super().__init__(seed, 11, 13, 17, 18, 21)
+        self.crops = False
         shape = [self.pick(1, 2, 3, 4, 6) for _ in range(self.pick(1, 2, 3, 3))] + [48] * self.chance(0.15)
         self.symbolic = self.pick(None, None, 0, len(shape) - 1)
         self.shape, values = tuple(shape), [("x", tuple(shape))]
@@ -35,8 +35,7 @@ class AlgebraGraph:
         dims = ["N" if axis == self.symbolic else size for axis, size in enumerate(self.shape)]
         inputs = [helper.make_tensor_value_info("x", Type.FLOAT, dims)]
         outputs = [helper.make_tensor_value_info(name, Type.FLOAT, None) for name in self.outputs]
-        graph = helper.make_graph(self.nodes, "algebra", inputs, outputs, self.constants)
-        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=10)
+        return self.as_model(inputs, outputs)
 
     def feeds(self):
         # Where a Pad crops all that an axis had, an older onnxruntime leaves the padding uninitialized.
@@ -45,32 +44,14 @@ class AlgebraGraph:
             shape = [size if size and axis == self.symbolic else old for axis, old in enumerate(self.shape)]
             yield {"x": (self.rng.integers(-24, 24, shape) / 8).astype(np.float32)}
 
-    def pick(self, *choices):
-        return choices[self.rng.integers(len(choices))]
-
-    def chance(self, share):
-        return bool(self.rng.random() < share)
-
     def axis(self, shape):
         return int(self.rng.integers(-len(shape), len(shape)))
-
-    def add(self, op, *inputs, outputs=1, **attributes):
-        names = [f"v{len(self.nodes)}_{at}" for at in range(outputs)]
-        inputs = [each if isinstance(each, str) else self.constant(each) for each in inputs]
-        self.nodes.append(helper.make_node(op, inputs, names, **attributes))
-        return names[0] if outputs == 1 else names
 
     def add_with(self, op, x, since, name, numbers, **attributes):
         """With a list that is an input from opset `since`, and an attribute before."""
         if self.opset >= since:
             return self.add(op, x, numbers, **attributes)
         return self.add(op, x, **{name: numbers}, **attributes)
-
-    def constant(self, data):
-        array = np.asarray(data)
-        array = array.astype(np.float32) if array.dtype == np.float64 else array
-        self.constants.append(numpy_helper.from_array(array, f"c{len(self.constants)}"))
-        return self.constants[-1].name
 
     def filled(self, x, shape, number):
         """Mostly `number`, in a shape that may enlarge the result."""

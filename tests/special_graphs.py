@@ -9,7 +9,9 @@ import math
 
 import numpy as np
 from onnx import TensorProto as Type
-from onnx import helper, numpy_helper
+from onnx import helper
+
+from seeded_graphs import SeededGraph
 
 SHAPE = (1, 4, 6, 6)
 LOWEST = float(np.finfo(np.float32).min)
@@ -19,12 +21,11 @@ _ARITHMETIC = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.
 _ARITHMETIC |= {"Min": np.minimum, "Max": np.maximum}
 
 
-class SpecialGraph:
+class SpecialGraph(SeededGraph):
     """All values have four channels, on axis 1. `level` is what they hold on the flat image, or None if unknown."""
 
     def __init__(self, seed):
-        self.rng = np.random.default_rng(seed)
-        self.opset, self.nodes, self.constants = self.pick(13, 17, 18, 21, 23), [], []
+        super().__init__(seed, 13, 17, 18, 21, 23)
         self.flat = self.level = self.numbers(0.0, 0.0, 1.0, 41.0, 82.0, 255.0, 51.2, 0.485, 128.0)
         self.x = "x"
         steps = [getattr(self, name) for name in dir(self) if name.startswith("step_")]
@@ -38,13 +39,11 @@ class SpecialGraph:
         self.output = getattr(self, self.edge)(self.x)
         if self.edge in ("end_ratio", "end_mask", "end_unit", "end_norm") and self.chance(0.5):
             self.output = self.add("Mul", self.output, 0.3)
+        self.nodes.append(helper.make_node("Cast", [self.output], ["y"], to=Type.FLOAT))
 
     def model(self):
         inputs = [helper.make_tensor_value_info(name, Type.FLOAT, ["N", *SHAPE[1:]]) for name in "xz"]
-        nodes = [*self.nodes, helper.make_node("Cast", [self.output], ["y"], to=Type.FLOAT)]
-        outputs = [helper.make_tensor_value_info("y", Type.FLOAT, None)]
-        graph = helper.make_graph(nodes, "special", inputs, outputs, self.constants)
-        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=10)
+        return self.as_model(inputs, [helper.make_tensor_value_info("y", Type.FLOAT, None)])
 
     def feeds(self):
         """A flat image, a black one, whole numbers with flat padding, and an empty batch. `z` is always 0."""
@@ -54,29 +53,12 @@ class SpecialGraph:
         for x in (flat, *others, flat[:0]):
             yield {"x": np.array(x, np.float32), "z": np.zeros(x.shape, np.float32)}
 
-    def pick(self, *choices):
-        return choices[self.rng.integers(len(choices))]
-
-    def chance(self, share):
-        return bool(self.rng.random() < share)
-
     def numbers(self, *choices):
         """One for all channels, or one for each."""
         return np.float32(self.pick(*choices) if self.chance(0.55) else self.rng.choice(choices, (4, 1, 1)))
 
     def weights(self, *shape):
         return self.rng.standard_normal(shape) / math.sqrt(math.prod(shape[1:]))
-
-    def add(self, op, *inputs, **attributes):
-        names = [each if isinstance(each, str) else self.constant(each) for each in inputs]
-        self.nodes.append(helper.make_node(op, names, [f"v{len(self.nodes)}"], **attributes))
-        return self.nodes[-1].output[0]
-
-    def constant(self, data):
-        array = np.asarray(data)
-        array = array.astype(np.float32) if array.dtype == np.float64 else array
-        self.constants.append(numpy_helper.from_array(array, f"c{len(self.constants)}"))
-        return self.constants[-1].name
 
     def reduce(self, op, x, axes):
         return self.add(op, x, axes) if self.opset >= 18 or op == "ReduceSum" else self.add(op, x, axes=axes)
