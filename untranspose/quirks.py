@@ -77,17 +77,17 @@ def reached(value: Value, passes: Callable[[Node], bool]) -> Iterator[tuple[Valu
 
 
 def keeps_dims(node: Node) -> bool:
-    """keepdims-not-one"""
+    """keepdims-not-one: whether a reduction keeps its axes when it runs."""
     return bool(node.attributes.get("keepdims", 1) == 1)
 
 
 def may_divide_by_zero(einsum: Node) -> bool:
-    """einsum-empty"""
+    """einsum-empty: whether an operand may be empty."""
     return any(value.shape is None or any(map(may_be_zero, value.shape)) for value in filter(None, einsum.inputs))
 
 
 def ignores_axes(resize: Node) -> bool:
-    """resize-negative-axes"""
+    """resize-negative-axes: whether it applies to this Resize."""
     keeps_ratio = resize.attributes.get("keep_aspect_ratio_policy", "stretch") != "stretch"
     return keeps_ratio and min(resize.attributes.get("axes") or [0]) < 0
 
@@ -111,7 +111,7 @@ def may_differ_from_inference(node: Node) -> bool:
 
 
 def crashes_matmul(value: Value, perm: Sequence[int] | None = None) -> bool:
-    """matmul-cast-transpose: whether `value` must not come from a Transpose by `perm`, or without that, from some."""
+    """matmul-cast-transpose: whether a Transpose by `perm` (None: by any) must not produce `value`."""
     rank = len(value.shape or ())
     moves_batch = perm is None or (0 in perm[-2:] and [axis for axis in perm if axis] == list(range(1, rank)))
     if rank < 3 or not moves_batch:
@@ -126,7 +126,7 @@ def crashes_matmul(value: Value, perm: Sequence[int] | None = None) -> bool:
 
 
 def misleads_resize(value: Value, perm: Sequence[int] | None = None) -> bool:
-    """resize-axes-overlooked: whether `value` must not come from a Transpose by `perm`, or without that, from some."""
+    """resize-axes-overlooked: whether a Transpose by `perm` (None: by any) must not produce `value`."""
     if len(value.shape or ()) != 4 or (perm is not None and tuple(perm) not in _BETWEEN_CHANNELS):
         return False
     resizes = (reader for _, reader in reached(value, _lets_transposes_pass) if reader.op == "Resize")
@@ -151,5 +151,5 @@ def _lets_transposes_pass(node: Node) -> bool:
 
 
 def _gathers_transposes(node: Node) -> bool:
-    """The optimizer trades the Transposes of several operands for one of the result, even if they are one node."""
+    """The optimizer moves Transposes from several operands to the result, even if the operands are one Transpose."""
     return _lets_transposes_pass(node) and sum(each.tensor is None for each in filter(None, node.inputs)) > 1

@@ -92,6 +92,14 @@ def test_what_is_not_certain_is_left_to_the_runtime(rewrite, body, left):
     assert ops(rewrite(computing(body), "fold-constants", runs=False)) == left
 
 
+@pytest.mark.parametrize("expression", ["Max(z, n)", "Min(n, z)", "Clip(n, lo)", "ReduceMax(c)", "ReduceMin(c)"])
+def test_a_choice_between_the_two_zeros_is_left_to_the_runtime(rewrite, expression):
+    text = f"g () => (float[?] y) {{ e = {expression}  y = Reciprocal(e) }}"
+    zeros = {"z": [0.0] * 9, "n": [-0.0] * 9, "lo": 0.0, "c": [0.0, -0.0]}
+    before = with_weights(text, **{name: np.array(data, "f") for name, data in zeros.items()})
+    assert ops(rewrite(before, "fold-constants")) == ops(before)
+
+
 @pytest.mark.parametrize("dtype", [np.float16, np.int8])
 def test_narrow_weights_stay_narrow(rewrite, dtype):
     text = "g (float[3,2] x) => (float[3,2] y) { t = Transpose(w)  c = Cast<to=1>(t)  y = Add(x, c) }"

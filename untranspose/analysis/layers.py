@@ -11,11 +11,11 @@ from onnx import TensorProto
 from untranspose.analysis.weights import added, computed
 from untranspose.ir import Node, Tensor, Value
 from untranspose.ir.walks import origin
-from untranspose.ops.traits import CASTS, DEQUANTIZERS, LAYERS, MEASURES, REPEATS, VIEWS, names
-from untranspose.ops.values import SELECTING
+from untranspose.ops.traits import CASTS, DEQUANTIZERS, LAYERS, REPEATS, VIEWS
+from untranspose.ops.types import may_round
+from untranspose.ops.values import AVERAGING, INTERLEAVING, SELECTING
 
 _KEEPING_CONSTANT = VIEWS | CASTS | DEQUANTIZERS | REPEATS
-_AVERAGING = names("GlobalAveragePool ReduceMean")
 
 
 class Window(NamedTuple):
@@ -142,9 +142,9 @@ def spoils_all_outputs(start: Value) -> bool:
     """Whether one NaN anywhere in an image reaches all of every output, as it does through a global pool."""
     reached, spoiled = {start}, set[Value]()
     for node in start.graph:
-        if node.op in MEASURES or node.subgraphs:
-            continue
-        if not spoiled.isdisjoint(node.inputs) and node.op not in ("Concat", "Where"):
+        if node.subgraphs or not any(may_round(value.dtype) for value in node.outputs):
+            continue  # a NaN does not reach a shape, an index or the result of a comparison
+        if not spoiled.isdisjoint(node.inputs) and node.op not in INTERLEAVING:
             spoiled.update(node.outputs)
         elif any(value in reached or value in spoiled for value in node.inputs) and node.op not in SELECTING:
             (spoiled if _mixes_all_positions(node, start) else reached).update(node.outputs)
@@ -156,7 +156,7 @@ def _mixes_all_positions(node: Node, image: Value) -> bool:
     if (shape := node.output.shape) is None or image.shape is None:
         return False
     has_same_batch = shape[:1] == image.shape[:1]
-    if node.op in _AVERAGING:
+    if node.op in AVERAGING:
         return has_same_batch and sum(size != 1 for size in shape[1:]) <= 1
     shares = node.operand().producer if node.op == "MatMul" else None
     return shares is not None and shares.op == "Softmax" and (len(shape) == 2 or (has_same_batch and len(shape) <= 4))

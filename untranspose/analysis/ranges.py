@@ -15,7 +15,7 @@ from untranspose.ir import Node, Tensor, Value
 from untranspose.ir.elements import numpy_dtype
 from untranspose.ir.walks import origin
 from untranspose.ops.traits import CASTS, CLAMPS, VIEWS
-from untranspose.ops.types import FLOATS
+from untranspose.ops.types import FLOATS, may_round
 from untranspose.ops.values import BOUNDS, KEEPING_FINITE, PICKING
 
 _FURTHEST = 16  # nodes
@@ -55,7 +55,7 @@ def range_of(value: Value, integers: Range | None = None) -> Range:
                 known[value] = Range(0, 1, True)
             elif value.dtype and (held := numpy_dtype(value.dtype)).kind in "iu":
                 known[value] = integers or Range(np.iinfo(held).min, np.iinfo(held).max, True)
-            elif node is None or value is not node.output or not reach:
+            elif node is None or value is not node.output or not reach or not may_round(value.dtype):
                 known[value] = Range()
             else:
                 known[value] = _in_type(_of_node(node, lambda operand: within(operand, reach - 1)), value.dtype)
@@ -81,7 +81,7 @@ def _in_type(found: Range, dtype: int) -> Range:
 def _of_node(node: Node, of: Callable[[Value], Range]) -> Range:
     if is_trained_layer(node):
         return _FINITE
-    data = [value for value in node.inputs if value and value.dtype == node.output.dtype]
+    data = [value for value in node.inputs if value and value.dtype in (node.output.dtype, Type.UNDEFINED)]
     if node.op == "Concat" and _is_cache(node):
         return _FINITE if of(data[-1]).is_finite else Range()
     if node.op in PICKING | {"Where"}:

@@ -20,16 +20,27 @@ from untranspose.ir import Model, Node, Value, analysis
 from untranspose.ir.graph import OUTPUTS
 from untranspose.ir.walks import origin, reachable, sources
 from untranspose.ops.edges import BLIND_TO_DIGITS, EDGES, Edge
-from untranspose.ops.traits import CASTS, COPIES, ELEMENTWISE, LAYERS, MEASURES, NORMALIZATIONS, QUANTIZERS, REDUCTIONS
+from untranspose.ops.traits import (
+    CASTS,
+    COPIES,
+    ELEMENTWISE,
+    IMAGE_NORMALIZATIONS,
+    LAYERS,
+    MEASURES,
+    NORMALIZATIONS,
+    POINTWISE,
+    QUANTIZERS,
+    REDUCTIONS,
+)
 from untranspose.ops.types import TINY_FLOATS, may_round
 
-_MARGIN = 1e-3  # from a pole, at which one step of a number near 1 is still a small share of the result
+_MARGIN = 1e-3  # this far from a pole, one rounding step of a number near 1 changes the result only a little
 _LARGEST_ANGLE = 64.0
-_LEAST_EPSILON = 1e-7  # below it, a normalization turns one step of a flat input into a visible value
-_LARGEST_FACTOR = 4096.0  # for a difference, whose error does not shrink with it
+_LEAST_EPSILON = 1e-7  # with a smaller one, a normalization makes a rounding error in a flat input visible
+_LARGEST_FACTOR = 4096.0  # a larger one makes the rounding error of a small difference visible
 _NEARBY = 8  # nodes
 _LONGEST_READ = 4096  # elements of a factor or a term
-_POINTWISE = ELEMENTWISE | COPIES | {"Clip"}
+_POINTWISE = ELEMENTWISE | POINTWISE | COPIES
 
 
 class Rounding:
@@ -73,7 +84,7 @@ class Rounding:
 
     @cached_property
     def _ties(self) -> dict[Value, Node]:
-        """What leads to pixels that are compared with or taken from their neighbours. They tie even behind a layer."""
+        """The values before a comparison or difference of neighbouring pixels, which may tie even after a layer."""
         marked: dict[Value, Node] = {}
         for value, edge in self._edges.items():  # as in Equal(h, MaxPool(h))
             if (pool := value.producer) and pool.op == "MaxPool" and _is_unstrided(pool):
@@ -111,7 +122,7 @@ def _mark(
 
 
 def _delicate(operands: Sequence[Value]) -> list[Value]:
-    """The operands that may sit on an edge. Two scattered ones can if they share a source: `2 * y - 2 * min(y)`."""
+    """The operands that may sit on an edge: those that are not scattered, or that can cancel: `2 * y - 2 * min(y)`."""
     computed = list(filter(_is_computed_float, operands))
     found = [value for value in computed if not is_scattered(value)]
     if len(found) < len(computed) == 2:
@@ -183,7 +194,7 @@ def _normalizes_positions(node: Node) -> bool:
     if node.op not in NORMALIZATIONS | {"Pow", "Sqrt"} or (shape := node.operand().shape) is None:
         return False
     if node.op in NORMALIZATIONS:
-        first = {"InstanceNormalization": 2, "GroupNormalization": 1}.get(node.op, node.attributes.get("axis", -1))
+        first = IMAGE_NORMALIZATIONS.get(node.op, node.attributes.get("axis", -1))
         is_tiny = node.attributes.get("epsilon", 1e-5) < _LEAST_EPSILON and node.op != "BatchNormalization"
         return is_tiny and is_flat_along(node.operand(), range(len(shape))[first:])
     measured = _measured_by(node.operand(), node) if range_of(node.operand()).low < _LEAST_EPSILON else None

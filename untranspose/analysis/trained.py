@@ -22,19 +22,18 @@ from untranspose.ops.traits import (
     LAYERS,
     MOVERS,
     NORMALIZATIONS,
-    RECURRENT,
     VIEWS,
+    WEIGHTED,
 )
 from untranspose.ops.types import may_round
 from untranspose.ops.values import MIXING
 
 _FEWEST_DISTINCT = 12  # numbers in a trained tensor
 _SAMPLE = 4096  # elements that are looked at
-_LARGEST_READ = 1 << 22  # elements; no table is that large
+_LARGEST_READ = 1 << 22  # elements; a larger tensor counts as trained without being read
 _FURTHEST = 48  # nodes from a value back to its layer
 _DEEP = 3  # layers in a row, which are a trained network even if none has a bias
 
-_WEIGHED = LAYERS | RECURRENT | {"Einsum"}
 _KEEPING = COPIES | MOVERS | NORMALIZATIONS | MIXING | {"Neg"}
 
 _STORING = VIEWS | CASTS | DEQUANTIZERS
@@ -42,7 +41,7 @@ _VERDICTS: WeakKeyDictionary[Tensor, bool] = WeakKeyDictionary()
 
 
 def is_trained_layer(node: Node) -> bool:
-    return node.op in _WEIGHED and any(value and _is_trained(value) for value in node.inputs[:2])
+    return node.op in WEIGHTED and any(value and _is_trained(value) for value in node.inputs[:2])
 
 
 def is_raw(value: Value, depth: int = _DEEP) -> bool:
@@ -65,7 +64,7 @@ def is_raw(value: Value, depth: int = _DEEP) -> bool:
 
 
 def is_flat_along(value: Value, axes: Collection[int]) -> bool:
-    """Whether those axes hold only positions of a layer's result. A flat input gives the same sums at each."""
+    """Whether `axes` are positions of a layer's result, and not its channels. A flat input makes all of them equal."""
     rank = len(value.shape or ())
     for _ in range(_FURTHEST):
         if (node := value.producer) is None or len(value.shape or ()) != rank:

@@ -10,7 +10,7 @@ from onnx import TensorProto
 from untranspose.ir import Tensor
 from untranspose.ir.tensor import Array
 
-_DEEPEST = 16  # lazy tensors that wait on one another
+_DEEPEST = 16  # the longest chain of lazy tensors, each of which reads the one before
 
 
 class _Computed(Tensor):
@@ -33,7 +33,7 @@ def rounded(tensor: Tensor) -> Tensor:
     """As float32. A long chain of lazy tensors is computed now, to keep the recursion shallow."""
     if tensor.dtype == TensorProto.FLOAT:
         return tensor
-    result = _Computed(TensorProto.FLOAT, tensor.shape, lambda: np.ascontiguousarray(tensor.numpy(), np.float32))
+    result = _Computed(TensorProto.FLOAT, tensor.shape, lambda: np.asarray(tensor.numpy(), np.float32, order="C"))
     result.depth = getattr(tensor, "depth", 0)
     return result if result.depth < _DEEPEST else Tensor.of(result.numpy())
 

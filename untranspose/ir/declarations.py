@@ -35,7 +35,7 @@ def declare(value: Value, out: ValueInfoProto, name_of: Callable[[Size], str | N
 
 
 def unsized_scan_outputs(body: Graph) -> dict[int, Value]:
-    """By position, the outputs that a Loop stacks into a value of unknown shape, as where it may run no rounds.
+    """By position, the scan outputs of a Loop's body whose stacked shape is unknown, as when it may run no rounds.
 
     Quirk loop-no-trips: their declarations then give that shape, so they are part of what the model computes.
     """
@@ -59,7 +59,7 @@ class SizeNames:
     """
 
     def __init__(self, model: Model, withheld: bool = False) -> None:
-        """If names are `withheld`, only those are given that keep sizes apart."""
+        """With `withheld`, `of` gives no names. `beside_input` still names the dims that must be told apart."""
         self._withheld = withheld
         self._sizes: dict[str, Size] = {}
         self._names: dict[Size, str | None] = {}
@@ -73,7 +73,7 @@ class SizeNames:
 
     def of(self, size: Size) -> str | None:
         if size not in self._names:
-            name = str(size)  # with a ? for each part that only the data tells
+            name = str(size)  # with a ? for each part that depends on data
             is_clear = "?" not in name and len(name) <= _LONGEST_NAME and self._ambiguous.isdisjoint(symbols(size))
             self._names[size] = name if is_clear and self._sizes.setdefault(name, size) == size else None
         return None if self._withheld else self._names[size]
@@ -114,5 +114,5 @@ class DeclarationJudge:
             return self._sizes.setdefault(name, size) == size
         if not dim.HasField("dim_value") or dim.dim_value < 0:
             return True
-        # A size that follows the inputs is no fixed number; one that follows only the data may be.
+        # A size that depends on input dims cannot be a fixed number. One that depends only on data can.
         return dim.dim_value == size if isinstance(size, int) else not symbols(size)

@@ -14,7 +14,7 @@ def replace(old: Value, new: Value) -> None:
 
 
 def substitute(old: Value, new: Value, *, is_new: bool = False) -> list[Node]:
-    """`replace`, and remove and return what only `old` needed. A value that `is_new` takes its name, for the diffs."""
+    """`replace`, then remove and return the nodes that only `old` needed. With `is_new`, `new` takes the old name."""
     name, producer = old.name, old.producer
     replace(old, new)
     removed = remove_unused(producer)

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from untranspose.errors import BadInputError
+from untranspose.ir.protos import opsets_of
 from untranspose.ir.tensor import Array, Tensor
 from untranspose.ir.watched import WatchedDict
 
@@ -44,7 +45,7 @@ class Value:
         self.uses: dict[tuple[Node, int], None] = {}
         # Set for true constants alone, not for an initializer that a caller may override.
         self.tensor: Tensor | None = None
-        # What the file says of it, which is to be trusted for the model's inputs only.
+        # The type and shape that the file declares. They can be trusted only for the model's inputs.
         self.declared: onnx.ValueInfoProto | None = None
         # What inference knows: 0 and None are "unknown". `contents` are the elements of a small tensor of sizes.
         self.dtype = 0
@@ -89,7 +90,7 @@ class Node:
         self.outputs: tuple[Value, ...] = ()  # one left out has the name ""
         self._attributes: WatchedDict[str, Attribute] = WatchedDict(self._note_attributes)
         self.subgraphs: tuple[Graph, ...] = ()
-        self.proto: onnx.NodeProto | None = None  # as it came, less tensors and graphs, for what is not modelled
+        self.proto: onnx.NodeProto | None = None  # as read, without tensors and graphs; it keeps the metadata
         self.in_proto = False  # whether `proto` spells out the attributes as they are now
         self.stale = True
 
@@ -319,7 +320,7 @@ class Model:
 
     def __init__(self, proto: onnx.ModelProto) -> None:
         self.proto = proto  # everything but the graph, local functions included
-        self.opsets = {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in proto.opset_import}
+        self.opsets = opsets_of(proto)
         self.ir_version = proto.ir_version
         self.revision = 0  # grows with every edit, which is how the pass manager sees one
         self.loaded_revision = -1  # while `revision` equals this, the model is as it was read
@@ -329,7 +330,7 @@ class Model:
         # Input dims proved to be nonzero in every successful run. Until then, inference trusts the declarations.
         self.positive_dims: frozenset[InputDim] | None = None
         self.pinned_scalars = frozenset[str]()  # inputs that the user says are scalars, which runtimes do not check
-        self.positive_sizes: frozenset[Size] = frozenset()  # likewise, such as a cache's length plus the new tokens
+        self.positive_sizes: frozenset[Size] = frozenset()  # sums that are never 0, such as past + new tokens
         self.ties: Mapping[InputDim, Tie] = {}
         self.names: dict[str, int] = {}  # every value name ever used, with the last suffix given to it
         self.graph = Graph(self)

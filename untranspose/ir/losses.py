@@ -29,7 +29,7 @@ def require_no_loss(proto: onnx.ModelProto, data: bytes, path: Path) -> None:
 
 
 def _differences(old: Any, new: Any) -> Iterator[str]:
-    """Of two messages. A plain field that is left out counts as its default."""
+    """What differs between two messages. A plain field that is left out counts as its default."""
     owner = old.DESCRIPTOR.name
     if len(UnknownFieldSet(old)):
         yield f"the fields of {owner} that it does not know"

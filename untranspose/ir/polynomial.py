@@ -12,15 +12,15 @@ from typing import TypeAlias
 
 _MAX_PRODUCT_TERMS = 4096
 _MAX_TRIAL_FACTORS = 2000
-_EFFORT = 3  # how many atoms in a row a bound looks into
+_EFFORT = 3  # how many nested atoms the search for a bound opens
 
 
 class Atom(str):
-    """An integer that is no polynomial of others. It is its own canonical text, so it hashes and sorts like text."""
+    """A variable of a polynomial: a symbol, or a function such as floor. As a str, it hashes and sorts by its text."""
 
     kind: str  # "symbol", "unknown", or the function that it applies to `args`
     label: str = ""
-    place: str = ""  # of an input dim that is not the first of its name
+    place: str = ""  # the input and axis, if an earlier dim has the same name
     broadcasts_to: Size | None = None  # a size that this input dim equals unless it is 1
     args: tuple[Size, ...] = ()
     low: float = -math.inf

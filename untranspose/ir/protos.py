@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 
 from google.protobuf.message import Message
-from onnx import FunctionProto, GraphProto, NodeProto, TensorProto
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 FunctionKey = tuple[str, str, str]  # domain, name, overload
 
@@ -22,6 +22,11 @@ def function_key(proto: FunctionProto | NodeProto) -> FunctionKey:
     """What identifies a local function, or the one that a node would call."""
     name = proto.op_type if isinstance(proto, NodeProto) else proto.name
     return "" if proto.domain in DEFAULT_DOMAINS else proto.domain, as_text(name), proto.overload
+
+
+def opsets_of(holder: ModelProto | FunctionProto) -> dict[str, int]:
+    """The version of each domain that it imports. The default domain has the empty name."""
+    return {"" if entry.domain in DEFAULT_DOMAINS else entry.domain: entry.version for entry in holder.opset_import}
 
 
 def op_name(node: NodeProto, functions: Container[FunctionKey]) -> str:

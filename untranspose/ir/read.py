@@ -124,7 +124,7 @@ class Reader:
             graph.initializers[value] = tensor = self.tensors.read(stored)
             if name not in variables:
                 value.tensor, value.dtype, value.shape = tensor, tensor.dtype, tensor.shape
-        if not may_override:  # the weights are listed as inputs for form's sake, and the writer lists them again
+        if not may_override:  # IR version 3 lists all weights as inputs, and the writer will do so again
             graph.inputs = [value for value in graph.inputs if value.tensor is None]
         for sparse in proto.sparse_initializer:
             self.tensors.embed(sparse)

@@ -268,7 +268,7 @@ def _may_be_model(path: Path) -> bool:
 def _reads(model_path: Path, data_path: Path) -> bool:
     try:
         return any(data_path in (file, file.resolve()) for file in data_files(model_path))
-    except (BadInputError, OSError, ValueError):  # what cannot be read as a model needs no data
+    except (BadInputError, OSError, ValueError):  # a file that is no model reads no data file
         return False
 
 
@@ -324,6 +324,6 @@ def _is_large(tensor: Tensor) -> bool:
 
 
 def _may_hold_sizes(tensor: Tensor) -> bool:
-    """Sizes and indices also reach inference indirectly: through other operators, a subgraph or a function call."""
+    """Inference may read any short vector of integers: through other operators, a subgraph or a function call."""
     is_integer = tensor.dtype in (TensorProto.INT32, TensorProto.INT64)
     return is_integer and len(tensor.shape) == 1 and tensor.nbytes <= _MAX_SIZES_BYTES

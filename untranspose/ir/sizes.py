@@ -78,7 +78,7 @@ _FUNCTIONS: dict[str, Callable[..., int]] = {
 
 
 def symbol(name: str, least: int = 1, place: str = "", broadcasts_to: Size | None = None) -> Expr:
-    """A size of the model's inputs. Those of one `name` differ if their `place` does, but count alike in costs.
+    """A dim of an input. Symbols of one `name` and another `place` may differ, but get the same nominal size.
 
     It is 1 or equal to `broadcasts_to`, if that is given.
     """
@@ -244,7 +244,7 @@ def broadcast(a: Size, b: Size) -> Size:
 
 
 def evaluate(size: Size, bindings: Mapping[str, int], default: int) -> int:
-    """The value of `size`. `default` stands in for symbols that are not bound and for what only the data tells."""
+    """The value of `size`. `default` stands in for symbols that are not bound and for sizes that depend on data."""
     if not isinstance(size, Expr):
         return size
 

@@ -186,7 +186,7 @@ class TensorReader:
                 f"data file {location!r} is cut short: it has {file.size:,} bytes, and tensor {proto.name!r} ends at "
                 f"{offset + needed:,}; download or export it again"
             )
-        # The standard means that of the whole file. One of the tensor's own bytes proves as much.
+        # The standard means the checksum of the whole file. That of the tensor's own bytes is accepted too.
         sums = (self._sha1(file, *span) for span in ((0, file.size), (offset, needed)))
         if self.checks_sums and (stated := entries.get("checksum")) and stated.lower() not in sums:
             raise BadInputError(

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -11,7 +12,7 @@ from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, ValueInfoPr
 
 from untranspose.ir.declarations import DeclarationJudge, declare, unsized_scan_outputs
 from untranspose.ir.graph import Attribute, Graph, Model, Node, Value
-from untranspose.ir.protos import as_text, bulk_allocation, function_key, op_name
+from untranspose.ir.protos import as_text, bulk_allocation, function_key, op_name, opsets_of
 from untranspose.ir.stored import write_header, write_inline
 from untranspose.ir.tensor import Tensor
 
@@ -25,7 +26,7 @@ def to_proto(model: Model, write_weight: WriteWeight = write_inline) -> onnx.Mod
     out = onnx.ModelProto()
     out.CopyFrom(model.proto)
     out.ir_version = model.ir_version
-    imported = Model(model.proto).opsets
+    imported = opsets_of(model.proto)
     out.opset_import.extend(helper.make_opsetid(*pair) for pair in model.opsets.items() if pair[0] not in imported)
     with bulk_allocation():
         _Writer(model, write_weight).write_graph(model.graph, out.graph, [])
@@ -116,9 +117,8 @@ class _Writer:
         inputs, as_declared = set(graph.inputs), unsized_scan_outputs(graph).values()
         for value in graph.outputs:
             declared = value.declared
-            if value.graph is not graph or (
-                value in inputs and declared is not None
-            ):  # `declared` is not for this output
+            # An outer value or an input is declared elsewhere, and perhaps otherwise than as this output.
+            if value.graph is not graph or (value in inputs and declared is not None):
                 declared = originals.get(value.name, declared)
             info = out.output.add()
             self._write_declaration(value, declared, info)
@@ -167,14 +167,14 @@ class _Writer:
         if node.op != out.op_type or out.domain:
             self._write_op(node.op, out)
         if not node.in_proto:
-            originals = {} if proto is None else {attribute.name: attribute for attribute in proto.attribute}
+            originals = _attributes_as_read(node)
             out.ClearField("attribute")
             for name, content in node.attributes.items():
                 attribute, original = out.attribute.add(), originals.get(name)
                 if not (node.subgraphs and self._write_subgraphs(content, attribute, scopes)):
                     # Runtimes read external data for a Constant, but not for the attributes of other operators.
                     write_tensor = self.write_weight if node.op == "Constant" else write_inline
-                    write_attribute(content, original, attribute, write_tensor)
+                    _write_attribute(content, original, attribute, write_tensor)
                 attribute.name = name
                 if original is not None and original.HasField("doc_string"):
                     attribute.doc_string = as_text(original.doc_string)
@@ -199,8 +199,23 @@ class _Writer:
         return out.HasField("type")
 
 
-def write_attribute(
-    content: Attribute, original: AttributeProto | None, out: AttributeProto, write_tensor: WriteWeight = write_inline
+def lone_node(node: Node, inputs: Sequence[str] = (), outputs: Sequence[str] = ()) -> NodeProto:
+    """A node without subgraphs as a message of its own, with these names for its inputs and outputs."""
+    domain, _, op = node.op.rpartition("::")
+    out = helper.make_node(op, inputs, outputs, domain=domain)
+    originals = _attributes_as_read(node)
+    for name, content in node.attributes.items():
+        _write_attribute(content, originals.get(name), attribute := out.attribute.add(), write_inline)
+        attribute.name = name
+    return out
+
+
+def _attributes_as_read(node: Node) -> dict[str, AttributeProto]:
+    return {} if node.proto is None else {attribute.name: attribute for attribute in node.proto.attribute}
+
+
+def _write_attribute(
+    content: Attribute, original: AttributeProto | None, out: AttributeProto, write_tensor: WriteWeight
 ) -> None:
     """Write the type and content of an attribute that holds no graph."""
     if isinstance(content, Tensor):
@@ -213,25 +228,16 @@ def write_attribute(
 
 
 def _write_plain(content: Attribute, original: AttributeProto | None, out: AttributeProto) -> None:
-    """Write numbers or strings. Where Python's types leave it open, as for an empty list, the type stays as it was."""
+    """Write numbers or strings. An empty list, or a whole number for a float, keeps the type that it had."""
     is_list = isinstance(content, tuple)
     items = content if is_list else (content,)
     was = AttributeProto.UNDEFINED if original is None else original.type
+    plain: list[Any]
     if isinstance(items[0], str | bytes) if items else was == AttributeProto.STRINGS:
-        texts = [item.encode(errors="surrogateescape") if isinstance(item, str) else item for item in items]
-        if is_list:
-            out.type = AttributeProto.STRINGS
-            out.strings.extend(texts)
-        else:
-            out.type, out.s = AttributeProto.STRING, texts[0]
+        kind = AttributeProto.STRINGS
+        plain = [item.encode(errors="surrogateescape") if isinstance(item, str) else item for item in items]
     elif was in (AttributeProto.FLOAT, AttributeProto.FLOATS) or any(isinstance(item, _REAL) for item in items):
-        if is_list:
-            out.type = AttributeProto.FLOATS
-            out.floats.extend(map(float, items))
-        else:
-            out.type, out.f = AttributeProto.FLOAT, float(content)
-    elif is_list:
-        out.type = AttributeProto.INTS
-        out.ints.extend(map(int, items))
+        kind, plain = AttributeProto.FLOATS, list(map(float, items))
     else:
-        out.type, out.i = AttributeProto.INT, int(content)
+        kind, plain = AttributeProto.INTS, list(map(int, items))
+    out.CopyFrom(helper.make_attribute("", plain, attr_type=kind) if is_list else helper.make_attribute("", plain[0]))

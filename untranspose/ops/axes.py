@@ -44,6 +44,17 @@ RUN_CHANNELS_LAST = names(
 )
 # and these in the order of their neighbours.
 RUN_IN_ANY_ORDER = ELEMENTWISE | LINEAR_QUANTIZATION | names("Clip Concat Pad Slice Split")
+# The result has the type and the shape of the first input.
+KEEPING_SHAPE = names(
+    """Acos Acosh Asin Asinh Atan Atanh BitwiseNot Celu Clip Cos Cosh CumProd CumSum Elu Erf Exp Expm1 Gelu
+    GroupNormalization HardSigmoid HardSwish Hardmax InstanceNormalization LRN LeakyRelu Log Log1p LogSoftmax
+    LpNormalization MeanVarianceNormalization Mish PRelu Reciprocal Relu ReverseSequence RotaryEmbedding Round Scatter
+    ScatterElements ScatterND Selu Shrink Sigmoid Sign Sin Sinh Softmax Softplus Softsign Swish Tan Tanh
+    ThresholdedRelu Trilu"""
+) | names(
+    "FastGelu Gelu QuickGelu GroupNorm QLinearLeakyRelu QLinearSigmoid QLinearSoftmax RotaryEmbedding Trilu",
+    "com.microsoft::",
+)
 
 
 def _by_operator(groups: Mapping[str, frozenset[str]]) -> dict[str, str]:

@@ -25,7 +25,7 @@ LAST_OPSET = {
     **dict.fromkeys(["GatherND", "Gemm", "HammingWindow", "MeanVarianceNormalization"], 28),
     **dict.fromkeys(["ScatterElements", "ScatterND"], 28),
 }
-# Since the next opset, onnxruntime runs the standard's definition of Attention, which has no quirks.
+# After this opset, onnxruntime runs the standard's definition of Attention, which has no quirks.
 LAST_ATTENTION_KERNEL = 24
 # no-older-kernel: the first opset in which each of these runs on this type
 FIRST_OPSET = {

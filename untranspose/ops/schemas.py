@@ -18,12 +18,14 @@ _RECENT = names(
     """Attention BitCast CausalConvWithState CumProd DequantizePacked Expm1 GeGLU GroupedMatMul LinearAttention Log1p
     LogCumSumExp Pack RMSNormalization RotaryEmbedding SwiGLU Swish TensorScatter Unpack"""
 )
-# No standard has these, but onnxruntime takes them in the default domain.
+# These are in no opset, but onnxruntime takes them in the default domain.
 _RUNTIME_EXTRAS = names(
     """Affine Crop DisentangledAttention_TRT DynamicSlice EfficientNMS_TRT GivenTensorFill GRUUnit ImageScaler
     MemcpyFromHost MemcpyToHost MultilevelCropAndResize_TRT ParametricSoftplus PyramidROIAlign_TRT Scale ScaledTanh
     SimplifiedLayerNormalization"""
 )
+# Those that onnxruntime's own tools write at any opset, even one that predates the operator.
+AT_ANY_OPSET = names("LayerNormalization SimplifiedLayerNormalization")
 # The standard defines these by a function body that is good enough to run in their place.
 WELL_DEFINED = names("BlackmanWindow CenterCropPad HammingWindow HannWindow LogSoftmax Softmax SwiGLU")
 # Such a body may use these even if a target lacks them, since they can be spelled out in their turn.

@@ -20,12 +20,13 @@ ELEMENTWISE = names(
     ThresholdedRelu Where Xor"""
 ) | names("Gelu QuickGelu", "com.microsoft::")
 POINTWISE = (ELEMENTWISE | {"Clip"}) - {"BitCast", "Cast"}  # with Clip, whose bounds are scalars, and no conversions
-# Runtimes approximate these, and not always alike for the last elements in memory as for the others.
+# Runtimes approximate these, and may use another approximation for the last few elements in memory.
 TRANSCENDENTAL = names("Cos Erf Exp Gelu Log Pow Sigmoid Sin Softplus Tan Tanh")
 COMMUTATIVE = names("Add And BitwiseAnd BitwiseOr BitwiseXor Equal Max Mean Min Mul Or Sum Xor")
 COMPARISONS = names("Equal Greater GreaterOrEqual Less LessOrEqual")
 VARIADIC = names("Max Mean Min Sum")  # they take any number of inputs
 BROADCASTING = COMPARISONS | VARIADIC | names("Add And Div Mod Mul Or Pow PRelu Sub Where Xor")
+ONE_WAY_BROADCASTING = names("PRelu SwiGLU")  # elementwise, but their first input must have the shape of the result
 SUMS = names("Add Sub Sum")
 MULTIPLICATIVE = names("Div Mul")
 CLAMPS = names("Clip Max Min")
@@ -63,10 +64,13 @@ VIEWS = RESHAPES | {"Transpose"}  # the same elements
 MOVERS = names("DepthToSpace SpaceToDepth Transpose")  # they do nothing but reorder memory
 MEASURES = names("Shape Size")  # they read the shape of their input, not its elements
 COPIES = VIEWS | names("Concat Expand Gather Slice Split Tile")  # each element of the result is one of an input
+PARTS = names("Gather Slice Split")  # they can take a run of positions along one axis
 REPEATS = names("Expand Tile")
 GATHERS = names("Gather GatherElements GatherND")
 SCATTERS = names("Scatter ScatterElements ScatterND")
 SPREADING = names("ConvTranspose DepthToSpace MaxUnpool")  # their strides or blocks enlarge an image
+SIZED_BY_DATA = names("NonZero Range")  # the values of their inputs decide the length of the result
+WAVEFORM_READERS = names("Conv STFT")  # the first layer of a model of sound
 SEQUENCE_MAKERS = names("SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceMap SplitToSequence")
 
 MAXIMA = names("GlobalMaxPool MaxPool ReduceMax")
@@ -78,7 +82,9 @@ RESIZES = names("Resize Upsample")
 # f(s * x) is s * f(x) for a positive s, unless the node fills in a number other than 0.
 HOMOGENEOUS = RECTIFIERS | MAXIMA | MEANS | RESIZES | MOVERS | COPIES - {"Concat", "Split"} | {"Pad"}
 LAYERS = names("Conv ConvTranspose Gemm MatMul")  # the operators that apply float weights
-NORMALIZATIONS = LAST_AXES_NORMALIZATIONS | names("BatchNormalization GroupNormalization InstanceNormalization")
+WEIGHTED = LAYERS | RECURRENT | {"Einsum"}  # all that may sum over trained weights
+IMAGE_NORMALIZATIONS = {"GroupNormalization": 1, "InstanceNormalization": 2}  # with the first axis that each reduces
+NORMALIZATIONS = LAST_AXES_NORMALIZATIONS | {"BatchNormalization", *IMAGE_NORMALIZATIONS}
 PACKED_DEQUANTIZERS = names("DequantizePacked com.microsoft::DequantizeBFP com.microsoft::DequantizeWithOrder")
 QUANTIZERS = names("DynamicQuantizeLinear QuantizeLinear") | names(
     "DynamicQuantizeLSTM DynamicQuantizeMatMul QuantizeBFP QuantizeLinear QuantizeWithOrder", "com.microsoft::"

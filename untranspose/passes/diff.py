@@ -27,7 +27,7 @@ def _span(start: int, end: int) -> str:
 
 
 class _Matcher(difflib.SequenceMatcher[str]):
-    """Patience matching. Nearly every line of a graph defines a name of its own, and so occurs once."""
+    """Patience diff: it anchors on lines that occur once, as nearly all lines of a graph do."""
 
     def __init__(self, old: Sequence[str], new: Sequence[str]) -> None:
         super().__init__()

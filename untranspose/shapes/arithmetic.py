@@ -12,7 +12,7 @@ from untranspose.ir.polynomial import Atom, as_atom, atoms_of, of_atom
 from untranspose.ir.sizes import Expr, Size, exact_div, factorize, lowest, maximum, may_be_zero, minimum, product
 
 _MAX_DIMS_TRIED = 16
-_FIRST_ARITHMETIC = 7  # the opset
+_FIRST_ARITHMETIC = 7  # the first opset in which runtimes compute with int64
 
 
 class UnwritableError(Exception):

@@ -1,4 +1,4 @@
-"""The list of what inference took for granted, although a caller can feed otherwise. For most models it is empty."""
+"""What inference assumed about the inputs, though no runtime checks it. For most models that is nothing."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Assumption(NamedTuple):
 
 
 def find_assumptions(model: Model) -> set[Assumption]:
-    """Of an inferred model."""
+    """The assumptions behind the shapes of an inferred model."""
     return {*_ties(model), *(Assumption("fits", name) for name in _narrow_types(model))}
 
 

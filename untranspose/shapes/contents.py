@@ -82,7 +82,7 @@ def contents_of(value: Value | None) -> tuple[Size, ...] | None:
 
 
 def elements_of(value: Value | None) -> tuple[Size, ...] | None:
-    """Like `contents_of`, with an atom for each element of a small integer tensor that only the data tells."""
+    """Like `contents_of`, but a small integer tensor that depends on data gets an atom for each element."""
     known = contents_of(value)
     if (
         known is None
@@ -137,7 +137,7 @@ def _ratio(top: Size, bottom: Size) -> Size | None:
     if whole is not None:
         return whole
     ratio = apply("ratio", (top, bottom))
-    return ratio if fraction(ratio)[1] != 1 else None  # one too large to keep would pass for a whole number
+    return ratio if fraction(ratio)[1] != 1 else None  # an opaque atom would be taken for a whole number
 
 
 def _element(value: float) -> Size | None:

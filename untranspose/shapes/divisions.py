@@ -31,7 +31,7 @@ class Divisions:
             if before == after or not all(map(derivable, before[1] + after[1])):
                 continue
             found = _match(before, after) or _match(after, before)
-            # Between empty tensors any Reshape succeeds. But a lone size that is 0 divides all the same.
+            # Between empty tensors any Reshape succeeds. But if just one size may be 0, that one divides too.
             if all(lowest(size) >= 1 or [size] == [each for each, *_ in found] for size in source):
                 for size, divisor, quotient in found:
                     self._quotient[size], self._dividend[quotient] = (divisor, quotient), (divisor, size)
@@ -49,7 +49,7 @@ class Divisions:
         return integer, quotients
 
     def join(self, integer: int, factors: list[Size]) -> list[Size]:
-        """The reverse of `split`, as far as the integer allows: the model's own sizes are the cheapest to write."""
+        """Undo `split` wherever `integer` holds the divisor, since the model's own sizes are the cheapest to write."""
         joined = []
         for factor in factors:
             while factor in self._dividend and integer % self._dividend[factor][0] == 0:
@@ -64,9 +64,9 @@ class Divisions:
 
 
 def _match(whole: Factors, divided: Factors) -> list[tuple[Size, int, Size]]:
-    """The x, k and x//k by which two products differ, if that is all.
+    """Each (x, k, x//k) such that `divided` is `whole` with x replaced by k * (x//k). Empty if more differs.
 
-    No `k * (x//k)` exceeds its `x`, so where the products are equal and not zero, each one is.
+    No `k * (x//k)` exceeds its `x`, so if the products are equal and not zero, every k divides its x.
     """
     quotients, found = divided[1] - whole[1], []
     divisors = [divisor for divisor in range(2, _LARGEST_DIVISOR + 1) if divided[0] % divisor == 0]

@@ -10,6 +10,7 @@ from onnx import TensorProto
 
 from untranspose.ir.graph import Node
 from untranspose.ir.sizes import Size
+from untranspose.ops.axes import KEEPING_SHAPE
 from untranspose.ops.traits import COMPARISONS
 from untranspose.shapes.contents import CALCULABLE, NUMPY_TYPES, calculate, cast, contents_of, grid, small_shape
 from untranspose.shapes.rules import Dims, Inferred, broadcast_rule, broadcast_shapes, rule
@@ -17,15 +18,7 @@ from untranspose.shapes.rules import Dims, Inferred, broadcast_rule, broadcast_s
 rule("Sum Mean BitShift BitwiseAnd BitwiseOr BitwiseXor Xor", microsoft="BiasGelu BiasAdd")(broadcast_rule)
 
 
-@rule(
-    """Acos Acosh Asin Asinh Atan Atanh BitwiseNot Celu Clip Cos Cosh CumProd CumSum Elu Erf Exp Expm1 Gelu
-    GroupNormalization HardSigmoid HardSwish Hardmax InstanceNormalization LRN LeakyRelu Log Log1p LogSoftmax
-    LpNormalization MeanVarianceNormalization Mish PRelu Reciprocal Relu ReverseSequence RotaryEmbedding Round Scatter
-    ScatterElements ScatterND Selu Shrink Sigmoid Sign Sin Sinh Softmax Softplus Softsign Swish Tan Tanh
-    ThresholdedRelu Trilu""",
-    microsoft="""FastGelu Gelu QuickGelu GroupNorm QLinearLeakyRelu QLinearSigmoid QLinearSoftmax RotaryEmbedding
-    Trilu""",
-)
+@rule(KEEPING_SHAPE)
 def _same(node: Node) -> Inferred:
     value = node.operand()
     return Inferred(value.dtype, value.shape)
@@ -80,7 +73,7 @@ def _each(node: Node, shape: Dims | None, function: Callable[..., Size | None]) 
     return list(map(function, *columns)) if len(columns) == len(grids) else None
 
 
-@rule(" ".join(CALCULABLE - {"FMod"}))
+@rule(CALCULABLE - {"FMod"})
 def _arithmetic(node: Node) -> Inferred:
     first = node.operand()
     if node.attributes.get("broadcast"):  # before opset 7, by rules of its own

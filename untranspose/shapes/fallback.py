@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import AttributeProto, helper
+from onnx import helper
 
 from untranspose.ir.graph import Node, Value
 from untranspose.ir.sizes import Expr, Size
 from untranspose.ir.stored import as_proto
 from untranspose.ir.tensor import Array, Tensor
+from untranspose.ir.write import lone_node
 from untranspose.shapes.contents import NUMPY_TYPES, integers_of, small_shape
 from untranspose.shapes.rules import Inferred
 
@@ -48,7 +49,7 @@ def _ask(node: Node, stand_ins: Mapping[Size, int | str]) -> list[tuple[int, lis
     opsets = node.graph.model.opsets
     inputs = [f"in{position}" if value else "" for position, value in enumerate(node.inputs)]
     outputs = [value.name and f"out{position}" for position, value in enumerate(node.outputs)]
-    proto = helper.make_node(op, inputs, outputs, domain=domain)
+    proto = lone_node(node, inputs, outputs)
     types, data = {}, {}
     for name, value in zip(inputs, node.inputs, strict=True):
         if value is not None:
@@ -58,13 +59,6 @@ def _ask(node: Node, stand_ins: Mapping[Size, int | str]) -> list[tuple[int, lis
                 data[name] = as_proto(Tensor.of(known))
     try:
         schema = onnx.defs.get_schema(op, opsets[domain], domain)
-        for name, setting in node.attributes.items():
-            if isinstance(setting, Tensor):
-                setting = as_proto(setting)
-            if not isinstance(setting, AttributeProto):
-                kind: Any = schema.attributes[name].type
-                setting = helper.make_attribute(name, setting, attr_type=kind.value)
-            proto.attribute.append(setting)
         imports = [helper.make_opsetid(*entry) for entry in opsets.items()]
         found = onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=imports)
     except _REFUSALS:

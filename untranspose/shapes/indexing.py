@@ -92,7 +92,7 @@ def _joined(values: Sequence[Value], axis: int) -> Dims | None:
 
 
 def _must_fit(shape: Shape, axis: int) -> bool:
-    """Whether an input's other sizes must match the result's. If not, part of that would stay unwritten."""
+    """Whether an input's other sizes must match the result's, as they must if it has any length along `axis`."""
     return is_filled(shape) or (0 not in shape and -len(shape) <= axis < len(shape) and lowest(shape[axis]) >= 1)
 
 

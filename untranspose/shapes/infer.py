@@ -116,7 +116,7 @@ def _completed_contents(value: Value, dtype: int, shape: Dims | None, elements: 
     if dtype in NARROW_TYPES:
         model = value.graph.model
         kept = [None if isinstance(each, Expr) and not fits(each, dtype, model) else each for each in kept]
-    if dtype in WIDE_FLOATS and (None in kept or kept != list(elements)):  # an atom would pass for a whole number
+    if dtype in WIDE_FLOATS and (None in kept or kept != list(elements)):  # an atom would be taken for a whole number
         return None
     kept = [at_least(each, 1) if each in value.graph.model.positive_sizes else each for each in kept]
     if kept and all(element is None for element in kept):
@@ -148,7 +148,7 @@ def _run_body(graph: Graph, arguments: Sequence[Inferred]) -> list[Value]:
 
 
 def _agreed(a: Dims | None, b: Dims | None) -> Dims | None:
-    """What holds of both, with the weaker of their bounds."""
+    """The sizes on which both agree, each with the weaker of its two lower bounds."""
     if a is None or b is None or len(a) != len(b):
         return None
     return [None if x is None or y is None or x != y else min(x, y, key=lowest) for x, y in zip(a, b, strict=True)]

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from untranspose.ir.graph import InputDim, Model, Value
 from untranspose.ir.sizes import Expr, Shape, Size, symbol, symbols
+from untranspose.ops.traits import WAVEFORM_READERS
 from untranspose.ops.types import FLOATS
 
 _NO_NAMES = ("", "?", "none", "-1")
@@ -67,7 +68,7 @@ def nominal_sizes(
 ) -> dict[str, int]:
     """A size for each input symbol, at which costs are compared: from `test_shapes`, or else a plausible one.
 
-    `pinned` are the symbols that have become numbers, as the name of another may still be a sum of them.
+    `pinned` gives the symbols that the user has fixed. A free symbol's name may still refer to them: `past + new`.
     """
     guessed: dict[str, int] = {}
     given: dict[str, int] = {}
@@ -85,7 +86,7 @@ def nominal_sizes(
 
 
 def one_token_sizes(sizes: Mapping[str, int]) -> dict[str, int]:
-    """Those of a decoder that adds one token to its cache. Without a cache, they are `sizes`."""
+    """The sizes at which a decoder adds one token to its cache. For a model without a cache, they are `sizes`."""
     if not any("past" in name.lower() for name in sizes):
         return dict(sizes)
     step = {name: 1 if _NEW_TOKENS.match(name) else size for name, size in sizes.items()}
@@ -128,7 +129,7 @@ def _reaches_conv(value: Value) -> bool:
     values = {value}
     for _ in range(_FRONT_END):
         readers = {reader for each in values for reader in each.readers if reader.op != "Shape"}
-        if any(reader.op in ("Conv", "STFT") for reader in readers):
+        if any(reader.op in WAVEFORM_READERS for reader in readers):
             return True
         values = {output for reader in readers for output in reader.outputs}
     return False

@@ -20,7 +20,7 @@ _MOST_ELEMENTS = 2**30
 
 
 def fits(element: Size, dtype: int, model: Model) -> bool:
-    """Whether a narrow type holds `element` exactly. A product of sizes is largest with one long axis in each input."""
+    """Whether a narrow type holds `element` exactly. It tries the extremes: each input with just one long axis."""
     limit = EXACT_BELOW[dtype]
     for size in (part for part in fraction(element) if max(highest(part), -lowest(part)) >= limit):
         names = set(symbols(size))

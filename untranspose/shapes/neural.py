@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial, reduce
+from typing import TypeVar
 
 import numpy as np
 from onnx import TensorProto
@@ -25,7 +26,18 @@ from untranspose.ir.sizes import (
     trunc_div,
 )
 from untranspose.ops.operands import weights_position
-from untranspose.ops.traits import FOREIGN_MATMULS, INTEGER_PRODUCTS, QLINEAR_PRODUCTS, SEARCHES
+from untranspose.ops.traits import (
+    FOREIGN_MATMULS,
+    GLOBAL_POOLS,
+    INTEGER_PRODUCTS,
+    MATMULS,
+    POOLS,
+    QLINEAR_PRODUCTS,
+    RECURRENT,
+    REDUCTIONS,
+    RESIZES,
+    SEARCHES,
+)
 from untranspose.ops.types import INDEX_TYPES
 from untranspose.ops.values import COMBINED_BY
 from untranspose.shapes.contents import (
@@ -41,8 +53,10 @@ from untranspose.shapes.disputes import undisputed
 from untranspose.shapes.narrow import resizes_exactly
 from untranspose.shapes.rules import Dims, Inferred, axis_of, broadcast_shapes, changed, expect, rule
 
+Extent = TypeVar("Extent", int, Size)
 
-def _windows(node: Node, kernel: Sequence[Size]) -> list[tuple[Size, int, int, int]]:
+
+def windows_of(node: Node, kernel: Sequence[Extent]) -> list[tuple[Extent, int, int, int]]:
     """For each spatial axis: the span of the kernel, the stride, and the padding before and after."""
     count, attributes = len(kernel), node.attributes
     pads = (attributes.get("auto_pad", "NOTSET") in ("NOTSET", "") and attributes.get("pads")) or (0,) * 2 * count
@@ -85,7 +99,7 @@ def conv_sides(node: Node) -> list[Size]:
         if quirks.pads_itself(node)
         else floor_div(side + (before + after - span + stride), stride)
         for side, (span, stride, before, after) in (
-            zip(shape[2:], _windows(node, weights[2:]), strict=True) if shape and weights else ()
+            zip(shape[2:], windows_of(node, weights[2:]), strict=True) if shape and weights else ()
         )
     ]
 
@@ -102,7 +116,7 @@ def _conv_transpose(node: Node) -> Inferred:
         return Inferred(value.dtype, (value.shape[0], channels, *given[-count:]))
     extras = node.attributes.get("output_padding") or (0,) * count
     sides: list[Size | None] = []
-    windows = _windows(node, weights[2:])
+    windows = windows_of(node, weights[2:])
     for side, extra, (span, stride, before, after) in zip(value.shape[2:], extras, windows, strict=True):
         if quirks.pads_itself(node):  # runtimes disagree where that would take negative padding
             sides.append(side * stride if lowest(span) >= stride else None)
@@ -111,12 +125,12 @@ def _conv_transpose(node: Node) -> Inferred:
     return Inferred(value.dtype, (value.shape[0], channels, *sides))
 
 
-@rule("MaxPool AveragePool LpPool")
+@rule(POOLS)
 def _pool(node: Node) -> list[Inferred]:
     value, kernel = node.operand(), node.attributes["kernel_shape"]
     shape: Dims = [None] * (2 + len(kernel))
     if value.shape is not None:
-        windows = zip(value.shape[2:], kernel, _windows(node, kernel), strict=True)
+        windows = zip(value.shape[2:], kernel, windows_of(node, kernel), strict=True)
         sides = [_pooled(node, side, size, *window) for side, size, window in windows]
         shape = undisputed(node, (*value.shape[:2], *sides))
     return [Inferred(value.dtype, shape), Inferred(TensorProto.INT64, shape)]
@@ -135,7 +149,7 @@ def _pooled(node: Node, side: Size, kernel: int, span: Size, stride: int, before
 def explicit_pads(node: Node) -> tuple[int, ...] | None:
     """The `pads` with which a pool has the same windows without `ceil_mode` and `auto_pad`, if there are any."""
     kernel, begins, ends = node.attributes["kernel_shape"], [], []
-    for side, size, window in zip((node.operand().shape or ())[2:], kernel, _windows(node, kernel), strict=True):
+    for side, size, window in zip((node.operand().shape or ())[2:], kernel, windows_of(node, kernel), strict=True):
         (span, stride, before, after), count = window, _pooled(node, side, size, *window)
         if not (isinstance(side, int) and isinstance(span, int) and isinstance(count, int)):
             return None
@@ -153,7 +167,7 @@ def explicit_pads(node: Node) -> tuple[int, ...] | None:
     return (*begins, *ends)
 
 
-@rule("GlobalAveragePool GlobalMaxPool GlobalLpPool")
+@rule(GLOBAL_POOLS)
 def _global_pool(node: Node) -> Inferred:
     value = node.operand()
     return Inferred(value.dtype, value.shape and (*value.shape[:2], *[1] * (len(value.shape) - 2)))
@@ -172,7 +186,7 @@ def _multiplied(a: Shape | None, b: Shape | None) -> Dims | None:
     return (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
 
-@rule("MatMul MatMulInteger QLinearMatMul", microsoft="DynamicQuantizeMatMul MatMulIntegerToFloat")
+@rule(MATMULS, microsoft="DynamicQuantizeMatMul MatMulIntegerToFloat")
 def _matmul(node: Node) -> Inferred:
     return Inferred(_product_type(node), _multiplied(node.operand().shape, _weights(node).shape))
 
@@ -220,10 +234,7 @@ def _einsum(node: Node) -> Inferred:
     )
 
 
-@rule(
-    """ArgMax ArgMin ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
-    ReduceSumSquare"""
-)
+@rule(REDUCTIONS | SEARCHES)
 def _reduce(node: Node) -> Inferred:
     value, keeps = node.operand(), quirks.keeps_dims(node)
     is_search = node.op in SEARCHES
@@ -260,7 +271,7 @@ def _layer_normalization(node: Node) -> list[Inferred]:
     return [result, *[Inferred(node.attributes.get("stash_type", TensorProto.FLOAT), shape)] * 2]
 
 
-@rule("RNN GRU LSTM", microsoft="DynamicQuantizeLSTM")
+@rule(RECURRENT, microsoft="DynamicQuantizeLSTM")
 def _recurrent(node: Node) -> list[Inferred]:
     value, hidden = node.operand(), node.attributes.get("hidden_size")
     directions = 2 if node.attributes.get("direction") == "bidirectional" else 1
@@ -285,7 +296,7 @@ def _stft(node: Node) -> Inferred:
     return Inferred(signal.dtype, (signal.shape[0], at_least(frames, 1), bins, 2))
 
 
-@rule("Resize Upsample")
+@rule(RESIZES)
 def _resize(node: Node) -> Inferred:
     value, attributes = node.operand(), node.attributes
     if value.shape is None:

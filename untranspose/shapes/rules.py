@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from untranspose.ir.graph import Node, Value
 from untranspose.ir.sizes import Size, broadcast, lowest, unknown
+from untranspose.ops.traits import names
 
 Dims: TypeAlias = Sequence[Size | None]
 
@@ -40,12 +41,12 @@ def register_shape_rule(op: str, rule: ShapeRule) -> None:
     RULES[op] = rule
 
 
-def rule(ops: str = "", *, microsoft: str = "") -> Callable[[ShapeRule], ShapeRule]:
-    """Register a rule for operators of the default domain and of onnxruntime's, each separated by spaces."""
+def rule(ops: str | Iterable[str] = "", *, microsoft: str = "") -> Callable[[ShapeRule], ShapeRule]:
+    """Register a rule for a family of operators, or for names separated by spaces. `microsoft` adds onnxruntime's."""
+    listed = (names(ops) if isinstance(ops, str) else frozenset(ops)) | names(microsoft, "com.microsoft::")
 
     def register(function: ShapeRule) -> ShapeRule:
-        for op in (*ops.split(), *(f"com.microsoft::{name}" for name in microsoft.split())):
-            register_shape_rule(op, function)
+        RULES.update(dict.fromkeys(listed, function))
         return function
 
     return register
@@ -73,7 +74,7 @@ def broadcast_shapes(shapes: Sequence[Sequence[Size] | None]) -> Sequence[Size] 
 
 
 def expect(condition: object) -> None:
-    """What holds of every node that can run."""
+    """State what holds for every valid node. If it does not hold, the outputs stay unknown."""
     if not condition:
         raise MalformedError
 
@@ -100,7 +101,7 @@ def shape_text(shape: Sequence[Size]) -> str:
 
 
 def unknown_of(value: Value, position: int, *, is_element: bool = False, most: float = math.inf) -> Size:
-    """The atom for a dim or an element of `value` that nothing else tells."""
+    """The atom that stands for an unknown dim or element of `value`."""
     scope, graph = [], value.graph
     while (owner := graph.owner) is not None:  # two subgraphs may use the same name for different values
         scope.append((next((out.name for out in owner.outputs if out.name), ""), owner.subgraphs.index(graph)))

@@ -167,7 +167,7 @@ class SizeWriter:
         return Term("Gather", (whole, constant(*axes)))
 
     def cost(self, plan: Term) -> int:
-        """How many nodes `plan` takes, with none to share."""
+        """How many nodes `plan` takes, if none has been written yet."""
 
         def operands(step: Term) -> list[Term]:
             return [self._lowered(inner) for inner in step.inputs if isinstance(inner, Term)]

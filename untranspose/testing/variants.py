@@ -1,4 +1,4 @@
-"""An example in the settings that have broken rules before, and the inputs that have."""
+"""Variants of a rule's example, and special inputs for it, on which rules tend to go wrong."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _LARGEST_TRIED = 1e4  # larger constants are masks, and as inputs they would onl
 
 
 def variants_of(example: ModelProto) -> Iterator[tuple[str, ModelProto]]:
-    """Each with a phrase that says how it differs."""
+    """The variants, each with a phrase that says how it differs."""
     graph = example.graph
     for opset in _OPSETS:
         with suppress(RuntimeError):
@@ -99,9 +99,8 @@ def special_feeds(model: ModelProto, is_finite: bool) -> Iterator[tuple[str, Fee
         yield f"{name} = 0", random_feed(model, size=0, only=name)
     tensors = [numpy_helper.to_array(tensor) for tensor in model.graph.initializer]
     own = [number for tensor in tensors for number in tensor.flat[:8] if abs(number) < _LARGEST_TRIED]
-    pools: dict[
-        str, tuple[Sequence[float], float]
-    ] = {  # the numbers, and the share of the elements that they take; 0 is a few
+    # The numbers to draw from, and the share of the elements that they replace. A share of 0 means three elements.
+    pools: dict[str, tuple[Sequence[float], float]] = {
         "zeros": ([0.0], 1.0),
         "zeros of both signs": ([0.0, -0.0], 0.7),
         "whole numbers": (range(-6, 7), 1.0),

@@ -19,9 +19,11 @@ from untranspose.errors import log_surprise
 from untranspose.ir import Node, Tensor, Value
 from untranspose.ir.elements import element_bits, numpy_dtype
 from untranspose.ir.tensor import Array
+from untranspose.ir.write import lone_node
 from untranspose.ops.runtimes import EVALUATED_BY_ONNX
 from untranspose.ops.traits import CASTS, VIEWS
 from untranspose.ops.types import FLOATS
+from untranspose.ops.values import EXTREMES
 from untranspose.passes.canonicalize.interpolate import resized
 
 _NUMPY_TYPES = FLOATS | {Type.BOOL} | {getattr(Type, f"{u}INT{bits}") for u in ("", "U") for bits in (8, 16, 32, 64)}
@@ -50,15 +52,22 @@ def evaluate(node: Node, inputs: Sequence[Array | None]) -> list[Array] | None:
     """
     inputs = [array if array is None else array.astype(_computed_in(array.dtype), copy=False) for array in inputs]
     try:
+        _require(node.op not in EXTREMES or not _has_both_zeros(inputs))
         with np.errstate(all="ignore"):
             result = _BY_NUMPY[node.op](node, *inputs) if node.op in _BY_NUMPY else _by_onnx(node, inputs)
             results = zip(node.outputs, result if isinstance(result, list) else [result], strict=True)
             return [np.array(array, _result_type(value)) for value, array in results]
     except _UncertainError:
         return None
-    except Exception:  # a malformed node that no check foresaw, or a bug of ours; the runtime will have its own say
+    except Exception:  # a malformed node that no check foresaw, or a bug of ours
         log_surprise(f"the evaluation of {node.op}")
         return None
+
+
+def _has_both_zeros(inputs: Sequence[Array | None]) -> bool:
+    """0 and -0 compare equal, so which is the larger depends on the kernel. A later division would tell them apart."""
+    zeros = (array[array == 0] for array in inputs if array is not None and array.dtype.kind == "f")
+    return len({sign for each in zeros for sign in np.unique(np.signbit(each))}) == 2
 
 
 def _computed_in(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -88,7 +97,7 @@ def _by_onnx(node: Node, inputs: Sequence[Array | None]) -> list[Array]:
     _require(node.op != "Pad" or (node.attributes.get("mode", "constant") == "constant" and (feed["x1"] >= 0).all()))
     _require(node.op != "ScatterElements" or node.attributes.get("reduction", "none") == "none")
     names = [f"x{position}" if f"x{position}" in feed else "" for position in range(len(inputs))]
-    proto = helper.make_node(node.op, names, ["y"], **node.attributes)
+    proto = lone_node(node, names, ["y"])
     declared = [helper.make_empty_tensor_value_info(name) for name in (*feed, "y")]
     graph = helper.make_graph([proto], "node", declared[:-1], declared[-1:])
     try:

@@ -19,7 +19,7 @@ from untranspose.choose.growth import Room, node_bytes, size_limit
 from untranspose.ir import Model, Node, Tensor, Value
 from untranspose.ir.elements import element_bits
 from untranspose.ir.tensor import Array
-from untranspose.ops.traits import CASTS, VIEWS
+from untranspose.ops.traits import CASTS, SIZED_BY_DATA, VIEWS
 from untranspose.ops.types import FLOATS, may_round
 from untranspose.ops.values import INEXACT
 from untranspose.passes.base import Context, Pass
@@ -29,7 +29,7 @@ from untranspose.rewrite.idioms.kept import kept_blocks
 from untranspose.shapes import infer_node, infer_shapes
 
 SMALL_BYTES = 4096  # a result of this size is worth storing even if the file grows
-AMPLE_BYTES = 4 << 20  # one up to this size is, if it is small beside the model
+AMPLE_BYTES = 4 << 20  # a result up to this size is stored if the file is at least 50 times as large
 SCRATCH_BYTES = 32 << 20  # what the values inside a group may take at one time
 LAZY_BYTES = 65536  # a larger view of a weight is computed when it is read
 _MAX_LAZY_DEPTH = 8
@@ -121,7 +121,7 @@ class _Folder:
         if all(map(_is_static, node.outputs)):
             if next(self._growth([node]))[0] <= 0:
                 self._fold([node])
-        elif node.op in ("NonZero", "Range") and _bytes(node.operand()) <= LAZY_BYTES:  # only running them tells
+        elif node.op in SIZED_BY_DATA and _bytes(node.operand()) <= LAZY_BYTES:
             results = self._compute(node, [value.tensor if value else None for value in node.inputs])
             if results and results[0].nbytes <= SMALL_BYTES:
                 self._replace(node, results)
@@ -154,7 +154,7 @@ class _Folder:
     def _cuts(self, group: Sequence[Node]) -> tuple[_Cut, _Cut, _Cut]:
         """Three prefixes of the group to fold: if the file may grow much, a little, or not at all."""
         free = small = ample = _Cut()
-        past_moves: _Cut | None = None  # the cheapest that leaves no Transpose behind it
+        past_moves: _Cut | None = None  # the smallest prefix that includes every Transpose so far
         for length, (growth, held) in enumerate(self._growth(group), 1):
             if growth > SCRATCH_BYTES:
                 break
@@ -219,7 +219,7 @@ class _Folder:
         return None if None in results else list(filter(None, results))
 
     def _stored(self, value: Value, array: Array) -> Tensor | None:
-        """Quirk float16-chain: storing a result rounds it where onnxruntime would not, which must do no harm."""
+        """None if rounding to float16 would show, since onnxruntime would not round here: quirk float16-chain."""
         if value.dtype != Type.FLOAT16:
             return Tensor.of(array)
         with np.errstate(over="ignore"):

@@ -4,19 +4,26 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from onnx import AttributeProto, FunctionProto, NodeProto, defs
+from onnx import FunctionProto, NodeProto, defs
 
 from untranspose.ir import Model, Node, Value, clone, replace
 from untranspose.ir.graph import OUTPUTS
 from untranspose.ir.limits import expanded_sizes
-from untranspose.ir.protos import DEFAULT_DOMAINS, FunctionKey, function_key, nested_nodes, nested_tensors, op_name
+from untranspose.ir.protos import (
+    FunctionKey,
+    function_key,
+    nested_nodes,
+    nested_tensors,
+    op_name,
+    opsets_of,
+)
 from untranspose.ir.read import Reader
 from untranspose.ir.stored import TensorReader
 from untranspose.ir.walks import reachable
-from untranspose.ir.write import write_attribute
+from untranspose.ir.write import lone_node
 from untranspose.layout.rules import is_pinned
 from untranspose.passes.base import Context, Pass
 from untranspose.shapes import infer_shapes
@@ -123,16 +130,13 @@ class _Inliner:
             return False
         if not set(function.output) <= {name for node in function.node for name in node.output}:
             return False
-        opsets = {
-            "" if entry.domain in DEFAULT_DOMAINS else entry.domain: entry.version for entry in function.opset_import
-        }
+        opsets = opsets_of(function)
         return all(_means_the_same(node, opsets, self.model.opsets) for node in nested_nodes(function.node))
 
     def _inline(self, call: Node) -> tuple[list[Node], list[Value]]:
         """Replace `call`. Returns the new nodes, those in subgraphs too, and the values in place of its outputs."""
         function, graph = copy.deepcopy(self.functions[self.keys[call.op]]), call.graph
-        scope = {name: value for name, value in zip(function.input, call.inputs, strict=False) if value is not None}
-        _bind(function, call, absent=set(function.input) - set(scope))
+        scope = bind(function, call, call.inputs)
         self.reader.prefix = prefix = f"{call.label}/"
         for proto in nested_nodes(function.node):
             if proto.name:
@@ -202,13 +206,11 @@ def _means_the_same(node: NodeProto, own: Mapping[str, int], model: Mapping[str,
     return len({defs.get_schema(name, version, domain).since_version for version in versions}) == 1
 
 
-def _bind(function: FunctionProto, call: Node, absent: set[str]) -> None:
-    """Write the attributes of `call` into the body, and blank the inputs that it leaves out."""
-    given = {default.name: default for default in function.attribute_proto}
-    originals = {} if call.proto is None else {attribute.name: attribute for attribute in call.proto.attribute}
-    for name, content in call.attributes.items():
-        given[name] = AttributeProto()
-        write_attribute(content, originals.get(name), given[name])
+def bind(function: FunctionProto, call: Node, inputs: Sequence[Value | None]) -> dict[str, Value]:
+    """Write the attributes of `call` into the body and blank the inputs that are left out. Returns the rest by name."""
+    given = {each.name: each for each in (*function.attribute_proto, *lone_node(call).attribute)}
+    scope = {name: value for name, value in zip(function.input, inputs, strict=False) if value is not None}
+    absent = set(function.input) - set(scope)
     for node in list(nested_nodes(function.node)):
         node.input[:] = ["" if name in absent else name for name in node.input]
         for position, attribute in reversed(list(enumerate(node.attribute))):
@@ -218,6 +220,7 @@ def _bind(function: FunctionProto, call: Node, absent: set[str]) -> None:
                 attribute.name = name
             elif attribute.ref_attr_name:
                 del node.attribute[position]
+    return scope
 
 
 def inlined(model: Model) -> Model:

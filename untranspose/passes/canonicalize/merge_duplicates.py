@@ -39,7 +39,7 @@ class MergeDuplicates(Pass):
 
 @dataclass
 class MergeWeights(Pass):
-    """Merge equal large weights, across branches too. It runs after the loop, since nothing folds into a shared one."""
+    """Merge equal large weights, across branches too. It runs last, since shared weights block other folds."""
 
     name = "merge-weights"
     phase = "lower"

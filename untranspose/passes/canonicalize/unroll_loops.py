@@ -17,7 +17,7 @@ from untranspose.passes.canonicalize.evaluate import can_evaluate
 from untranspose.shapes.infer import count_rounds
 
 _MOST_NODES = 4096  # that one Loop may become
-_MOST_FOLDED = 1024  # elements of a value in a Loop of constants; `fold-constants` stores so many in any case
+_MOST_FOLDED = 1024  # elements; `fold-constants` always stores a result of this size
 
 
 @dataclass
@@ -46,7 +46,7 @@ class UnrollLoops(Pass):
 
 
 def is_regular_loop(loop: Node) -> bool:
-    """Whether its body takes and gives just the values that it does, none of them with a default."""
+    """Whether the inputs and outputs of its body match its own, and none of them has a default."""
     body = loop.attributes.get("body")
     return (
         isinstance(body, Graph)

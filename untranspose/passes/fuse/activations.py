@@ -17,7 +17,7 @@ from untranspose.shapes.rules import broadcast_shapes
 
 
 def _scaled(m: Match, build: Builder, value: Value, gain: float) -> Value:
-    """`value` times what is left of a product's coefficient. The rule waits for the last node of that product."""
+    """`value` times `gain`. Declines if another constant factor follows, so that the rule fires there instead."""
     if is_close(gain, 1, value.dtype):
         return value
     reader = m.root.output.only_reader

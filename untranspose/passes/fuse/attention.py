@@ -11,7 +11,7 @@ from onnx import TensorProto
 from untranspose.ir import Node, Value
 from untranspose.ir.sizes import Shape, may_be_zero
 from untranspose.ir.walks import chain_before
-from untranspose.ops.traits import RESHAPES, VIEWS
+from untranspose.ops.traits import ELEMENTWISE, RESHAPES, VIEWS
 from untranspose.passes.canonicalize.algebra.parts import Part, joined_axis, part_of
 from untranspose.passes.fuse.masks import attention_mask
 from untranspose.passes.fuse.standard import require_operator
@@ -175,4 +175,4 @@ def _keeps_rows(node: Node, rank: int) -> bool:
         axes = parameter(node, "axes", (-1,)) if node.op == "Slice" else (parameter(node, "axis"),)
         return all(axis % rank != rank - 1 for axis in axes)
     is_scaled = node.op == "Mul" and any(number_in(value) is not None for value in node.inputs)
-    return is_scaled or node.op in RESHAPES | {"Cast", "Cos", "Sin", "Expand"}
+    return is_scaled or node.op in RESHAPES or node.op == "Expand" or (node.op in ELEMENTWISE and len(node.inputs) == 1)

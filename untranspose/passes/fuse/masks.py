@@ -16,7 +16,7 @@ _LOWEST = np.finfo(np.float32).min
 _NEXT_LOWEST = float(np.nextafter(_LOWEST, np.float32(0)))
 _FLAGS = Range(0, 1, is_finite=True)  # the integers that a mask is made from
 _MODERATE = 256.0  # adding this to a score keeps its digits
-_MOST_VALUES = 64  # between a projection and attention
+_MOST_VALUES = 64  # how far the search for a projection goes
 _ABSORBING = -1e20  # adding a score to this changes nothing
 
 

@@ -115,7 +115,7 @@ def fuse_instance_norm(m: Match, build: Builder) -> Replacement:
 
 
 def _was_channels_first(value: Value) -> bool:
-    """Whether nothing else reads the Transpose to channels-last that this is a view of."""
+    """Whether it comes from a Transpose to channels-last, directly or through a view that is its only reader."""
     if value.producer is not None and value.producer.op in RESHAPES and len(value.producer.operand().uses) == 1:
         value = value.producer.operand()
     perm = value.producer.attributes.get("perm", ()) if value.producer and value.producer.op == "Transpose" else ()
@@ -208,7 +208,7 @@ _GROUPED = """opset 21; float[N,6,H,W] x, weight[6,1,1] w: a = Reshape(x, [0, 2,
 
 
 def _group_count(m: Match) -> int:
-    """Of a match whose InstanceNormalization sees groups of the channels of `x`, and whose root undoes that."""
+    """The number of groups. Declines unless the first Reshape groups whole channels and the second undoes that."""
     shape, groups = m.shape("x"), m.shape("groups")
     require(m.shape() == shape and len(shape) > 2 and len(groups) > 2 and groups[0] == shape[0], "it mixes samples")
     if not isinstance(shape[1], int) or not isinstance(groups[1], int) or not groups[1] or shape[1] % groups[1]:

@@ -8,13 +8,13 @@ from untranspose.analysis import is_stored
 from untranspose.ir import Value
 from untranspose.ir.sizes import Shape, exact_div
 from untranspose.ir.sizes import product as size_of
-from untranspose.ops.traits import ELEMENTWISE, REPEATS, RESHAPES
+from untranspose.ops.traits import ELEMENTWISE, ONE_WAY_BROADCASTING, REPEATS, RESHAPES
 from untranspose.rewrite import ANY, Builder, Match, Replacement, either, op, product, require, rule
 from untranspose.rewrite.idioms.attention import swapped
 from untranspose.shapes.rules import broadcast_shapes
 
 _REPEAT = op(REPEATS)("x", ANY)
-_READER, _EXPANDED = op(ELEMENTWISE - {"PRelu", "SwiGLU"}), _REPEAT.shared().named("expanded")
+_READER, _EXPANDED = op(ELEMENTWISE - ONE_WAY_BROADCASTING), _REPEAT.shared().named("expanded")
 
 
 @rule(

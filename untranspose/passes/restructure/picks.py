@@ -14,6 +14,7 @@ from untranspose.ir import Node, Value
 from untranspose.ir.sizes import Size, exact_div, lowest, nominal, product
 from untranspose.layout.solver.costs import SAFE_RANK
 from untranspose.ops.traits import COPIES, DEQUANTIZERS, LAYERS, QUANTIZERS, RESHAPES
+from untranspose.passes.canonicalize.algebra.parts import Window, sliced
 from untranspose.passes.propagation import Place, places_before, rebuilt, with_length
 from untranspose.rewrite import Builder, Match, Replacement, const, op, parameter, require, rule
 from untranspose.rewrite.work import require_less_work
@@ -56,17 +57,12 @@ def slice_first(m: Match, build: Builder) -> Replacement:
     axes = parameter(m.root, "axes") or range(len(starts))
     steps = parameter(m.root, "steps") or (1,) * len(starts)
     require(len(shape) == len(m.shape()) and min(steps, default=0) > 0, "it goes backwards")
-    windows = {axis % len(shape): window for axis, *window in zip(axes, starts, ends, steps, strict=True)}
-
-    def sliced(value: Value, chosen: dict[int, list[int]]) -> Value:
-        starts, ends, steps = zip(*chosen.values(), strict=True)
-        return build.Slice(value, starts=starts, ends=ends, axes=list(chosen), steps=steps if max(steps) > 1 else None)
-
+    windows = {axis % len(shape): Window(*window) for axis, *window in zip(axes, starts, ends, steps, strict=True)}
     axis = min(windows, key=lambda at: nominal(m.shape()[at], build.sizes) / nominal(shape[at] or 1, build.sizes))
     window = windows.pop(axis)
-    pick = _Pick(m.shape()[axis], lambda value, at: sliced(value, {at: window}))
+    pick = _Pick(m.shape()[axis], lambda value, at: sliced(value, {at: window}, build))
     narrow = _moved_up(m["x"], axis, pick, build)
-    return sliced(narrow, windows) if windows else narrow
+    return sliced(narrow, windows, build) if windows else narrow
 
 
 def _moved_up(value: Value, axis: int, pick: _Pick, build: Builder) -> Value:
@@ -109,7 +105,7 @@ def _must_stay(node: Node, places: dict[int, Place]) -> bool:
     if node.op in RESHAPES:
         return product(node.output.shape or ()) != product(node.operand().shape or ())
     if node.op in LAYERS and 1 in places and node.operand(1).tensor and len(node.operand(1).uses) > 1:
-        return True  # the file has no room for a part of shared weights, which would then be computed at load
+        return True  # a slice of shared weights would make the file grow, or be computed at every load
     # Runtimes fuse quantizers and dequantizers with their neighbours, so nothing may come between them.
     producers = (node.operand(at).producer for at in places)
     return node.op in QUANTIZERS or any(each and each.op in DEQUANTIZERS for each in producers)

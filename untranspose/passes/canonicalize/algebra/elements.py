@@ -7,14 +7,13 @@ from onnx import TensorProto as Type
 
 from untranspose.ir import Tensor, Value
 from untranspose.ir.elements import numpy_dtype
-from untranspose.ops.traits import COPIES, RECURRENT, REPEATS, ROUNDINGS, SUMS, VIEWS
+from untranspose.ops.traits import COPIES, RECURRENT, REPEATS, SUMS, VIEWS
 from untranspose.ops.types import WIDE_FLOATS, may_round
-from untranspose.ops.values import NEUTRAL
+from untranspose.ops.values import NEUTRAL, WHOLE_RESULTS
 from untranspose.passes.canonicalize.remove_no_ops import WIDER, holds_only
 from untranspose.rewrite import ANY, Builder, DeclinedError, Match, Replacement, op, require, rule, var
 
 _KEEPING_UNIFORM = VIEWS | REPEATS
-_WHOLE = ROUNDINGS | {"Sign"}
 _MOST_ELEMENTS = 1 << 20  # a larger constant is not read
 _MOST_STEPS = 8
 _ZERO = Tensor.of(np.zeros(1, np.float32))
@@ -93,7 +92,7 @@ def drop_same_operands(m: Match, build: Builder) -> Replacement:
 
 
 @rule(
-    op(_WHOLE)(op(_WHOLE)(ANY).shared().named("x")) | op.Abs(op.Abs(ANY).shared().named("x")),
+    op(WHOLE_RESULTS)(op(WHOLE_RESULTS)(ANY).shared().named("x")) | op.Abs(op.Abs(ANY).shared().named("x")),
     "float[N] x: a = Floor(x)  b = Round(a)  y = Neg(b)",
     exact=True,
 )
@@ -144,7 +143,7 @@ def merge_casts(m: Match, build: Builder) -> Replacement:
     "  y = Cast<to=10>(t)",
 )
 def cancel_casts_around_copies(m: Match, build: Builder) -> Replacement:
-    """Elements that are only moved between a Cast that loses nothing and the Cast back are moved as they are."""
+    """A lossless Cast and the Cast back cancel, even with operators between them that only move elements."""
     dtype = m.root.output.dtype
     require(m["copied"].dtype in WIDER.get(dtype, ()), "it casts to no narrower type")
 

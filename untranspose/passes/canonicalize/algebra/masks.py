@@ -1,7 +1,4 @@
-"""Where and its conditions. Rules that drop a Where or swap its branches are inexact: quirk where-clears-sign.
-
-Rules that drop or turn a Where count as rounding, by quirk where-clears-sign.
-"""
+"""Where and its conditions. Rules that drop a Where or swap its branches are inexact: quirk where-clears-sign."""
 
 from __future__ import annotations
 

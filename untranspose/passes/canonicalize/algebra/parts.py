@@ -11,12 +11,12 @@ import numpy as np
 
 from untranspose.ir import Model, Node, Value
 from untranspose.ir.sizes import Size, lowest, product
-from untranspose.ops.traits import RESHAPES
+from untranspose.ops.traits import PARTS, RESHAPES
 from untranspose.rewrite import ANY, Builder, DeclinedError, Match, Replacement, const, op, parameter, require, rule
 
 TO_THE_END = 2**63 - 1
-MOST_INDICES = 4096  # more are not listed, nor read
-FEW_READERS = 8  # looking at more for each of them would take quadratic time
+MOST_INDICES = 4096  # the longest list of indices that is read or written
+FEW_READERS = 8  # a rule looks at no more readers of a value, or the time would be quadratic
 _ENDLESS = 2**31 - 1  # exporters write this or more for the end of an axis
 
 
@@ -28,7 +28,7 @@ class Window(NamedTuple):
     step: int
 
     def positions(self, length: int) -> range:
-        require(self.step > 0 or (self.end < _ENDLESS and self.start >= -length), "runtimes clamp it in two ways")
+        require(self.step > 0 or (self.end < _ENDLESS and self.start >= -length), "runtimes clamp it differently")
         return range(length)[self.start : self.end : self.step]
 
 
@@ -75,7 +75,7 @@ def sliced(value: Value, windows: dict[int, Window], build: Builder) -> Value:
 def part_of(value: Value) -> Part | None:
     """What `value` takes along an axis of fixed length. Sizes are left out: `fold-shapes` chooses their spelling."""
     node = value.producer
-    if node is None or node.op not in ("Slice", "Gather", "Split") or value.contents or value.shape is None:
+    if node is None or node.op not in PARTS or value.contents or value.shape is None:
         return None
     try:
         return _part(node, value) if node.operand().shape else None

@@ -1,4 +1,4 @@
-"""What a quantizer makes needless, and what a quantized weight can take in."""
+"""Bounds that a quantizer makes needless, and Transposes that fold into a quantized weight."""
 
 from __future__ import annotations
 

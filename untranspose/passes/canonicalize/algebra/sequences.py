@@ -13,7 +13,7 @@ _MOST_EDITS = 256
 
 
 def _elements(sequence: Value) -> list[Value]:
-    """Of a sequence that is built from tensors, at constant positions."""
+    """The elements of a sequence that is built from tensors, at constant positions."""
     edits: list[Node] = []
     while (node := sequence.producer) and node.op in ("SequenceInsert", "SequenceErase") and len(edits) < _MOST_EDITS:
         edits.append(node)
@@ -33,7 +33,7 @@ def _elements(sequence: Value) -> list[Value]:
 
 
 def _lengths(split: Node) -> list[int]:
-    """Of the parts of a SplitToSequence."""
+    """The lengths of the parts of a SplitToSequence."""
     given, shape = parameter(split, "split", 1), split.operand().shape
     if isinstance(given, tuple):
         return list(given)
@@ -111,6 +111,6 @@ def sequence_as_concat(m: Match, build: Builder) -> Replacement:
     exact=True,
 )
 def open_optional(m: Match, build: Builder) -> Replacement:
-    """An optional holds what was put there."""
+    """Reading an optional that the graph itself builds gives its element, or whether it has one."""
     element = m.node("optional").input(0)
     return element if m.root.op == "OptionalGetElement" else build.constant(np.array(element is not None))

@@ -30,4 +30,4 @@ class SpellScales(RulePass):
         revision = model.revision
         super().run(model, context)
         for graph in model.graphs() if model.revision != revision else ():
-            merge_constants(graph)  # the BatchNormalizations have equal means and variances
+            merge_constants(graph)  # the new BatchNormalizations can share their means and variances

@@ -13,7 +13,7 @@ from untranspose.analysis import is_raw
 from untranspose.analysis.layers import weights_position
 from untranspose.ir import Node, Value
 from untranspose.ir.tensor import Array
-from untranspose.ops.traits import LAST_AXES_NORMALIZATIONS, LAYERS, NORMALIZATIONS, SCALINGS
+from untranspose.ops.traits import IMAGE_NORMALIZATIONS, LAST_AXES_NORMALIZATIONS, LAYERS, NORMALIZATIONS, SCALINGS
 from untranspose.passes.fuse.weights.affine import LARGEST, LONGEST_NEW_VECTOR, Affine, across, as_arithmetic
 from untranspose.passes.fuse.weights.arithmetic import Rescaled, Rounded, exact
 from untranspose.passes.fuse.weights.kept import is_part_of_normalization, movable_step, require_editable
@@ -75,7 +75,7 @@ def _changed_operands(node: Node, affine: Affine, changed: Callable[[int, Affine
 
 
 def _changed_step(x: Value, affine: Affine, build: Builder, reach: int) -> Value:
-    """`affine` of `x` in one node. If it both scales and shifts, what computes `x` takes one of the two."""
+    """`affine` of `x` in one node. If it both scales and shifts, one of the two is folded into the nodes before `x`."""
     if not (affine.scales and affine.shifts):
         return as_arithmetic(x, affine, build)
     with suppress(DeclinedError):
@@ -124,7 +124,9 @@ def _changed_constant(value: Value, affine: Affine, build: Builder) -> Value:
         numbers = replace(affine, scale=scale, shift=shift).of_term(_vector(value, build))
         return build.constant(Rounded(numbers, old.dtype), value.name)
     require(shape == old.shape and not affine.shifts, f"{value.name!r} is no vector")
-    return build.constant(Rescaled(replaceable(value, build), shape, scale), value.name)
+    table = replaceable(value, build)
+    affine.of_term(abs(table.numpy()).max(initial=0))  # declines a mask or a large offset, as it does for a vector
+    return build.constant(Rescaled(table, shape, scale), value.name)
 
 
 def _vector(constant: Value | None, build: Builder) -> Array:
@@ -139,7 +141,7 @@ def _changed_normalization(node: Node, affine: Affine, build: Builder) -> Value:
     require(gain.tensor is not None and len(gain.tensor.shape) == 1, "its scale is no constant vector")
     require(parameter(node, "spatial", 1) and x.shape, "it has no scale for each channel")
     require(node.op != "RMSNormalization" or not affine.shifts, "RMSNormalization has no bias")
-    is_exposed = node.op in ("GroupNormalization", "InstanceNormalization") and is_raw(x)
+    is_exposed = node.op in IMAGE_NORMALIZATIONS and is_raw(x)
     require(not (is_exposed and affine.shifts), "on a flat image, its kernel would round the shift away")
     axis = -1 if node.op in LAST_AXES_NORMALIZATIONS else 1 - len(x.shape or ())
     scale, shift = affine.along(axis, exact(gain).size)

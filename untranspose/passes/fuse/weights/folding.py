@@ -37,7 +37,7 @@ def scale_into_layer_before(m: Match, build: Builder) -> Replacement:
     "  s = Constant<value=float16[4,1]{15092,15040,15611,14415}>()  c = Conv(x, w)  y = Mul(c, s)",
 )
 def half_scale_into_layer(m: Match, build: Builder) -> Replacement:
-    """In float16 a scale goes only into the layer right before it, so that no other value changes its size."""
+    """In float16 a scale goes only into the layer right before it, so that no value between can overflow."""
     require(m.root.output.dtype == TensorProto.FLOAT16, "it is no float16")
     x, affine = step_of(m.root, scales_halves=True)
     if (layer := x.producer) is None or layer.graph is not build.graph:

@@ -1,4 +1,4 @@
-"""Changes a model's opset, as `--opset` asks. It edits the graph in place, and so keeps all else."""
+"""Changes a model's opset, as `--opset` asks. It edits the graph in place, so names and metadata stay."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from untranspose import ir
 from untranspose.errors import BadInputError
 from untranspose.ir import Model, Node, substitute
 from untranspose.ir.elements import UnknownTypeError
-from untranspose.ir.protos import DEFAULT_DOMAINS, function_key, nested_nodes, op_name
+from untranspose.ir.protos import DEFAULT_DOMAINS, function_key, nested_nodes, op_name, opsets_of
 from untranspose.ir.write import defined_values, skeleton
 from untranspose.ops import runtimes
 from untranspose.ops.history import changes_at, keeps_meaning
-from untranspose.ops.schemas import schema_of
+from untranspose.ops.schemas import AT_ANY_OPSET, schema_of
 from untranspose.passes.base import Context
 from untranspose.passes.canonicalize.fold_constants import FoldConstants
 from untranspose.passes.canonicalize.fold_shapes import FoldShapes
@@ -33,8 +33,6 @@ from untranspose.passes.manager import Pipeline
 from untranspose.rewrite import Builder, DeclinedError, Match, require
 from untranspose.shapes import infer_shapes
 
-# onnxruntime has these in the default domain at every opset, and its tools write them.
-_RUNTIME_EXTRAS = ("LayerNormalization", "SimplifiedLayerNormalization")
 _HINTS = ("broadcast", "consumed_inputs", "output_sequence")  # attributes before opset 7 that change no valid result
 
 
@@ -109,7 +107,7 @@ def _convert_nodes(model: Model, opset: int, reasons: Mapping[Node, str]) -> Non
 
 def _convert_node(node: Node, build: Builder, old: int) -> None:
     new = build.opset
-    require(defs.has(node.op, old) or node.op in _RUNTIME_EXTRAS, "it is no standard operator there")
+    require(defs.has(node.op, old) or node.op in AT_ANY_OPSET, "it is no standard operator there")
     node.touch()
     if defs.has(node.op, old) == defs.has(node.op, new) and not any(changes_at(node.op, v) for v in _borders(old, new)):
         return
@@ -193,7 +191,7 @@ def _raise_functions(model: Model, opset: int) -> None:
 
 
 def _raised_function(function: FunctionProto, opset: int) -> FunctionProto:
-    old = next((entry.version for entry in function.opset_import if entry.domain in DEFAULT_DOMAINS), opset)
+    old = opsets_of(function).get("", opset)
     raised = FunctionProto()
     raised.CopyFrom(function)
     if old >= opset:
@@ -229,7 +227,7 @@ def _raise_ir_version(model: Model, least: int) -> None:
 
 
 def _lower_ir_version(model: Model, least: int) -> None:
-    """A toolchain that stops at an opset refuses the IR versions after it too. Newer types and domains need theirs."""
+    """Tools for an old opset also refuse newer IR versions. The version stays if a newer type or a domain needs it."""
     values = [value for graph in model.graphs() for value in defined_values(graph) if value.name]
     domains = {node.op.rpartition("::")[0] for node in model.graph.walk()}
     if domains <= {""} and all(0 < value.dtype <= TensorProto.BFLOAT16 for value in values):

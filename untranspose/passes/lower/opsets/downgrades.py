@@ -16,6 +16,7 @@ from untranspose.ops.types import INDEX_TYPES, WIDE_FLOATS
 from untranspose.ops.values import KEEPING_LONE_ELEMENTS
 from untranspose.passes.lower.opsets import steps
 from untranspose.passes.lower.opsets.steps import Conversion, Steps, rank_of
+from untranspose.passes.lower.spell_out.structured import gemm_as_matmul
 from untranspose.rewrite import Builder, DeclinedError, require
 from untranspose.shapes.neural import explicit_pads
 
@@ -33,7 +34,7 @@ def _content(node: Node, position: int, name: str) -> Array:
 
 
 def _without(name: str) -> Conversion:
-    """An attribute that has an effect only on types which are as new as it is."""
+    """A step that drops an attribute. It only affects types that the older opset lacks anyway."""
     return lambda node, build: node.set_attributes(**{name: None})
 
 
@@ -325,21 +326,9 @@ def _long_indices(node: Node, build: Builder) -> None:
 @below(29, "Gemm")
 def _two_matrices(node: Node, build: Builder) -> Value | None:
     """The newer version takes a first operand of any rank, and with `beta` 0 ignores even a NaN in the third."""
-    a, b, get = node.operand(), node.operand(1), node.attributes.get
-    if get("beta") == 0:
-        node.set_inputs([a, b])
-    if len(a.shape or ()) == 2:
-        return None
-
-    def scaled(value: Value, name: str) -> Value:
-        is_float = value.dtype and numpy_dtype(value.dtype).kind not in "iu"
-        require(get(name, 1) == 1 or is_float, f"its operands are no matrices, and its {name} scales no floats")
-        return value if get(name, 1) == 1 else build.Mul(value, get(name))
-
-    if get("transA") and (rank := rank_of(a)) > 1:
-        a = build.Transpose(a, perm=[*range(rank - 2), rank - 1, rank - 2])
-    product = scaled(build.MatMul(a, build.Transpose(b, perm=[1, 0]) if get("transB") else b), "alpha")
-    return product if (c := node.input(2)) is None else build.Add(product, scaled(c, "beta"))
+    if node.attributes.get("beta") == 0:
+        node.set_inputs(node.inputs[:2])
+    return None if len(node.operand().shape or ()) == 2 else gemm_as_matmul(node, build, is_matrix=False)
 
 
 @below(29, "HammingWindow")

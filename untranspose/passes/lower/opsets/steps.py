@@ -20,6 +20,8 @@ from untranspose.ir.sizes import Shape, lowest, may_be_zero
 from untranspose.ops.schemas import Schema
 from untranspose.ops.types import may_round
 from untranspose.rewrite import Builder, DeclinedError, require, shape_of
+from untranspose.shapes.neural import windows_of
+from untranspose.shapes.rules import MalformedError
 from untranspose.targets import PORTABLE
 
 Conversion: TypeAlias = Callable[[Node, Builder], Value | None]
@@ -38,7 +40,7 @@ class Steps(defaultdict[tuple[str, int], list[Conversion]]):
 
 
 class StepBuilder(Builder):
-    """A builder that does not decline on unknown or rare types, since a step must convert. Checks come later."""
+    """A builder that does not decline on unknown or rare types, since every node must be converted."""
 
     def __init__(self, model: Model) -> None:
         super().__init__(model, PORTABLE, {})
@@ -70,23 +72,21 @@ def reshape_with_zeros(build: Builder, value: Value, shape: Shape | None, target
     return build.Reshape(build.Expand(build.Reshape(value, [-1]), ones_or_zeros), target)
 
 
-def _windows(pool: Node) -> list[tuple[int, int, int]]:
-    """For each spatial axis: the span of the kernel, the stride, and the padding at both ends together."""
-    kernel, get = pool.attributes["kernel_shape"], pool.attributes.get
-    count = len(kernel)
-    strides, dilations = (get(name) or (1,) * count for name in ("strides", "dilations"))
-    pads = get("pads") or (0,) * 2 * count
-    return [((kernel[at] - 1) * dilations[at] + 1, strides[at], pads[at] + pads[count + at]) for at in range(count)]
+def _windows(pool: Node) -> list[tuple[int, int, int, int]]:
+    kernel: tuple[int, ...] = pool.attributes["kernel_shape"]
+    try:
+        return windows_of(pool, kernel)
+    except MalformedError:
+        raise DeclinedError("its attributes do not fit its input") from None
 
 
 def may_start_in_padding(pool: Node) -> bool:
     """Whether `ceil_mode` may start a last window past the input. Opset 22 drops it, as onnxruntime always has."""
     windows, shape = _windows(pool), pool.operand().shape
-    ends = (pool.attributes.get("pads") or (0,) * len(windows))[-len(windows) :]
     sides = shape[2:] if shape else [None] * len(windows)
-    for side, end, (span, stride, padding) in zip(sides, ends, windows, strict=False):
-        overhang = (span - side - padding) % stride if isinstance(side, int) else stride - 1
-        if pool.attributes.get("ceil_mode") and overhang + end >= span:
+    for side, (span, stride, before, after) in zip(sides, windows, strict=True):
+        overhang = (span - side - before - after) % stride if isinstance(side, int) else stride - 1
+        if pool.attributes.get("ceil_mode") and overhang + after >= span:
             return True
     return False
 
@@ -101,11 +101,11 @@ def covered_share(pool: Node, build: Builder) -> Value | None:
         return None
     data, windows = pool.operand(), _windows(pool)
     sides = zip(data.shape[2:] if data.shape else [1] * len(windows), windows, strict=False)
-    if all(stride == 1 or max(lowest(side), 1) + padding >= span for side, (span, stride, padding) in sides):
+    if all(stride == 1 or max(lowest(side), 1) + sum(pads) >= span for side, (span, stride, *pads) in sides):
         return None
-    spans, _, paddings = np.array(windows, np.float32).T
+    spans, _, befores, afters = np.array(windows, np.float32).T
     sizes = build.Cast(build.Gather(build.Shape(data), list(range(2, 2 + len(windows)))), to=TensorProto.FLOAT)
-    share = build.ReduceProd(build.Div(build.Min(build.Add(sizes, paddings), spans), spans))
+    share = build.ReduceProd(build.Div(build.Min(build.Add(sizes, befores + afters), spans), spans))
     return typed_like(build, share, data)
 
 

@@ -50,7 +50,7 @@ at(18, REDUCTIONS - {"ReduceSum"})(_as_inputs("axes"))
 
 at(4, "Concat")(_old_defaults(axis=1))
 at(6, "Selu")(_old_defaults(alpha=1.6732, gamma=1.0507))
-at(13, "MeanVarianceNormalization")(_old_defaults(axes=(0, 2, 3)))  # the same, but onnx's checker now misses it
+at(13, "MeanVarianceNormalization")(_old_defaults(axes=(0, 2, 3)))  # still the default, but onnx's checker wants it
 at(16, "RoiAlign")(_old_defaults(coordinate_transformation_mode="output_half_pixel"))
 at(29, "HammingWindow")(_old_defaults(alpha=25 / 46, beta=21 / 46))
 
@@ -69,7 +69,7 @@ def _other_signature(node: Node, build: Builder) -> None:
 def _whole_exponent(node: Node, build: Builder) -> None:
     exponent = node.attributes.get("p", 2)
     require(exponent == int(exponent), "its p is no whole number")
-    node.proto = None  # by which the attribute would stay a float
+    node.proto = None  # or the writer would keep the attribute a float
     node.set_attributes(p=int(exponent))
 
 
@@ -161,7 +161,7 @@ def _scales_for_all_axes(node: Node, build: Builder) -> None:
 @at(10, "Upsample")
 def _upsample(node: Node, build: Builder) -> None:
     node.op = "Resize"
-    if build.opset >= 11:  # it shrinks no axis, which the next step cannot tell from computed scales
+    if build.opset >= 11:  # an Upsample never shrinks, but the next step cannot see that in computed scales
         node.set_attributes(nearest_mode="floor")
 
 
@@ -203,7 +203,7 @@ def _resize_optional_inputs(node: Node, build: Builder) -> None:
 
 @at(13, "Resize")
 def _half_pixel_for_nearest(node: Node, build: Builder) -> None:
-    """Rounding a coordinate down is rounding to the nearest one half a pixel before, except just below a tie."""
+    """floor(c) equals round(c - 0.5) with ties going up, unless float32 rounds a c just below a whole number."""
     if node.attributes.get("coordinate_transformation_mode") != "tf_half_pixel_for_nn":
         return
     is_floor = (parameter(node, "mode"), parameter(node, "nearest_mode")) == ("nearest", "floor")
@@ -223,7 +223,7 @@ def _has_no_near_tie(scale: float | None, side: Size | None, count: Size | None)
         elif isinstance(sixty_fourths := exact_div(count * 64, side), int):
             scale = sixty_fourths / 64
     if scale is None or not isinstance(count, int):
-        return scale is not None and scale * 64 % 1 == 0  # so few digits that a division by it leaves ties exact
+        return scale is not None and scale * 64 % 1 == 0  # a division by such a scale keeps ties exact
     coordinates = (np.arange(count, dtype=np.float32) + np.float32(0.5)) / np.float32(scale)
     gaps = np.ceil(coordinates) - coordinates
     return not ((gaps > 0) & (gaps < 1e-5)).any()

@@ -43,7 +43,7 @@ def require_fit(node: Node, old: int) -> None:
 
 
 def require_as_valid(model: Model, original: onnx.ModelProto) -> None:
-    """What passed onnx's inference still passes it. That also knows sequences, optionals and function bodies."""
+    """Decline if onnx's inference refuses the result but not the original. It also checks sequences and functions."""
     if (fault := _first_fault(skeleton(model)[0])) and not _first_fault(original):
         raise DeclinedError(f"onnx's checker would refuse the result: {fault}")
 

@@ -16,5 +16,5 @@ class SpellOut(RulePass):
     """Write the operators that the target lacks in terms of those that it has."""
 
     name = "spell-out"
-    phase = "select"  # in the loop, which optimizes the new nodes and writes none that the target lacks
+    phase = "select"  # inside the loop, so that the new nodes are optimized too
     rules = rules_in(elementwise, normalizations, structured, attention, spellings, definitions)

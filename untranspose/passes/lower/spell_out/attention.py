@@ -175,7 +175,7 @@ def _window(node: Node, side: str) -> int | None:
 
 
 def _out_of_reach(node: Node, scores: Value, build: Builder) -> list[Value]:
-    """Which keys each query may not see, for each limit on their positions. That of a cache's length comes first."""
+    """Which keys each query may not see, for each limit on their positions. The limit of a cache's length is first."""
     _, _, length, total = shape_of(scores)
     left, right, is_causal = _window(node, "left"), _window(node, "right"), parameter(node, "is_causal")
     past, counts = node.input(_PAST_KEYS), node.input(_KEY_COUNTS)

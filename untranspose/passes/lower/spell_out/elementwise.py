@@ -8,11 +8,11 @@ from functools import partial, reduce
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto
 
 from untranspose.ir import Value
 from untranspose.ir.elements import numpy_dtype
-from untranspose.ops.values import FLOAT16_FORMULAS, ONE_STEP_FORMULAS
+from untranspose.ops.types import INDEX_TYPES, KERNEL_FLOATS
+from untranspose.ops.values import FLOAT16_FORMULAS, INTEGER_FORMULAS, ONE_STEP_FORMULAS
 from untranspose.passes.lower.spell_out.shared import cast, magnitude, require_lacking, widened
 from untranspose.rewrite import Builder, Match, Replacement, op, parameter, require, rule
 
@@ -64,7 +64,7 @@ def _shrink(x: Value, given: Given, build: Builder) -> Value:
 
 
 def _rectifier(x: Value, slope: Value | float, build: Builder) -> Value:
-    """It selects the factor and not the result, which may be -0 on either side: quirk where-clears-sign."""
+    """The Where picks a factor, not the result, since it could turn a result of -0 into 0: quirk where-clears-sign."""
     one = build.constant(np.ones((), numpy_dtype(x.dtype)))
     return build.Mul(x, build.Where(build.Less(x, 0), slope, one))
 
@@ -117,8 +117,8 @@ def spell_in_one_step(m: Match, build: Builder) -> Replacement:
 def _by_formula(m: Match, build: Builder) -> Value:
     require_lacking(m, build)
     x, name = m["x"], m.root.op
-    types = (TensorProto.FLOAT, TensorProto.FLOAT16, *(TensorProto.INT32, TensorProto.INT64) * (name in ("Abs", "Neg")))
-    require(x.dtype in types, "runtimes may have no kernels for its formula in this type")
+    has_kernels = x.dtype in KERNEL_FLOATS or (x.dtype in INDEX_TYPES and name in INTEGER_FORMULAS)
+    require(has_kernels, "runtimes may have no kernels for its formula in this type")
     operand = x if name in FLOAT16_FORMULAS else widened(x, build)
     return cast(_FORMULAS[name](operand, partial(parameter, m.root), build), x.dtype, build)
 

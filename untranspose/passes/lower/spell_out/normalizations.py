@@ -1,4 +1,4 @@
-"""Normalizations and reductions as plain means and sums. They are spelled as PyTorch exports them, which is fused."""
+"""Normalizations and reductions as plain means and sums. They use PyTorch's spelling, which runtimes fuse."""
 
 from __future__ import annotations
 

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 
 from onnx import TensorProto
 
-from untranspose.ir import Value
+from untranspose.ir import Node, Value
+from untranspose.ir.elements import numpy_dtype
 from untranspose.ir.sizes import Size, product
 from untranspose.layout.rules.einsum import terms_of
 from untranspose.passes.lower.spell_out.shared import positions, require_lacking
-from untranspose.rewrite import Builder, Match, Replacement, op, optional, parameter, require, rule
+from untranspose.rewrite import Builder, Match, Replacement, op, optional, parameter, require, rule, shape_of
 
 _SPARE_LABELS = "0123456789"  # for the axes of an ellipsis
 
@@ -77,13 +78,22 @@ def spell_gemm(m: Match, build: Builder) -> Replacement:
     """A Gemm is a MatMul and an Add."""
     require_lacking(m, build)
     require(build.opset >= 7 and m["a"].dtype == TensorProto.FLOAT, "it is not float32, or from an opset before 7")
+    return gemm_as_matmul(m.root, build, is_matrix=build.opset < 29)
 
-    def scaled(x: Value, name: str) -> Value:
-        return x if parameter(m.root, name) == 1 else build.Mul(x, parameter(m.root, name))
 
-    a, b = (build.Transpose(m[x], perm=(1, 0)) if parameter(m.root, f"trans{x.upper()}") else m[x] for x in "ab")
-    result = scaled(build.MatMul(a, b), "alpha")
-    return build.Add(result, scaled(m["c"], "beta")) if m.get("c") and parameter(m.root, "beta") else result
+def gemm_as_matmul(gemm: Node, build: Builder, *, is_matrix: bool) -> Value:
+    """From opset 29 the first operand need not be a matrix. With a `beta` of 0, even a NaN in the third is ignored."""
+    a, b, c, get = gemm.operand(), gemm.operand(1), gemm.input(2), gemm.attributes.get
+
+    def scaled(value: Value, name: str) -> Value:
+        is_float = value.dtype and numpy_dtype(value.dtype).kind not in "iu"
+        require(get(name, 1) == 1 or is_float, f"its operands are no matrices, and its {name} scales no floats")
+        return value if get(name, 1) == 1 else build.Mul(value, get(name))
+
+    if get("transA") and (rank := 2 if is_matrix else len(shape_of(a))) > 1:
+        a = build.Transpose(a, perm=[*range(rank - 2), rank - 1, rank - 2])
+    result = scaled(build.MatMul(a, build.Transpose(b, perm=[1, 0]) if get("transB") else b), "alpha")
+    return build.Add(result, scaled(c, "beta")) if c and get("beta", 1) else result
 
 
 @rule(
@@ -97,7 +107,7 @@ def spell_trilu(m: Match, build: Builder) -> Replacement:
     require_lacking(m, build)
     x, shape = m["x"], m.shape("x")
     rows, columns = (positions(size, x, build) for size in shape[-2:])
-    diagonals = build.Sub(columns, build.Unsqueeze(rows, axes=[1]))  # k is added to nothing, as that might overflow
+    diagonals = build.Sub(columns, build.Unsqueeze(rows, axes=[1]))  # adding k to a row's index might overflow
     k = build.reshape(m["k"], ()) if m.get("k") else 0
     is_dropped = build.op("Less" if parameter(m.root, "upper") else "Greater", diagonals, k)
     if x.dtype == TensorProto.BOOL:
@@ -119,7 +129,7 @@ def pool_volume_by_planes(m: Match, build: Builder) -> Replacement:
     strides, dilations = (parameter(m.root, name) or (1, 1, 1) for name in ("strides", "dilations"))
 
     def pooled(x: Value, sizes: Sequence[Size], axes: Sequence[int]) -> Value:
-        """`axes` say which of the window's each new one is, where 3 stands for a new axis of size 1."""
+        """A 2-D pool over these `axes` of the 3-D window. Axis 3 is an extra one, along which nothing is pooled."""
 
         def picked(items: Sequence[int], neutral: int) -> list[int]:
             return [(*items, neutral)[axis] for axis in axes]

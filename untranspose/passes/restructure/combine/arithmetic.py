@@ -14,7 +14,7 @@ from untranspose.rewrite import product as scaled
 
 _SPARE_BYTES = 1024  # a constant of this size may be copied
 _MOST_ELEMENTS = 1 << 16
-_FEW_DIVISIONS = 1024  # take less time than starting a node
+_FEW_DIVISIONS = 1024  # so many take less time than starting a node
 _LARGEST = 1e12  # a larger constant may be there to overflow
 
 _ROOT_MEAN_SQUARE = op.Sqrt(op.ReduceMean(op.Pow("x", 2.0), ...) + const("epsilon"))

@@ -14,7 +14,7 @@ _FEW_ELEMENTS = 256  # looking these up takes less time than starting a few node
 
 
 def _view_after(value: Value) -> Value | None:
-    """The result of its only reader, if that is a view which can as well drop an axis of size 1."""
+    """The result of its only reader, if that is a view. One Reshape can then drop the Split's axis of size 1 too."""
     reader = value.only_reader
     is_view = reader and reader.op in RESHAPES and reader.inputs[0] is value
     return reader.output if reader and is_view and reader.output.shape is not None else None
