@@ -1,7 +1,7 @@
 """The pass `restructure-linear`."""
 
 from untranspose.passes.base import RulePass
-from untranspose.passes.restructure.linear import pointwise, products, pushing, shrinking
+from untranspose.passes.restructure.linear import phases, pointwise, products, pushing, shrinking
 from untranspose.rewrite import rules_in
 
 
@@ -10,4 +10,4 @@ class RestructureLinear(RulePass):
 
     name = "restructure-linear"
     phase = "restructure"
-    rules = rules_in(pushing, shrinking, products, pointwise)
+    rules = rules_in(pushing, shrinking, products, pointwise, phases)
