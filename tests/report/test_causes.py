@@ -1,5 +1,6 @@
 """Where the time goes, and which rule saved it."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 import untranspose
 from untranspose.report import times, wording
 from untranspose.runtime.profile import read_profile
+from untranspose.runtime.timing import Timing
 
 from support import parse
 
@@ -17,12 +19,12 @@ def event(name, op, start, length):
     return {"name": f"{name}_kernel_time", "ts": start, "dur": length, "args": {"op_name": op, "provider": "CPU"}}
 
 
-def test_a_profile_is_the_median_of_the_warm_runs_and_counts_a_loops_body_once():
+def test_a_profile_has_the_least_time_of_each_node_and_counts_a_loops_body_once():
     def run(start, slow):
         rounds = [event("body", "Add", start + 20, 30), event("body", "Add", start + 60, 30)]
         return [event("first", "Add", start, 9), *rounds, event("loop", "Loop", start + 10, 100 + slow), RUN]
 
-    profile = read_profile([*run(0, 900), *run(2000, 0), *run(4000, 500), *run(6000, 2)])
+    profile = read_profile([*run(0, 900), *run(2000, 7), *run(4000, 2), *run(6000, 500)])
     assert [(node.name, round(node.seconds * 1e6)) for node in profile.nodes] == [
         ("body", 60),
         ("loop", 42),
@@ -64,6 +66,8 @@ def test_the_rule_that_saves_time_ranks_above_one_that_removes_more_nodes():
     assert 0.45 < relus.share < 0.5 and 0.01 < negations.share < 0.03
     assert {relus.name, negations.name} <= {name for step in report.steps for name in step.rules}
     assert wording.gained(report).startswith(f"Most time saved, by estimate: {relus.name} 4")
+    assert wording.gained(replace(report, inference=Timing(2, 1, {}))) == wording.gained(report)
+    assert not wording.gained(replace(report, inference=Timing(1, 1, {})))
 
 
 def test_written_shapes_are_named_as_the_cause_of_a_larger_file():

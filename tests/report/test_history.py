@@ -7,6 +7,7 @@ import pytest
 
 import untranspose
 from untranspose.report.command import Command
+from untranspose.rewrite.examples import example_model
 
 MODELS = Path(__file__).parents[2] / "models"
 
@@ -21,6 +22,15 @@ def test_the_cards_add_up_to_the_figures(name, flags, tmp_path):
     cards = {kind: text.count('class="card"') for kind, text in sections}
     assert cards["kept"] + cards["changed"] + cards["removed"] == report.before.transposes
     assert cards["kept"] + cards["changed"] + cards["added"] == report.after.transposes
+
+
+def test_a_transpose_that_a_scale_crosses_is_kept(tmp_path):
+    model = example_model("""float[2,3,4] x, weight[4,6] w: p = MatMul(x, w)  t = Transpose<perm=[0,2,1]>(p)
+        s = Mul(t, 0.3)  y = Softmax(s)""")
+    model.graph.node[1].name = "move"
+    report = untranspose.optimize(model, verify=False, passes="fold-into-weights", html=tmp_path / "page.html").report
+    assert "Mul" not in report.after.operators
+    assert '<a href="#kept">1 kept</a> + 0 changed' in (tmp_path / "page.html").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("html", ["in.onnx", "notes.txt", "out.onnx"])

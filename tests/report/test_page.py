@@ -156,7 +156,7 @@ def test_a_cause_has_its_sentence_and_opens_on_its_nodes(browser, page):
     first = find(browser, ".cause")[0]
     assert texts(first, ".rule") == ["normalize-permutations"] and texts(first, ".gist")[0].endswith(".")
     first.click()
-    assert " = Transpose(" in texts(first, "del")[0]
+    assert " = Transpose(" in texts(first, "del")[0] and texts(first, "del b")[0] == "Transpose"
     assert texts(browser, "#time p") == ["Estimated from arithmetic and bytes, as the model was not timed."]
 
 

@@ -29,7 +29,8 @@ def test_an_error_that_only_extreme_values_show_names_its_run():
             a = Sub(x, at)  b = Relu(a)  c = Mul(b, gain)  y = Add(x, c)
         }}""")
 
-    assert wording.verdict(untranspose.compare(model(1.0), model(1.000001))).endswith("peak, with values times 1000.")
+    verdict = wording.verdict(untranspose.compare(model(1.0), model(1.000001)))
+    assert verdict.endswith('peak (in the run "values times 1000").')
 
 
 def test_a_mask_follows_a_pinned_number_of_new_tokens():

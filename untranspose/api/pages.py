@@ -22,7 +22,7 @@ SPENT |= {"constant", "rename"}
 
 
 def command_of(name: str, call: object, *files: object) -> Command:
-    """The command line that does what `call` does. For what is only in memory, it has a placeholder."""
+    """The command line that does what `call` does. An argument that is no file gets a placeholder."""
     flags = {
         keyword: tuple(_words(keyword, flag, given))
         for keyword, flag in flags_of(type(call)).items()
@@ -32,7 +32,7 @@ def command_of(name: str, call: object, *files: object) -> Command:
 
 
 def command_with(name: str, file: File, keywords: Mapping[str, Any]) -> Command:
-    """The same for a call whose `keywords` are options of `optimize`, or else switches, numbers and paths."""
+    """The command line of a call with these keywords. Those that `optimize` lacks are switches, numbers or paths."""
     known = flags_of(OptimizeOptions)
     flags = {
         keyword: tuple(_words(keyword, known.get(keyword), given))

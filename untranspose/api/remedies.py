@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,6 +15,7 @@ from untranspose.interface.dim_order import contiguous
 from untranspose.interface.lookup import fed_inputs
 from untranspose.passes.overridable import overridable_weights
 from untranspose.report import Remedy, wording
+from untranspose.report.matching import counterparts
 from untranspose.report.orders import CHANNELS_FIRST, CHANNELS_LAST
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ _EDGES_TRIED_ALONE = 4  # with more, all inputs are tried together, and all outp
 class _Candidate(NamedTuple):
     flags: tuple[str, ...]
     config: Config
-    demand: str = ""  # on callers; that of a new layout shows only in the trial
+    demand: str = ""  # what callers must then do; for a new layout it is worded after the trial
 
 
 def find_remedies(done: Run, kept: Sequence[KeptTranspose]) -> tuple[Remedy, ...]:
@@ -106,29 +107,24 @@ def _layout_text(order: tuple[int, ...]) -> str:
 
 
 def _pinned(done: Run) -> _Candidate:
-    """Every size at its nominal value, so that bytes compare."""
+    """Every size pinned at its nominal value, at which the bytes moved were counted."""
     flags = tuple(word for name, size in done.sizes.items() for word in ("--dim", f"{name}={size}"))
     pinned = replace(done.config, dims={**done.config.dims, **done.sizes})
     return _Candidate(flags, pinned, "The model then takes only these sizes.")
 
 
-_LIKENESSES: tuple[Callable[[KeptTranspose], object], ...] = (
+_KEYS: tuple[Callable[[KeptTranspose], Hashable], ...] = (
     lambda each: (each.output, each.anchors, each.bytes),
     lambda each: (each.node, each.bytes, each.perm),
     lambda each: (each.anchors, each.bytes),
     lambda each: (each.anchors[:1], each.bytes),
     lambda each: (each.anchors[-1:], each.bytes),
     lambda each: each.node,
-    lambda each: each.bytes,  # it has only moved
+    lambda each: (each.bytes,),  # it has only moved
 )
 
 
 def _gone(kept: Sequence[KeptTranspose], left: Sequence[KeptTranspose]) -> tuple[str, ...]:
     """The outputs of those in `kept` that have no counterpart in `left`, where new names may have been made up."""
-    for likeness in _LIKENESSES:
-        alike: dict[object, list[KeptTranspose]] = {}
-        for each in left:
-            alike.setdefault(likeness(each), []).append(each)
-        kept = [each for each in kept if not ((twins := alike.get(likeness(each))) and twins.pop())]
-        left = [each for twins in alike.values() for each in twins]
-    return tuple(each.output for each in kept)
+    found = counterparts(kept, left, _KEYS)
+    return tuple(each.output for each, counterpart in zip(kept, found, strict=True) if counterpart is None)

@@ -1,4 +1,4 @@
-"""Command lines for a page to show, which a POSIX shell reads back as they were meant."""
+"""Command lines for a page to show, quoted for a POSIX shell."""
 
 from __future__ import annotations
 

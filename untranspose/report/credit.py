@@ -23,7 +23,7 @@ class _Entry(NamedTuple):
 
 
 class Ledger:
-    """An observer of the passes, whose `enter` also hears each edit of a rule. A pass gets what no rule claims.
+    """Observes the passes, and is told each edit of a rule through `enter`. A pass is credited with all other edits.
 
     Only nodes that come and go count. A size that becomes known changes the estimate, but saves nothing.
     """
@@ -64,6 +64,6 @@ class Ledger:
     def _entry(self, node: ir.Node) -> _Entry:
         time = 0.0
         with suppress(BadInputError, LookupError):  # a node that lacks an operand, or has a type newer than onnx
-            if not is_fixed(node.output):  # or runtimes compute it at load
+            if not is_fixed(node.output):  # runtimes compute the others at load
                 time = work(node, self._context.sizes, self._context.target).time
         return _Entry([each.shape for each in node.outputs], time, node_line(node) if self._keeps_diffs else "")

@@ -13,7 +13,7 @@ from untranspose.ops.types import INDEX_TYPES
 from untranspose.report import orders, wording
 from untranspose.report.layering import Place, lay_out
 
-_REACH = 2  # operators each way; a view does not count, as what it leads to is what matters
+_REACH = 2  # operators above and below the node, not counting Reshapes
 _MAX_BOXES = 9
 _MAX_FAN = 3
 _WIDTH, _HEIGHT, _GAP, _MARGIN = 252, 60, 22, 6

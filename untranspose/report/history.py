@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -12,6 +11,7 @@ from untranspose.ops.traits import RESHAPES
 from untranspose.passes import Pass, Step, summary_of
 from untranspose.passes.canonicalize.inline_functions import inlined
 from untranspose.passes.diff import unified_diff
+from untranspose.report.matching import counterparts
 
 FLAGS = "the flags"  # what changes a model before step 0: cuts, layouts and the opset
 
@@ -35,7 +35,7 @@ class Fate:
 
 @dataclass(frozen=True, eq=False)
 class _Sighting:
-    """A Transpose after one step. Its source and sinks are the nearest values and nodes beyond any views."""
+    """A Transpose after one step. `source` is the value that it reads and `sinks` its readers, both past Reshapes."""
 
     node: ir.Node  # which later steps may edit
     name: str
@@ -44,15 +44,16 @@ class _Sighting:
     sinks: frozenset[str]
     perm: tuple[int, ...]
     shape: tuple[object, ...]
-    first: _Sighting | None = None  # in the input
+    first: _Sighting | None = None  # the same Transpose in the input model
     author: str = ""
 
     def is_same(self, other: _Sighting) -> bool:
-        """Sizes that have only become known are no change."""
+        """New names around it are no change, and neither are sizes that have only become known."""
         sizes = zip(self.shape, other.shape, strict=False)
         is_resized = any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in sizes)
         is_in_place = self.output == other.output or self.source == other.source or self.sinks == other.sinks
-        return self.perm == other.perm and is_in_place and not is_resized
+        is_same_node = bool(self.name) and self.name == other.name
+        return self.perm == other.perm and (is_in_place or is_same_node) and not is_resized
 
     def change_from(self, old: _Sighting) -> str:
         if self.perm != old.perm:
@@ -62,8 +63,8 @@ class _Sighting:
         return f"The same move between other nodes: it read `{old.source}`, and now reads `{self.source}`."
 
 
-# Passes replace nodes freely, so Transposes are matched across steps by these keys, the most reliable first.
-_LIKENESSES: tuple[Callable[[_Sighting], Hashable], ...] = (
+# Passes replace nodes freely, so Transposes are matched across steps by these keys.
+_KEYS: tuple[Callable[[_Sighting], Hashable], ...] = (
     lambda each: (each.name, each.output, each.source, each.perm),
     lambda each: (each.source, each.sinks),
     lambda each: each.output,
@@ -74,13 +75,13 @@ _LIKENESSES: tuple[Callable[[_Sighting], Hashable], ...] = (
 
 
 class History:
-    """As in the report's figures, a call of a local function counts as its body."""
+    """Each step's diff, and what became of each Transpose. A call of a local function counts as its body."""
 
     def __init__(self, model: ir.Model) -> None:
         self.original = self.result = inlined(ir.clone(model))
         self._first_text = ir.to_text(model)
-        self.edits: Mapping[str, Sequence[str]] = {}  # the diff of each rule, and of each pass beside its rules
-        self.summaries: dict[str, str] = {}  # of those
+        self.edits: Mapping[str, Sequence[str]] = {}  # the diff of each rule, and of each pass without its rules
+        self.summaries: dict[str, str] = {}  # the first sentence of each rule and pass
 
     def take_credit(self, edits: Mapping[str, Sequence[str]], passes: Sequence[Pass]) -> None:
         self.edits, self.summaries = edits, {each.name: summary_of(type(each)) for each in passes}
@@ -114,30 +115,16 @@ class History:
 
     def _follow(self, model: ir.Model, author: str) -> None:
         found = _sightings(model)
-        earlier = _pairs(self._live, found)
-        followed = set(earlier.values())
+        earlier = counterparts(found, self._live, _KEYS)
+        followed = set(earlier)
         gone = (each.first for each in self._live if each not in followed)
         self._removed += [Fate("removed", first.node, first.node, author) for first in gone if first]
         self._live = [
             replace(new, first=old.first, author=old.author if new.is_same(old) else author)
-            if (old := earlier.get(new))
+            if old
             else replace(new, author=author)
-            for new in found
+            for new, old in zip(found, earlier, strict=True)
         ]
-
-
-def _pairs(old: Sequence[_Sighting], new: Sequence[_Sighting]) -> dict[_Sighting, _Sighting]:
-    """For each of `new` that has one, its counterpart in `old`."""
-    pairs: dict[_Sighting, _Sighting] = {}
-    for likeness in _LIKENESSES:
-        alike: dict[Hashable, deque[_Sighting]] = defaultdict(deque)
-        for each in old:
-            alike[likeness(each)].append(each)
-        for each in new:
-            if each not in pairs and (sign := likeness(each)) and alike[sign]:
-                pairs[each] = alike[sign].popleft()
-        old = [each for twins in alike.values() for each in twins]
-    return pairs
 
 
 def _sightings(model: ir.Model) -> list[_Sighting]:

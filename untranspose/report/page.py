@@ -56,7 +56,7 @@ class Bar:
 
 @dataclass(frozen=True)
 class Cause:
-    """All that one rule did, or one pass beside its rules."""
+    """The edits of one rule, or those of one pass that none of its rules made."""
 
     name: str
     summary: str
@@ -153,7 +153,7 @@ class _Cards:
         )
 
     def _what_is_left(self, removed: Node) -> dict[str, drawing.Drawing]:
-        """The same stretch of the graph in the result, with what is new there."""
+        """A drawing of the result where the removed Transpose was: its neighbours that stay, and any new nodes."""
         near = [part.label for part in drawing.neighbourhood(removed) if isinstance(part, Node)]
         survivor = next(filter(None, map(self.operators.get, near)), None)
         if survivor is None:

@@ -1,4 +1,4 @@
-"""What a run found. `to_dict` is what `--json` writes; its fields are spelled out, as each is a promise."""
+"""What a run found. `to_dict` is what `--json` writes. It lists its fields by name, since users rely on each."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class Figures:
 
 @dataclass(frozen=True)
 class Gain:
-    """What one rule saved, or one pass beside its rules."""
+    """What one rule saved, or what one pass saved without its rules."""
 
     name: str
     share: float  # of the original's estimated time; below 0 if it added time

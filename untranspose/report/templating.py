@@ -1,4 +1,4 @@
-"""Fills the templates of the pages, which work offline. Jinja escapes every name, and the script is given none."""
+"""Fills the templates of the pages, which work offline. Jinja escapes every name, and no name reaches the script."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from untranspose.report import wording
 
 
 def checksum(path: str | None) -> str:
-    """The SHA-256 of a file, and nothing for what is none or cannot be read."""
+    """The SHA-256 of a file. It is empty if `path` is no file, or cannot be read."""
     digest = hashlib.sha256()
     try:
         if path is None or not Path(path).is_file():

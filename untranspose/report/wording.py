@@ -52,13 +52,13 @@ def counted(count: int, noun: str) -> str:
 
 
 def bracketed(items: Iterable[object]) -> str:
-    """A size that only the data tells, or whose formula would hide the others, is a question mark."""
+    """A size that depends on the data, or has a long formula, is written as a question mark."""
     texts = ("?" if "?" in text or len(text) > _LONGEST_SIZE else text for text in map(str, items))
     return f"[{','.join(texts)}]"
 
 
 def listed(items: Sequence[str]) -> str:
-    """The first few of what may be hundreds."""
+    """The first few items, and how many more there are."""
     return ", ".join(items[:_LISTED]) + (f" and {len(items) - _LISTED} more" if len(items) > _LISTED else "")
 
 
@@ -92,7 +92,7 @@ def change(before: int, after: int) -> str:
 
 
 def how_counted(report: Report) -> str:
-    """What the bytes moved rest on, and what they leave out."""
+    """The sizes at which the bytes moved were counted, and how many moves could not be counted."""
     sentences = []
     if report.sizes:
         sentences.append(f"Bytes are counted at {listed([f'{name}={value}' for name, value in report.sizes.items()])}.")
@@ -103,7 +103,7 @@ def how_counted(report: Report) -> str:
 
 
 def growth(report: Report) -> str:
-    """Why the file grew, if that is mostly for its shapes."""
+    """Why the file grew, if the written shapes are most of the growth."""
     old, new = report.before.file_size, report.after.file_size
     if not change(old, new) or not 0 < new - old < 2 * report.shape_bytes:
         return ""
@@ -111,10 +111,16 @@ def growth(report: Report) -> str:
     return f"The file is {size(new - old)} larger because {shapes} were written for converters and viewers."
 
 
+def is_no_faster(report: Report) -> bool:
+    """Whether the result was timed and is no faster, whatever its rules were estimated to save."""
+    timings = [each for each in (report.inference, report.one_token) if each]
+    return bool(timings) and all(each.verdict != "faster" and not each.is_open for each in timings)
+
+
 def gained(report: Report) -> str:
-    """The rules and passes that saved most."""
+    """The rules and passes that saved most, unless the measured time shows no saving."""
     gains = [f"{each.name} {each.share:.0%}" for each in report.gains[:_GAINS_NAMED] if each.share >= _LEAST_GAIN]
-    return f"Most time saved, by estimate: {', '.join(gains)}." if gains else ""
+    return f"Most time saved, by estimate: {', '.join(gains)}." if gains and not is_no_faster(report) else ""
 
 
 def assumed(report: Report) -> str:
@@ -143,13 +149,16 @@ def verdict(verification: Verification | None) -> str:
         return "Not verified."
     if verification.agreement:
         return f"Within the budget in onnxruntime. {verification.agreement}"
-    runs = counted(len(verification.input_shapes), "run")
-    word = "Partly verified" if verification.untried else "Verified"
+    return f"{'Partly verified' if verification.untried else 'Verified'} {findings(verification)}"
+
+
+def findings(verification: Verification) -> str:
+    """The end of a sentence that starts with "Verified" or "Compared"."""
+    runs = f"in onnxruntime on {counted(len(verification.input_shapes), 'run')}"
     if not verification.max_error:
-        where = "" if verification.is_complete else " wherever they were compared"
-        return f"{word} in onnxruntime on {runs}: the results are identical{where}."
-    where = f", with {verification.edge_case}" if verification.edge_case else ""
-    return f"{word} in onnxruntime on {runs}: the results match. They {error(verification.relative_error)}{where}."
+        return f"{runs}: the results are identical{'' if verification.is_complete else ' wherever they were compared'}."
+    where = f' (in the run "{verification.edge_case}")' if verification.edge_case else ""
+    return f"{runs}: the results match. They {error(verification.relative_error)}{where}."
 
 
 def duration(seconds: float) -> str:
@@ -157,7 +166,7 @@ def duration(seconds: float) -> str:
 
 
 def speed(timing: Timing) -> str:
-    """The change, in the words of a table."""
+    """The speed-up, short enough for a table's cell."""
     if timing.verdict == "same":
         return "too noisy to tell" if timing.is_open else "no measurable change"
     return f"{timing.speedup:.2f}x"

@@ -138,7 +138,7 @@ def _fill_new_memory(byte: int) -> None:
 
 
 def _listen(requests: queue.SimpleQueue[Any]) -> None:
-    """The input closes when the parent ends, however it ends. This process then follows, even in the midst of a run."""
+    """Queue each request. When the parent ends, stdin closes and this process exits, even in the midst of a run."""
     try:
         while True:
             requests.put(pickle.load(sys.stdin.buffer))

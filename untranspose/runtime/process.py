@@ -64,7 +64,7 @@ class Process:
 
     @property
     def is_usable(self) -> bool:
-        """A fork inherits this object, but not the child."""
+        """False once the child has ended, and in a fork, which inherits the object but not the child."""
         return self._parent == os.getpid() and self._popen.poll() is None
 
     def call(self, method: str, *arguments: object, limit: float | None = None) -> Any:
@@ -110,7 +110,7 @@ class Process:
 
 
 def _listen(stream: IO[bytes], replies: queue.SimpleQueue[Any]) -> None:
-    """A thread reads, since a pipe cannot be read with a time limit on every system. None stands for the end."""
+    """Queue each reply, and None at the end. It runs in a thread, as Windows cannot read a pipe with a time limit."""
     try:
         with stream, suppress(EOFError, pickle.UnpicklingError):
             while True:

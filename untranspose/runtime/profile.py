@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -65,17 +64,16 @@ class Profiles:
 
 
 def read_profile(events: Iterable[Event]) -> Profile:
-    """Each node's median over the runs, but for the first, which plans memory. Raises RunError."""
+    """Each node's least time in any run, since other jobs and cold caches only add to it. Raises RunError."""
     runs = list(_runs(events))
     if not runs:
         raise RunError("its profiler has no room for all the nodes of one run")
-    runs = runs[1:] or runs
-    nodes = (NodeTime(*node, statistics.median_low(run[node] for run in runs) / 1e6) for node in runs[0])
+    nodes = (NodeTime(*node, min(run[node] for run in runs) / 1e6) for node in runs[-1])
     return Profile(tuple(sorted(nodes, key=lambda node: -node.seconds)))
 
 
 def _runs(events: Iterable[Event]) -> Iterator[Counter[tuple[str, str, str]]]:
-    """Events come as they end. So an If or a Loop follows the nodes inside it, whose time is not its own."""
+    """The microseconds of each node. An If or a Loop is listed after the nodes inside it, whose time is subtracted."""
     run: Counter[tuple[str, str, str]] = Counter()
     outermost: list[Event] = []
     for event in events:

@@ -73,7 +73,7 @@ class Session:
     def run(self, feed: Feed, limit: float | None = None, filler: int = 0) -> list[Any]:
         """The outputs, in their order. A sparse tensor is a list of its indices and its values.
 
-        Results that change with the byte `filler` come of memory that was never written. It works with glibc alone.
+        With glibc, new memory is first filled according to `filler`. A result that changes with it is uninitialized.
         """
         return list(self._call("run", dict(feed), filler, limit=limit))
 

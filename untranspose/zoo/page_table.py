@@ -27,7 +27,7 @@ def columns(report: ZooReport) -> dict[str, Column]:
         "Nodes": _nodes,
         "File size": lambda row: _change(row, lambda side: side.file_size, wording.size),
         "Estimated work": _work,
-        "Largest output difference": _difference,
+        "Largest output difference": difference,
     }
 
 
@@ -80,7 +80,7 @@ def _amount(count: int) -> str:
     return wording.size(count).removesuffix("B").strip()
 
 
-def _difference(row: Row) -> Cell:
+def difference(row: Row) -> Cell:
     if row.relative_error is None:
         return Cell("not verified" if row.after else "")
     return Cell(f"{row.relative_error:.0e}" if row.relative_error else "identical", key=row.relative_error)

@@ -136,7 +136,7 @@ def _columns(report: ZooReport) -> list[Column]:
         Column("Transposes", lambda row: _change(row, lambda side: f"{side.transposes:,}")),
         Column("Bytes moved", lambda row: _change(row, _moved)),
         Column("Nodes", lambda row: _change(row, lambda side: f"{side.nodes_without_constants:,}")),
-        Column("Difference", _difference),
+        Column("Difference", lambda row: page_table.difference(row).text),
     ]
     if any(row.inference for row in report.rows):
         columns += [Column("Inference, ms", _inference), Column("Speed", _speed)]
@@ -149,12 +149,6 @@ def _change(row: Row, write: Callable[[Figures], str]) -> str:
 
 def _moved(*models: Figures) -> str:
     return wording.moved(sum(each.bytes_moved for each in models), any(each.unsized_moves for each in models))
-
-
-def _difference(row: Row) -> str:
-    if row.relative_error is None:
-        return "not verified" if row.after else ""
-    return f"{row.relative_error:.0e}" if row.relative_error else "0"
 
 
 def _inference(row: Row) -> str:
