@@ -1,6 +1,6 @@
 """Puts small graphs through Qualcomm's compiler, and prints what it makes of them beside what `npu` assumes.
 
-It needs the extra `qnn` and no device. Name `operators`, `ranks` or `costs` to run only those parts.
+It needs the extra `qnn` and no device. Name `operators`, `ranks`, `costs` or `rules` to run only those parts.
 """
 
 from __future__ import annotations
@@ -9,8 +9,10 @@ import sys
 
 import onnx
 
+import untranspose
 from untranspose import ir
 from untranspose.ops.traits import REDUCTIONS, names
+from untranspose.passes import available_passes
 from untranspose.rewrite.examples import example_model
 from untranspose.runtime import RunError
 from untranspose.runtime.qnn import Estimate, is_installed
@@ -18,6 +20,7 @@ from untranspose.targets import TARGETS
 from untranspose.tune.compiler import estimate_of
 
 NPU = TARGETS["npu"]
+SIZE, MOST_CYCLES = 16, 1.1  # for the rules' examples
 FIRST, LAST = "Transpose<perm=[0,3,1,2]>", "Transpose<perm=[0,2,3,1]>"  # where they put the channels
 
 UNARY = names(
@@ -87,9 +90,12 @@ PAIRS = [
 
 
 def compiled(text: str) -> Estimate | None:
-    model = onnx.shape_inference.infer_shapes(example_model(f"opset 20; {text}"))
+    return estimated(example_model(f"opset 20; {text}"))
+
+
+def estimated(model: onnx.ModelProto) -> Estimate | None:
     try:
-        return estimate_of(ir.load(model), limit=120)
+        return estimate_of(ir.load(onnx.shape_inference.infer_shapes(model)), limit=120)
     except RunError:
         return None
 
@@ -117,13 +123,47 @@ def ranks() -> None:
 def costs() -> None:
     print(f"{'thousands of cycles':54}{'written':>10}{'other':>10}")
     for name, *texts in PAIRS:
-        estimates = map(compiled, texts)
-        cycles = (f"{'>' * (not each.is_complete)}{each.cycles // 1000}" if each else "fails" for each in estimates)
-        print(f"{name:54}" + "".join(f"{text:>10}" for text in cycles), flush=True)
+        print_cycles(name, *map(compiled, texts))
+
+
+def rules() -> None:
+    """Lists the rules whose example gets worse under `npu`, each with the operators that are then on the CPU."""
+    print(f"{'thousands of cycles':54}{'before':>10}{'after':>10}")
+    count = 0
+    for rule in (rule for kind in available_passes().values() for rule in kind.rules):
+        for example in map(pinned, rule.examples):
+            result = untranspose.optimize(example, target="npu", verify=False)
+            if any(rule.name in step.rules for step in result.report.steps):
+                count += 1
+                before, after = estimated(example), estimated(result.model)
+                if is_worse(after, before, result.model):
+                    print_cycles(" ".join([rule.name, *(after.cpu_operators if after else ())]), before, after)
+                break
+    print(f"{count} rules fired.")
+
+
+def pinned(text: str) -> onnx.ModelProto:
+    """An example with a batch of 1, and with its other free sizes at `SIZE`."""
+    model = example_model(text)
+    for dim in (dim for value in model.graph.input for dim in value.type.tensor_type.shape.dim if dim.dim_param):
+        dim.dim_value = 1 if dim.dim_param == "N" else SIZE
+    return onnx.shape_inference.infer_shapes(model)
+
+
+def is_worse(after: Estimate | None, before: Estimate | None, result: onnx.ModelProto) -> bool:
+    if before is None or after is None:  # the compiler also writes nothing for a result that computes nothing
+        return before is not None and any(node.op_type not in ("Constant", "Identity") for node in result.graph.node)
+    is_slower = before.is_complete and (not after.is_complete or after.cycles > MOST_CYCLES * before.cycles)
+    return is_slower or after.nodes_on_cpu > before.nodes_on_cpu
+
+
+def print_cycles(name: str, *estimates: Estimate | None) -> None:
+    cycles = (f"{'>' * (not each.is_complete)}{each.cycles / 1000:.1f}" if each else "fails" for each in estimates)
+    print(f"{name:54}" + "".join(f"{text:>10}" for text in cycles), flush=True)
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (operators, ranks, costs)}
+    parts = {part.__name__: part for part in (operators, ranks, costs, rules)}
     if not is_installed() or not parts.keys() >= set(sys.argv[1:]):
         sys.exit(__doc__)
     for name in sys.argv[1:] or parts:

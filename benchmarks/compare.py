@@ -15,7 +15,9 @@ from typing import NamedTuple
 
 import measure
 from generate import GENERATORS
+from judges import JUDGES, inference_seconds
 from peers import PEERS
+from tables import print_header, print_line
 
 HERE = Path(__file__).resolve().parent
 ORIGINAL, OURS = "original", "untranspose"
@@ -51,7 +53,7 @@ def tools(options: argparse.Namespace) -> dict[str, Command]:
     return {
         OURS: ours(first),
         **{f"{OURS} {target}": ours(target) for target in others},
-        **{name: peer(name) for name in options.peer or PEERS},
+        **{name: peer(name) for name in options.peer or PEERS if not options.no_peers},
     }
 
 
@@ -70,12 +72,13 @@ def optimize(
 
 
 def compare_model(source: Path, options: argparse.Namespace) -> dict[str, Row]:
+    judge = JUDGES[options.runtime]
     try:
-        feed = measure.make_feed(source)
+        feed = measure.make_feed(source, options.batch)
         expected, original = measure.profile(source, feed)
-        sessions = {ORIGINAL: measure.warm_session(source, feed)}
+        loaded = {ORIGINAL: judge(source, feed, options.threads)}
     except Exception as error:  # onnxruntime's errors have no base class of their own
-        return {ORIGINAL: Row(fault=f"does not run; give input shapes in manifest.toml ({error})")}
+        return {ORIGINAL: Row(fault=f"does not run at these shapes, which manifest.toml can give ({error})")}
     rows = {ORIGINAL: Row(moved=measure.bytes_moved(original, original), nodes=measure.node_count(source))}
     with tempfile.TemporaryDirectory() as folder:
         for name, command in tools(options).items():
@@ -85,14 +88,16 @@ def compare_model(source: Path, options: argparse.Namespace) -> dict[str, Row]:
                 continue
             try:
                 actual, written = measure.profile(out, feed)
-                if (difference := measure.worst_error(expected, actual)) > MAX_ERROR:
+                model = judge(out, feed, options.threads)
+                pairs = (expected, actual), (loaded[ORIGINAL].outputs, model.outputs)
+                if (difference := max(measure.worst_error(*pair) for pair in pairs)) > MAX_ERROR:
                     row.fault = f"results differ by {difference:.2g} of the peak"
                     continue
-                sessions[name] = measure.warm_session(out, feed)
+                loaded[name] = model
                 row.moved, row.nodes = measure.bytes_moved(written, original), measure.node_count(out)
             except Exception as error:
                 row.fault = f"its output does not run ({error})"
-        for name, seconds in measure.inference_seconds(sessions, feed, options.seconds).items():
+        for name, seconds in inference_seconds(loaded, options.seconds).items():
             rows[name].inference = seconds
     return rows
 
@@ -132,16 +137,6 @@ def ratios(rows: Rows, tool: str) -> Ratios:
         over(row.seconds, ours.seconds),
         over(row.peak, ours.peak),
     )
-
-
-def print_line(*cells: str) -> None:
-    print(f"| {cells[0]:22} | " + " | ".join(f"{cell:>20}" for cell in cells[1:]) + " |", flush=True)
-
-
-def print_header(title: str, *columns: str) -> None:
-    print(f"\n### {title}\n")
-    print_line("", *columns)
-    print_line("-" * 22, *["-" * 19 + ":"] * len(columns))
 
 
 def print_model(name: str, rows: Rows) -> None:
@@ -193,6 +188,10 @@ def read_options() -> argparse.Namespace:
     add("--heavy", action="append", type=float, default=[], metavar="GB", help="add a generated heavy model")
     add("--target", action="append", help="a target of untranspose; repeat it for several (default: portable)")
     add("--peer", action="append", choices=PEERS, help="run only these peers")
+    add("--no-peers", action="store_true", help="run untranspose alone")
+    add("--runtime", choices=JUDGES, default="onnxruntime", help="the runtime that times inference")
+    add("--threads", type=int, default=1, choices=range(1, 257), metavar="N", help="of that runtime")
+    add("--batch", type=int, choices=range(1, 1025), metavar="N", help="the first size of every input")
     add("--peers-python", default=sys.executable, help="the interpreter that has the peers installed")
     add("--repeats", type=int, default=3, choices=range(1, 11), metavar="N", help="runs of each optimizer on a model")
     add("--seconds", type=float, default=1.0, help="time spent on timing inference, for each tool and model")
@@ -203,19 +202,21 @@ def read_options() -> argparse.Namespace:
         options.models, options.chain, options.heavy = [HERE.parent / "models"], [10_000, 100_000], [2.7]
     if missing := [str(path) for path in options.models if not path.exists()]:
         parser.error(f"not found: {', '.join(missing)}")
+    if options.runtime == "tract" and options.threads > 1:
+        parser.error("tract's Python package has only one thread")
     return options
 
 
 def main() -> int:
     options = read_options()
-    machine = f"{platform.platform()}, {os.cpu_count()} cores, onnxruntime {version('onnxruntime')} on one thread"
+    machine = f"{platform.platform()}, {os.cpu_count()} cores, onnxruntime {version('onnxruntime')}"
+    machine += f"; timed in {options.runtime} on {options.threads} thread(s) at batch {options.batch or 'as hinted'}"
     print(machine)
     results, generated = {}, {}
-    for path in options.models:
-        for source in sorted(path.glob("*.onnx")) if path.is_dir() else [path]:
-            name = str(source) if source.stem in results else source.stem
-            results[name] = compare_model(source, options)
-            print_model(name, results[name])
+    for source in measure.models_in(options.models):
+        name = str(source) if source.stem in results else source.stem
+        results[name] = compare_model(source, options)
+        print_model(name, results[name])
     for kind in GENERATORS:
         for size in getattr(options, kind):
             name = f"{kind} {size}"

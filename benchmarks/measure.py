@@ -5,9 +5,8 @@ import math
 import subprocess
 import sys
 import tempfile
-import time
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ import onnx
 import onnxruntime as ort
 import tomli
 
-Feed = dict[str, Any]
+Feed = Event = dict[str, Any]
 
 MOVERS = ("Transpose", "DepthToSpace", "SpaceToDepth")
 # A move can hide in these, so what a family writes beyond what it wrote in the original counts as moved.
@@ -52,8 +51,15 @@ def node_count(path: Path) -> int:
     return sum(count(body.node) for body in (model.graph, *model.functions))
 
 
-def make_feed(path: Path) -> Feed:
-    """Seeded inputs, after the hints of a manifest.toml beside the model. A free batch is 1, and other sizes 64."""
+def models_in(paths: Iterable[Path]) -> list[Path]:
+    return [model for path in paths for model in (sorted(path.glob("*.onnx")) if path.is_dir() else [path])]
+
+
+def make_feed(path: Path, batch: int | None = None) -> Feed:
+    """Seeded inputs, after the hints of a manifest.toml beside the model. A free batch is 1, and other sizes 64.
+
+    `batch` overrules the hints. It is an error if an input has another, fixed, first size.
+    """
     manifest = path.with_name("manifest.toml")
     entries = tomli.loads(manifest.read_text()).get("models", {}).values() if manifest.exists() else ()
     hints = next((entry for entry in entries if entry.get("path") == path.name), {})
@@ -63,15 +69,20 @@ def make_feed(path: Path) -> Feed:
         tensor = info.type.tensor_type
         sizes = [max(dim.dim_value, 0) or (UNHINTED_SIZE if axis else 1) for axis, dim in enumerate(tensor.shape.dim)]
         shape = hints.get("shapes", {}).get(info.name, sizes)
+        if batch and shape:
+            if tensor.shape.dim and tensor.shape.dim[0].dim_value > 0 and sizes[0] != batch:
+                raise ValueError(f"the batch of {info.name} is fixed at {sizes[0]}")
+            shape = [batch, *shape[1:]]
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
         data = rng.standard_normal(shape) if dtype.kind == "f" else rng.integers(0, 2, shape)
         feed[info.name] = np.full(shape, hints.get("values", {}).get(info.name, data), dtype)
     return feed
 
 
-def _session(path: Path, optimized: bool, profile: str = "") -> ort.InferenceSession:
+def session(path: Path, optimized: bool, threads: int = 1, profile: str = "") -> ort.InferenceSession:
     options = ort.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # or it takes a core from the next model
     if not optimized:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     if profile:
@@ -80,15 +91,27 @@ def _session(path: Path, optimized: bool, profile: str = "") -> ort.InferenceSes
     return ort.InferenceSession(path, options, ["CPUExecutionProvider"])
 
 
+def traced(path: Path, feed: Feed, optimized: bool, runs: int = 1) -> tuple[list[Any], list[list[Event]]]:
+    """The outputs, and for each run what the profiler recorded of each node."""
+    traces: list[list[Event]] = [[]]
+    with tempfile.TemporaryDirectory() as folder:
+        running = session(path, optimized, profile=f"{folder}/trace")
+        for _ in range(runs):
+            outputs = running.run(None, feed)
+        for event in json.loads(Path(running.end_profiling()).read_text()):
+            if event["name"].endswith("_kernel_time"):
+                traces[-1].append(event)
+            elif event["name"] == "model_run":
+                traces.append([])
+    return outputs, traces[:runs]
+
+
 def profile(path: Path, feed: Feed) -> tuple[list[Any], Counter[str]]:
     """The outputs of the graph as it stands, and the bytes that each kind of operator wrote on the way."""
+    outputs, (trace,) = traced(path, feed, optimized=False)
     written: Counter[str] = Counter()
-    with tempfile.TemporaryDirectory() as folder:
-        session = _session(path, optimized=False, profile=f"{folder}/trace")
-        outputs = session.run(None, feed)
-        for event in json.loads(Path(session.end_profiling()).read_text()):
-            if event["name"].endswith("_kernel_time"):
-                written[event["args"]["op_name"]] += int(event["args"]["output_size"])
+    for event in trace:
+        written[event["args"]["op_name"]] += int(event["args"]["output_size"])
     return outputs, written
 
 
@@ -110,25 +133,3 @@ def worst_error(expected: Sequence[Any], actual: Sequence[Any]) -> float:
         peak = np.abs(old[finite]).max(initial=0) or 1
         worst = max(worst, float(np.abs(old[finite] - new[finite]).max(initial=0) / peak))
     return worst
-
-
-def warm_session(path: Path, feed: Feed) -> ort.InferenceSession:
-    """The model as users run it, with all of onnxruntime's optimizations, but on one thread."""
-    session = _session(path, optimized=True)
-    for _ in range(2):
-        session.run(None, feed)
-    return session
-
-
-def inference_seconds(sessions: Mapping[str, ort.InferenceSession], feed: Feed, budget: float) -> dict[str, float]:
-    """The CPU time of each: the first's median, times the median ratio to it within a round, in which drift cancels."""
-    samples: dict[str, list[float]] = {name: [] for name in sessions}
-    rng, end, rounds = np.random.default_rng(0), time.perf_counter() + budget * len(sessions), 0
-    while rounds < 15 or time.perf_counter() < end:
-        rounds += 1
-        for name in rng.permutation(list(sessions)):
-            start = time.process_time()
-            sessions[name].run(None, feed)
-            samples[name].append(max(time.process_time() - start, 1e-9))
-    first = np.array(next(iter(samples.values())))
-    return {name: float(np.median(first) * np.median(times / first)) for name, times in samples.items()}
