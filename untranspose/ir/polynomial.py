@@ -149,6 +149,11 @@ def atoms_of(size: Size) -> list[Atom]:
     return sorted({atom for monomial, _ in terms_of(size) for atom in monomial})
 
 
+def nested_atoms(size: Size) -> set[Atom]:
+    """Its atoms, and those in their arguments at any depth."""
+    return {each for atom in atoms_of(size) for each in {atom}.union(*map(nested_atoms, atom.args))}
+
+
 def canonical_text(size: Size) -> str:
     return "+".join(f"{factor}*{'*'.join(monomial)}" for monomial, factor in terms_of(size))
 

@@ -25,6 +25,7 @@ from untranspose.ir.polynomial import (
     highest,
     leaf,
     lowest,
+    nested_atoms,
     of_atom,
     opaque,
     plain,
@@ -264,10 +265,7 @@ def nominal(size: Size, sizes: Mapping[str, int]) -> int:
 
 def symbols(size: Size) -> tuple[str, ...]:
     """The names of the input symbols in `size`, sorted."""
-    names: set[str] = set()
-    for atom in atoms_of(size):
-        names.update([atom.label] if atom.kind == "symbol" else (name for arg in atom.args for name in symbols(arg)))
-    return tuple(sorted(names))
+    return tuple(sorted({atom.label for atom in nested_atoms(size) if atom.kind == "symbol"}))
 
 
 def factorize(size: Size) -> tuple[int, tuple[Expr, ...]]:

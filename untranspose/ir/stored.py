@@ -56,9 +56,12 @@ class DataFile:
 
     def sha1(self, offset: int, length: int) -> str:
         digest = hashlib.sha1(usedforsecurity=False)
-        for start in range(0, length, _CHUNK_BYTES):
-            digest.update(self.read(offset + start, min(_CHUNK_BYTES, length - start)))
+        for chunk in self.chunks(offset, length):
+            digest.update(chunk)
         return digest.hexdigest()
+
+    def chunks(self, offset: int, length: int) -> Iterator[bytes]:
+        return (self.read(offset + at, min(_CHUNK_BYTES, length - at)) for at in range(0, length, _CHUNK_BYTES))
 
     def read(self, offset: int, length: int) -> bytes:
         try:
@@ -241,9 +244,7 @@ def _may_hold_data(real_path: Path, model_path: Path) -> bool:
 def raw_chunks(tensor: Tensor) -> Iterator[bytes]:
     """The tensor as `raw_data`, in pieces, so that no second copy of a large one is made."""
     if isinstance(tensor, StoredTensor) and tensor.region is not None:
-        file, offset, length = tensor.region
-        for start in range(0, length, _CHUNK_BYTES):
-            yield file.read(offset + start, min(_CHUNK_BYTES, length - start))
+        yield from DataFile.chunks(*tensor.region)
     elif element_bits(tensor.dtype) < 8:
         yield to_raw(tensor.numpy())
     else:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
+from untranspose.ir.elements import numpy_dtype
 from untranspose.ir.graph import Node, Value
 from untranspose.ir.polynomial import as_atom, atoms_of, terms_of
 from untranspose.ir.sizes import (
@@ -36,13 +37,7 @@ from untranspose.ops.types import INDEX_TYPES, WIDE_FLOATS
 from untranspose.shapes.rules import Dims, unknown_of
 
 MAX_ELEMENTS = 64
-NUMPY_TYPES: dict[int, type[np.generic]] = {
-    TensorProto.INT64: np.int64,
-    TensorProto.INT32: np.int32,
-    TensorProto.FLOAT: np.float32,
-    TensorProto.DOUBLE: np.float64,
-    TensorProto.BOOL: np.bool_,
-}
+FOLLOWED_TYPES = INDEX_TYPES | WIDE_FLOATS | {TensorProto.BOOL}
 # Up to these, a type holds every whole number.
 EXACT_BELOW: dict[int, int] = {
     TensorProto.INT64: 2**63,
@@ -72,7 +67,7 @@ def contents_of(value: Value | None) -> tuple[Size, ...] | None:
     if (
         value.contents is None
         and tensor is not None
-        and tensor.dtype in NUMPY_TYPES
+        and tensor.dtype in FOLLOWED_TYPES
         and small_shape(tensor.shape) is not None
     ):
         elements = [_element(number) for number in tensor.numpy().ravel().tolist()]
@@ -267,7 +262,7 @@ def _calculate_float(op: str, dtype: int, operands: list[Size]) -> Size | None:
     numbers = [number(operand) for operand in operands]
     if op in _ON_FLOATS and None not in numbers:
         with np.errstate(all="ignore"):
-            return _element(float(_ON_FLOATS[op](*np.array(numbers, NUMPY_TYPES[dtype]))))
+            return _element(float(_ON_FLOATS[op](*np.array(numbers, numpy_dtype(dtype)))))
     if any(_fitting(operand, dtype) is None for operand in operands):
         return None
     (a, a_bottom), (b, b_bottom) = fraction(operands[0]), fraction(operands[-1])
@@ -297,5 +292,5 @@ def cast(element: Size, source: int, target: int) -> Size | None:
     if target in INDEX_TYPES:
         return _fitting(_truncated(top, bottom), target)
     if value is not None:
-        return _element(float(np.array(value).astype(NUMPY_TYPES[target])))
+        return _element(float(np.array(value).astype(numpy_dtype(target))))
     return _fitting(element, target) if bottom in EXACT_DENOMINATORS else None

@@ -12,7 +12,7 @@ from untranspose.ir.graph import Node
 from untranspose.ir.sizes import Size
 from untranspose.ops.axes import KEEPING_SHAPE
 from untranspose.ops.traits import COMPARISONS
-from untranspose.shapes.contents import CALCULABLE, NUMPY_TYPES, calculate, cast, contents_of, grid, small_shape
+from untranspose.shapes.contents import CALCULABLE, FOLLOWED_TYPES, calculate, cast, contents_of, grid, small_shape
 from untranspose.shapes.rules import Dims, Inferred, broadcast_rule, broadcast_shapes, rule
 
 rule("Sum Mean BitShift BitwiseAnd BitwiseOr BitwiseXor Xor", microsoft="BiasGelu BiasAdd")(broadcast_rule)
@@ -57,7 +57,7 @@ def _like(node: Node) -> Inferred:
 def _cast(node: Node) -> Inferred:
     value = node.operand()
     dtype = int(node.attributes["to"]) if node.op == "Cast" else node.operand(1).dtype
-    known = contents_of(value) if dtype in NUMPY_TYPES else None
+    known = contents_of(value) if dtype in FOLLOWED_TYPES else None
     return Inferred(dtype, value.shape, known and [cast(element, value.dtype, dtype) for element in known])
 
 

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator
 
 from untranspose.errors import BadInputError
 from untranspose.ir.graph import InputDim, Model, Node
-from untranspose.ir.polynomial import Atom, as_atom, atoms_of
+from untranspose.ir.polynomial import Atom, as_atom, atoms_of, nested_atoms
 from untranspose.ir.sizes import Size, highest, lowest
 from untranspose.ir.walks import reachable
 from untranspose.shapes.caches import tie_cache_dims
@@ -62,12 +62,8 @@ def _most_used_dims(model: Model) -> list[InputDim]:
     sizes = Counter(size for node in model.graph for value in node.outputs for size in value.shape or () if dims)
     uses: Counter[Atom] = Counter()
     for size, count in sizes.items():
-        uses.update(dict.fromkeys(_leaves(size), count))
+        uses.update(dict.fromkeys(nested_atoms(size), count))
     return [dims[atom] for atom in sorted(dims, key=lambda atom: -uses[atom])[:_MOST_TRIED]]
-
-
-def _leaves(size: Size) -> set[Atom]:
-    return {leaf for atom in atoms_of(size) for leaf in (set().union(*map(_leaves, atom.args)) or {atom})}
 
 
 def _fails_when_empty(model: Model, dim: InputDim, needed: Collection[Node]) -> bool:

@@ -9,12 +9,13 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from untranspose.ir.elements import numpy_dtype
 from untranspose.ir.graph import Node, Value
 from untranspose.ir.sizes import Expr, Size
 from untranspose.ir.stored import as_proto
 from untranspose.ir.tensor import Array, Tensor
 from untranspose.ir.write import lone_node
-from untranspose.shapes.contents import NUMPY_TYPES, integers_of, small_shape
+from untranspose.shapes.contents import integers_of, small_shape
 from untranspose.shapes.rules import Inferred
 
 _PROBE = 720720  # a size that every small integer divides
@@ -80,4 +81,4 @@ def _small_data(value: Value) -> Array | None:
     if value.tensor is not None:
         return value.tensor.numpy()
     numbers = integers_of(value)
-    return None if numbers is None else np.array(numbers, NUMPY_TYPES[value.dtype]).reshape(shape)
+    return None if numbers is None else np.array(numbers, numpy_dtype(value.dtype)).reshape(shape)

@@ -15,7 +15,7 @@ from untranspose.ir.sizes import Expr, Size, at_least, bounded, lowest
 from untranspose.ir.walks import origin
 from untranspose.ops.types import INDEX_TYPES, WIDE_FLOATS
 from untranspose.shapes import elementwise, indexing, neural, reshaping  # noqa: F401 (they fill RULES)
-from untranspose.shapes.contents import NUMPY_TYPES, contents_of, integers_of, small_shape
+from untranspose.shapes.contents import FOLLOWED_TYPES, contents_of, integers_of, small_shape
 from untranspose.shapes.fallback import infer_with_onnx
 from untranspose.shapes.inputs import declared_shape, input_shapes
 from untranspose.shapes.narrow import NARROW_TYPES, fits
@@ -110,7 +110,7 @@ def _completed_shape(value: Value, dims: Dims) -> tuple[Size, ...] | None:
 
 def _completed_contents(value: Value, dtype: int, shape: Dims | None, elements: Dims) -> tuple[Size, ...] | None:
     dims = small_shape(shape)
-    if dims is None or math.prod(dims) != len(elements) or dtype not in NUMPY_TYPES:
+    if dims is None or math.prod(dims) != len(elements) or dtype not in FOLLOWED_TYPES:
         return None
     kept = [bounded(element) if isinstance(element, Expr) else element for element in elements]
     if dtype in NARROW_TYPES:

@@ -167,14 +167,8 @@ def explicit_pads(node: Node) -> tuple[int, ...] | None:
     return (*begins, *ends)
 
 
-@rule(GLOBAL_POOLS)
+@rule(GLOBAL_POOLS, microsoft="QLinearGlobalAveragePool")
 def _global_pool(node: Node) -> Inferred:
-    value = node.operand()
-    return Inferred(value.dtype, value.shape and (*value.shape[:2], *[1] * (len(value.shape) - 2)))
-
-
-@rule(microsoft="QLinearGlobalAveragePool")
-def _quantized_global_pool(node: Node) -> Inferred:
     value, is_last = node.operand(), node.attributes.get("channels_last")
     kept = (0, len(value.shape or ()) - 1 if is_last else 1)
     return Inferred(value.dtype, value.shape and [dim if axis in kept else 1 for axis, dim in enumerate(value.shape)])

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 from untranspose.ir import Graph, Model, Node, Tensor, Value, remove_unused, replace
+from untranspose.ir.write import defined_values
 
 
 def store(node: Node, results: Sequence[Tensor | None]) -> None:
@@ -93,9 +94,8 @@ class BranchInliner:
 
 
 def _names(graph: Graph) -> Iterator[tuple[str, str]]:
-    yield from (("value", value.name) for value in (*graph.inputs, *graph.initializers))
+    yield from (("value", value.name) for value in defined_values(graph))
     for node in graph:
         yield "node", node.name
-        yield from (("value", value.name) for value in node.outputs)
         for inner in node.subgraphs:
             yield from _names(inner)

@@ -55,6 +55,7 @@ def evaluate(node: Node, inputs: Sequence[Array | None]) -> list[Array] | None:
         _require(node.op not in EXTREMES or not _has_both_zeros(inputs))
         with np.errstate(all="ignore"):
             result = _BY_NUMPY[node.op](node, *inputs) if node.op in _BY_NUMPY else _by_onnx(node, inputs)
+            _require(result is not None)
             results = zip(node.outputs, result if isinstance(result, list) else [result], strict=True)
             return [np.array(array, _result_type(value)) for value, array in results]
     except _UncertainError:
@@ -191,12 +192,6 @@ def _split(node: Node, x: Array, given: Array | None = None) -> list[Array]:
     return np.split(x, np.cumsum(sizes or [-(-x.shape[axis] // count)] * count)[:-1], axis)
 
 
-def _resize(node: Node, x: Array, roi: Array | None, scales: Array | None = None, sizes: Array | None = None) -> Any:
-    result = resized(node, x, scales)
-    _require(result is not None)
-    return result
-
-
 def _scatter_nd(node: Node, x: Array, indices: Array, updates: Array) -> Array:
     _require(node.attributes.get("reduction", "none") == "none")
     result, index = np.copy(x), tuple(np.moveaxis(indices, -1, 0))
@@ -268,7 +263,7 @@ _BY_NUMPY: dict[str, Any] = {
     "ReduceProd": _reduction(np.prod),
     "ReduceSum": _reduction(np.sum),
     "Relu": lambda node, x: np.where(_finite(x) < 0, 0, x),
-    "Resize": _resize,
+    "Resize": resized,
     "Round": _plain(np.rint),
     "ScatterND": _scatter_nd,
     "Sigmoid": lambda node, x: 1 / (1 + np.exp(-x)),

@@ -12,13 +12,14 @@ import numpy as np
 from onnx import TensorProto
 
 from untranspose.ir import Graph, Model, Node, Value, remove_unused, substitute
+from untranspose.ir.elements import numpy_dtype
 from untranspose.ir.sizes import Size
 from untranspose.ir.walks import reachable
 from untranspose.ops.traits import MEASURES
 from untranspose.passes.base import Context, Pass
 from untranspose.rewrite.idioms.kept import kept_blocks
 from untranspose.shapes import SizeWriter, UnwritableError, infer_node, infer_shapes, integers_of
-from untranspose.shapes.contents import NUMPY_TYPES
+from untranspose.shapes.contents import small_shape
 from untranspose.shapes.reshaping import measured_axes
 
 # For the output of a run of Transposes: the value that went in, and the order of its axes.
@@ -86,9 +87,7 @@ def fold_to_constant(value: Value) -> bool:
         return False
     if node.op == "Identity" and node.operand().tensor is not None and value.is_output:
         return False  # that is how a graph returns a constant
-    array = np.array(numbers, NUMPY_TYPES[value.dtype]).reshape(
-        [dim for dim in value.shape or () if isinstance(dim, int)]
-    )
+    array = np.array(numbers, numpy_dtype(value.dtype)).reshape(small_shape(value.shape) or ())
     substitute(value, node.graph.constant(array, value.name))
     return True
 

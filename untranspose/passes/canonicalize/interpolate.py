@@ -12,7 +12,7 @@ _REACH = {"linear": 1, "cubic": 2}  # how many neighbours on each side count
 _PLACINGS = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
 
 
-def resized(node: Node, x: Array, scales: Array | None) -> Array | None:
+def resized(node: Node, x: Array, roi: Array | None, scales: Array | None = None, *_: Array | None) -> Array | None:
     """None for any Resize but a plain one of finite floats."""
     is_plain = all(node.attributes.get(name, usual) == usual for name, usual in _PLAIN.items())
     if not is_plain or node.attributes.get("mode") not in _REACH or _placing(node) not in _PLACINGS:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from itertools import islice
 
 import numpy as np
 
 from untranspose.analysis import Range, is_trained_layer, range_of
 from untranspose.ir import Value
 from untranspose.ir.sizes import Size
+from untranspose.ir.walks import reachable
 from untranspose.rewrite import Builder, DeclinedError, Match, require, shape_of
 from untranspose.rewrite.patterns import number_in
 
@@ -55,15 +57,14 @@ def _has_nan_in_values_too(m: Match) -> bool:
 
 def _projected_from(value: Value) -> set[Value]:
     """The inputs of the nearest trained layers."""
-    found, reached = set(), [value]
-    for each in reached:
-        if (node := each.producer) is None or each.dtype != value.dtype:
-            continue
-        if is_trained_layer(node) or len(reached) > _MOST_VALUES:
-            found.add(node.operand())
-        else:
-            reached += [operand for operand in node.inputs if operand and operand not in reached]
-    return found
+
+    def step(each: Value) -> list[Value]:
+        operands = each.producer.inputs if each.producer and not is_trained_layer(each.producer) else ()
+        return [operand for operand in operands if operand and operand.dtype == value.dtype]
+
+    values = list(islice(reachable([value], step), _MOST_VALUES))
+    require(len(values) < _MOST_VALUES, "its projections are too far away to tell where a NaN may be")
+    return {node.operand() for each in values if (node := each.producer) and is_trained_layer(node)}
 
 
 def _joined(first: Value, second: Value, build: Builder) -> Value:

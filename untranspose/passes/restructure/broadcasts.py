@@ -92,8 +92,5 @@ def group_query_heads(m: Match, build: Builder) -> Replacement:
 
 def _unviewed(value: Value) -> Value:
     """The value before the Reshape that only made room for the repeats."""
-    node = value.producer
-    is_view = (
-        node is not None and node.op in RESHAPES and size_of(node.operand().shape or ()) == size_of(value.shape or ())
-    )
-    return node.operand() if node is not None and is_view else value
+    source = value.producer.operand() if value.producer and value.producer.op in RESHAPES else value
+    return source if size_of(source.shape or ()) == size_of(value.shape or ()) else value

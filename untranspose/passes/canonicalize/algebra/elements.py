@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from itertools import islice
+
 import numpy as np
 from onnx import TensorProto as Type
 
 from untranspose.ir import Tensor, Value
 from untranspose.ir.elements import numpy_dtype
+from untranspose.ir.walks import chain_before
 from untranspose.ops.traits import COPIES, RECURRENT, REPEATS, SUMS, VIEWS
 from untranspose.ops.types import WIDE_FLOATS, may_round
 from untranspose.ops.values import NEUTRAL, WHOLE_RESULTS
@@ -21,21 +24,16 @@ _ZERO = Tensor.of(np.zeros(1, np.float32))
 
 def uniform(value: Value) -> float | None:
     """The number that all elements of `value` are, if that is known."""
-    for _ in range(_MOST_STEPS):
-        node, tensor = value.producer, value.tensor
-        if node is not None and node.op == "ConstantOfShape":
-            tensor = node.attributes.get("value", _ZERO)
-        if tensor is not None:
-            if not 0 < tensor.size <= _MOST_ELEMENTS or (array := tensor.numpy()).dtype.kind not in "biuf":
-                return None
-            first: float = array.flat[0].item()
-            return first if (array == first).all() else None
-        if node is not None and node.op == "Mul" and not may_round(value.dtype):  # a float may be infinite or NaN
-            return 0 if any(holds_only(factor, 0) for factor in node.inputs) else None
-        if node is None or node.op not in _KEEPING_UNIFORM:
-            break
-        value = node.operand()
-    return None
+    *_, value = islice(chain_before(value, _KEEPING_UNIFORM), _MOST_STEPS)
+    node, tensor = value.producer, value.tensor
+    if node is not None and node.op == "Mul" and not may_round(value.dtype):  # a float may be infinite or NaN
+        return 0 if any(holds_only(factor, 0) for factor in node.inputs) else None
+    if node is not None and node.op == "ConstantOfShape":
+        tensor = node.attributes.get("value", _ZERO)
+    if tensor is None or not 0 < tensor.size <= _MOST_ELEMENTS or (array := tensor.numpy()).dtype.kind not in "biuf":
+        return None
+    first: float = array.flat[0].item()
+    return first if (array == first).all() else None
 
 
 def in_place_of_root(m: Match, value: Value) -> Value:
