@@ -14,7 +14,8 @@ from untranspose.targets import PORTABLE
 from untranspose.verify import Fault
 
 MODULES = {
-    "ir": "Graph Model Node Tensor Value check clone load remove_unused replace save substitute to_proto to_text",
+    "ir": """Graph Model Node Tensor Value check clone load remove_unused replace save substitute to_proto to_text
+        upstream""",
     "layout": "along elementwise register_rule",
     "passes": "Context Pass RulePass available_passes",
     "passes.growth": "replaceable",

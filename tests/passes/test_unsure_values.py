@@ -5,12 +5,13 @@ import pytest
 from onnx import numpy_helper
 
 import untranspose
-from untranspose.analysis import Range, range_of, spoils_all_outputs
+from untranspose.analysis import Range, range_of, rounding_of, spoils_all_outputs
 from untranspose.ir import load
 from untranspose.rewrite.examples import example_model
 from untranspose.shapes import infer_shapes
 
 from support import assert_same
+from versions import needs_newest
 
 UNTYPED = "q = SequenceConstruct(x, x)  u = SequenceAt(q, i)"  # inference does not follow a sequence
 
@@ -43,3 +44,9 @@ def test_a_table_that_would_overflow_takes_no_scale():
     table.CopyFrom(numpy_helper.from_array(np.full((2, 3), -3e38, "f"), "t"))
     after = untranspose.optimize(before, verify=False, passes="fold-into-weights").model
     assert_same(before, after, {"x": np.zeros((2, 3), "f")})
+
+
+@needs_newest
+def test_rounding_shows_at_the_pole_of_log1p():
+    shifted = values_of("opset 29; float[3] x: a = Sub(x, 1.0)  y = Log1p(a)")["a"]
+    assert rounding_of(shifted.graph.model).shows(shifted.producer)

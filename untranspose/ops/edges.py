@@ -34,7 +34,7 @@ EDGES: Mapping[str, Mapping[int, Edge]] = {
     **_at((0,), Edge.ZERO, "LpNormalization MeanVarianceNormalization ReduceLogSum"),
     **_at((1,), Edge.ZERO, "Div"),
     "Pow": {0: Edge.ZERO, 1: Edge.STEPS},  # a negative number has whole powers only
-    **_at((0,), Edge.ONE, "Acos Acosh Asin Atanh"),
+    **_at((0,), Edge.ONE, "Acos Acosh Asin Atanh Log1p"),
     **_at((0,), Edge.LARGE, "Cos Sin"),
 }
 
