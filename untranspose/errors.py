@@ -2,18 +2,25 @@
 
 import errno
 import logging
+import sys
 
+INTERRUPTED = 130  # the exit code after Ctrl-C
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 FREE_SPACE = "free some space, or choose another place: TMPDIR sets that of temporary files"
 
 
+def interrupted() -> int:
+    print("untranspose: interrupted", file=sys.stderr)
+    return INTERRUPTED
+
+
 def log_surprise(what: str) -> None:
-    """Record the exception being handled, which no check foresaw. A user's run goes on, and a test fails."""
+    """Log the unexpected exception that is being handled. The run goes on, but the test suite fails on such a log."""
     logging.getLogger("untranspose").debug("unforeseen error in %s", what, exc_info=True)
 
 
 def described(error: BaseException) -> str:
-    """What other people's code did, as in "failed with ..."."""
+    """An exception from a plugin's code, worded to follow "failed with"."""
     if isinstance(error, SystemExit):
         return f"a call of sys.exit({error.code!r})"
     return f"{type(error).__name__}: {error}"

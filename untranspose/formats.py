@@ -1,4 +1,4 @@
-"""What the files that we store and read share: a version, and errors that name the file and the field."""
+"""Reads our versioned file formats, with errors that name the file and the field."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def read_file(
     path: Path, kind: str, schemas: Sequence[type[Schema]], parse: Callable[[Path], Any], advice: str
 ) -> Schema:
-    """Read a file by the schema of its version, counted from 1. `advice` is for one that is no `kind` at all."""
+    """Read a file by the schema of its version, counted from 1. `advice` ends the error for an unreadable file."""
     by_version, newest = {str(number): schema for number, schema in enumerate(schemas, 1)}, len(schemas)
     try:
         if path.stat().st_size > _MAX_BYTES:

@@ -36,10 +36,11 @@ class Flag:
     help: str
     repeats: bool = False
     reads_files: bool = False  # its values are `[NAME:]FILE`, in a manifest relative to the manifest
-    adds_up: bool = True  # a zoo's run adds its values to those of the manifest, if it repeats
+    adds_up: bool = True  # in a zoo, repeated values from the command line are added to the manifest's
+    short: str = ""  # a one-letter spelling, such as -j
 
 
-def option(default: T, kind: type, metavar: str | None, help_text: str, **traits: bool) -> T:
+def option(default: T, kind: type, metavar: str | None, help_text: str, **traits: Any) -> T:
     return field(default=default, metadata={"flag": Flag(kind, metavar, help_text, **traits)})
 
 
@@ -61,7 +62,7 @@ def _test_input_shape() -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class RewriteOptions:
-    """What shapes the result: for `optimize`, `explain` and the zoo."""
+    """Options that change the result: for `optimize`, `explain` and the zoo."""
 
     target: File = option(
         "portable", str, "NAME|FILE.toml", "What to optimize for: portable (the default), ort-cpu, npu, or a file."
@@ -146,7 +147,7 @@ class OptimizeOptions(CompareOptions, RewriteOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class TimeOptions:
-    """For `optimize` alone. The zoo has a `--time` of its own, which is off unless given."""
+    """For `optimize` alone."""
 
     time: bool | None = option(
         None, bool, None, "Measure inference time before and after. The default is a brief look after verification."
@@ -165,3 +166,26 @@ class JsonOptions:
 @dataclass(frozen=True, kw_only=True)
 class PageOptions(JsonOptions):
     html: File | None = option(None, str, "FILE", "Write a page with charts, diffs and drawings.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ZooOptions:
+    """For the zoo, beside `OptimizeOptions`."""
+
+    baseline: File | None = option(None, str, "FILE", "Compare with this baseline.")
+    update: bool = option(False, bool, None, "Record the baseline from this run.")
+    only: Texts | None = repeatable("PATTERN", "Run only the models of this name, such as 'tf_*'.")
+    local_only: bool = option(False, bool, None, "Leave out the models that are downloaded.")
+    jobs: int | None = option(None, int, "N", "Models at once. The default is one a core, at most 4.", short="-j")
+    timeout: float = option(600, float, "SECONDS", "Time limit for each model. The default is 600.")
+    max_memory: int | str | None = option(
+        None, str, "SIZE", "Memory cap for each model, such as 4GB. The default is an equal share of all memory."
+    )
+    resume: bool = option(True, bool, None, "Keep the results of an interrupted run, which is the default.")
+    time: bool = option(False, bool, None, "Measure inference time before and after.")
+    min_speedup: float | None = option(None, float, "RATIO", "With --time, the least speed-up allowed, such as 0.95.")
+    scheduler: str | None = option(None, str, "ADDRESS", "Run on this Dask cluster.")
+    json: File | None = option(None, str, "FILE", "Write the report as JSON too.")
+    junit: File | None = option(None, str, "FILE", "Write JUnit XML, one test case a model.")
+    html: File | None = option(None, str, "FILE", "Write the table as a page.")
+    markdown: File | None = option(None, str, "FILE", "Write a summary for a pull request.")

@@ -13,6 +13,7 @@ from untranspose.errors import BadInputError
 from untranspose.interface import change_edges, pin_sizes
 from untranspose.interface.conversion import converted
 from untranspose.ir import check, load, to_proto
+from untranspose.options import ZooOptions
 from untranspose.passes import Context, Pass, build_pipeline
 from untranspose.passes.spec import write_spec
 from untranspose.zoo.plan import make_limits
@@ -62,8 +63,8 @@ def output_layout(text):
 
 
 def shape(text):
-    [(name, sizes)] = read_shapes([text], "--input-shape").items()
-    assert read_shapes([f"{name}:{','.join(map(str, sizes))}"], "--input-shape") == {name: sizes}
+    [(name, sizes)] = read_shapes([text], "--input-shape", True).items()
+    assert read_shapes([f"{name}:{','.join(map(str, sizes))}"], "--input-shape", True) == {name: sizes}
     if any(isinstance(size, str) for size in sizes):  # a name frees a size
         return
     model = load(MODEL)
@@ -83,11 +84,11 @@ def dim(text):
 
 def memory_size(text):
     """A size is one number and one unit, and no part of the text is dropped."""
-    size = make_limits(1, text, 1).memory
+    size = make_limits(ZooOptions(max_memory=text)).memory
     unit = text.strip().lstrip("0123456789.").strip()
     assert unit.isalpha()
     number = float(text.strip().removesuffix(unit).strip())
-    assert math.isclose(size, number * make_limits(1, f"8{unit}", 1).memory / 8, abs_tol=1)
+    assert math.isclose(size, number * make_limits(ZooOptions(max_memory=f"8{unit}")).memory / 8, abs_tol=1)
 
 
 EXAMPLES = {

@@ -4,7 +4,7 @@ import pytest
 
 from untranspose.errors import BadInputError
 from untranspose.interface import change_edges, pin_sizes
-from untranspose.interface.dim_order import channels_last, dense_order, order_of, strides_of
+from untranspose.interface.dim_order import dense_order, order_of, strides_of
 from untranspose.ir import check, load, to_proto
 from untranspose.passes import Context, build_pipeline
 
@@ -45,7 +45,7 @@ def changed(before, inputs=(), outputs=(), passes=""):
 
 
 def test_orders_and_strides():
-    assert strides_of([2, 3, 4, 5], channels_last(4)) == (60, 1, 15, 3)
+    assert strides_of([2, 3, 4, 5], (0, 2, 3, 1)) == (60, 1, 15, 3)
     assert strides_of([2, 0, 4], [0, 1, 2]) == (4, 4, 1)
     assert order_of([5, 1, 15], [3, 5, 2]) == (2, 0, 1)
     assert order_of([4, 4, 4, 1], [1, 3, 1, 4]) == (1, 0, 2, 3)

@@ -10,6 +10,7 @@ import tomli
 
 import untranspose
 from untranspose import BadInputError
+from untranspose.options import ZooOptions
 from untranspose.rewrite.examples import example_model
 from untranspose.targets import TARGETS, Costs, Target, load_target
 from untranspose.zoo.journal import Journal
@@ -171,7 +172,7 @@ def test_a_manifest_finds_its_target_beside_itself_and_an_edit_is_not_resumed(wo
     journals = []
     for text in (HEAD, HEAD + "max_rank = 3"):
         Path("zoo/base.toml").write_text(text)
-        [job] = make_plan(manifest, None, (), False, {}).jobs
+        [job] = make_plan(manifest, ZooOptions(), {}).jobs
         assert job.flags["target"] == str(file)
         journals.append(Journal(manifest, [job])._files["a"])
     assert journals[0] != journals[1]

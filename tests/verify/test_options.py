@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
+from untranspose.api.arguments import read_shapes
 from untranspose.errors import BadInputError
-from untranspose.verify import VerifyOptions, parse_test_shapes, read_test_data, verify_models
+from untranspose.verify import VerifyOptions, read_test_data, verify_models
 
 from support import parse
 
@@ -16,18 +17,19 @@ PAIR = parse("g (float[N,C] x, int32[N] k) => (float[N,C] y, int32[N] j) { y = N
         ("serving:input:0:1,3", {"serving:input:0": (1, 3)}),
         (" x : [1, 3] ", {"x": (1, 3)}),
         ("x:1x3X5", {"x": (1, 3, 5)}),
+        ("x:1 x 3 5", {"x": (1, 3, 5)}),
         ("scalar:", {"scalar": ()}),
         ("1,3", {"": (1, 3)}),
     ],
 )
 def test_shapes_as_typed(text, expected):
-    assert parse_test_shapes([text]) == expected
+    assert read_shapes([text], "--test-input-shape") == expected
 
 
 @pytest.mark.parametrize("texts", [["x"], ["x:1,-3"], ["x:1,,3"], ["x:batch,3"], ["x:1", "x:2"], ["x:" + "9" * 5000]])
 def test_bad_shapes(texts):
     with pytest.raises(BadInputError, match="--test-input-shape"):
-        parse_test_shapes(texts)
+        read_shapes(texts, "--test-input-shape")
 
 
 def test_data_files_with_colons_in_names_and_paths(tmp_path):

@@ -9,6 +9,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from untranspose import BadInputError, zoo
+from untranspose.options import ZooOptions
 from untranspose.report import Figures
 from untranspose.runtime.timing import Timing
 from untranspose.zoo import views
@@ -32,7 +33,9 @@ def judged(folder, checks="", own="", row=ROW, time=False, least=None, **recorde
     text = f"format_version = 1\n[checks]\n{checks}\n[models.m]\npath = 'm.onnx'\n[models.m.checks]\n{own}"
     (folder / "zoo.toml").write_text(text)
     write_baseline(folder / "base", {"m": Record.of(ROW).model_copy(update=recorded)})
-    return make_plan(folder / "zoo.toml", folder / "base", (), False, {}, False, time, least).judge(row)
+    return make_plan(folder / "zoo.toml", ZooOptions(baseline=folder / "base", time=time, min_speedup=least), {}).judge(
+        row
+    )
 
 
 @pytest.mark.parametrize(

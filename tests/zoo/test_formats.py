@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from untranspose import BadInputError, zoo
-from untranspose.options import OptimizeOptions, flags_of
+from untranspose.options import OptimizeOptions, ZooOptions, flags_of
 from untranspose.report import Figures
 from untranspose.zoo.baseline import Record, read_baseline, updated, write_baseline
 from untranspose.zoo.checks import Checks, judge
@@ -82,7 +82,7 @@ def test_flags_merge_and_their_paths_start_where_they_were_written(folder, tmp_p
         file.touch()
     own = 'flags = { target = "npu", seed = 3, plugin = "own.py", test_data = "x:0:in:put.npy" }'
     path = manifest(folder, f'[models."../m"]\npath = "m.onnx"\n{own}')
-    [job] = make_plan(path, None, (), False, {"target": "portable", "plugin": "common.py", "dump_dir": "dumps"}).jobs
+    [job] = make_plan(path, ZooOptions(), {"target": "portable", "plugin": "common.py", "dump_dir": "dumps"}).jobs
     assert job.flags == {
         "target": "portable",
         "seed": 3,
@@ -107,7 +107,7 @@ def test_a_model_that_is_left_out_is_not_gone(folder):
         '[models.a1]\npath = "a"\n[models.a2]\npath = "a"\nhuggingface = "r"\nrevision = "v"\n[models.b1]\npath = "b"'
     )
     write_baseline(folder / "base", dict.fromkeys(["a1", "a2", "a3", "b1", "b2"], Record(bytes_moved=1)))
-    plan = make_plan(manifest(folder, entries), folder / "base", "a*", True, {})
+    plan = make_plan(manifest(folder, entries), ZooOptions(baseline=folder / "base", only="a*", local_only=True), {})
     assert ([job.name for job in plan.jobs], [row.name for row in plan.gone]) == (["a1"], ["a3"])
 
 
@@ -216,4 +216,4 @@ def test_an_empty_folder_neither_passes_nor_empties_the_baseline(folder):
 
 @pytest.mark.parametrize(("given", "size"), [("4GB", 4 * 10**9), (" 1.5 gib", 3 * 2**29), ("2G", 2 * 10**9), (99, 99)])
 def test_memory_sizes(given, size):
-    assert make_limits(1, given, 1).memory == size
+    assert make_limits(ZooOptions(max_memory=given)).memory == size

@@ -14,6 +14,7 @@ import pytest
 
 from untranspose import BadInputError, zoo
 from untranspose.cli.app import run
+from untranspose.options import ZooOptions
 from untranspose.report import Figures
 from untranspose.zoo import views
 from untranspose.zoo.baseline import Record, write_baseline
@@ -125,11 +126,11 @@ def test_a_killed_run_leaves_no_process_and_resumes(folder, add, mischief, tmp_p
 @pytest.mark.parametrize("changed", [None, "model", "data", "plugin", "flag"])
 def test_a_result_is_resumed_only_if_nothing_changed(folder, add, mischief, changed):
     files = {"model": add("a", save_as_external_data=True, location="w"), "data": folder / "w", "plugin": mischief}
-    jobs = make_plan(folder, None, (), False, {"plugin": mischief}).jobs
+    jobs = make_plan(folder, ZooOptions(), {"plugin": mischief}).jobs
     Journal(folder, jobs).note(Outcome(zoo.Row("a", "ok"), [files["data"]]))
     if changed in files:
         os.utime(files[changed], (0, 0))
-    jobs = make_plan(folder, None, (), False, {"plugin": mischief, "seed": 1 if changed == "flag" else None}).jobs
+    jobs = make_plan(folder, ZooOptions(), {"plugin": mischief, "seed": 1 if changed == "flag" else None}).jobs
     assert Journal(folder, jobs).recall(jobs[0]) == (None if changed else zoo.Row("a", "ok", resumed=True))
 
 

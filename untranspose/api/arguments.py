@@ -1,4 +1,4 @@
-"""Keywords take the text of their flag, a list of such texts, or the Python value that says the same."""
+"""Parses keywords. Each takes the text of its flag, a list of such texts, or an equivalent Python value."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def path_of(source: Source) -> str | None:
 
 
 def read_target(given: File, max_rank: int | None, passes: Iterable[type[Pass]]) -> Target:
-    """`passes` are those whose rules it may name."""
+    """A target may only name rules of these `passes`."""
     target, rules = load_target(given), [rule.name for each in passes for rule in each.rules]
     kind = f"rule for the target {target.name}"
     target = replace(target, rules={choose(typed, rules, kind): is_on for typed, is_on in target.rules.items()})
@@ -56,27 +56,25 @@ def read_target(given: File, max_rank: int | None, passes: Iterable[type[Pass]])
     return target.with_max_rank(max_rank)
 
 
-def read_shapes(given: InputShapes | None, flag: str) -> dict[str, tuple[int | str, ...]]:
-    """As test shapes are written, but a size may be a name."""
-    if not given:
-        return {}
-    if isinstance(given, Mapping):
-        return {name: tuple(map(_size_or_name, map(str, shape))) for name, shape in given.items()}
-    from untranspose.verify import parse_test_shapes
+def read_shapes(given: InputShapes | None, flag: str, allows_names: bool = False) -> dict[str, tuple[Any, ...]]:
+    """Read `NAME:1,3,224,224`, or a mapping that says the same. Without `NAME:` it is for the only input."""
 
-    shapes: dict[str, tuple[int | str, ...]] = {}
+    def is_name(size: object) -> bool:
+        return allows_names and isinstance(size, str) and not size.lstrip("-").isdecimal()
+
+    if isinstance(given, Mapping):
+        return {name: tuple(size if is_name(size) else int(size) for size in shape) for name, shape in given.items()}
+    shapes: dict[str, tuple[Any, ...]] = {}
     for text in several(given):
         name, _, sizes = text.rpartition(":")
-        parts = [part.strip() for part in sizes.strip("[](), ").split(",")]
-        is_named = any(map(str.isidentifier, parts)) and all(part.isidentifier() or part.isdecimal() for part in parts)
-        read = {name.strip(): tuple(map(_size_or_name, parts))} if is_named else parse_test_shapes(text, flag)
-        if any(shapes.setdefault(each, shape) != shape for each, shape in read.items()):
+        sizes = sizes.strip("[](), \t\r\n")
+        parts = re.split(r"\s*,\s*|(?<=[0-9])\s*[xX×]\s*(?=[0-9])|\s+", sizes) if sizes else []
+        if not all((allows_names and part.isidentifier()) or re.fullmatch("[0-9]{1,19}", part) for part in parts):
+            raise BadInputError(f"{flag} {text!r} is not a name and sizes; write it like x:1,3,224,224")
+        shape = tuple(part if is_name(part) else int(part) for part in parts)
+        if shapes.setdefault(name.strip(), shape) != shape:
             raise BadInputError(f"{flag} gives {name!r} two shapes; keep one")
     return shapes
-
-
-def _size_or_name(text: str) -> int | str:
-    return int(text) if re.fullmatch("-?[0-9]{1,19}", text) else text
 
 
 def read_pairs(given: Texts | Mapping[str, Any] | None, flag: str, example: str) -> dict[str, Any]:
@@ -127,10 +125,10 @@ def read_dims(given: Dims | None) -> dict[str, int]:
 
 
 def read_verify_options(given: CompareOptions, samples: Sequence[Sample]) -> VerifyOptions:
-    """The exact proof starts from the first of the samples, and runs the next few too."""
-    from untranspose.verify import VerifyOptions, parse_test_shapes
+    """The proof derives its edge cases from the first sample, and also runs the next few as they are."""
+    from untranspose.verify import VerifyOptions
 
-    shapes, data = parse_test_shapes(given.test_input_shape), samples[0].read() if samples else {}
+    shapes, data = read_shapes(given.test_input_shape, "--test-input-shape"), samples[0].read() if samples else {}
     options = VerifyOptions(shapes, data, given.rtol, given.atol, given.seed, several(given.custom_ops))
     options = replace(options, more_data=[sample.read for sample in samples[1:_SAMPLES_PROVED]])
     return options if given.verify_budget is None else replace(options, budget=given.verify_budget)

@@ -23,7 +23,7 @@ def called_with(
         def call(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Returned:
             try:
                 return function(kind(*arguments, **keywords))
-            except OSError as error:  # the user's own files have messages of their own
+            except OSError as error:  # errors in the user's files were already turned into messages
                 if error.errno not in DISK_FULL:
                     raise
                 raise BadInputError(f"cannot write a temporary file ({error.strerror}); {FREE_SPACE}") from error

@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from untranspose.verify import VerifyOptions
     from untranspose.verify.samples import Sample
 
-STRICT_VARIABLE = "UNTRANSPOSE_STRICT"  # in the environment, it makes every fault of a pass a failure
+STRICT_VARIABLE = "UNTRANSPOSE_STRICT"  # if set in the environment, a faulty pass fails the run and is not skipped
 DEFAULT_MAX_ERRORS = {"float16": 0.005, "int8": 0.05, "int4": 0.05}
 DEFAULT_TUNE_BUDGET = 60.0  # seconds
 
@@ -68,7 +68,9 @@ class Config:
     target: Target
     input_layouts: Sequence[str]
     output_layouts: Sequence[str]
-    input_shapes: Mapping[str, Sequence[Any]]  # a size may be a name, until `resized_run` has freed it
+    input_shapes: Mapping[
+        str, Sequence[Any]
+    ]  # a string stands for a free size; `resized_run` applies and removes those
     dims: Mapping[str, int]
     constants: Mapping[str, Any]
     new_names: Mapping[str, str]
@@ -76,7 +78,7 @@ class Config:
     stored: Sequence[Stored]
     choices: Plan
     samples: Sequence[Sample]
-    testing: VerifyOptions | None  # None where onnxruntime is not needed, which then is not imported
+    testing: VerifyOptions | None  # None if no model is run, so that the verifier need not be imported
     timing: Settings | None
     tune_budget: float
     is_strict: bool
@@ -93,7 +95,7 @@ class Config:
         known = passes.available_passes(plugins)
         rules = {rule.name: rule for each in known.values() for rule in each.rules}
         local = [*rules, *(name for each in known.values() for name in each.alternatives), *STORED_NAMES]
-        # Forms that pay in float32 alone would cost accuracy or speed in integers.
+        # A rule with a caveat only helps in float32, and would cost accuracy or speed in integers.
         skipped = [name for name, rule in rules.items() if rule.caveat and given.precision in ("int8", "int4")]
         stored = [read_choices(file, known, local) for file in several(given.choices)]
         return cls(
@@ -105,7 +107,7 @@ class Config:
             target=read_target(given.target, given.max_rank, known.values()),
             input_layouts=several(given.input_layout),
             output_layouts=several(given.output_layout),
-            input_shapes=read_shapes(given.input_shape, "--input-shape"),
+            input_shapes=read_shapes(given.input_shape, "--input-shape", allows_names=True),
             dims=read_dims(given.dim),
             constants=read_constants(given.constant),
             new_names=read_pairs(given.rename, "--rename", "input.1=image"),
@@ -121,7 +123,7 @@ class Config:
 
     @classmethod
     def without_runs(cls, given: RewriteOptions, **others: Any) -> Config:
-        """A configuration from only the options that shape the result."""
+        """A configuration that only rewrites, and runs no model."""
         shaping = {each.name: getattr(given, each.name) for each in fields(RewriteOptions)}
         return cls.of(Options(**shaping, **others, verify=False))
 
@@ -143,7 +145,7 @@ class Config:
 
 
 def _with_precision(given: Options, samples: Sequence[Sample]) -> Options:
-    """With `--precision` checked, and spelled as we do."""
+    """`given`, with `--precision` checked and in its standard spelling."""
     if read_max_error(given.max_error) and given.precision is None:
         raise BadInputError("--max-error needs --precision; without that the result is exact")
     if given.precision is None:

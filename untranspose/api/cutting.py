@@ -1,4 +1,4 @@
-"""`--inputs` and `--outputs`. The part that they cut out then stands for the original, in the passes and the proof."""
+"""Starts a run. With `--inputs` or `--outputs`, the part that is cut out replaces the original from then on."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 def cut_and_pin(original: Original, config: Config) -> Run:
-    """The start of a run. Flags may name the inputs and sizes of the whole model as well as those of the part."""
+    """Rename, fix, cut, resize and pin. Flags may name the inputs and sizes of the whole model or of the part."""
     given, original = config.given, renamed_and_fixed(original, config)
     if not given.inputs and not given.outputs:
         run = resized_run(original, config)
@@ -63,11 +63,12 @@ def _test_on_values_at_cut(run: Run, whole: ir.Model, options: VerifyOptions, ow
     names = [value.name for value in fed_inputs(part)]
     interface.cut(showing, (), [*names, *(value.name for value in part.graph.outputs)])
     try:
-        values = Reference(showing, _for_inputs_of(showing, options, own)).first_results()
+        results = Reference(showing, _for_inputs_of(showing, options, own)).first().outputs
     except CannotVerifyError:
         run.context.note("the original does not run up to the cut, so the test inputs are made up")
     else:
-        run.config = replace(run.config, testing=replace(options, test_data=_only(values, names), test_input_shapes={}))
+        data = dict(zip(names, results, strict=False))  # the part's own outputs come after these
+        run.config = replace(run.config, testing=replace(options, test_data=data, test_input_shapes={}))
 
 
 def _for_inputs_of(part: ir.Model, options: VerifyOptions, own: Collection[str]) -> VerifyOptions:

@@ -17,7 +17,7 @@ from untranspose.report.records import Document
 
 
 def check_destinations(sources: Sequence[Source], output: File | None = None, **reports: File | None) -> None:
-    """Refuse a path that cannot be written, and a report that would take the place of a model or of another."""
+    """Refuse a path that cannot be written, and a report that would overwrite a model or another report."""
     if output is not None:
         _require_writable(output, in_place=False)
         if not str(output).isprintable() and any(data_files(Path(path)) for path in map(path_of, sources) if path):
@@ -47,7 +47,7 @@ def _identity(file: File) -> object:
 
 
 def _require_writable(file: File, in_place: bool) -> None:
-    """A model is put in place by renaming, which needs its folder; a report may also go to a pipe or a device."""
+    """A model is written by renaming, so its folder must be writable. A report goes `in_place`, even to a pipe."""
     path = Path(file)
     try:
         with suppress(FileNotFoundError, NotADirectoryError):

@@ -1,4 +1,4 @@
-"""`--rename`, `--constant` and sizes that the model does not take. The unedited model stays the judge of the result."""
+"""`--rename`, `--constant` and changes of fixed sizes. The result is still verified against the unedited model."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from untranspose.report import wording
 
 
 def renamed_and_fixed(original: Original, config: Config) -> Original:
-    """These come first, so all other flags use the new names."""
+    """Apply `--rename` and `--constant`. They come first, so all other flags use the new names."""
     if not config.new_names and not config.constants:
         return original
     from untranspose.verify import Unedited
@@ -24,12 +24,12 @@ def renamed_and_fixed(original: Original, config: Config) -> Original:
     constants = interface.fix_inputs(model, config.constants)
     source = ir.clone(model)
     if constants:
-        fold(source)  # or the proof would miss the branches that no input can take
+        fold(source)  # or the proof would warn of branches that can no longer be taken
     return replace(original, source=source, graph=model, unedited=Unedited(original.source, old_names, constants))
 
 
 def resized_run(original: Original, config: Config) -> Run:
-    """A run whose original takes the shapes that pinning cannot give it."""
+    """Start a run, after changing the fixed sizes that `--input-shape` contradicts."""
     shapes = by_input(original.graph, config.input_shapes, "--input-shape")
     wanted = {name: shape for name, shape in shapes.items() if needs_resizing(original.graph, name, shape)}
     if not wanted:

@@ -15,13 +15,13 @@ from untranspose.passes import Pass, PassError, Pipeline
 from untranspose.passes.lower.limit_rank import is_too_high
 from untranspose.report import wording
 
-MOST_LEFT_OUT = 8  # each costs a search and a proof, so after these no pass runs at all
+MOST_LEFT_OUT = 8  # each fault costs a search and a proof, so after this many all passes are left out
 
 Symptom = ResultsDifferError | PassError
 
 
 def without_faults(rewrite: Callable[[Run], None], start: Run) -> Run:
-    """A fork of `start` on which `rewrite` succeeded. Raises FaultError for a fault that must not be passed over."""
+    """A fork of `start` on which `rewrite` succeeded. Raises FaultError in strict mode or for a plugin's fault."""
     while True:
         run = start.fork()
         try:
@@ -35,14 +35,14 @@ def without_faults(rewrite: Callable[[Run], None], start: Run) -> Run:
 
 
 def _without_cause(error: Symptom, start: Run, failed: Run) -> Run:
-    """Where to start again, after `error` ended the fork `failed`."""
+    """A fork of `start` without the rule or pass that caused `error` in the fork `failed`."""
     from untranspose.api.reproducing import with_reproducer
     from untranspose.verify import Fault, FaultError, find_fault
     from untranspose.verify.staging import as_graph
 
     config, pipeline = start.config, start.config.pipeline
     headline = "a pass failed" if isinstance(error, PassError) else str(error).partition("\n")[0]
-    # The failing inputs include what the operators that onnxruntime lacks write, so try the model without those first.
+    # If onnxruntime lacks some operators, the failing inputs are for the model without them, so try that first.
     models = [start.bench.runnable(start.model)] if start.bench and start.bench.gaps.nodes else []
     findings = (
         find_fault(error, as_graph(model), pipeline, failed.context, config.testing, config.tell)
@@ -74,7 +74,7 @@ def _involves_plugin(suspects: Sequence[Pass], model: Model) -> bool:
 
 
 def _note_unmet_demands(run: Run) -> None:
-    """Note where the result misses `--max-rank` or the target, as the passes that say so may be left out."""
+    """Note where the result misses `--max-rank` or the target, which a pass that was left out cannot report."""
     target, nodes = run.context.target, [node for node in run.model.graph.walk() if node.op not in MEASURES]
     unmet = {
         "a rank above the limit": sum(is_too_high(node, target) for node in nodes),

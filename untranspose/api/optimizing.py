@@ -56,7 +56,7 @@ def optimize(call: OptimizeCall) -> Result:
             lower_precision(run)
         if call.is_timed:
             measure(run)
-        run.bench = run.reference = None  # the result outlives their temporary files and test data
+        run.bench = run.reference = None  # frees their temporary files and test data, which the result would keep alive
 
         _write_reports(run, command, output)  # first, since the output must stay as it was if one cannot be written
         result = Result(run.model, run.report, call.external_data)
@@ -83,7 +83,7 @@ def _run_original(run: Run) -> None:
     run.bench = Bench(run.original.source, config.testing, run.original.graph, run.original.unedited)
     if config.given.precision:
         for sample in config.samples:
-            sample.fitted(run.bench.original.interface.inputs)  # to name a wrong one before the long work starts
+            sample.fitted(run.bench.original.interface.inputs)  # raises for a bad sample before the long work starts
     if config.given.verify:
         run.reference = Reference(run.bench, progress=lambda stage: config.tell(f"verifying: {stage}"))
         run.reference.prepare(run.model)

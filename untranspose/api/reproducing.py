@@ -31,7 +31,7 @@ MANIFEST, TARGET, CHOICES = "manifest.json", "target.toml", "choices.json"
 _DROPPED = [*SPENT, "opset", "freeze_initializers", "skip", "why_not", "print_after", "dump_dir", "json", "html"]
 _DROPPED += ["time", "tune", "tune_budget", "save_choices", "threads", "provider", "precision", "max_error"]
 
-default_parent: str | None = None  # for a process whose temporary folder will not outlast it
+default_parent: str | None = None  # set by a zoo's worker, whose own temporary folder is deleted when it ends
 
 
 def with_reproducer(finding: Finding, run: Run) -> Fault:
@@ -58,7 +58,7 @@ def _write(finding: Finding, run: Run, folder: Path) -> Fault:
 
 
 def _replay_options(finding: Finding, run: Run, folder: Path) -> Options:
-    """The run's own, with the files that they name in `folder` or by their full paths."""
+    """The run's options, reduced to the faulty pass. Files are copied into `folder` or named by their full paths."""
     config, culprit, can_run = run.config, finding.culprit, finding.case.feed is not None
     given = replace(config.given, **{name: getattr(Options, name) for name in _DROPPED})
     if is_file_name(given.target):

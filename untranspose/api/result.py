@@ -41,6 +41,6 @@ class Result:
 
 
 def size_when_saved(model: ir.Model, like: File | None = None, external: bool | None = None) -> int:
-    """Measured on a trial file, on the disk of `like` and under its name, which sets the format."""
+    """The size of a trial save. It goes beside `like` and has the same name, since the extension sets the format."""
     with tempfile.TemporaryDirectory(prefix=".untranspose-", dir=None if like is None else Path(like).parent) as folder:
         return ir.save(model, Path(folder, Path(like or "model.onnx").name), external=external)

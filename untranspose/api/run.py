@@ -16,8 +16,7 @@ from untranspose.api.arguments import Source, path_of
 from untranspose.api.config import Config, ShapeMap
 from untranspose.api.result import size_when_saved
 from untranspose.choose.stored import fingerprint
-from untranspose.errors import BadInputError
-from untranspose.interface.lookup import fed_inputs, find_value
+from untranspose.interface.lookup import fed_inputs, find_input_name
 from untranspose.passes.canonicalize.inline_functions import inlined
 from untranspose.passes.lower.opsets import change_opset
 from untranspose.precision.forms import STORED_NAMES
@@ -42,11 +41,11 @@ _MISSES_SHOWN = 3
 class Original:
     """The model that the result must agree with. Nothing edits it."""
 
-    source: Source | ir.Model  # what onnxruntime runs: the file as it came, not as we understood it
+    source: Source | ir.Model  # what onnxruntime runs; the file itself, so that a bug in our reader shows
     graph: ir.Model
     path: str | None
     file_size: int
-    unedited: Unedited | None = None  # what runs in place of `source`, if that is an edit of ours
+    unedited: Unedited | None = None  # if we edited the interface of `source`, this runs in its place
 
     @classmethod
     def load(cls, source: Source, config: Config) -> Original:
@@ -106,7 +105,7 @@ class Run:
             self.history = History(model)
 
     def fork(self) -> Run:
-        """A copy to go on with, so that this one stays as a point to return to."""
+        """A copy with its own model and notes, so that a failed attempt can start again from this run."""
         twin = copy.copy(self)
         twin.model, twin.context = ir.clone(self.model), replace(self.context, notes=list(self.context.notes))
         return twin
@@ -190,7 +189,7 @@ class Run:
 
 
 def figures_of(model: ir.Model, sizes: Mapping[str, int], file_size: int) -> Figures:
-    """Of the model as it is now. A call of a local function counts as its body."""
+    """The counts for the report. A call of a local function counts as its body."""
     model = inlined(model)
     ops = Counter(node.op for node in model.graph.walk())
     moved, unsized = layout.bytes_moved(model, sizes), layout.unsized_moves(model, sizes)
@@ -203,16 +202,6 @@ def _shape_bytes(model: ir.Model) -> int:
 
 
 def by_input(model: ir.Model, shapes: ShapeMap, flag: str) -> ShapeMap:
-    """With the model's own names, where a shape without a name is that of its only input."""
-    inputs = fed_inputs(model)
-    if "" in shapes and len(inputs) != 1:
-        names = wording.listed([repr(value.name) for value in inputs])
-        raise BadInputError(f"{flag} needs a name in front, as in NAME:...; the inputs are {names}")
-    # numpy.savez numbers the arrays that it is given without names.
-    known = {f"arr_{position}": value for position, value in enumerate(inputs)} | {
-        value.name: value for value in inputs
-    }
-    return {
-        (known.get(name or "arr_0") or find_value(name, model.graph.inputs, "input", flag)).name: shape
-        for name, shape in shapes.items()
-    }
+    """`shapes`, keyed by the model's own names of its inputs."""
+    names, required = ([value.name for value in values] for values in (model.graph.inputs, fed_inputs(model)))
+    return {find_input_name(typed, names, required, flag): shape for typed, shape in shapes.items()}

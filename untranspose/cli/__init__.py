@@ -6,7 +6,7 @@ import signal
 import sys
 from types import FrameType
 
-from untranspose.cli.interrupts import interrupted
+from untranspose.errors import interrupted
 
 _STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]
 

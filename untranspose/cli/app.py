@@ -7,13 +7,11 @@ from typing import Annotated
 
 import typer
 
-from untranspose.cli import commands
+from untranspose.cli.commands import explain, optimize, passes, targets, verify, zoo
 from untranspose.cli.inspecting import inspect
-from untranspose.cli.interrupts import INTERRUPTED, interrupted
-from untranspose.cli.zoo import zoo
-from untranspose.errors import BadInputError, UntransposeError
+from untranspose.errors import INTERRUPTED, BadInputError, UntransposeError, interrupted
 
-UNEXPECTED = 70  # a fault of our own, which must not pass for "results differ"
+UNEXPECTED = 70  # a bug of ours, which scripts must not mistake for "results differ"
 TRACEBACK_VARIABLE = "UNTRANSPOSE_TRACEBACK"
 
 app = typer.Typer(
@@ -24,7 +22,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     epilog="Exit codes: 1, results differ or a pass failed; 2, bad input or usage; 3, the original could not be run.",
 )
-for command in (commands.optimize, commands.verify, commands.explain, inspect, commands.passes, commands.targets, zoo):
+for command in (optimize, verify, explain, inspect, passes, targets, zoo):
     app.command()(command)
 
 

@@ -1,25 +1,28 @@
-"""`optimize`, `verify`, `explain`, `passes` and `targets`."""
+"""The commands, except `inspect`."""
 
+import logging
 import os
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, echo
+from typer import Argument, Exit, echo
 
 import untranspose
+from untranspose import options
 from untranspose.cli.flags import Keywords, takes
 from untranspose.cli.progress import progress
 from untranspose.errors import BadInputError, UntransposeError, described
-from untranspose.options import CompareOptions, JsonOptions, OptimizeOptions, PageOptions, RewriteOptions, TimeOptions
 
 if TYPE_CHECKING:
     from untranspose.report.terminal import Terminal
+    from untranspose.zoo import Row
 
 
-@takes(OptimizeOptions, TimeOptions, PageOptions)
+@takes(options.OptimizeOptions, options.TimeOptions, options.PageOptions)
 def optimize(
     source: Annotated[str, Argument(metavar="IN", help="The ONNX model, or a folder of models and other files.")],
     output: Annotated[
@@ -40,7 +43,7 @@ def optimize(
     _terminal().report(result.report)
 
 
-@takes(CompareOptions, JsonOptions)
+@takes(options.CompareOptions, options.JsonOptions)
 def verify(
     original: Annotated[str, Argument(metavar="A", help="The original model.")],
     candidate: Annotated[str, Argument(metavar="B", help="The model that should compute the same.")],
@@ -52,7 +55,7 @@ def verify(
     _terminal().comparison(verification)
 
 
-@takes(RewriteOptions, PageOptions)
+@takes(options.RewriteOptions, options.PageOptions)
 def explain(
     source: Annotated[str, Argument(metavar="MODEL", help="The ONNX model. It is not changed.")],
     keywords: Keywords,
@@ -63,7 +66,7 @@ def explain(
     _terminal().explanation(explanation)
 
 
-@takes(RewriteOptions, only=["plugin"])
+@takes(options.RewriteOptions, only=["plugin"])
 def passes(keywords: Keywords) -> None:
     """List the passes in their order, with their options."""
     from untranspose.passes import available_passes
@@ -84,13 +87,35 @@ def targets(
         echo(f"{target.name:<{max(map(len, TARGETS))}}  {target.description}")
 
 
+@takes(options.ZooOptions, options.OptimizeOptions)
+def zoo(
+    source: Annotated[str, Argument(metavar="DIR_OR_MANIFEST", help="A folder of .onnx files, or a manifest in TOML.")],
+    keywords: Keywords,
+) -> None:
+    """Optimize and verify many models, and exit with 1 on a regression."""
+    from untranspose.ir.protos import printable
+    from untranspose.zoo import run, views
+
+    def tell(row: "Row", done: int, total: int) -> None:
+        took = "resumed" if row.resumed else f"{row.seconds:.1f} s"
+        print(f"[{done}/{total}] {printable(row.name)}: {row.status} ({took})", file=sys.stderr, flush=True)
+        if row.output and "print_after" in keywords:
+            print(views.escaped(row.output), end="", flush=True)
+
+    # Dask logs tracebacks of its own when it loses the scheduler, which the run reports in one line.
+    logging.getLogger("distributed.client").addFilter(lambda record: not record.exc_info)
+    report = run(source, progress=tell, **keywords)
+    views.print_table(report)
+    raise Exit(0 if report.passed else 1)
+
+
 @contextmanager
 def _working_on(*files: str) -> Iterator[Callable[[str], None]]:
     """Shows progress, and makes a failure name the files that it is about."""
     try:
         with progress() as tell:
             yield tell
-    except SystemExit as error:  # in a plugin's code that no pass of its own called, such as an axis rule
+    except SystemExit as error:  # from plugin code outside its passes, such as an axis rule
         at = traceback.extract_tb(error.__traceback__)[-1]
         raise BadInputError(f"the plugin {at.filename} failed at line {at.lineno} with {described(error)}") from error
     except UntransposeError as error:

@@ -45,7 +45,8 @@ def takes(*groups: type, only: Collection[str] = ()) -> Callable[[Command], Comm
 def _parameter(name: str, flag: Flag, is_on: bool) -> inspect.Parameter:
     """A switch that may be on by default also gets a `--no-` spelling."""
     word = name.replace("_", "-")
-    option = Option(f"--{word}" + f"/--no-{word}" * is_on, metavar=flag.metavar, help=flag.help, show_default=False)
+    spellings = filter(None, [f"--{word}" + f"/--no-{word}" * is_on, flag.short])
+    option = Option(*spellings, metavar=flag.metavar, help=flag.help, show_default=False)
     kind: Any = list[str] if flag.repeats else flag.kind
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]

@@ -25,7 +25,7 @@ def progress() -> Iterator[Callable[[str], None]]:
 
 
 class _Display(threading.Thread):
-    """A thread, so that time is seen to pass during one long pass or one long call of onnxruntime."""
+    """A thread, so that the clock keeps running during a long pass or a long call of onnxruntime."""
 
     def __init__(self) -> None:
         super().__init__(daemon=True)
@@ -59,7 +59,7 @@ class _Display(threading.Thread):
                 spinner.update(text=Text(self._line()))
 
     def _log(self) -> None:
-        """Ever rarer lines, for a log."""
+        """Print lines at growing intervals, for a stderr that is no terminal."""
         pause = QUIET_SECONDS
         while not self.is_done.is_set():
             print(self._line(), file=sys.stderr, flush=True)

@@ -176,12 +176,12 @@ class _Batcher:
             require(got == wanted or "?" in str(got), "it is written for the present batch size")
 
     def _alignment(self, node: Node) -> tuple[Axes, Axes, Size]:
-        """The axis of each input and output along which the node treats the rows one by one, and `Place.inner`."""
+        """The batch axis of each input and output, and its `Place.inner`. Declines if the node may mix the rows."""
         require(node.op in RULES or node.op in NO_AXIS_RULE_NEEDED, "no axis rule shows that it keeps the rows apart")
         read = node.inputs[:1] if node.op == "CastLike" else node.inputs
         batched = {position: value for position, value in enumerate(read) if value and value in self.places}
         lines = [(reads, writes) for reads, writes in self._lines(node) if batched.keys() <= reads.keys()]
-        # A Reshape may have had several axes to put the batch on. Its first choice is tried first.
+        # After a Reshape, the batch may fit several axes. Try the one that was chosen, and then the others.
         starts = [(position, self.places[value]) for position, value in batched.items()]
         starts += [(position, place) for position, value in batched.items() for place in self._choices(value)]
         for start, place in starts:

@@ -42,7 +42,7 @@ def cut(model: Model, inputs: Sequence[str], outputs: Sequence[str]) -> None:
         _detach(value)
     own, graph.inputs = [value for value in graph.inputs if value not in starts], starts
     RemoveDead().run(model, Context())
-    if starts and any(value.uses for value in fed if value not in starts):  # perhaps for sizes that are fixed
+    if starts and any(value.uses for value in fed if value not in starts):  # it may only be read for its fixed shape
         infer_shapes(model)
         for value in (value for node in reversed(list(graph.walk())) for value in node.outputs):
             fold_to_constant(value)
@@ -79,7 +79,7 @@ def _detach(value: Value) -> None:
 
 
 class _Types:
-    """Our inference first. onnx's also knows sequences and local functions, and believes the file's `value_info`."""
+    """Types for the new edges. Our inference comes first; onnx's also knows sequences, functions and `value_info`."""
 
     def __init__(self, model: Model) -> None:
         self.model = model

@@ -16,13 +16,6 @@ def contiguous(rank: int) -> tuple[int, ...]:
     return tuple(range(rank))
 
 
-def channels_last(rank: int) -> tuple[int, ...]:
-    """The order that puts axis 1 innermost."""
-    if not 3 <= rank <= 5:
-        raise ValueError(f"channels-last is an order of rank 3 to 5, not {rank}")
-    return (0, *range(2, rank), 1)
-
-
 def strides_of(sizes: Sequence[Size], order: Sequence[int]) -> tuple[Size, ...]:
     """The stride of each axis of a dense buffer in `order`. An empty axis counts as 1."""
     if len(order) != len(sizes) or not is_dim_order(order):
@@ -42,7 +35,7 @@ def order_of(strides: Sequence[int], sizes: Sequence[Size]) -> tuple[int, ...]:
 
 
 def dense_order(strides: Sequence[int], sizes: Sequence[Size]) -> tuple[int, ...]:
-    """The order of a buffer that has neither gaps nor overlaps; else a ValueError that says where it has one.
+    """The dim order of a buffer with these strides. Raises ValueError if it has gaps or overlaps.
 
     A symbolic size is whatever the next stride implies. The stride of an axis of size 1 is never used, so any will do.
     """

@@ -26,7 +26,7 @@ from untranspose.interface.conversion import (
     undo,
 )
 from untranspose.interface.dim_order import contiguous, strides_of
-from untranspose.interface.lookup import declared_tensor, fed_inputs, find_input, find_value
+from untranspose.interface.lookup import declared_tensor, fed_inputs, find_input, find_value, shape_text
 from untranspose.ir import Model, Value
 from untranspose.ir.graph import OUTPUTS
 from untranspose.ir.sizes import Shape, Size, evaluate, lowest, symbols, unknown
@@ -68,15 +68,15 @@ def change_edges(
         return []
     infer_shapes(model)
     requests = [*_assign("input", model, input_layouts), *_assign("output", model, output_layouts)]
-    # Everything that can be refused is refused before the first edit.
+    # Plan all changes first, so that a bad flag raises before any edit.
     changes = [(value, _plan(side, value, request)) for side, value, request in requests if request.rank]
     changes = [(value, change) for value, change in changes if change.moves]
     for side, value, request in requests:
         if request.looks_reversed(shape := _shape_of(value) or ()):
             old, new = request.sides
             context.note(
-                f"The {side} {value.name!r} was {_text(shape)}, which looks like {new}, but it was taken as {old}. "
-                f"The layout that the model has comes first: did you mean {new}-to-{old}?"
+                f"The {side} {value.name!r} was {shape_text(shape)}, which looks like {new}, but it was taken as "
+                f"{old}. The layout that the model has comes first: did you mean {new}-to-{old}?"
             )
     _apply(model, context, changes)
     # `auto` comes second, so that the solver sees the layouts that the user has fixed.
@@ -177,7 +177,9 @@ def _plan(side: Side, value: Value, request: LayoutRequest) -> EdgeChange:
             if side == "input" and isinstance(move, MergeAxes) and not isinstance(before[move.axis], int):
                 raise ValueError("its number of blocks is dynamic; pin it with --dim or --input-shape")
     except ValueError as error:
-        raise BadInputError(f"{request.flag} does not fit the {side} {value.name!r} {_text(shape)}: {error}") from None
+        raise BadInputError(
+            f"{request.flag} does not fit the {side} {value.name!r} {shape_text(shape)}: {error}"
+        ) from None
     permutes = [(before, move.order) for before, move in zip(shapes, moves, strict=False) if isinstance(move, Permute)]
     axes, order = permutes[-1] if permutes else (shapes[-1], contiguous(len(shapes[-1])))
     strides = strides_of(axes, order)
@@ -189,10 +191,6 @@ def _plain(sizes: Sequence[Size]) -> tuple[int | str, ...]:
     return tuple(size if isinstance(size, int) else str(size) for size in sizes)
 
 
-def _text(shape: Shape) -> str:
-    return f"[{','.join(map(str, shape))}]"
-
-
 def _apply(model: Model, context: Context, changes: Sequence[tuple[Value, EdgeChange]]) -> None:
     for value, change in changes:
         (_change_input if change.side == "input" else _change_output)(value, change.moves, context)
@@ -202,7 +200,7 @@ def _apply(model: Model, context: Context, changes: Sequence[tuple[Value, EdgeCh
 def _change_input(value: Value, moves: Sequence[Move], context: Context) -> None:
     expected, readers = _shapes_along(value.shape or (), moves)[-1], list(value.uses)
     _redeclare(value, moves)
-    # A size without a name is called after its axis, which has moved.
+    # An unnamed size has a symbol such as x[2], which must follow its axis.
     pairs = zip(expected, declared_shape(value) or (), strict=True)
     renamed = {name: old for old, new in pairs for name in symbols(new) if symbols(old) != (name,)}
     context.sizes = {**context.sizes, **{name: evaluate(old, context.sizes, 1) for name, old in renamed.items()}}

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from untranspose.errors import BadInputError
-from untranspose.interface.lookup import declared_tensor, find_value
+from untranspose.interface.lookup import declared_tensor, find_value, shape_text
 from untranspose.ir import Model, Tensor, Value
 from untranspose.ir.elements import numpy_dtype
 from untranspose.ir.tensor import Array
@@ -42,7 +42,7 @@ def fold(model: Model) -> None:
 
 
 def _fitted(given: Array, value: Value) -> Array:
-    """In the input's type and shape. A single number fills a fixed shape."""
+    """`given`, converted to the input's type and shape. A single number fills a fixed shape."""
     tensor, shape, flag = declared_tensor(value), declared_shape(value), f"--constant {value.name}"
     dtype = numpy_dtype(tensor.elem_type) if tensor and tensor.elem_type else given.dtype
     with np.errstate(all="ignore"):
@@ -57,7 +57,7 @@ def _fitted(given: Array, value: Value) -> Array:
     pairs = zip(shape, array.shape, strict=False)
     if array.ndim != len(shape) or any(isinstance(size, int) and size != had for size, had in pairs):
         raise BadInputError(
-            f"{flag}: the input is [{','.join(map(str, shape))}], not {list(array.shape)}; give an array of that shape"
+            f"{flag}: the input is {shape_text(shape)}, not {list(array.shape)}; give an array of that shape"
         )
     return array
 

@@ -29,8 +29,24 @@ def find_name(typed: str, names: Collection[str], kind: str, flag: str) -> str:
     if close := difflib.get_close_matches(typed.strip().lower(), folded, 1):
         advice = f"did you mean {folded[close[0]]!r}?"
     else:
-        advice = f"it has {', '.join(map(repr, list(names)[:12])) or 'none'}"
+        advice = f"it has {_some(names)}"
     raise BadInputError(f"{flag}: the model has no {kind} named {typed!r}; {advice}")
+
+
+def find_input_name(typed: str, names: Collection[str], required: Sequence[str], flag: str) -> str:
+    """As `find_name`, but "" means the only `required` input, and numpy.savez's `arr_N` counts those."""
+    if not typed and len(required) != 1:
+        raise BadInputError(f"{flag} needs a name in front, as in NAME:...; the inputs are {_some(required)}")
+    numbered = {f"arr_{position}": name for position, name in enumerate(required) if typed not in names}
+    return numbered.get(typed or "arr_0") or find_name(typed, names, "input", flag)
+
+
+def _some(names: Collection[str]) -> str:
+    return ", ".join(map(repr, list(names)[:12])) or "none"
+
+
+def shape_text(shape: Sequence[object] | None) -> str:
+    return f"[{','.join(map(str, shape or ()))}]"
 
 
 def find_value(typed: str, values: Sequence[Value], kind: str, flag: str) -> Value:
@@ -61,7 +77,7 @@ def size_names(values: Iterable[Value]) -> list[str]:
 
 
 def redeclare(value: Value, sizes: Mapping[int, int | str]) -> None:
-    """Change the declared sizes of some axes. The name "" is none."""
+    """Change the declared sizes of some axes. An empty name makes a size unknown."""
     graph, value.declared = value.graph, copy.deepcopy(value.declared)  # clones share it
     if value.is_output and value in graph.inputs:  # it is declared a second time
         graph.proto = copy.deepcopy(graph.proto)
@@ -77,7 +93,7 @@ def redeclare(value: Value, sizes: Mapping[int, int | str]) -> None:
 
 
 def forget_declarations(graph: Graph) -> None:
-    """Of all that is computed, but for the model's outputs: after sizes have changed, those are stale."""
+    """Drop the `value_info` of computed values, which is stale after sizes change. The model's outputs keep theirs."""
     for value in (value for node in graph for value in node.outputs):
         if graph.owner is not None or not value.is_output:
             value.declared = None

@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 from onnx import TensorShapeProto
 
 from untranspose.errors import BadInputError
-from untranspose.interface.lookup import declared_tensor, fed_inputs, find_input, find_name
+from untranspose.interface.lookup import declared_tensor, fed_inputs, find_input, find_name, shape_text
 from untranspose.ir import Model, Node, Value
 from untranspose.ir.sizes import Shape, Size, symbols
 from untranspose.ops.traits import BROADCASTING
@@ -45,14 +45,16 @@ def pin_sizes(model: Model, input_shapes: Mapping[str, Sequence[int]], dims: Map
     known_misfits = {node for node in model.graph if _is_misfit(node)}
     for value in inputs:
         _declare(value, shapes.get(value, value.shape and tuple(map(pinned.apply, value.shape))), {})
-    model.graph.sink.touch()  # only edits of nodes are tracked, so mark this one by hand
+    model.graph.sink.touch()  # or inference would not notice the new declarations
     try:
         infer_shapes(model)
     except BadInputError as error:
         raise _contradiction(str(error).rpartition(";")[0]) from None
     for node in model.graph:  # not its subgraphs: a branch that these sizes do not fit may never be taken
         if _is_misfit(node) and node not in known_misfits:
-            operands = " and ".join(_text(value.shape) for value in node.inputs if value and value.shape is not None)
+            operands = " and ".join(
+                shape_text(value.shape) for value in node.inputs if value and value.shape is not None
+            )
             raise _contradiction(f"{node.op} {node.label!r} cannot take {operands}")
     for value in model.graph.outputs:
         _declare(value, value.shape, pinned.sizes)
@@ -89,7 +91,7 @@ class _Bindings:
         pairs = list(zip(value.shape, shape, strict=False))
         if len(shape) != len(value.shape) or any(isinstance(old, int) and old != new for old, new in pairs):
             raise BadInputError(
-                f"{flag} contradicts the model, whose input {value.name!r} is {_text(value.shape)}; "
+                f"{flag} contradicts the model, whose input {value.name!r} is {shape_text(value.shape)}; "
                 "give a size for each of those axes, in that order even where --input-layout changes it"
             )
         for old, new in pairs:
@@ -184,7 +186,3 @@ def _cannot_reshape(shape: Shape, target: Sequence[Size] | None, allows_zero: in
         return False
     count, asked = math.prod(had), math.prod(wanted)
     return count % -asked != 0 if asked < 0 else count != asked
-
-
-def _text(shape: Shape | None) -> str:
-    return f"[{','.join(map(str, shape or ()))}]"

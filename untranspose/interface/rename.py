@@ -12,7 +12,7 @@ from untranspose.ir.write import defined_values
 
 
 def rename(model: Model, wanted: Mapping[str, str], cut_at: Collection[str] = ()) -> dict[str, str]:
-    """Returns the old name of each renamed value. Others than inputs and outputs must get a name in `cut_at`."""
+    """Returns the old name of each renamed value. An inner value is renamed only if its new name is in `cut_at`."""
     graph = model.graph
     ports = [*graph.inputs, *graph.outputs]
     ports += [value for value in defined_values(graph) if wanted.get(value.name) in cut_at]
@@ -36,7 +36,7 @@ def rename(model: Model, wanted: Mapping[str, str], cut_at: Collection[str] = ()
 
 
 def rename_sizes(model: Model, names: Mapping[str, str]) -> None:
-    """In every declaration, formulas included."""
+    """Rename sizes in every declaration, also inside formulas such as `past + new`."""
 
     def renamed(text: str) -> str:
         return names.get(text) or re.sub(r"\w+", lambda word: names.get(word[0], word[0]), text)

@@ -18,7 +18,7 @@ Wanted = Mapping[str, Sequence[int | str]]  # the sizes of each input; a name st
 
 
 def needs_resizing(model: Model, name: str, shape: Sequence[int | str]) -> bool:
-    """Whether pinning cannot give the input this shape."""
+    """Whether `shape` changes or frees a size, and does not just pin some."""
     old = next((declared_shape(value) for value in model.graph.inputs if value.name == name), None) or ()
     changes = (isinstance(had, int) and had != new for had, new in zip(old, shape, strict=False))
     return any(isinstance(size, str) for size in shape) or (len(old) == len(shape) and any(changes))

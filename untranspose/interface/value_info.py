@@ -17,7 +17,7 @@ from untranspose.quirks import may_join_normalization
 from untranspose.shapes import infer_shapes
 from untranspose.shapes.disputes import after_disputes, is_disputed
 
-_FIELD_BYTES = 2  # what a message takes at least beside its content
+_FIELD_BYTES = 2  # the tag and length of a protobuf message, at least
 
 
 def declare_values(model: Model, context: Context, original_size: int) -> None:
@@ -55,7 +55,7 @@ def declare_values(model: Model, context: Context, original_size: int) -> None:
 
 
 def hide_disputed_sizes(model: Model) -> None:
-    """Where folding lets onnx's inference compute a size that it gets wrong, hide that behind a Reshape."""
+    """onnx infers some sizes wrongly once their inputs are folded. Then add a Reshape that it cannot see through."""
     infer_shapes(model)
     disputed = list(filter(is_disputed, model.graph.walk()))
     if disputed and model.opset >= 6 and not _agrees_with_onnx(skeleton(model)[0]):
@@ -66,7 +66,7 @@ def hide_disputed_sizes(model: Model) -> None:
 
 
 def declare_scan_outputs(model: Model) -> None:
-    """Write down what onnx infers of `unsized_scan_outputs`, since it may infer less of a rewritten model."""
+    """Declare the shapes that onnx infers for scan outputs that have none, since it may infer less after rewriting."""
     bodies = {body: outputs for body in model.graphs() if (outputs := unsized_scan_outputs(body))}
     if not bodies:
         return
@@ -105,7 +105,7 @@ def _declaration(value: Value, names: SizeNames) -> ValueInfoProto:
 
 def _agrees_with_onnx(proto: onnx.ModelProto) -> bool:
     """Whether onnx's inference accepts it, as runtimes demand. More shapes can fail it, even in a dead branch."""
-    for output in proto.graph.output:  # these stay as they came, right or wrong
+    for output in proto.graph.output:  # we never change their declarations, so a wrong one must not count
         if output.type.HasField("tensor_type"):
             output.type.tensor_type.ClearField("shape")
     _share_constants(proto.graph, {})

@@ -4,7 +4,7 @@ from untranspose.verify.bench import Bench
 from untranspose.verify.edited import Unedited
 from untranspose.verify.fault.blame import Fault, FaultError, Finding, find_fault
 from untranspose.verify.fault.each import VerifyEach
-from untranspose.verify.options import VerifyOptions, parse_test_shapes, read_test_data
+from untranspose.verify.options import VerifyOptions, read_test_data
 from untranspose.verify.reference import Reference, verify_models
 from untranspose.verify.result import OutputCheck, Verification
 
@@ -20,7 +20,6 @@ __all__ = [
     "VerifyEach",
     "VerifyOptions",
     "find_fault",
-    "parse_test_shapes",
     "read_test_data",
     "verify_models",
 ]

@@ -20,7 +20,7 @@ class Gaps:
     """The nodes of the original's main graph that onnxruntime has no operator for."""
 
     def __init__(self, graph: Model, options: VerifyOptions) -> None:
-        """`graph` has its functions inlined. Only onnxruntime can say what it lacks, and it names one at a time."""
+        """`graph` has its functions inlined. A failed load names one missing operator, so load repeatedly."""
         self.nodes: list[Node] = []
         nodes = [node for node in graph.graph if _is_foreign(node.op)]
         while suspects := {node.op for node in nodes if node not in self.nodes}:

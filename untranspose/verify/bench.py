@@ -1,4 +1,4 @@
-"""The original, made ready to run once, and the inputs that were found for it. The proof and the stopwatch share it."""
+"""The staged original and the inputs that were found for it. Verification and timing share one bench."""
 
 from __future__ import annotations
 
@@ -42,17 +42,18 @@ class Bench:
         if self.gaps.nodes:
             graph, unedited = inferred(source := self.gaps.opened(graph)), None
         self.source = ir.clone(source) if isinstance(source, ir.Model) else source
-        self._graph: ir.Model | None = graph  # until it is known which inputs the new model takes
+        self._graph: ir.Model | None = graph  # released by `spaces`, once the new model's inputs are known
         self.landmarks = find_landmarks(graph)
         self.rounding_types = rounding_types(graph)
         # These outputs are constants, or are fed by us. No test input would make them prove more.
         self.given_outputs = {value.name for value in graph.graph.outputs if is_fixed(value)}
         self.given_outputs.update(value.name for node in self.gaps.nodes for value in node.outputs)
         self.original = StagedModel(source, self.options.seed, is_traced=True)
-        # All results to compare with come from this, their noise included, or a wrong edit would excuse itself.
+        # Expected results and noise both come from the unedited model, so that a wrong edit shows.
         self._unedited, self.unedited_source = unedited, unedited.source if unedited else self.source
         self._judge = StagedModel(unedited.source, like=self.original, is_traced=True) if unedited else self.original
-        # Kernels sum in another order for another batch size. A quantizer shows that, and hides a nudge of its inputs.
+        # At another batch size, kernels sum in another order, which can flip a quantizer's rounding. Nudging the
+        # inputs does not reproduce that, so the noise of such a model is also measured inside it.
         is_quantized = any(node.op in QUANTIZERS for node in graph.graph.walk())
         self.quantizes_other_sums = is_quantized and bool(unedited and unedited.batch.inputs)
         self.usual_feed: Feed | None = None  # at the sizes of real use, once the stopwatch has looked for it
@@ -62,11 +63,11 @@ class Bench:
 
     @cached_property
     def untraced(self) -> StagedModel:
-        """The original without the output that tells its branches, which would add to its time."""
+        """The original without the extra output that lists the branches taken, which would slow it down."""
         return StagedModel(self.source, self.options.seed) if self.original.branches else self.original
 
     def runnable(self, candidate: Source) -> Source:
-        """With the same gaps as the original."""
+        """`candidate` without the operators that onnxruntime lacks."""
         return self.gaps.opened(inferred(candidate)) if self.gaps.nodes else candidate
 
     def stage(self, candidate: Source, runnable: Source | None = None) -> StagedModel:
@@ -75,17 +76,17 @@ class Bench:
         return staged
 
     def staged(self, candidate: ir.Model) -> StagedModel:
-        """The copy that was made last, if that is of `candidate` as it is now."""
+        """Like `stage`, but reuses the last staged copy if `candidate` has not changed since."""
         is_fresh = self._staged is not None and self._staged[:2] == (candidate, candidate.revision)
         return self._staged[2] if self._staged and is_fresh else self.stage(candidate)
 
     def spaces(self, new: Interface) -> list[InputSpace]:
-        """The inputs that a model with the `new` interface takes too: as the user gave them, and then all made up."""
+        """The test inputs that suit both models: first with the user's shapes and data, then fully generated."""
         if self._graph is not None:
             graph, options, ports = self._graph, self.options, self.original.interface.narrowed_to(new).inputs
             self._spaces, self._graph = [given := InputSpace(graph, ports, options)], None
             if options.test_data or options.test_input_shapes:
-                with suppress(BadInputError, CannotVerifyError):  # the user gave what cannot be made up
+                with suppress(BadInputError, CannotVerifyError):  # some inputs cannot be generated
                     free = InputSpace(graph, ports, replace(options, test_data={}, test_input_shapes={}))
                     self._spaces += [free] * (free.declared != given.declared or bool(given.given))
         return self._spaces
@@ -98,7 +99,7 @@ class Bench:
         return found
 
     def load_like_original(self, staged: StagedModel, optimized: bool = False) -> Runner:
-        """For a model that is made of `unedited_source`. Raises RunError."""
+        """Load a variant of `unedited_source`, so that it takes the edited model's inputs. Raises RunError."""
         runner = Runner(staged, self.options, optimized)
         return UneditedRunner(self.original, runner, self._unedited) if self._unedited else runner
 
@@ -122,7 +123,7 @@ class Bench:
 
 
 def inferred(source: Source) -> ir.Model:
-    """A copy with what inference can tell. Whether the model runs is for onnxruntime to say."""
+    """A copy with functions inlined and shapes inferred. Errors are ignored, since onnxruntime may still run it."""
     model = ir.clone(source) if isinstance(source, ir.Model) else ir.load(source)
     with suppress(BadInputError):
         model = inlined(model)

@@ -43,7 +43,7 @@ class Case:
             return dict(zip(names, runner.run(case.fitted_options().test_data), strict=True))
 
     def showing(self, names: Sequence[str]) -> Case:
-        """What computes these values, which become the outputs. The inputs stay as they are."""
+        """The part of the model that computes these values, with them as its outputs. The inputs stay."""
         model = ir.clone(self.model)
         values = values_by_name(model.graph)
         for value in map(values.__getitem__, names):
@@ -83,7 +83,7 @@ class Case:
         return replace(self, model=model, feed=None if self.feed is None else {**self.feed, **data})
 
     def opened(self, key: str, branch: str) -> Case:
-        """One subgraph of a node as the main graph, with what leads up to it: a branch, or a loop's first round."""
+        """The model with a node replaced by one branch, or a loop's first round, whose results are the outputs."""
         model = ir.clone(self.model)
         graph = model.graph
         node = next(node for node in graph if key_of(node) == key)
@@ -140,7 +140,7 @@ def values_by_name(graph: Graph) -> dict[str, Value]:
 
 
 def is_scaffolding(node: Node) -> bool:
-    """Constants and shape arithmetic, which come along with their readers: as inputs they would lose their meaning."""
+    """Whether it is a constant or shape arithmetic. Such nodes stay with their readers, as rules need their values."""
     return all(value.tensor is not None or value.contents is not None for value in node.outputs)
 
 

@@ -4,30 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import onnx
 
 from untranspose import ir
 from untranspose.errors import ResultsDifferError
+from untranspose.interface import EdgeChange
 from untranspose.ir.elements import numpy_dtype
-from untranspose.ir.tensor import Array
 from untranspose.runtime import Feed
 
+Edge = EdgeChange  # an input or output whose layout was changed on purpose
 Dims = tuple[int | str, ...]  # a size, a symbol, or "" for an unnamed one
 _NO_NAMES = ("", "?", "none", "-1")
-
-
-class Edge(Protocol):
-    """An input or output whose layout was changed on purpose."""
-
-    @property
-    def name(self) -> str: ...
-    @property
-    def side(self) -> str: ...
-    def to_new(self, array: Array, /) -> Array: ...
-    def to_old(self, array: Array, /) -> Array: ...
 
 
 def feed_after(edges: Sequence[Edge], feed: Feed) -> Feed:
@@ -67,7 +57,7 @@ class Port:
         return " of ".join([*self.containers, onnx.TensorProto.DataType.Name(self.dtype).lower()])
 
     def admits(self, dims: Sequence[int | str] | None) -> bool:
-        """Whether one tensor can have both these dims and its own."""
+        """Whether `dims` are compatible with the port's own."""
         if self.dims is None or dims is None:
             return True
         return len(dims) == len(self.dims) and all(
@@ -133,7 +123,7 @@ def _declaration(value: ir.Value) -> onnx.ValueInfoProto:
 def _before(port: Port, edge: Edge | None) -> Port:
     if edge is None or port.dims is None:
         return port
-    # An edge converts arrays, not shapes: a size is fixed if it stays when the free ones change.
+    # An edge converts only arrays. So convert two with different free sizes, and see which sizes stay the same.
     shapes = ([dim if isinstance(dim, int) else free for dim in port.dims] for free in (1, 2))
     one, two = (edge.to_old(np.broadcast_to(False, shape)).shape for shape in shapes)
     return replace(port, dims=tuple(first if first == second else "" for first, second in zip(one, two, strict=True)))

@@ -1,4 +1,4 @@
-"""What the user may say about verification, and the parsers of those flags."""
+"""The options of verification, and the reader of test data."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class VerifyOptions:
     custom_ops: Sequence[Text] = ()
     budget: float = DEFAULT_BUDGET  # seconds of a nominal machine, for the runs at large sizes
     more_data: Sequence[Callable[[], Mapping[str, Any]]] = ()  # each reads one more sample
-    tries_edges: bool = True  # false to replay the given inputs alone
+    tries_edges: bool = True  # false to run only the given inputs, and no edge cases
 
     @property
     def patience(self) -> float:
@@ -53,24 +53,6 @@ class VerifyOptions:
         for library in self.custom_ops:
             if not Path(library).is_file():
                 raise BadInputError(f"--custom-ops: there is no file {fspath(library)!r}; give a shared library")
-
-
-def parse_test_shapes(
-    given: str | Iterable[str] | Mapping[str, Sequence[int]] | None, flag: str = "--test-input-shape"
-) -> dict[str, tuple[int, ...]]:
-    """Read `NAME:1,3,224,224`, or a mapping that says the same. Without `NAME:` it is for the only input."""
-    if isinstance(given, Mapping):
-        return {name: tuple(map(int, shape)) for name, shape in given.items()}
-    shapes: dict[str, tuple[int, ...]] = {}
-    for text in [given] if isinstance(given, str) else given or ():
-        name, _, sizes = text.rpartition(":")
-        parts = re.split(r"\s*[,xX×]\s*|\s+", sizes) if (sizes := sizes.strip("[](), \t\r\n")) else []
-        if not all(re.fullmatch("[0-9]{1,19}", part) for part in parts):
-            raise BadInputError(f"{flag} {text!r} is not a name and sizes; write it like x:1,3,224,224")
-        shape = tuple(map(int, parts))
-        if shapes.setdefault(name.strip(), shape) != shape:
-            raise BadInputError(f"{flag} gives {name!r} two shapes; keep one")
-    return shapes
 
 
 def read_test_data(given: Text | Iterable[Text] | Mapping[str, Any] | None) -> dict[str, Any]:

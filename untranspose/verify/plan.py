@@ -1,4 +1,4 @@
-"""The plan of runs: the original's results on the inputs that were tried, and what the budget left out."""
+"""Chooses the test runs, and records the original's results and the runs that the budget left out."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Trial:
 
     feed: Feed
     outputs: list[Any]
-    seconds: float  # by the clock, which only tells when the new model hangs
+    seconds: float  # measured; used only for the time limit of the new model's run
     purpose: str = ""  # empty for an ordinary run
     values: Values = field(default_factory=Values)
 
@@ -47,7 +47,7 @@ class Trial:
 
 
 class Trials:
-    """Which runs are made follows from the models, the options and the estimate of work alone."""
+    """The runs of the original. They are chosen by estimated time, not measured time, so they are repeatable."""
 
     def __init__(self, bench: Bench, new: Interface, runner: Runner) -> None:
         """Runs the user's inputs and made-up ones, each with every setting, such as each value of a boolean input."""
@@ -55,7 +55,7 @@ class Trials:
         self.warnings: list[str] = []
         self.untried: list[str] = []
         self.untaken = set(range(len(runner.model.branches)))
-        self.landmarks: list[Landmark] | None = None  # that the edges were added for
+        self.landmarks: list[Landmark] | None = None  # those that `add_edges` has handled
         self._options = bench.options
         self._seconds_left = bench.options.budget * _SHARE
         self._longest_run = self._seconds_left * _ONE_RUN
@@ -63,7 +63,7 @@ class Trials:
 
         given = self._add_settings(runner, bench.first(new, runner))
         for read in bench.options.more_data if self._options.tries_edges else ():
-            with suppress(BadInputError):  # it feeds the whole model, and this is a part of that
+            with suppress(BadInputError):  # the sample is for the whole model, and this may be a cut
                 ports = bench.original.interface.inputs
                 self._run(runner, {**self.trials[0].feed, **apply_given(ports, VerifyOptions(test_data=read()))[1]})
         made_up: list[Found] = []
@@ -71,7 +71,7 @@ class Trials:
             with suppress(CannotVerifyError):
                 made_up = self._add_settings(runner, find_first(space, runner, _BESIDE_GIVEN), _MADE_UP)
         self._bases = [*made_up, *given]
-        # Made-up inputs are small, but may lead nowhere: a detector finds nothing in them.
+        # Generated inputs are smaller, so edge cases start from them, unless their results prove nothing.
         is_telling = any(not any(weakness([data]) for data in found.outputs) for found in made_up)
         self._edge_bases = made_up if is_telling else self._bases
 
@@ -127,7 +127,7 @@ class Trials:
             self.warnings.append("the original does not run with other values for its overridable weights")
 
     def _try(self, runner: Runner, probe: Probe) -> None:
-        """An edge that the original refuses, or crashes on, is dropped. One that takes too long is noted."""
+        """Run an edge case. It is dropped if the original refuses it or crashes, and noted if it takes too long."""
         base, left_out = probe.base, list[Shapes]()
         for shapes in probe.shapes:
             if shapes == base.shapes and not probe.values.edits:
@@ -144,12 +144,12 @@ class Trials:
                 share = 1 if isinstance(made, Trial) else runner.model.share_run(made)
                 self._seconds_left -= seconds * share * probe.is_large
             outcome = self._outcomes[key]
-            if isinstance(outcome, Trial) and not outcome.is_void:  # a size may have followed to 0 by chance
+            if isinstance(outcome, Trial) and not outcome.is_void:  # else a dependent size became 0, so try the next
                 return
             left_out = [shapes] if isinstance(outcome, HangError) else []
             if isinstance(outcome, CrashError | HangError):
                 break
-        if left_out and probe.is_generous:  # even the smallest is costly, so it may take what is left
+        if left_out and probe.is_generous:  # even the smallest is over the limit for one run, so use the rest
             self._try(runner, probe._replace(shapes=[min(left_out, key=elements)], is_generous=False))
         elif left_out:
             self.untried.append(probe.purpose)
@@ -166,7 +166,7 @@ class Trials:
         trial = Trial(feed, outputs, runner.seconds)
         if probe is not None:
             trial.purpose, trial.values = probe.purpose, probe.values
-        # Other runs are checked only once they differ, but an empty input leads to this too often for that.
+        # Empty inputs often leave outputs unwritten, so check now. Other runs are checked only if they differ.
         if _has_empty_input(feed) and not trial.is_void and _is_unwritten(runner, trial):
             return RunError("its results come of memory that was never written")
         self.trials.append(trial)
@@ -200,7 +200,7 @@ def _has_empty_input(feed: Feed) -> bool:
 
 
 def _is_unwritten(runner: Runner, trial: Trial) -> bool:
-    """onnxruntime's Concat, for one, does not check the shape of an empty operand, and may then skip a part."""
+    """Whether the results depend on uninitialized memory, as after a Concat with an empty operand of a wrong shape."""
     try:
         again = (runner.run(trial.feed, filler=filler) for filler in _FILLERS)
         return any(compare(trial.outputs, outputs, Tolerance()).problem for outputs in again)

@@ -46,7 +46,7 @@ def verify_models(
 
 
 class Reference:
-    """Checks any number of models against one original, which first runs when a model's interface is known."""
+    """Checks any number of models against one original. That first runs in `prepare`, or in the first `check`."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class Reference:
         edges: Sequence[Edge] = (),
         progress: Progress | None = None,
     ) -> None:
-        """A bench brings its own options."""
+        """If `original` is a bench, its options are used."""
         self.bench = original if isinstance(original, Bench) else Bench(original, options)
         self.options = self.bench.options
         self.edges = edges
@@ -101,7 +101,7 @@ class Reference:
                 compared.append(trial)
         outputs = judge.verdict()
         warnings, is_complete = warnings + judge.warnings, judge.is_complete
-        if optimized_too:  # the errors that are reported are the model's own, and not the optimizer's
+        if optimized_too:  # after `verdict`, so that the reported errors exclude onnxruntime's optimizer
             self._progress(f"running it with {OPTIMIZED}")
             warnings += self._compare_optimized(judge, staged, compared)
         shapes, untried = tuple(map(self._shapes, compared)), tuple(dict.fromkeys(plan.untried))
@@ -125,23 +125,15 @@ class Reference:
     def _trials_of(self, model: ir.Model) -> list[Trial]:
         return (self._plan or self._plan_for(Interface.of_graph(model).before(self.edges), ())).trials
 
-    def first_feed(self) -> Feed:
-        """Inputs that the original accepts."""
-        return self._first().feed
-
-    def first_results(self) -> dict[str, Any]:
-        """The original's outputs by name, on inputs that it accepts."""
-        outputs = self._first().outputs
-        return {port.name: data for port, data in zip(self._original.interface.outputs, outputs, strict=True)}
-
-    def _first(self) -> Found:
+    def first(self) -> Found:
+        """Inputs that the original accepts, and its results."""
         if ops := self.bench.gaps.ops:
             raise CannotVerifyError(f"the original does not run as a whole: onnxruntime lacks {_some(ops, _LISTED)}")
         with self.bench.load_original() as runner:
             return self.bench.first(self._original.interface, runner)
 
     def _plan_for(self, interface: Interface, landmarks: Sequence[Landmark]) -> Trials:
-        """With the original run on inputs that `interface` takes too. It is loaded only if there is more to run."""
+        """The original's runs on inputs that suit `interface`. The original is loaded only if runs are missing."""
         if self._plan is None or self._plan.lacks(landmarks):
             self.bench.spaces(interface)  # test inputs that do not fit are bad input, even if the original cannot load
             self._progress("running the original")
@@ -174,7 +166,7 @@ class Reference:
                     yield trial, error
 
     def _compare_optimized(self, judge: Judge, staged: StagedModel, trials: Sequence[Trial]) -> list[str]:
-        """As users run it, the new model must run wherever the original does, and be as near to these results."""
+        """With optimizations on, the new model must run wherever the original does, and deviate about as little."""
         refusals = []
         try:
             for trial, outcome in self._run_new(staged, trials, optimized=True):

@@ -1,4 +1,4 @@
-"""Running a staged model as if it were the model that it was made from."""
+"""Runs a staged model, and undoes what staging changed about its inputs and outputs."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from untranspose.runtime.profile import Profile
 from untranspose.verify.options import VerifyOptions
 from untranspose.verify.staging import FOREIGN_TYPES, StagedModel
 
-_LOAD_PATIENCE = 10  # times that for a run: onnxruntime's optimizer takes minutes on the largest graphs
+_LOAD_PATIENCE = 10  # times the limit for a run: onnxruntime's optimizer takes minutes on the largest graphs
 
 
 class Runner:
@@ -28,7 +28,7 @@ class Runner:
         *,
         rounds_inputs: bool = True,
     ) -> None:
-        """`settings` give the threads and the provider of a user, and then stand in for `optimized`."""
+        """`settings` hold the user's threads and provider. If they are given, `optimized` is ignored."""
         self.model = model
         self.seconds = 0.0  # that the last run took
         self.branches: set[int] = set()  # that it took, as positions in `model.branches`
@@ -50,7 +50,7 @@ class Runner:
         self._session.__exit__()
 
     def run(self, feed: Feed, repeatable: bool = True, limit: float | None = None, filler: int = 0) -> list[Any]:
-        """The outputs. Random operators go on from their last run, so a repeatable run loads such a model anew."""
+        """The outputs. Random operators keep their state between runs, so a `repeatable` run reloads such a model."""
         if repeatable and self._has_run and self.model.is_random:
             self._session.load()
         self._has_run, started = True, time.monotonic()

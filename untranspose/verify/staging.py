@@ -52,7 +52,7 @@ class StagedModel:
         inner = [node for function in proto.functions for node in _walk(function.node)]
         outer = list(_walk(proto.graph.node))
         data_folder = _follow_links(_tensors(proto, outer + inner), folder)
-        # Named only if elsewhere: the optimizer of an old onnxruntime finds data only beside a model's file.
+        # None if the data is beside the copy. The optimizer of an old onnxruntime ignores any other folder.
         self.data_folder = None if data_folder == scratch.resolve() else data_folder
         self.is_random = any(map(_is_random, outer + inner))
 
@@ -88,7 +88,7 @@ class StagedModel:
         return max((self.positions.get(name, 0) for name in error.nodes), default=0)
 
     def share_run(self, error: RunError) -> float:
-        """How much of a whole run it took to fail."""
+        """The share of the nodes that ran before the failure."""
         return self.reached(error) / max(len(self.first_outputs), 1)
 
     def _read(self, source: Source) -> tuple[onnx.ModelProto, Path]:

@@ -22,7 +22,10 @@ _SHARES: dict[int, tuple[float, float]] = {
     TensorProto.FLOAT: (1e-5, 1e-4),
     TensorProto.DOUBLE: (1e-11, 1e-10),
 }
-_CHOOSING = (TensorProto.BOOL, TensorProto.INT64)  # a condition or an index passes no rounding on
+_CHOOSING = (
+    TensorProto.BOOL,
+    TensorProto.INT64,
+)  # the precision of a condition or an index does not limit the result's
 _NOISE_FACTOR = 16
 # However noisy the original is, noise excuses no more than this share of the peak, plus what is lost in cancellation.
 _NOISE_CAP, _CANCELLATION = 1e-2, 1e-5
@@ -38,8 +41,8 @@ class Tolerance:
     rtol: float | None = None
     atol: float | None = None
     computed_in: Collection[int] = ()  # a result is no more precise than the types that it passed through
-    small_scale: float = 0.0  # the least scale of a result that has too few elements to show its own
-    is_touchy: bool = False  # as softmax and normalizations are on scaled or special values
+    small_scale: float = 0.0  # a lower bound for the scale of a result with few elements
+    is_touchy: bool = False  # on scaled or special values, where softmax and normalizations magnify rounding
     floor: float = 0.0  # an error that is always allowed, unless `atol` is given
 
     def shares(self, dtype: int) -> tuple[float, float]:
@@ -229,7 +232,7 @@ def _compare_arrays(old: Array, new: Array, tolerance: Tolerance, nudged: Sequen
 
 
 def _least_allowed(expected: Array, share: float, tolerance: Tolerance) -> float:
-    """Kernels differ in where they underflow, and a saturated Softmax gives whole rows of such numbers."""
+    """The error that is always allowed. Kernels differ in where they underflow, as in a saturated Softmax."""
     negligible = _NEGLIGIBLE * share * float(np.abs(expected).max()) * tolerance.is_touchy
     borrowed = share * tolerance.small_scale * (expected.size < _NEIGHBOURS)
     return max(_UNDERFLOW * float(np.finfo(expected.dtype).tiny), negligible, borrowed, tolerance.floor)

@@ -1,4 +1,4 @@
-"""The figures that a zoo is held to."""
+"""The baseline file: the recorded figures that a zoo is compared with."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Record(Fields):
 
     @classmethod
     def of(cls, row: Row) -> Record:
-        """Of a row that was optimized."""
+        """The figures of a row whose model was optimized."""
         counted = vars(row.after) | (vars(row.census) if row.census else {})
         return cls(**{figure: counted[figure] for figure in cls.model_fields if figure in counted})
 

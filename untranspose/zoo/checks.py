@@ -1,4 +1,4 @@
-"""What a model is held to: the figures of its baseline, and the limits that its manifest sets."""
+"""Compares a model's figures with its baseline, and with the limits that its manifest sets."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def _figure(typed: str) -> str:
 
 
 def _operator(typed: str) -> str:
-    """As the census names it. A misspelled operator would never be found, and so is refused where we can tell."""
+    """The operator's exact name. A misspelled standard operator is an error, since it would never match."""
     if "::" in typed:
         return typed
     return known(typed, standard_operators(), "standard operator", " (write any other as DOMAIN::NAME)")
@@ -86,7 +86,7 @@ class Move(NamedTuple):
 
 
 def judge(row: Row, records: Mapping[str, Record] | None, checks: Checks) -> Row:
-    """The row as it stands against the baseline, if there is one, and against the limits."""
+    """`row` with its status and message set by the baseline, if there is one, and by the limits."""
     if records is not None and row.name in records:
         row = _against_record(row, records[row.name], checks)
     elif records is not None and row.after:
@@ -147,7 +147,7 @@ def _moves(figure: str, expected: Record, found: Record, checks: Checks) -> list
 
 
 def _operator_counts(expected: Record, found: Record) -> dict[str, tuple[int, int]]:
-    """Of the operators whose count changed, the largest change first."""
+    """The old and new count of each operator whose count changed, the largest change first."""
     if expected.operators is None or found.operators is None:
         return {}
     old, new = expected.operators, found.operators

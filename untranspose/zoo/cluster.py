@@ -1,4 +1,4 @@
-"""Running the jobs on a Dask cluster. A task there does what a thread does here: it fetches, then starts a process."""
+"""Running the jobs on a Dask cluster. Each task fetches its model and starts a process, as a local run does."""
 
 from __future__ import annotations
 

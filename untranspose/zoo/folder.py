@@ -21,7 +21,7 @@ from untranspose import ir
 from untranspose.api.destinations import write_json
 from untranspose.errors import BadInputError, UntransposeError
 from untranspose.ir.save import cannot_write, data_files, write_text
-from untranspose.options import File, Progress, silent
+from untranspose.options import File, Progress, ZooOptions, silent
 from untranspose.shapes import nominal_sizes
 from untranspose.zoo.job import Job, Limits
 from untranspose.zoo.result import Row, ZooReport
@@ -52,9 +52,9 @@ def optimize_folder(
     folder, destination = Path(source).absolute(), Path(os.path.realpath(output))
     if flags.get("save_choices") or flags.get("choices"):
         raise BadInputError("a file of choices belongs to one model; name that model in place of its folder")
-    is_timed = flags.get("verify", True) if time is None else time
-    jobs = _with_own_flags(make_plan(folder, None, (), False, flags, time=is_timed).jobs)
-    check_reports([job.source.path for job in jobs], json=json, html=html)
+    given = ZooOptions(time=flags.get("verify", True) if time is None else time, json=json, html=html)
+    jobs = _with_own_flags(make_plan(folder, given, flags).jobs)
+    check_reports([job.source.path for job in jobs], given)
     try:
         _require_free(destination, folder, list(filter(None, [json, html])))
         with tempfile.TemporaryDirectory(prefix=".untranspose-", dir=destination.parent) as scratch:
@@ -91,7 +91,7 @@ def _copy_the_rest(folder: Path, draft: Path, models: Collection[Path]) -> None:
     replaced.update(Path(os.path.normpath(file)) for model in models for file in data_files(model))
     for parent, folders, files in os.walk(folder, followlinks=True):
         here, real = Path(parent), Path(parent).resolve()
-        above = {each.resolve() for each in (here, *here.parents)}  # a link to one of these would never end
+        above = {each.resolve() for each in (here, *here.parents)}  # a link to one of these would recurse forever
         folders[:] = [name for name in folders if name != ".git" and (here / name).resolve() not in above]
         (copy := draft / here.relative_to(folder)).mkdir()
         for name in (name for name in files if real / name not in replaced):
@@ -113,7 +113,7 @@ def _run(job: Job) -> Row:
 
 
 def _with_own_flags(jobs: Sequence[Job]) -> list[Job]:
-    """A value that fits no model goes to all: it may name nothing, and otherwise the first model says what is wrong."""
+    """Give each job the flag values that name something in its model. A value that fits none goes to all."""
     named = {flag: given for flag, given in jobs[0].flags.items() if flag in _NAMING and isinstance(given, list)}
     if not named:
         return list(jobs)
@@ -133,7 +133,7 @@ def _with_own_flags(jobs: Sequence[Job]) -> list[Job]:
 
 
 def _names_in(model: ir.Model) -> dict[str, set[str]]:
-    """What each flag may name. The rest, under "", name inputs."""
+    """The names that each flag may use. The key "" is for all other flags, which name inputs."""
     inputs, outputs = ({value.name for value in side} for side in (model.graph.inputs, model.graph.outputs))
     sizes, values = set(nominal_sizes(model)), set(model.names)
     return {
@@ -147,7 +147,7 @@ def _names_in(model: ir.Model) -> dict[str, set[str]]:
 
 
 def _fits(item: str, names: set[str]) -> bool:
-    """Whether it is one of the names, starts with one, or is a file or folder of samples that holds no other."""
+    """Whether a flag's value is or starts with one of `names`, or is test data whose arrays are all in `names`."""
     with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(min(Path(item).glob("*.npz"), default=item)) as sample:
         return {name.removesuffix(".npy") for name in sample.namelist()} <= names
     return any(item[: end.start()].strip() in names for end in re.finditer("[:=]|$", item))

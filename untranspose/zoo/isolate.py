@@ -45,7 +45,7 @@ def run_here(jobs: Sequence[Job], limits: Limits) -> Generator[Outcome]:
 
 
 def run_job(job: Job, limits: Limits, stop: threading.Event | None = None) -> Outcome:
-    """Whatever goes wrong is a failed row. A download does not count against the time limit."""
+    """Run one job. Any error becomes a failed row. A download does not count against the time limit."""
     started = time.monotonic()
     try:
         path = fetch(job.source)
@@ -79,7 +79,7 @@ def _run_process(job: Job, path: Path, limits: Limits, folder: Path, stop: threa
 
 
 def _watch(process: psutil.Popen, limits: Limits, stop: threading.Event) -> str:
-    """Wait for the process to end; or say why it must. Resident memory is capped, as runtimes reserve far more."""
+    """Wait for the process to end, or return why it must be killed. The memory cap is on resident memory."""
     deadline = time.monotonic() + limits.seconds
     cap = limits.memory or memory_limit() // limits.sharers
     family: list[psutil.Process] = [process]

@@ -36,7 +36,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Job:
-    """All that a process needs, on any machine and in any working folder."""
+    """Everything that a worker needs. Paths are absolute, since it may run in another folder or on another machine."""
 
     name: str
     source: Source
@@ -71,7 +71,7 @@ def anchor_flags(flags: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def merge_flags(own: Mapping[str, Any], common: Mapping[str, Any]) -> dict[str, Any]:
-    """Flags that may be repeated add up. Of the others, the one for the whole run wins."""
+    """Flags that may be repeated add up. For the others, `common` overrides `own`."""
     merged = {**own, **common}
     for name in _LIST_FLAGS:
         if isinstance(own.get(name), list) and isinstance(common.get(name), list):

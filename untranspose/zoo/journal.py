@@ -1,4 +1,4 @@
-"""The rows that an unfinished run leaves for the next one."""
+"""Stores finished rows, so that an interrupted run can resume."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from untranspose.zoo.result import Outcome, Row
 
 
 class Journal:
-    """One file in the user's cache for each job that passed, named by a hash of its inputs. Writing may fail."""
+    """One file in the user's cache for each job that passed, named by a hash of its inputs. Errors are ignored."""
 
     def __init__(self, zoo: Path, jobs: Sequence[Job]) -> None:
         self._folder = cache_folder() / "unfinished" / _digest(str(zoo.resolve()))
@@ -30,7 +30,7 @@ class Journal:
         self._files: dict[str, Path] = {}
         for job in jobs:
             read = [*files_named(job.flags), *[Path(job.source.path)] * job.source.is_local]
-            with suppress(TypeError, BadInputError):  # a flag may be an array or a Pass, which may change unseen
+            with suppress(TypeError, BadInputError):  # a job with an array or a Pass in its flags cannot be hashed
                 target = load_target(job.flags.get("target", "portable")).to_toml()  # with all that it extends
                 self._files[job.name] = self._folder / _digest([code, asdict(job), target, _stamps(read)])
 

@@ -1,4 +1,4 @@
-"""What a run will do. All that can be wrong with the request is found here, before the long work."""
+"""Turns a zoo and its options into jobs. Bad options are reported here, before any model runs."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from untranspose.api.config import Config
 from untranspose.api.destinations import check_destinations
 from untranspose.errors import BadInputError
 from untranspose.names import choose
-from untranspose.options import File, OptimizeOptions
+from untranspose.options import File, OptimizeOptions, ZooOptions
 from untranspose.zoo.baseline import Record, read_baseline
 from untranspose.zoo.checks import Checks, judge
 from untranspose.zoo.job import FLAGS, Job, Limits, anchor_flags, files_named, merge_flags
@@ -41,48 +41,41 @@ class Agenda:
         return judge(row, self.records, self.checks[row.name])
 
 
-def make_plan(
-    zoo: Path,
-    baseline: File | None,
-    only: str | Sequence[str],
-    local_only: bool,
-    flags: Mapping[str, Any],
-    update: bool = False,
-    time: bool = False,
-    min_speedup: float | None = None,
-) -> Agenda:
+def make_plan(zoo: Path, given: ZooOptions, flags: Mapping[str, Any]) -> Agenda:
     listed = read_zoo(zoo)
     everything = {job.name: job for job in listed.jobs}
-    records = _read_records(baseline, update)
-    chosen = _choose([*everything, *(records or ())], several(only))
+    records = _read_records(given.baseline, given.update)
+    chosen = _choose([*everything, *(records or ())], several(given.only))
     common = anchor_flags(flags, Path.cwd())
     _check_flags(common, has_plugins=any("plugin" in job.flags for job in everything.values()))
     jobs = [
-        replace(job, flags=_own_dump_dir(merge_flags(job.flags, common), name), time=time)
+        replace(job, flags=_own_dump_dir(merge_flags(job.flags, common), name), time=given.time)
         for name, job in everything.items()
-        if name in chosen and (job.source.is_local or not local_only)
+        if name in chosen and (job.source.is_local or not given.local_only)
     ]
     gone = [
         Row(name, "gone", _GONE, baseline_bytes_moved=record.bytes_moved, baseline=record.figures)
         for name, record in (records or {}).items()
         if name in chosen and name not in everything
     ]
-    # A mistaken folder must neither pass nor empty the baseline.
-    if not jobs and (not gone or (update and not everything)):
+    # If the user named the wrong folder, the run must not pass, and --update must not empty the baseline.
+    if not jobs and (not gone or (given.update and not everything)):
         raise BadInputError(f"{zoo} has no model to run; give a folder of .onnx files, or a manifest that lists some")
-    return Agenda(jobs, gone, records, _with_speed_limit(listed.checks, time, min_speedup))
+    return Agenda(jobs, gone, records, _with_speed_limit(listed.checks, given.time, given.min_speedup))
 
 
-def make_limits(timeout: float, max_memory: int | str | None, jobs: int | None) -> Limits:
+def make_limits(given: ZooOptions) -> Limits:
+    timeout, jobs = given.timeout, given.jobs
     if not timeout > 0:
         raise BadInputError(f"--timeout must be a number of seconds above 0, not {timeout:g}")
     if jobs is not None and jobs < 1:
         raise BadInputError(f"--jobs must be 1 or more, not {jobs}")
-    memory = None if max_memory is None else _parse_size(max_memory)
+    memory = None if given.max_memory is None else _parse_size(given.max_memory)
     return Limits(timeout, memory, jobs or min(os.cpu_count() or 1, _MOST_DEFAULT_JOBS))
 
 
-def check_reports(inputs: Sequence[File | None], **reports: File | None) -> None:
+def check_reports(inputs: Sequence[File | None], given: ZooOptions) -> None:
+    reports = {"json": given.json, "junit": given.junit, "html": given.html, "markdown": given.markdown}
     check_destinations([], None, **reports)
     taken = {os.path.realpath(file) for file in inputs if file}
     for flag, file in reports.items():
@@ -91,7 +84,7 @@ def check_reports(inputs: Sequence[File | None], **reports: File | None) -> None
 
 
 def _with_speed_limit(checks: dict[str, Checks], time: bool, least: float | None) -> dict[str, Checks]:
-    """The flag's limit replaces the manifest's, and without timing there is none."""
+    """`--min-speedup` replaces the manifest's limit. Without `--time`, no limit applies."""
     if least is not None and not (time and 0 < least < math.inf):
         raise BadInputError("--min-speedup takes a ratio above 0, such as 0.95, and needs --time")
     if time and least is None:

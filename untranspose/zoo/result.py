@@ -22,13 +22,13 @@ class Census:
     operators: dict[str, int]
     rank: int  # the highest of any value
     rank_at: str  # a value that has it
-    unknown_ranks: int  # how many values have none that is known
+    unknown_ranks: int  # how many values have an unknown rank
     error_ppm: int | None = None  # under --precision, the worst output's error in parts per million
 
 
 @dataclass(frozen=True)
 class Row:
-    """One model. It has figures only if it was optimized, and an error only if it was verified too."""
+    """One model. `before` and `after` are set if it was optimized, and `relative_error` if it was also verified."""
 
     name: str
     status: Status

@@ -17,12 +17,12 @@ from typing import Any
 import numpy as np
 
 from untranspose.api import optimize, reproducing
+from untranspose.api.arguments import read_shapes
 from untranspose.api.config import STRICT_VARIABLE
 from untranspose.errors import BadInputError, ResultsDifferError, UntransposeError
 from untranspose.ir.save import data_files
 from untranspose.passes import PassError
 from untranspose.report import wording
-from untranspose.verify import parse_test_shapes
 from untranspose.verify.samples import read_samples
 from untranspose.zoo.census import take_census
 from untranspose.zoo.job import Job
@@ -30,7 +30,7 @@ from untranspose.zoo.result import Outcome, Row
 
 
 def measure(job: Job, path: Path, scratch: Path) -> Row:
-    shapes = {**job.shapes, **parse_test_shapes(job.flags.get("test_input_shape"))}
+    shapes = {**job.shapes, **read_shapes(job.flags.get("test_input_shape"), "--test-input-shape")}
     data = {name: _fill(name, value, shapes.get(name)) for name, value in job.values.items()}
     samples = read_samples(job.flags.get("test_data"))
     feeds = ({**data, **sample.read()} for sample in samples) if samples else data or None

@@ -25,9 +25,9 @@ from untranspose.verify.tolerance import Comparison, Tolerance, compare, has_nan
 Progress = Callable[[str], None]
 
 OPTIMIZED = "onnxruntime's optimizations on"
-_UNSTABLE = 5e-4  # noise, as a share of the peak, beyond which the tolerance no longer follows it
+_UNSTABLE = 5e-4  # with more noise than this share of the peak, an output counts as amplifying rounding
 _CHAOTIC = 1e-2
-_CANCELLED = 1e-3  # of an ordinary result, which may be left where special values cancel
+_CANCELLED = 1e-3  # the share of an ordinary result that may remain where special values cancel
 
 
 class MismatchError(ResultsDifferError):
@@ -48,7 +48,7 @@ class _Dispute(NamedTuple):
     trial: Trial
     position: int
     actual: Any
-    draws: int = 0  # of noise, which did not explain it
+    draws: int = 0  # how many draws of noise have failed to explain it
 
     @property
     def expected(self) -> Any:
@@ -121,7 +121,7 @@ class Judge:
 
     def _tolerance(self, dispute: _Dispute) -> Tolerance:
         trial, position, values = dispute.trial, dispute.position, dispute.trial.values
-        # On small values the biases dominate, and a variance loses digits that no single rounding step reveals.
+        # On small values a variance loses more digits than a nudge shows, so they get the tolerance of float16.
         return replace(
             self._given,
             computed_in=self._bench.rounding_types[position] | ({TensorProto.FLOAT16} if values.gain < 1 else set()),
@@ -137,7 +137,7 @@ class Judge:
         return comparison
 
     def _count(self, dispute: _Dispute, comparison: Comparison) -> None:
-        """Keep the error that is the largest share of its peak: runs differ in scale."""
+        """Record the worst error. Runs differ in scale, so errors are compared as shares of their peaks."""
         trial, position, share = dispute.trial, dispute.position, comparison.relative_error
         if trial.values.is_special and self._peaks[position]:  # its own peak may be nothing but rounding
             share = min(share, comparison.error / self._peaks[position])

@@ -13,8 +13,9 @@ from onnx import TensorProto
 
 from untranspose import ir
 from untranspose.ir.elements import numpy_dtype
-from untranspose.ops.traits import LAYERS, TRANSCENDENTAL
+from untranspose.ops.traits import LAYERS, REDUCTIONS, TRANSCENDENTAL
 from untranspose.ops.types import FLOATS
+from untranspose.ops.values import SUMMING
 from untranspose.runtime import RunError
 from untranspose.verify.bench import Bench, inferred
 from untranspose.verify.inputs.recipes import nudge
@@ -23,14 +24,14 @@ from untranspose.verify.runner import Runner
 from untranspose.verify.staging import StagedModel
 
 _INEXACT = LAYERS | TRANSCENDENTAL
-_SUMS = ("ReduceMean", "ReduceSum")
+_SUMS = SUMMING & REDUCTIONS
 _NUDGES, _SHAKES = 3, 4
 _RANGE_OPSET = 11
 _SUM_ERROR = 1e-5  # of a layer's sum in float32
 
 
 class Noise:
-    """Each draw is made once for a run, however many models are checked."""
+    """A draw is one perturbed run of the original. Draws are cached, since several models may be checked."""
 
     def __init__(self, bench: Bench) -> None:
         self._bench = bench
@@ -41,10 +42,10 @@ class Noise:
         return [outputs[position] for outputs in self._draws[trial].values() if outputs is not None]
 
     def measure(self, in_doubt: Callable[[], Sequence[Trial]]) -> None:
-        """Draw while some runs are `in_doubt`. Where rounding is amplified in few places, one draw says little.
+        """Perturb and rerun the original while some runs are `in_doubt`. One draw may miss where rounding is amplified.
 
-        Special values are exact on purpose, so they and the model's constants stay. For them, only the results are
-        shaken whose last digits depend on the kernel and on the place in memory: of layers, and of functions like Log.
+        Ordinary runs get nudged inputs, then nudged weights. Special values must stay exactly on their edges, so for
+        those we perturb only results whose last digits depend on the kernel: of layers, and of functions like Log.
         """
 
         def waiting(draw: object, is_special: bool) -> list[Trial]:
@@ -67,7 +68,7 @@ class Noise:
                     break
                 model.has_external_data = True  # so that staging never holds all weights in memory
                 staged = StagedModel(model, like=self._bench.original)
-                staged.is_random = self._bench.original.is_random  # the shaking need not start over for each run
+                staged.is_random = self._bench.original.is_random  # our random operators need no reload for each run
                 with suppress(RunError), self._bench.load_like_original(staged) as runner:
                     for trial in trials:
                         self._draw(runner, trial, (change, seed))
@@ -76,7 +77,7 @@ class Noise:
         """With `rng`, the inputs are moved by one rounding step, which redraws every rounding after them."""
         self._draws[trial][draw] = None
         ports, rounded = self._bench.original.interface.inputs, frozenset().union(*self._bench.rounding_types)
-        # A step of float16 is far more than the rounding of a model that only takes its inputs in that type.
+        # Nudge a float16 input only if the model also computes in float16, or the noise would be far too large.
         moved = {name for name in trial.feed if ports[name].dtype in {*rounded, TensorProto.FLOAT, TensorProto.DOUBLE}}
         feed = {name: nudge(data, rng) if rng and name in moved else data for name, data in trial.feed.items()}
         if not rng or any(feed[name] is not data and (feed[name] != data).any() for name, data in trial.feed.items()):
@@ -98,7 +99,7 @@ def _nudged(seed: int, data: Any) -> Any:
 
 
 def _shake_results(model: ir.Model, seed: int) -> bool:
-    """Move each element on its own. Two seeds in a row go opposite ways, so one of them breaks any tie."""
+    """Scale each element of inexact results by about 1 ± 1e-5. Consecutive seeds go opposite ways, to break any tie."""
     nodes = [node for node in model.graph.walk() if node.op in _INEXACT and node.output.dtype in FLOATS]
     for index, node in enumerate(nodes):
         graph, dtype = node.graph, node.output.dtype
@@ -122,7 +123,7 @@ def _widen_sums(model: ir.Model, seed: int) -> bool:
 
 
 def _scatter_like(value: ir.Value, seed: int) -> ir.Value:
-    """Pseudo-random numbers in -1 to 1. Old opsets lack Range, and onnxruntime lacks RandomUniformLike in new."""
+    """Pseudo-random numbers in -1 to 1. Old opsets lack Range, and new ones a kernel for RandomUniformLike."""
     graph = value.graph
     if graph.model.opset < _RANGE_OPSET:
         return graph.add("RandomUniformLike", value, low=-1.0, high=1.0, dtype=TensorProto.FLOAT, seed=float(seed))

@@ -23,7 +23,7 @@ from untranspose.verify.tolerance import Tolerance, compare
 
 
 def redefined(old: Mapping[str, Value], new: Mapping[str, Value]) -> list[str]:
-    """The names at which a difference can start. A value that is computed as before can only pass one on."""
+    """The values that the new model computes differently. Only these can be the first to differ."""
     return [name for name, value in new.items() if name in old and not _same_definition(old[name], value)]
 
 
@@ -50,7 +50,7 @@ def _same(old: Any, new: Any) -> bool:
 def agree_stepwise(
     original: Case, candidate: Case, seeded_like: StagedModel, tolerance: Tolerance, edges: Sequence[Edge]
 ) -> bool:
-    """Whether every value that the two models name alike, outputs included, follows from the values before it."""
+    """Whether each redefined value matches the original's, when it is computed from the original's earlier values."""
     old, new = values_by_name(original.model.graph), values_by_name(candidate.model.graph)
     moved = {edge.name: edge for edge in edges}
     suspects = dict.fromkeys(redefined(old, new))

@@ -128,7 +128,7 @@ def save_case(case: Case, folder: Path) -> None:
 
 
 def _rule_at_fault(replay: _Replay, case: Case, fired: Sequence[str]) -> str:
-    """The rule that fails by itself, or else one without which the others do not."""
+    """The rule that fails when it runs alone, or else one whose removal ends the failure."""
     if not isinstance(culprit := replay.culprit, RulePass):
         return ""
     everyone = [rule.name for rule in culprit.rules]
@@ -156,7 +156,7 @@ def _failing_feed(error: UntransposeError, model: ir.Model, options: VerifyOptio
     # The user's shapes and data are in the original's layout, which `model` may have left.
     for attempt in (options, replace(options, test_input_shapes={}, test_data={})):
         with suppress(BadInputError, CannotVerifyError):
-            return Reference(model, attempt).first_feed()
+            return Reference(model, attempt).first().feed
     return None
 
 
@@ -184,7 +184,7 @@ class _Tracer:
 
 @dataclass(frozen=True)
 class _Replay:
-    """What the reproducer's command does, from files as it does."""
+    """Runs one pass as the reproducer's command would, on a saved and reloaded case."""
 
     culprit: Pass
     context: Context

@@ -18,7 +18,7 @@ class VerifyEach:
     """An observer of a pipeline that checks the IR's invariants and, unless `options` is None, the results."""
 
     def __init__(self, options: VerifyOptions | None, edges: Sequence[Edge] = (), optimized_too: bool = False) -> None:
-        """`edges` were changed before the pipeline starts; `options` speak of the layouts before that."""
+        """`edges` were changed before the pipeline starts; `options` are in the old layouts."""
         self._options = options
         self._edges = edges
         self._optimized_too = optimized_too

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from untranspose.verify.inputs.workload import Shapes
 from untranspose.verify.interface import Port
 
-_FEW = 4  # of more inputs than this that are declared alike, such as a decoder's caches, the first stands for all
+_FEW = 4  # if more inputs are declared alike, as a decoder's caches are, only the first is varied alone
 _MOST_VARIANTS = 8
 
 
@@ -22,7 +22,7 @@ class Dim(NamedTuple):
 
 
 class Edges:
-    """The free dims of some shapes. Those that share a name, or a place in many alike inputs, are one *group*."""
+    """The free dims of some shapes. A *group* shares a name, or is the same axis of many inputs declared alike."""
 
     def __init__(self, ports: Mapping[str, Port], shapes: Shapes) -> None:
         self.shapes = shapes

@@ -10,7 +10,7 @@ import numpy as np
 from onnx import TensorProto
 
 from untranspose.errors import BadInputError
-from untranspose.interface.lookup import find_name
+from untranspose.interface.lookup import find_input_name
 from untranspose.ir.tensor import Array
 from untranspose.verify.inputs.recipes import is_float
 from untranspose.verify.interface import Edge, Port
@@ -63,14 +63,7 @@ def _resize(port: Port, shape: Sequence[int] | None, sizes: Mapping[int | str, i
 
 
 def _find_port(ports: Mapping[str, Port], key: str, flag: str) -> Port:
-    required = [port for port in ports.values() if not port.has_default]
-    if not key and len(required) != 1:
-        raise BadInputError(
-            f"{flag}: say which input is meant, as in NAME:...; it has {[one.name for one in required]}"
-        )
-    # numpy.savez numbers the arrays that it is given without names.
-    numbered = {f"arr_{position}": port for position, port in enumerate(required)}
-    return ports.get(key) or numbered.get(key or "arr_0") or ports[find_name(key, ports, "input", flag)]
+    return ports[find_input_name(key, ports, [name for name, port in ports.items() if not port.has_default], flag)]
 
 
 def _convert(array: Array, port: Port) -> Array:

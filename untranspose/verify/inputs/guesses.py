@@ -10,8 +10,8 @@ from untranspose.verify.inputs.workload import MOST_ELEMENTS
 
 Change = dict[int, int]  # new values for some of the free sizes
 
-# The sizes to start from, and roomier ones that no stride divides. The first sides are in steps of the network's
-# stride, so that its deepest feature maps keep sides above 1, which a wrong permutation needs in order to show.
+# For each role: the sizes of the first run, and larger ones that no stride divides. The first sides are multiplied by
+# the network's stride, so that its smallest feature maps have sides above 1. A side of 1 hides a wrong permutation.
 _FIRST_SIZES = {
     "batch": ((2, 3, 4), (3, 2, 4)),
     "side": ((2, 3, 5, 4), (107, 75, 37, 21)),

@@ -14,11 +14,11 @@ from untranspose.ir.sizes import Size, nominal, symbols
 from untranspose.ir.tensor import Array
 from untranspose.ops.operands import LIMIT_OPERANDS, THRESHOLD_ATTRIBUTES
 from untranspose.ops.traits import CASTS, CLAMPS, COMPARISONS, ELEMENTWISE, MAXIMA, MEANS, MEASURES, ROUNDINGS
-from untranspose.ops.values import KEEPING_VALUES
+from untranspose.ops.values import KEEPING_VALUES, ORDER_FREE
 from untranspose.verify.inputs.uses import constant_behind
 from untranspose.verify.inputs.workload import MOST_ELEMENTS
 
-_SUMMARIES = MAXIMA | MEANS | {"ReduceMin"}
+_SUMMARIES = MAXIMA | MEANS | ORDER_FREE
 _TIES = (0.5, 1.5, 2.5, -0.5, -1.5)
 _LARGEST_WHOLE: dict[int, int] = {
     TensorProto.INT8: 2**7,
@@ -28,7 +28,7 @@ _LARGEST_WHOLE: dict[int, int] = {
     TensorProto.INT16: 2**15,
     TensorProto.UINT16: 2**16,
 }
-_MOST_NUMBERS = 64  # in a constant that is no weight
+_MOST_NUMBERS = 64  # a larger constant is taken to be a weight
 _LARGEST_VALUE = 1e6  # a larger one stands for infinity
 
 
@@ -37,12 +37,12 @@ class Bound(NamedTuple):
 
     size: Size | None  # None if inference cannot tell
     number: int
-    is_limit: bool  # any size past it will do, whereas a comparison is tried on both sides and at the number itself
+    is_limit: bool  # a limit is tested with one size past it; a comparison below, at and above the number
 
     def crossings(self, sizes: Mapping[str, int], suspects: Iterable[str]) -> dict[str, int]:
-        """For each input size that this one grows with, the least at which it reaches the number.
+        """For each input size that `size` depends on, the least value at which `size` reaches `number`.
 
-        Where inference knows of none, it is the number itself for each of the `suspects`.
+        If inference knows of no such input size, each of the `suspects` gets `number` itself.
         """
         size, found, tried = self.size or 0, dict[str, int](), range(1, MOST_ELEMENTS)
         for name in set(symbols(size)) & sizes.keys():
@@ -56,7 +56,7 @@ class Level(NamedTuple):
 
     input: str
     value: float
-    is_flat: bool = False  # it meets that as a maximum or a mean, so all elements must have it
+    is_flat: bool = False  # the input passes through a maximum or a mean first, so all its elements need the value
 
 
 Landmark = Bound | Level

@@ -16,7 +16,7 @@ _LONG = {"batch": (9, 5, 3), "samples": (180_001, 48_001, 16_001), "side": (544,
 _LONG_OTHER = (1031, 509, 131, 67, 37)
 _MOST_LONG, _MOST_FOR_BRANCHES = 3, 48
 _LARGEST_BATCH = 16  # a larger constant is taken to bound another size, unless inference tells
-_SLOW = 0.1  # seconds, from which a run does with a batch of 1 where the batch is not what it tests
+_SLOW = 0.1  # seconds; a slower run gets a batch of 1, unless it tests the batch size
 
 
 class Probe(NamedTuple):
@@ -27,7 +27,7 @@ class Probe(NamedTuple):
     shapes: Iterable[Shapes]
     values: Values = Values()
     is_large: bool = False  # only such a run can be left out for the budget
-    is_generous: bool = False  # smaller shapes follow, so a costly one can be passed over
+    is_generous: bool = False  # `shapes` get smaller, so one that is too slow can be skipped
 
 
 def small_probes(base: Found) -> Iterator[Probe]:
@@ -51,7 +51,7 @@ def _emptied(base: Found, name: str) -> Iterator[Probe]:
     for dims in (group, *edges.parts(group)):
         purpose, held = (f"{name}=0", []) if dims is group else (f"{dims[0]}=0", group)
         yield Probe(purpose, base, edges.resized(dims, 0, held))
-    if base.space.counters:  # they may count, or point into, what is now empty
+    if base.space.counters:  # lengths and positions must be 0 too for an empty input
         yield Probe(f"{name}=0", base, edges.resized(group, 0), zeros(base.space.counters))
 
 

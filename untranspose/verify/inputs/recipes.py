@@ -17,7 +17,7 @@ from untranspose.verify.interface import Port
 
 
 class Order(NamedTuple):
-    """What a recipe is asked for."""
+    """The arguments of a recipe."""
 
     rng: Generator
     shape: tuple[int, ...]

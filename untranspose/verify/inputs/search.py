@@ -52,7 +52,7 @@ class Found:
     space: InputSpace
     guess: Guess
     settings: Settings
-    run: int  # which seeds the values
+    run: int  # its number, which seeds the values
     feed: Feed
     outputs: list[Any]
     seconds: float
@@ -90,7 +90,7 @@ def find_first(space: InputSpace, runner: Runner, most: Effort = THOROUGH) -> Fo
     if any(port.dims is None for port in space.declared):
         attempts[:0] = [(reading, GLANCE) for reading in readings]
     elif untied := space.untied():
-        # At a size of 1, dims that must differ can broadcast. That would hide that their one name is false.
+        # Dims of one name may have to differ. At a size of 1 they would broadcast and hide that, so try others first.
         attempts[:0] = [(reading, FAIR._replace(least_size=2)) for reading in (space, untied)]
     dead_ends: list[tuple[_Failure, InputSpace]] = []
     runs = enumerate(space.settings())
@@ -161,7 +161,7 @@ class Search:
         return Found(self.space, guess, self._settings, self._run, feed, outputs, runner.seconds, runner.branches)
 
     def _explore(self, effort: Effort, is_roomy: bool) -> Found | None:
-        """Depth first along the changes that get further, then from those that did no harm."""
+        """Search depth first along changes that fail at a later node, then along those that fail at the same one."""
         used = {guess.sizes for guess in self._accepted if guess.sizes}
         tried: set[Guess] = set()
         failures = self.failures

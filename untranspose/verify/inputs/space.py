@@ -102,7 +102,7 @@ class InputSpace:
     def _sort_inputs(self, ports: Sequence[Port]) -> None:
         """Tell data from masks, from integers that may be lengths or positions, and from knobs such as a speed."""
         self.data, self.masks, self.counters, self.knobs = set[str](), set[str](), set[str](), set[str]()
-        self.signals, self.indices = set[str](), set[str]()  # what may be made larger, and what may count from the end
+        self.signals, self.indices = set[str](), set[str]()  # inputs that may be scaled, and that may be negative
         for port in ports:
             name, use, is_integer = port.name, self.uses[port.name], port.dtype in INDEX_TYPES
             if name in self._choices or port.containers[:1] == ("map",) or port.dtype == TensorProto.STRING:
@@ -133,7 +133,7 @@ class InputSpace:
         return [copy.copy(self)._number(ports) for ports in readings]
 
     def untied(self) -> InputSpace | None:
-        """This space with each dim on its own, as one name may stand on a decoder's new tokens and its whole mask."""
+        """This space with dims of one name independent. Some decoders give their tokens and longer mask one name."""
         names = [dim for port in self.ports for dim in (port.dims or ())[1:] if dim and isinstance(dim, str)]
         if len(set(names)) == len(names):
             return None
@@ -178,7 +178,7 @@ class InputSpace:
         return "samples" if is_waveform and math.prod(dim for dim in inner if isinstance(dim, int)) <= 2 else "frames"
 
     def shapes(self, guess: Guess) -> Shapes:
-        """Of the inputs that are made up, and then of the tensors that are given."""
+        """The shapes of the generated inputs, followed by those of the user's tensors."""
         return {
             port.name: tuple(
                 dim if isinstance(dim, int) else guess.sizes[free[axis]] for axis, dim in enumerate(port.dims or ())

@@ -18,7 +18,7 @@ Edit = Callable[[Array, Generator], Array]
 
 _GAINS = (16, 1000, 0.01)  # to reach a Clip, an overflow, and an epsilon
 _MOST_ALONE, _MOST_FLAT, _MOST_LEVELS, _MOST_ROUNDS = 4, 4, 48, 8
-_REACHED = 100  # the gains take values past any smaller constant
+_REACHED = 100  # the scaled runs already exceed any constant below this
 
 
 class Values(NamedTuple):
@@ -62,7 +62,7 @@ def usual_values(space: InputSpace, feed: Feed) -> Iterator[tuple[str, Values]]:
 
 
 def own_constants(space: InputSpace, feed: Feed, levels: Sequence[Level]) -> Iterator[tuple[str, Values]]:
-    """Runs that put each of `levels` into its input. One with few elements takes several."""
+    """Runs that put each of `levels` into its input. An input with few elements needs several runs."""
     levels = [level for level in levels if level.input in space.uses and _kind(feed[level.input]) in "fiuV"]
     for name, value, _ in [level for level in levels if level.is_flat and level.value][:_MOST_FLAT]:
         yield f"{name} at {value:g} throughout", _all([name], partial(_flat, value))

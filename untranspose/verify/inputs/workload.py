@@ -68,7 +68,7 @@ class Workload:
         number = cache(partial(nominal, sizes=sizes))
         for (_, shape), value in self._values.items():
             value.shape = tuple(map(number, shape))
-        # A size that only the data tells, as the frames of speech, is taken to grow with the longest of the inputs.
+        # A data-dependent size, such as the frames of generated speech, is assumed to grow with the longest input.
         growth = max(1, max(sizes.values(), default=1) / UNKNOWN_SIZE)
         kinds = self._counts.items()
         time = sum(work(node, {}).time * count * (1 if is_known else growth) for (node, is_known), count in kinds)
