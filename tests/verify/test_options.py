@@ -61,7 +61,7 @@ def test_data_in_numpy_s_default_types_and_without_names():
     ("options", "message"),
     [
         ({"test_input_shapes": {"xx": (1, 2)}}, "did you mean 'x'"),
-        ({"test_input_shapes": {"": (1, 2)}}, "which input"),
+        ({"test_input_shapes": {"": (1, 2)}}, "needs a name in front"),
         ({"test_input_shapes": {"x": (1, 2, 3)}}, "does not fit"),
         ({"test_input_shapes": {"x": (10**6, 10**6)}}, "the limit is"),
         ({"test_data": {"k": [0.5]}}, "cannot hold"),
