@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 from onnx import TensorProto
 
-from untranspose.choose.cost import Cost, Work, estimate
+from untranspose.choose.cost import Cost, Work, work
 from untranspose.ir import load
 from untranspose.rewrite.examples import example_model
 from untranspose.rewrite.work import total_work
@@ -53,8 +53,8 @@ def test_the_estimate_reads_the_target_and_the_type():
     infer_shapes(model)
     *_, node = model.graph
     target = replace(PORTABLE, work={"byte": 3, "node": 1000}, multiply_add={"int8": 0.25})
-    assert estimate(node, {"N": 2}, target) == Cost(64 + 3 * 4 * (8 + 32 + 16) + 1000, 4 * 32)
-    assert estimate(node, {"N": 2}, target, TensorProto.INT8) == Cost(16 + 3 * (8 + 32 + 16) + 1000, 32)
+    assert work(node, {"N": 2}, target).time == 64 + 3 * 4 * (8 + 32 + 16) + 1000
+    assert work(node, {"N": 2}, target, TensorProto.INT8).time == 16 + 3 * (8 + 32 + 16) + 1000
 
 
 def test_errors_add_as_squares():

@@ -56,12 +56,6 @@ class Work:
         return Work(*counts, self.time + other.time)
 
 
-def estimate(node: Node, sizes: Sizes, target: Target, dtype: int = 0) -> Cost:
-    """The time of `node` and the bytes of its constants. With `dtype`, as if its floats were of that type."""
-    stored = sum(bytes_of(value, sizes, dtype) for value in set(node.inputs) if value and value.tensor is not None)
-    return Cost(work(node, sizes, target, dtype).time, stored)
-
-
 def time_of(target: Target, *, multiply_adds: int = 0, dtype: int = 0, bytes: float = 0, nodes: int = 0) -> float:
     """The time for multiply-adds in a type, for bytes that are read or written, and for starting nodes."""
     arithmetic = multiply_adds * target.multiply_add.get(_TYPE_NAMES[dtype], 1)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 from untranspose.ir import Model, Node, Value
 from untranspose.ir.sizes import Size
+from untranspose.ir.walks import chain_before, reachable
 from untranspose.layout.forms.frames import Layout
 from untranspose.layout.memory import orders
 from untranspose.layout.memory.orders import MoveKind
@@ -84,11 +84,8 @@ def explain_layouts(model: Model, target: Target, sizes: Mapping[str, int]) -> L
 
 def _moved_inputs(concat: Node, sizes: Mapping[str, int]) -> Iterator[tuple[str, int]]:
     for value in filter(None, concat.inputs):
-        moves, node = [], value.producer
-        while node is not None and node.op in VIEWS:
-            moves += [node] * (node.op == "Transpose")
-            node = node.operand().producer
-        if moves:
+        nodes = filter(None, (each.producer for each in chain_before(value, VIEWS)))
+        if moves := [node for node in nodes if node.op == "Transpose"]:
             yield moves[-1].operand().name, sum(move_bytes(move, sizes) for move in moves)
 
 
@@ -226,18 +223,15 @@ class _Explainer:
         slower, no_fewer = "{} would run slower in the other order", "carrying it past {} would move no fewer bytes"
         return _Obstacle((slower if time > 0 else no_fewer).format(_named(node)), node.output.name)
 
-    @cached_property
-    def _components(self) -> dict[Site | Net, set[Site | Net]]:
-        import networkx as nx  # slow to import, and `optimize` does not come here
+    def _neighbours(self, item: Site | Net) -> list[Site | Net | None]:
+        if isinstance(item, Site):
+            return [net for _, net in self._sites.nets_of(item)]
+        return [end.site for end in (item.source, *item.readers) if end.site in self._assignment.objective.variables]
 
-        edges: list[tuple[Site | Net, Site | Net]]
-        edges = [(site, net) for site in self._assignment.objective.variables for _, net in self._sites.nets_of(site)]
-        return {item: items for items in nx.connected_components(nx.Graph(edges)) for item in items}
-
-    def _region(self, net: Net) -> int:
+    def _region(self, net: Site | Net) -> int:
         """A region is a connected set of nets and of sites that have a choice. Regions are solved independently."""
         if net not in self._region_of:
-            items = self._components.get(net, {net})
+            items = set(reachable([net], self._neighbours))
             self._region_of |= dict.fromkeys(items, index := len(self.regions))
             operators = sum(isinstance(item, Site) for item in items)
             self.regions.append(RegionSummary(index, operators, items.isdisjoint(self._assignment.limited)))
@@ -245,7 +239,4 @@ class _Explainer:
 
 
 def _comes_after(member: Value, transpose: Node) -> bool:
-    node = member.producer
-    while node is not None and node is not transpose and node.op in VIEWS:
-        node = node.operand().producer
-    return node is transpose
+    return transpose.output in chain_before(member, VIEWS)

@@ -53,8 +53,8 @@ def runs(
 
 def _extended(run: Run, pricing: Pricing, merging: bool, at_any_price: bool) -> Run | None:
     end = run.nodes[-1].output
-    (reader, position), *others = end.uses or [(None, 0)]
-    if reader is None or position or others or reader.graph is not end.graph or len(run.nodes) >= _LONGEST:
+    reader = end.only_reader
+    if reader is None or reader.input(0) is not end or len(run.nodes) >= _LONGEST:
         return None
     step = move_of(reader, pricing.codes)
     if step is None or (move := orders.compose(run.move, step)) is None:

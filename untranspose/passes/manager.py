@@ -11,7 +11,7 @@ from typing import Any
 
 from untranspose import layout
 from untranspose.choose.growth import size_limit
-from untranspose.choose.plan import ALL_PASSES, Plan
+from untranspose.choose.plan import ALL_PASSES
 from untranspose.errors import BadInputError, UntransposeError, described
 from untranspose.ir import Model, check
 from untranspose.ir.check import InvariantError
@@ -96,18 +96,13 @@ class Pipeline:
         steps = [Step(0, "input", "", time.perf_counter() - started, True, **_figures(model, context))]
         for observe in observers:
             observe(steps[0], model)
-        domains = _unimported_domains(model)
-        for each in self._chosen(context.choices)._schedule(model, context):
+        domains, plan = _unimported_domains(model), context.choices
+        chosen = self.without([name for name in self.names if not plan.is_on(name, plan.is_on(ALL_PASSES))])
+        for each in chosen._schedule(model, context):
             steps.append(_run_pass(each, model, context, steps[-1], domains))
             for observe in observers:
                 observe(steps[-1], model)
         return steps
-
-    def _chosen(self, choices: Plan) -> Pipeline:
-        def chosen(passes: Sequence[Pass]) -> tuple[Pass, ...]:
-            return tuple(each for each in passes if choices.is_on(each.name, choices.is_on(ALL_PASSES)))
-
-        return Pipeline(chosen(self.loop), chosen(self.once))
 
     def _schedule(self, model: Model, context: Context) -> Iterator[Pass]:
         """Yield the passes of the earliest phase that has not seen the current model, until all have."""

@@ -21,10 +21,9 @@ from untranspose.passes.canonicalize.unroll_loops import UnrollLoops
 from untranspose.passes.fuse.fold_upsampling import FoldUpsampling
 from untranspose.passes.fuse.fuse_operators import FuseOperators
 from untranspose.passes.fuse.weights import FoldIntoWeights, SpellScales
-from untranspose.passes.layout.fold_flattenable import FoldFlattenable
 from untranspose.passes.layout.fuse_settled import FuseSettled
 from untranspose.passes.layout.normalize_permutations import NormalizePermutations, WriteChosenForms
-from untranspose.passes.layout.remove_unit_dims import RemoveUnitDims
+from untranspose.passes.layout.tidying import FoldFlattenable, RemoveUnitDims
 from untranspose.passes.lower.channels_last import MoveChannelsLast
 from untranspose.passes.lower.depth_to_space import FuseDepthToSpace
 from untranspose.passes.lower.fill_tiles import FillTiles

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -96,3 +96,8 @@ class NodeEditor:
 
     def _name(self, what: str) -> str:
         return f"{self.node.output.name}_{what}"
+
+
+def follows_axis(label: str, parameter: str = "axis", operand: int = 0) -> Callable[[NodeEditor], None]:
+    """The rewrite of an operator whose `parameter` names the axis that has this label."""
+    return lambda new: new.set(**{parameter: new.top(label, operand)[0]})

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from untranspose.layout.forms.axes import Axes, Operand, labels, zoned
-from untranspose.layout.forms.editor import NodeEditor
+from untranspose.layout.forms.editor import NodeEditor, follows_axis
 from untranspose.layout.forms.form import Form, Op, broadcast, operand, pick, require
 from untranspose.layout.rules.reductions import along_computed_axes
 
@@ -22,11 +22,8 @@ def concat(op: Op) -> Sequence[Form]:
     joined = pick(axes, [op.integer("axis", 1)])
     tensors = range(count) if op.node.op == "Concat" else range(2, count, 3)
     inputs = [operand(axes, op.dims(position)) if position in tensors else None for position in range(count)]
-
-    def rewrite(new: NodeEditor) -> None:
-        new.node.set_attributes(axis=new.top(joined)[0])
-
-    return [Form(inputs, [Operand(axes, op.output_dims())], Axes(along=joined, ragged=joined, loop="copy"), rewrite)]
+    rule = Axes(along=joined, ragged=joined, loop="copy")
+    return [Form(inputs, [Operand(axes, op.output_dims())], rule, follows_axis(joined))]
 
 
 def split(op: Op) -> Sequence[Form]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from untranspose.layout.forms.axes import Axes, Operand, labels, zoned
-from untranspose.layout.forms.editor import NodeEditor
+from untranspose.layout.forms.editor import NodeEditor, follows_axis
 from untranspose.layout.forms.form import Form, Op, operand, pick, require
 from untranspose.layout.rules.reductions import along
 
@@ -29,14 +29,10 @@ def by_element(op: Op) -> Sequence[Form]:
     axes = labels(len(op.dims()))
     indexed = pick(axes, [op.integer("axis", 0)])
     inputs = [operand(axes, op.dims(position)) for position in range(len(op.node.inputs))]
-
-    def rewrite(new: NodeEditor) -> None:
-        new.node.set_attributes(axis=new.top(indexed)[0])
-
     # Along an axis that is shorter in the indices, even of size 1, a scatter writes only the first positions.
     sizes = zip(axes, op.dims(1), op.output_dims(), strict=False)
     whole = "".join(label for label, listed, size in sizes if label == indexed or listed != size)
-    return [Form(inputs, [operand(axes, op.output_dims())], Axes(along=indexed, whole=whole), rewrite)]
+    return [Form(inputs, [operand(axes, op.output_dims())], Axes(along=indexed, whole=whole), follows_axis(indexed))]
 
 
 def by_tuple(op: Op) -> Sequence[Form]:
@@ -73,9 +69,5 @@ def compress(op: Op) -> Sequence[Form]:
 def one_hot(op: Op) -> Sequence[Form]:
     axes = labels(len(op.output_dims()))
     hot = pick(axes, [op.integer("axis", -1)])
-
-    def rewrite(new: NodeEditor) -> None:
-        new.node.set_attributes(axis=new.top(hot, operand=1)[0])
-
-    rule = Axes(along=hot, rigid=True)
+    rule, rewrite = Axes(along=hot, rigid=True), follows_axis(hot, operand=1)
     return [Form([operand(axes.replace(hot, ""), op.dims())], [Operand(axes, op.output_dims())], rule, rewrite)]

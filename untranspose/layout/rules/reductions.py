@@ -12,7 +12,7 @@ from untranspose import quirks
 from untranspose.analysis import is_raw
 from untranspose.ir import Value
 from untranspose.layout.forms.axes import Axes, Operand, labels, zoned
-from untranspose.layout.forms.editor import NodeEditor, typed
+from untranspose.layout.forms.editor import NodeEditor, follows_axis, typed
 from untranspose.layout.forms.form import AxisRule, Form, Op, operand, pick, require
 from untranspose.ops.traits import COPIES
 from untranspose.ops.values import ORDER_FREE, SUMMING
@@ -133,10 +133,7 @@ def along(attribute: str = "axis", default: int = -1, *, strided: float = 0) -> 
             operand(kept, op.output_dims(position)) if op.has_output(position) else None
             for position in range(len(op.node.outputs))
         ]
-
-        def rewrite(new: NodeEditor) -> None:
-            new.node.set_attributes(**{attribute: new.top(line)[0]})
-
+        rewrite = follows_axis(line, attribute)
         return [Form([Operand(axes, op.dims())], outputs, Axes(along=line, whole=line, strided=strided), rewrite)]
 
     return rule
@@ -196,11 +193,7 @@ def fourier(op: Op) -> Sequence[Form]:
     axes = labels(len(op.dims()) - 1) + "z"
     line = pick(axes, [op.integer("axis", 1)] if op.opset < 20 else op.ints("axis", 2) or [-2])
     require(len(axes) >= 3 and len(line) == 1 and line != "z", "names no axis of a signal")
-
-    def rewrite(new: NodeEditor) -> None:
-        new.set(axis=new.top(line)[0])
-
-    rule = Axes(zoned(z="z"), single="z", along=line, rigid=True)
+    rule, rewrite = Axes(zoned(z="z"), single="z", along=line, rigid=True), follows_axis(line)
     return [Form([Operand(axes, op.dims(), "bz")], [operand(axes, op.output_dims(), "bz")], rule, rewrite)]
 
 

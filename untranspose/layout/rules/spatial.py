@@ -44,9 +44,8 @@ def pool(op: Op) -> Sequence[Form]:
     axes = "nc" + labels(len(op.dims()) - 2)
     rule = Axes(zoned(n="n", c="c"), single="nc")
     forms = _windowed(op, [operand(axes, op.dims(), "ncs")], operand(axes, op.output_dims(), "ncs"), rule)
-    return (
-        forms[:1] if op.shows_rounding and op.node.op != "MaxPool" else forms
-    )  # a turned window sums in another order
+    # A turned window sums in another order.
+    return forms[:1] if op.shows_rounding and op.node.op != "MaxPool" else forms
 
 
 def conv(op: Op) -> Sequence[Form]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from untranspose.choose.elimination import minimize
 from untranspose.choose.plan import Plan
 from untranspose.ir import Graph, Model, Node
 from untranspose.ir.elements import element_bits
+from untranspose.ir.walks import reachable
 from untranspose.layout.forms.form import Port, value_at
 from untranspose.layout.forms.frames import Layout
 from untranspose.layout.memory import orders
@@ -23,12 +24,11 @@ from untranspose.targets import Target
 _NO_PLAN = Plan()
 
 
-@dataclass
-class Change:
+class Change(NamedTuple):
     """Changed sites and the nets around them. Changes are disjoint, so each is accepted or rejected by itself."""
 
-    sites: list[Site] = field(default_factory=list)
-    nets: list[Net] = field(default_factory=list)
+    sites: list[Site]
+    nets: list[Net]
 
 
 class Assignment:
@@ -83,24 +83,19 @@ class Assignment:
         return placements
 
     def _changes(self) -> Iterator[Change]:
-        seen: set[Net | Site] = set()
-        starts: Iterable[Net | Site] = (*self._changed, *(net for net in self.sites.nets.values() if net.group.moves))
+        seen: set[Site | Net] = set()
+        starts: list[Site | Net] = [*self._changed, *(net for net in self.sites.nets.values() if net.group.moves)]
         for start in starts:
-            change, pending = Change(), [start]
-            while pending:
-                if (item := pending.pop()) in seen:
-                    continue
-                seen.add(item)
-                if isinstance(item, Site):
-                    change.sites.append(item)
-                    old, new = item.candidates[0].layouts, self.candidate(item).layouts
-                    pending += [net for index, net in self.sites.nets_of(item) if old[index] != new[index]]
-                else:
-                    change.nets.append(item)
-                    ends = (item.source, *item.readers)
-                    pending += [end.site for end in ends if end.site and self.layout(end) != end.present]
-            if change.sites or change.nets:
-                yield change
+            if start not in seen:
+                seen.update(items := list(reachable([start], self._changed_with)))
+                yield Change([at for at in items if isinstance(at, Site)], [at for at in items if isinstance(at, Net)])
+
+    def _changed_with(self, item: Site | Net) -> list[Site | Net | None]:
+        """The nets of a site, or the sites of a net, where the two meet in a new layout."""
+        if isinstance(item, Net):
+            return [end.site for end in (item.source, *item.readers) if self.layout(end) != end.present]
+        old, new = item.candidates[0].layouts, self.candidate(item).layouts
+        return [net for index, net in self.sites.nets_of(item) if old[index] != new[index]]
 
     def _improves(self, change: Change) -> bool:
         objective, items = self.objective, list[Site | Net]([*change.sites, *change.nets])
