@@ -1,6 +1,8 @@
 """Every promise, on seeded random graphs. `UNTRANSPOSE_RANDOM_GRAPHS=5000` makes it a long run."""
 
+import json
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -8,15 +10,19 @@ from pathlib import Path
 import onnx
 import pytest
 
+import untranspose
 from untranspose.analysis import rounding_of
+from untranspose.choose.plan import Choice, Plan
+from untranspose.choose.stored import choices_document
 from untranspose.ir import load
 from untranspose.ops.traits import REDUCTIONS
+from untranspose.passes.layout.normalize_permutations import WriteChosenForms
 from untranspose.shapes import infer_shapes
 
 from layout_oracle import Setup, assert_sound, assert_sound_apart, rewritten
 from quirky_graphs import quirky_case
-from random_graphs import random_case, sandwich
-from support import FEWEST_BYTES, ops
+from random_graphs import LAYERS, random_case, sandwich
+from support import FEWEST_BYTES, assert_same, ops
 from versions import skip_if_resize_counts_from_the_end
 
 COUNT = int(os.environ.get("UNTRANSPOSE_RANDOM_GRAPHS", "150"))
@@ -89,3 +95,13 @@ def test_the_same_bytes_under_another_hash_seed():
     first = digests("1")
     assert len(first) == COUNT // 8
     assert digests("2") == first
+
+
+@pytest.mark.parametrize("seed", range(COUNT // 10))
+def test_random_graph_with_forms_chosen_at_every_site(seed, tmp_path):
+    case, forms = random_case(seed, kinds=LAYERS), random.Random(seed).sample(WriteChosenForms.alternatives, 8)
+    if assert_sound(case.model, case.feeds[:1], Setup("remove-dead"), case.rank) is None:
+        pytest.skip("onnxruntime does not run the original")
+    plan = Plan(tuple(Choice(form, site=node.output[0]) for node in case.model.graph.node for form in forms))
+    (file := tmp_path / "c.json").write_text(json.dumps(choices_document(plan, "")))
+    assert_same(case.model, untranspose.optimize(case.model, verify=False, choices=file).model, case.feeds[0])

@@ -90,7 +90,7 @@ def work(node: Node, sizes: Sizes, target: Target = PORTABLE, dtype: int = 0) ->
 
 
 def work_of(nodes: Iterable[Node], sizes: Sizes, target: Target = PORTABLE) -> Work:
-    """The sum over nodes in running order, less what follows from constants alone: runtimes compute that at load."""
+    """The sum over nodes in running order. Those that depend only on constants are free: runtimes fold them."""
     return sum((work(node, sizes, target) for node in running(nodes)), Work())
 
 
@@ -106,7 +106,7 @@ def bytes_of(value: Value, sizes: Sizes, dtype: int = 0) -> int:
 
 
 def running(nodes: Iterable[Node]) -> Iterator[Node]:
-    """Those of `nodes` that do not follow from constants alone."""
+    """Those of `nodes` that run in each inference, as they depend on more than constants."""
     folded = set[Value]()
     for node in nodes:
         if _is_pure(node) and all(value.tensor is not None or value in folded for value in node.inputs if value):
@@ -116,7 +116,7 @@ def running(nodes: Iterable[Node]) -> Iterator[Node]:
 
 
 def is_fixed(value: Value, depth: int = _FIXED_DEPTH) -> bool:
-    """Whether `value` is a constant, or follows from constants alone in a few steps."""
+    """Whether `value` is a constant, or is computed from constants alone in at most `depth` steps."""
     if value.tensor is not None or (node := value.producer) is None:
         return value.tensor is not None
     return depth > 0 and _is_pure(node) and all(is_fixed(each, depth - 1) for each in node.inputs if each)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 MAX_TABLE = 1 << 18
-# After this many tables of the largest size, the limit is divided by it too, which bounds the work on wide graphs.
+# Once this many tables of the largest size are made, the limit shrinks by this factor. That bounds the total work.
 _FULL_TABLES = 64
 
 

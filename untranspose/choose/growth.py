@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from untranspose.ir import Model, Node, Value
 
-# Shares of the allowance. Tuning and `value_info` may fill whatever these leave.
+# Shares of the allowance. Tuning and `value_info` may use the rest.
 REWRITES = 0.5  # for folded constants and restructured weights
 COPIES = 0.4  # for shared constants that are stored in a second layout
 
@@ -20,7 +20,7 @@ def allowance(size: int, share: float = 1) -> int:
 
 
 def size_limit(model: Model) -> int:
-    """What rewrites may let `stored_bytes` grow to."""
+    """The largest `stored_bytes` that rewrites may cause."""
     size = stored_bytes(model)
     return size + allowance(size, REWRITES)
 
@@ -38,7 +38,7 @@ class Room:
         return growth <= 0 or self._limit is None or self._size + growth <= self._limit
 
     def take(self, growth: int, drafts: Iterable[Value] = ()) -> bool:
-        """Like `has`, and if so, the room is used up."""
+        """Like `has`, but a growth that fits is also subtracted from the room."""
         if fits := self.has(growth, drafts):
             self._size += growth
         return fits

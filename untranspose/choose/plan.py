@@ -41,7 +41,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Plan:
-    """Of two choices for one name and place, the later counts."""
+    """A list of choices. If two have the same name and place, the later one counts."""
 
     items: tuple[Choice, ...] = ()
     sizes: Mapping[str, int] = field(default_factory=dict, hash=False)  # the nominal sizes that regions use
@@ -66,7 +66,7 @@ class Plan:
         return exact or self.find(name, region_of(nodes, sizes), site_of(nodes[0]))
 
     def is_on(self, name: str, default: bool = True) -> bool:
-        """The choice wherever no region or site has its own."""
+        """Whether `name` is on for the whole model. Choices for regions and sites are ignored."""
         return choice.is_on if (choice := self.find(name)) else default
 
     @cached_property
@@ -75,7 +75,7 @@ class Plan:
         return frozenset(each.name for each in self.items if each.is_local)
 
     def sizes_for(self, nominal: Mapping[str, int]) -> dict[str, int]:
-        """The nominal sizes, with those at which the choices were made in their place."""
+        """The nominal sizes, overridden by those at which the choices were made."""
         return {name: self.sizes.get(name, size) for name, size in nominal.items()}
 
     def target(self, base: Target) -> Target:
@@ -100,14 +100,14 @@ def region_of(nodes: Iterable[Node], sizes: Mapping[str, int]) -> str:
         return "x".join(map(str, nominal_dims(value, sizes))) if value.shape else "scalar"
 
     def described(node: Node) -> str:
-        numbers = ((name, given) for name, given in sorted(node.attributes.items()) if _is_telling(name, given))
+        numbers = ((name, given) for name, given in sorted(node.attributes.items()) if _tells_apart(name, given))
         attributes = [f"{name}={given}".replace(" ", "") for name, given in numbers]
         return " ".join([node.op, *map(shape, filter(None, node.inputs)), *attributes])
 
     return ", ".join(map(described, nodes))
 
 
-def _is_telling(name: str, given: object) -> bool:
+def _tells_apart(name: str, given: object) -> bool:
     """Whether an attribute sets regions apart. `kernel_shape` repeats the weights' shape, and 1s are defaults."""
     items = given if isinstance(given, tuple) else (given,)
     is_plain = name == "kernel_shape" or (name in ("dilations", "group", "strides") and set(items) == {1})

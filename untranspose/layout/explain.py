@@ -133,7 +133,9 @@ class _Explainer:
                 f"the weights `{source.name}` are read in two orders; a copy would grow the file", source.name
             )
         elif orders.is_identity(move) or group in self._improvable:
-            yield _Obstacle("nothing holds it: the passes that would remove it did not run", source.name)
+            yield _Obstacle(
+                "nothing holds it: the passes that would remove it did not run, or a choice needs it", source.name
+            )
         elif group.root is node.output:
             text = f"the Reshape to `{source.name}` cuts across the axes that an earlier Transpose moved"
             yield _Obstacle(text, source.name)

@@ -27,7 +27,7 @@ def _variable_inputs(node: Node) -> list[Value]:
 
 
 def is_bonded(value: Value, reader: Node) -> bool:
-    """Whether `reader` must stay directly behind the operator that makes `value`."""
+    """Whether runtimes fuse `reader` with the producer of `value`, so that no node may come between them."""
     producer = value.producer
     if producer is None or producer.graph is not reader.graph or reader is reader.graph.sink:
         return False
@@ -60,7 +60,7 @@ def is_signed_pair(value: Value, reader: Node) -> bool:
 
 
 def path_from_conv(node: Node) -> list[Node] | None:
-    """If `node` scales or shifts a Conv's result by constants, which runtimes fold into it: the nodes on the way."""
+    """The nodes from `node` back to a Conv, if all are views or constant scales and shifts that runtimes can fold."""
     path: list[Node] = []
     while len(path) < _LONGEST and (node.op in VIEWS or node.op in _AFFINE):
         inputs = _variable_inputs(node)
@@ -83,7 +83,7 @@ def fused_patterns(model: Model, target: Target) -> dict[Node, str]:
     attention = occurrences(model, ATTENTION) if "attention" in target.keeps else ()
     found = {node: "attention" for match in attention for node in match.nodes}
     for match in fusable_normalizations(model) if "normalizations" in target.keeps else ():
-        # Before the operator existed, onnxruntime cancels Transposes around the pattern and then no longer finds it.
+        # Before opset 17, onnxruntime cancels Transposes around the pattern, and then fails to fuse it anyway.
         around = [match["x"].producer, *match.root.output.readers]
         if model.opset >= 17 or any(node is None or node.op != "Transpose" for node in around):
             found |= dict.fromkeys(match.nodes, "a layer normalization")

@@ -21,7 +21,7 @@ from untranspose.layout.solver.costs import Pricing
 from untranspose.ops.traits import RESHAPES
 from untranspose.shapes import UnwritableError
 
-_MOST_SHAPES = 64  # that are tried for one operator
+_MOST_SHAPES = 64  # the most shapes that are tried for one operator
 
 
 def tiles(size: int, step: int) -> int:
@@ -86,7 +86,7 @@ def reshaped(reader: Node, value: Value, dims: Dims, pricing: Pricing) -> Value:
     if value.tensor is not None:
         return reader.graph.constant(value.tensor.derive(dims, lambda array: array.reshape(dims)), value.name)
     source = before_reshapes(value)
-    if math.prod(pricing.codes.dims(source) or (0,)) != math.prod(dims):  # a Reshape on the way makes an unknown size
+    if math.prod(pricing.codes.dims(source) or (0,)) != math.prod(dims):  # one of the Reshapes has an unknown size
         source = value
     present = pricing.codes.dims(source) or ()
     for other in source.readers if present != dims else ():
@@ -147,7 +147,7 @@ def fits(
 
 
 def _shapes_to_try(value: Value, limit: int, pricing: Pricing) -> Iterator[Dims]:
-    """First the shape that the data has already. Then outer axes merge, since vector units work along the last."""
+    """The shape that the data had before its Reshapes, then shapes with merged axes. The last axis is merged last."""
     if (earlier := pricing.codes.dims(before_reshapes(value))) is not None and len(earlier) == limit:
         yield earlier
     dims = pricing.codes.dims(value) or ()

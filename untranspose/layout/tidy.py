@@ -36,7 +36,7 @@ def runs(
 ) -> Iterator[Run]:
     """The longest runs, in the order of computation. Without `merging`, each holds one Transpose at most.
 
-    Transposes are merged where one is no slower than two, or else `at_any_price`.
+    Two Transposes are merged only if one is no slower, unless `at_any_price` is set.
     """
     taken: set[Node] = set()
     for node in model.graph.walk():
@@ -125,16 +125,16 @@ def improve(run: Run, options: Options, pricing: Pricing, *, rank_first: bool = 
 
 
 def avoid_quirks(model: Model, pricing: Pricing) -> None:
-    """Put a Reshape behind each Transpose that onnxruntime's optimizer would crash on, or push where it must not."""
+    """Put a Reshape behind each Transpose that onnxruntime's optimizer would crash on or move wrongly."""
     for run in runs(model, pricing, merging=False):
         if run.transposes and _trips_runtime(run, _perms(run), pricing):
             improve(run, shortest(run, pricing), pricing)
 
 
 def _trips_runtime(run: Run, perms: Sequence[Perm | None], pricing: Pricing) -> bool:
-    """Quirks matmul-cast-transpose and resize-axes-overlooked, for a chain with these `perms` in place of `run`.
+    """Whether `perms` in place of `run` meet the quirk matmul-cast-transpose or resize-axes-overlooked.
 
-    onnxruntime first merges a Reshape that raises the rank into the Transpose, so only another keeps them apart.
+    A Reshape after the Transpose avoids them, unless it raises the rank: onnxruntime merges that into the Transpose.
     """
     if not any(perms):
         return False

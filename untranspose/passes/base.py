@@ -30,7 +30,7 @@ class Context:
     solved_revision: int = -1  # the model's revision when the layout solver last converged
     limited_solves: int = 0  # how often the layout solver has changed the model after reaching a limit on its work
     choices: Plan = field(default_factory=Plan)
-    listener: Listener | None = None  # of each edit by a rule
+    listener: Listener | None = None  # is told of each edit that a rule makes
 
     def note(self, text: str) -> None:
         """Tell the user something in the summary, once."""
@@ -47,17 +47,17 @@ class Pass(ABC):
     name: ClassVar[str]
     phase: ClassVar[str] = "layout"  # it runs at the end of this one of `PHASES`
     rules: ClassVar[Sequence[Rule]] = ()  # those that it applies
-    alternatives: ClassVar[Sequence[str]] = ()  # other names that it looks up in the plan, site by site
-    sharpens_shapes: ClassVar[bool] = False  # if so, a shape error after it is the input's fault
+    alternatives: ClassVar[Sequence[str]] = ()  # names besides its rules that a plan may choose at a region or site
+    sharpens_shapes: ClassVar[bool] = False  # it makes more sizes known, so a later shape error is a fault of the input
 
     def __init_subclass__(cls, **keywords: object) -> None:
         super().__init_subclass__(**keywords)
-        if getattr(cls, "costly", False) and cls.phase != "lower":  # a plugin's word for the last phase of the loop
+        if getattr(cls, "costly", False) and cls.phase != "lower":  # plugins may write this for phase = "select"
             cls.phase = "select"
 
     @property
     def after_loop(self) -> bool:
-        """The default of the option `once`, which every pass has."""
+        """Whether it runs once, after the loop. The option `once=true` asks that of any pass."""
         return self.phase == "lower"
 
     @property

@@ -124,13 +124,13 @@ class Pipeline:
 
 
 def _run_pass(each: Pass, model: Model, context: Context, previous: Step, domains: Set[str]) -> Step:
-    """`domains` are those that the input used without importing them, which runtimes forgive for their own."""
+    """Run one pass. It is not blamed for `domains`, which the input already used without importing them."""
     spec, revision, started = write_spec(each, once=True), model.revision, time.perf_counter()
     context.fired, has_run = Counter(), False
     try:
         each.run(model, context)
         changed, has_run = model.revision != revision, True
-        if changed and each.phase in ("select", "lower"):  # no layout pass follows to do this
+        if changed and each.phase in ("select", "lower"):  # the solver, which does this, may not run again
             keep_clear_of_quirks(model, context)
         infer_shapes(model)
         seconds = time.perf_counter() - started
@@ -140,7 +140,7 @@ def _run_pass(each: Pass, model: Model, context: Context, previous: Step, domain
     except RuleError as error:
         raise PassError(each.name, spec, error.cause, error.rule) from error.__cause__
     except (Exception, SystemExit) as error:
-        if isinstance(error, SystemExit) and each.is_built_in:  # so the caller's signal handler raised it
+        if isinstance(error, SystemExit) and each.is_built_in:  # our passes never exit; a signal handler did
             raise
         if isinstance(error, BadInputError) and (each.sharpens_shapes or not has_run) and _is_whole(model):
             raise

@@ -118,7 +118,7 @@ def build_pipeline(
 
 
 def _is_lone_off_rule(each: Pass | type[Pass]) -> bool:
-    """Whether it is the pass that stands for a plugin's rule that is off, so that naming it must turn that rule on."""
+    """Whether it only wraps a plugin's rule that is off by default. Naming such a pass turns the rule on."""
     return [(rule.name, rule.is_on) for rule in each.rules] == [(each.name, False)]
 
 
@@ -133,14 +133,14 @@ def _merged(defaults: list[Entry], named: list[Entry]) -> list[Entry]:
             entries[places.pop((each.name, once))] = each, once
         else:
             added.append((each, once))
-    # In the loop they come last. After it they come first, so that limits such as --max-rank have the last word.
+    # Added passes go last in the loop. After the loop they go first, so that limits such as --max-rank still hold.
     return [entry for entry in added if entry[1]] + entries + [entry for entry in added if not entry[1]]
 
 
 def _known(plugins: Iterable[Plugin]) -> dict[str, Pass | type[Pass]]:
-    """Of two plugins' passes with one name the later counts, so that a file can stand in for its installed copy."""
+    """All passes by name. A later plugin replaces one of the same name, so a file overrides its installed copy."""
     known: dict[str, Pass | type[Pass]] = {canonical(kind.name): kind for kind in BUILT_IN}
-    taken = {*known, DEFAULT, "input"}  # a plugin's pass may share its name with a rule, and then goes first
+    taken = {*known, DEFAULT, "input"}  # a plugin's pass may have a rule's name, which then means the pass
     for each in load_plugins(plugins):
         if canonical(each.name) in taken:
             raise BadInputError(f"the name {each.name!r} is taken; rename the plugin's pass {_class_of(each).__name__}")

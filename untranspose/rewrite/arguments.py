@@ -1,4 +1,4 @@
-"""The inputs and attributes of a new node, as its opset wants them. Whatever writes nodes asks here."""
+"""The inputs and attributes of a new node, as its opset wants them. All code that writes nodes uses this."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def _as_attribute(given: Any) -> Any:
 
 
 def _wanted_type(schema: Schema | None, position: int, like: int) -> int:
-    """The type of a literal at this input: that of the data if it must be, or else int64 where that will do."""
+    """The type of a literal at this input: the data's if the schema ties it to that, or else one that it allows."""
     if schema is None or not schema.inputs or schema.like_first[position := min(position, len(schema.inputs) - 1)]:
         return like
     allowed = schema.types[position]

@@ -1,4 +1,4 @@
-"""How a rule adds nodes. What the opset, the types or the target do not allow declines the rule."""
+"""How a rule adds nodes. If the opset, the types or the target do not allow a node, the rule declines."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Builder:
         self.choice: Choice | None = None  # the plan's choice that asks for this attempt
         self._match = Match(model.graph.sink)
         self.made: list[Value] = []
-        self.dropped: list[Node] = []  # by `finish`, with the old nodes that only those kept alive
+        self.dropped: list[Node] = []  # the unread nodes that `finish` removed, old ones included
         self._copies: dict[Node, Node] = {}
         self._imported: set[str] = set()  # the domains that the present attempt has added to the model
         self._revision = model.revision
@@ -72,7 +72,7 @@ class Builder:
         return max(total_work(self.model, self.sizes, self.target).time, 1)
 
     def once(self, analysis: Callable[[Model], Any]) -> Any:
-        """The result of an analysis of the whole model, made at its first use in this pass. It knows no later node."""
+        """The result of an analysis of the whole model, made at its first use in this pass and never updated."""
         if analysis not in self._memos:
             self._memos[analysis] = analysis(self.model)
         return self._memos[analysis]
@@ -121,7 +121,7 @@ class Builder:
         return self._written(lambda: self._writer.vector(self.graph, sizes, source))
 
     def start(self, match: Match) -> None:
-        """Begin an attempt. This and the next are for the driver."""
+        """Begin an attempt. Only the driver calls `start` and `finish`."""
         self._match, self.made, self._copies, self._revision = match, [], {}, self.model.revision
         self.choice, self.dropped = None, []
 
@@ -132,9 +132,9 @@ class Builder:
                 self.dropped += remove_unused(value.producer)
             elif not value.uses:
                 value.graph.initializers.pop(value, None)
-        for old, new in self._copies.items():  # a Conv that takes in what follows it keeps its own name
+        for old, new in self._copies.items():  # a Conv keeps its name when a later node is folded into it
             if old not in old.graph and old is not self._match.root:
-                for value in self.made:  # the node that now gives its result may have been named after it
+                for value in self.made:  # another new node may have been given that name
                     if value.producer is not None and value.producer.name == old.name:
                         value.producer.name = ""
                 new.name = old.name

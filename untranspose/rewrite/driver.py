@@ -19,7 +19,7 @@ from untranspose.rewrite.rule import Replacement, Rule
 from untranspose.targets import PORTABLE, Target
 
 _EDITS_PER_NODE = 32  # beyond this, rules must be undoing one another
-_WIDE = 16  # inputs and outputs
+_WIDE = 16  # a node with more inputs and outputs is slow to visit
 _FEW_READERS = 8  # waking every reader of a much-read value at each edit would take quadratic time
 
 # Called after each edit with the rule's name, the nodes that went and those that came.
@@ -58,7 +58,7 @@ def apply_rules(
                 woken = [other for other in dict.fromkeys(touched) if other.op in roots and other not in waiting]
                 waiting.update(woken)
                 queue.extendleft(other for other in reversed(woken) if not _is_wide(other))
-                queue.extend(filter(_is_wide, woken))  # once for all edits around it, not after each
+                queue.extend(filter(_is_wide, woken))  # last, so that one visit covers many edits
                 break
     return fired
 
@@ -90,7 +90,7 @@ def why_not(model: Model, rule: Rule, target: Target, sizes: Mapping[str, int]) 
 def _attempt(
     rule: Rule, node: Node, build: Builder, trace: Trace | None = None, listener: Listener | None = None
 ) -> list[Node] | None:
-    """Apply `rule` at `node` if it matches and agrees. Returns the nodes that are worth another visit."""
+    """Apply `rule` at `node` if it matches and does not decline. Returns the nodes that are worth another visit."""
     if not node.outputs or not any(value.uses for value in node.outputs):
         return None
     for match in find(rule.pattern, node, trace):

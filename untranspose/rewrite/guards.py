@@ -13,7 +13,7 @@ from untranspose.rewrite.builder import Builder
 from untranspose.rewrite.match import Match, require
 from untranspose.rewrite.rule import Rule
 
-_FEW_READERS = 8  # looking at more for each of them would take quadratic time
+_FEW_READERS = 8  # checking all readers of a much-read value at each edit would take quadratic time
 
 
 def check_match(rule: Rule, match: Match, build: Builder) -> None:
@@ -27,7 +27,7 @@ def check_changes(rule: Rule, match: Match, changes: Mapping[Value, Value], buil
     for old, new in changes.items():
         _check_fit(old, new)
     _require_not_kept(rule, (value.producer for value in changes), build)
-    # Tuning has checked this in the whole model; a region that is cut out lacks the nodes that prove it.
+    # A choice for a region skips this. Tuning checks it in the whole model, as a cut-out region cannot prove it.
     for name in () if build.choice and build.choice.region else rule.finite:
         require(range_of(match[name]).is_finite, f"{match[name].name!r} may hold an infinity or NaN")
     if not rule.exact:
@@ -37,7 +37,7 @@ def check_changes(rule: Rule, match: Match, changes: Mapping[Value, Value], buil
         for value in (each for each in rounded if may_round(each.dtype)):
             reason = build.once(Rounding).why_shown(value, with_quantizers=is_optional)
             require(not reason, reason)
-        for value in _left_unread(changes):  # an edge may lie between these and the replaced values
+        for value in _left_unread(changes):  # the replaced nodes themselves may magnify a rounding of these
             if value.producer is match.root or value.producer not in match.nodes:
                 reason = build.once(Rounding).why_shown(value, with_quantizers=False)
                 require(not reason, reason)

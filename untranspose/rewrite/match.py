@@ -22,7 +22,7 @@ def require(condition: object, reason: str) -> None:
 
 
 def shape_of(value: Value) -> Shape:
-    """An unknown rank declines."""
+    """The shape of `value`. The rule declines if its rank is unknown."""
     if value.shape is None:
         raise DeclinedError(f"the rank of {value.name!r} is unknown")
     return value.shape
@@ -31,7 +31,7 @@ def shape_of(value: Value) -> Shape:
 def parameter(node: Node, name: str, default: Any = None) -> Any:
     """An attribute, or the constant input of that name in newer opsets, as a number, a text or a tuple.
 
-    One that is left out has the standard's default, or else `default`. One that is computed at run time declines.
+    If it is left out, the standard's default applies, or else `default`. If it is no constant, the rule declines.
     """
     if name in node.attributes:
         return node.attributes[name]
@@ -81,7 +81,7 @@ class Match:
         return found if isinstance(found, float) else float(self.tensor(name).numpy().item())
 
     def shape(self, name: str = "") -> Shape:
-        """Of a value, or without a name of the root's result. An unknown rank declines."""
+        """The shape of a named value, or else of the root's result. The rule declines if its rank is unknown."""
         return shape_of(self[name] if name else self.root.output)
 
     def binding(self, name: str, content: object) -> Match:

@@ -13,7 +13,7 @@ _WIDEST = 4  # inputs
 
 class Outline(NamedTuple):
     op: str  # or STORED or INPUT
-    inputs: tuple[Outline | None, ...] | None = None  # None where they were not looked at; None within for one left out
+    inputs: tuple[Outline | None, ...] | None = None  # None if not looked at; an entry of None is a left-out input
 
 
 _STORED, _INPUT = Outline(STORED), Outline(INPUT)

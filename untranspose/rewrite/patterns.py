@@ -28,7 +28,7 @@ from untranspose.rewrite.outline import STORED, Outline, outline_of
 Operand: TypeAlias = "Pattern | str | float"
 Matches: TypeAlias = Iterator[Match]
 
-# How far a constant may be from one that its type cannot hold exactly, as a share of it.
+# The relative error that a constant may have if its type cannot hold the wanted number exactly.
 _TOLERANCE: dict[int, float] = {TensorProto.FLOAT16: 1e-3, TensorProto.BFLOAT16: 8e-3, TensorProto.DOUBLE: 1e-12}
 _FLOAT_TOLERANCE = 4e-6
 _LONGEST_PRODUCT = 6  # nodes
@@ -116,7 +116,7 @@ def likely_roots(model: Model, pattern: Pattern, after: Collection[str] = ()) ->
     To save time, `after` names operators of which each match has one, a few nodes ahead of its root.
     """
     roots, may_match = pattern.roots, cache(pattern.may_match)
-    reach: dict[Node | None, int] = {}  # how much further on a root may lie
+    reach: dict[Node | None, int] = {}  # for each node: how many steps after it a root may still lie
     for node in model.graph.walk():
         op = node.op
         if op in after or not after:
@@ -137,7 +137,7 @@ class _Anything(Pattern):
 
 @dataclass(frozen=True)
 class _Wrapper(Pattern):
-    """Matches no more than `inner` does."""
+    """A pattern that restricts or names `inner`."""
 
     inner: Pattern
 

@@ -13,7 +13,7 @@ from untranspose.rewrite.builder import Builder
 from untranspose.rewrite.match import Match
 from untranspose.rewrite.patterns import Pattern
 
-# What takes the place of the root's result, of each of its results, or of the values that key a mapping.
+# A value for the root's result, a list with one for each of its results, or a mapping from old values to new ones.
 Replacement: TypeAlias = Value | Sequence[Value] | Mapping[Value, Value] | None
 Function: TypeAlias = Callable[[Match, Builder], Replacement]
 
@@ -28,7 +28,7 @@ class Rule:
     finite: tuple[str, ...] = ()  # names in its pattern whose values must be known to hold no infinity or NaN
     keeps_spelling: bool = False  # it only moves blocks whole, so it may touch those that a later tool fuses
     is_on: bool = True  # false for one that only sometimes wins, which fires where it is chosen
-    caveat: str = ""  # what a later tool will suffer from, which the summary says if it fires
+    caveat: str = ""  # how its result harms a later tool; the summary warns of that if it fires
 
     @property
     def summary(self) -> str:

@@ -15,7 +15,7 @@ Table = dict[str, Any]
 
 DEFAULT = "portable"
 BUILT_IN = (DEFAULT, "ort-cpu", "npu")
-REMOVE = "-"  # ahead of an entry of a list
+REMOVE = "-"  # a list entry with this prefix removes the inherited one
 
 _FOLDER = Path(__file__).parent
 
@@ -27,14 +27,14 @@ def is_file_name(given: object) -> bool:
 
 @cache
 def built_in(name: str) -> Table:
-    """Every key of one of our own targets. The tests check these files, so that starting up need not."""
+    """Every key of one of our own targets. The tests validate these files, which saves that time at start-up."""
     given = tomli.loads((_FOLDER / f"{name}.toml").read_text("utf-8"))
     del given["format_version"]
     return extended(built_in(given.pop("extends")) if "extends" in given else {}, given)
 
 
 def extended(base: Table, given: Table) -> Table:
-    """Tables merge and lists add, less what they remove. Any other value replaces."""
+    """`base` overridden by `given`. Tables merge, lists add or remove entries, and any other value replaces."""
 
     def merged(key: str, value: Any) -> Any:
         if isinstance(value, list):
@@ -46,7 +46,7 @@ def extended(base: Table, given: Table) -> Table:
 
 
 def replacing(inherited: frozenset[str], wanted: frozenset[str]) -> list[str]:
-    """The list that leaves just the `wanted` entries."""
+    """The list to write so that `inherited` becomes `wanted`."""
     return [*sorted(wanted), *(REMOVE + each for each in sorted(inherited - wanted))]
 
 

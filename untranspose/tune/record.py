@@ -11,7 +11,7 @@ from untranspose.choose.plan import Choice, Plan
 
 class Trial(NamedTuple):
     choices: tuple[Choice, ...]
-    is_whole: bool  # or else of a region with its neighbours
+    is_whole: bool  # false for a region that was cut out with its neighbours
     speedup: float | None  # over the best without these choices; None if it did not run
 
 
@@ -21,5 +21,5 @@ class Tuning:
     choices: Plan
     speedups: Mapping[str, float]  # of each of those over the original, in the last measurement
     trials: tuple[Trial, ...]
-    untried: int  # what the budget left out
+    untried: int  # the number of trials that the budget left out
     seconds: float

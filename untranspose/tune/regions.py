@@ -16,7 +16,7 @@ from untranspose.ir.sizes import nominal
 from untranspose.runtime import Feed
 from untranspose.shapes import infer_shapes
 
-_MOST_BYTES = 2**32  # that a region reads and writes
+_MOST_BYTES = 2**32  # the most that a region may read and write
 _REACH = 2  # steps from a match to the neighbours that may fuse with it, or set the layout of its operands
 
 
@@ -57,7 +57,7 @@ def _as_model(nodes: Mapping[Node, None], home: Graph, sizes: Mapping[str, int])
 
 
 def with_neighbours(matched: Sequence[Node], sizes: Mapping[str, int]) -> dict[Node, None]:
-    """The neighbours take no more time than the match, so that a change in the match can still be measured."""
+    """Add neighbours that together take no more time than `matched`, so that a change in those still shows."""
     nodes, room = dict.fromkeys(matched), work_of(matched, sizes).time
     for _ in range(_REACH):
         for other in [other for node in nodes for other in _neighbours(node)]:

@@ -31,10 +31,10 @@ from untranspose.verify.staging import StagedModel
 BRIEF, LONG = Effort(seconds=1, rounds=11), Effort(seconds=2, rounds=1000)
 _PROFILED = Effort(seconds=0.5, rounds=10)
 
-_COLD_SECONDS = 0.02  # a shorter run is slowed by the caches that the other model left
+_COLD_SECONDS = 0.02  # a shorter run is repeated, as the other model has just filled the caches
 _LONGEST_RUN = 5  # seconds, as estimated; the nominal size of an image is far too large for a decoder of latents
-_LEAST_HALVED = 16  # smaller sizes are channels and the like
-_TICK = 1e-7  # for a clock that stood still
+_LEAST_HALVED = 16  # a smaller size is likely a number of channels, and is not halved
+_TICK = 1e-7  # the least time that is reported, so that ratios stay finite
 
 
 def time_models(
@@ -108,7 +108,7 @@ def find_feed(
 
     try:
         return feed_after(edges, bench.usual_feed or feed_with(settings))
-    except (RunError, CannotVerifyError):  # onnxruntime's optimizer breaks some originals whose results it runs
+    except (RunError, CannotVerifyError):  # onnxruntime's optimizer may break the original, and yet run our result
         return feed_after(edges, feed_with(replace(settings, optimized=False)))
 
 
@@ -121,7 +121,7 @@ def _usual_feed(bench: Bench, new: Interface, runner: Runner, sizes: Mapping[str
 
 
 def _larger_feed(bench: Bench, new: Interface, runner: Runner, sizes: Mapping[str, int]) -> Feed | None:
-    """If the nominal `sizes` take too long, the usual inputs become the largest quick ones on the way there."""
+    """Halve the nominal `sizes` until a run is quick, and use those inputs from now on if they are larger."""
     usual = _usual_feed(bench, new, runner, sizes)
     least = sum(map(math.prod, shapes_of(usual).values()))
     while (halved := {name: size // 2 if size >= _LEAST_HALVED else size for name, size in sizes.items()}) != sizes:
@@ -152,7 +152,7 @@ def _shapes(space: InputSpace) -> Mapping[str, tuple[int, ...]]:
 
 
 def seconds_of(runner: Runner, feed: Feed) -> float:
-    """Of one run. On one CPU thread that is its CPU time, which other jobs on the machine hardly change."""
+    """The time of one run. On one CPU thread that is its CPU time, which other jobs on the machine hardly change."""
     seconds = runner.time(feed)
     if seconds.cpu < _COLD_SECONDS:
         seconds = runner.time(feed)

@@ -33,7 +33,7 @@ def is_swap(move: Order) -> bool:
 
 
 def _swaps(move: Order) -> Iterator[Order]:
-    """The swaps that could start `move`. Each at least joins two digits that end up together."""
+    """The swaps that could start `move`. Each makes two digits adjacent that are adjacent in the result."""
     dims, perm = orders.as_transpose(move)
     axes = tuple(range(len(dims)))
     cuts = list(combinations(range(len(dims) + 1), 3)) if len(dims) <= _SEARCHED_RANK else []

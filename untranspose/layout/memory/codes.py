@@ -37,7 +37,7 @@ class SizeCodes:
     """
 
     def __init__(self, sizes: Mapping[str, int], derivable: Callable[[Size], bool], *, computes: bool = True) -> None:
-        """Unless a Reshape's target `computes` its sizes, it has at most one that is symbolic: the -1."""
+        """Without `computes`, a Reshape's target must be a constant, so only one size can be symbolic: the -1."""
         self._computes = computes
         self.sizes = sizes
         self.divisions = Divisions()
@@ -171,5 +171,5 @@ def _variables(size: Size) -> Iterator[str]:
 
 
 def codes_of_all_sizes(model: Model) -> SizeCodes:
-    """For a rule that only compares sizes, and so needs neither nominal ones nor a way to compute them."""
+    """Codes for a rule that only compares sizes, and never writes or prices one."""
     return SizeCodes({}, lambda size: True)

@@ -50,7 +50,7 @@ def einsum(op: Op) -> Iterator[PortGroup]:
 
         # The axes of an ellipsis stay together and in order.
         operand, rule = Operand(axes, dims, "aeb"), Axes(zoned(e=dots), rigid=True, fixed=dots)
-        # It is a Transpose, so the weight that the target gives to the time of operators must not shrink it.
+        # This is the time of a Transpose, so undo the target's `weight`, which applies only to other operators.
         surcharge = op.target.costs.einsum_move / op.target.costs.weight
         forms = [Form([operand], [], rule._replace(surcharge=surcharge), rewrite)]
         if len(terms) == 3 and ("." in (ready := _as_matrices(*terms)[index])) == ("." in term):
@@ -73,7 +73,7 @@ def _as_matmul(op: Op, terms: list[str]) -> list[Form]:
     is_explicit = "->" in str(op.attributes["equation"])
     if len(terms) != 3 or not is_plain or not is_explicit or op.node.output.dtype != TensorProto.FLOAT:
         return []
-    if is_stored(op.node.operand(1)) and not is_trained_layer(op.node):  # the table would look like a weight
+    if is_stored(op.node.operand(1)) and not is_trained_layer(op.node):  # quantizers would take it for a weight
         return []
     left, right, result = names = ["".join(labels(1, start=ord(letter)) for letter in term) for term in terms]
     operands = list(map(Operand, names, shapes, ("bmk", "bkn", "bmn")))

@@ -89,7 +89,7 @@ def _with_vector(op: Op, position: int) -> list[Form]:
 
 
 def _may_swap(op: Op) -> bool:
-    """Not if the first operand is a constant table: as the second, quantizers would take it for a weight."""
+    """A constant first operand must stay first. Quantizers would take it for a weight if it came second."""
     return not is_stored(op.node.operand())
 
 
@@ -101,7 +101,7 @@ def matmul(op: Op) -> Sequence[Form]:
     forms, is_float = [], op.node.output.dtype in KERNEL_FLOATS
     if len(right) == 2:
         data, weights, result = _dense(op, 1)
-        if op.shows_rounding:  # the order of the rows changes no sum
+        if op.shows_rounding:  # only the rows may move, which reorders no sum
             return [Form([data, weights], [result], _ROWS._replace(whole="kn"))]
         forms.append(Form([data, weights], [result], _ROWS))
         forms += _as_conv(op, data, weights, result)

@@ -17,7 +17,7 @@ from untranspose.layout.forms.form import AxisRule, Form, Op, operand, pick, req
 from untranspose.ops.traits import COPIES
 from untranspose.ops.values import ORDER_FREE, SUMMING
 
-_LONGEST_SUM = 1024  # as a MatMul, whose row of weights goes into the file
+_LONGEST_SUM = 1024  # a longer one as a MatMul would add too many weights to the file
 
 
 def _without(axis_labels: str, dropped: str) -> str:
@@ -46,7 +46,7 @@ def reduce(op: Op) -> Sequence[Form]:
     kept = axes if quirks.keeps_dims(op.node) else _without(axes, reduced)
 
     def rewrite(new: NodeEditor) -> None:
-        if named or 0 < len(new.axes(reduced)) < new.rank("b"):  # or else it would reduce new axes of size 1 too
+        if named or 0 < len(new.axes(reduced)) < new.rank("b"):  # without `axes` it reduces every axis
             new.set(axes=sorted(new.axes(reduced)))
 
     rule = Axes(along=reduced, loop="reduce")
@@ -68,7 +68,7 @@ def _as_matmul(op: Op, named: Sequence[int]) -> list[Form]:
         return []
     is_rounded = op.node.op != "ReduceSum" and length.bit_count() > 1
     if is_rounded and _is_subtracted(op.node.output) and is_raw(op.node.operand()):
-        return []  # a flat image would no longer be centred to 0
+        return []  # 1/length is rounded, so a constant image minus its mean would no longer be exactly 0
     axes = labels(len(before)) + "k" + labels(len(after), start=len(before))
 
     def rewrite(new: NodeEditor) -> None:
@@ -150,7 +150,7 @@ def softmax(op: Op) -> Sequence[Form]:
         return along()(op)
     axes = labels(len(op.dims()))
     group = axes[axes.index(pick(axes, [op.integer("axis", 1)])) :]
-    keeps_order = op.shows_rounding or op.node.op == "Hardmax"  # whose ties go to the first element
+    keeps_order = op.shows_rounding or op.node.op == "Hardmax"  # Hardmax gives a tie to the first element
     data = Operand(axes, op.dims(), "br")
 
     def rewrite(new: NodeEditor) -> None:

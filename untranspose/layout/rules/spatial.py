@@ -146,7 +146,7 @@ def resize(op: Op) -> Sequence[Form]:
             for zones in ("ncs", "nsc")
         )
         forms.append(first)
-        if not op.target.channels_last:  # such a compiler treats it as a Conv
+        if not op.target.channels_last:  # such a compiler wants channels first, as for a Conv
             is_present = channels == axes[3] and axes[1] in scaled
             forms += [last] if is_present else op.alternative("channels-last-resize", last)
     require(forms, "interpolates, which needs this layout")

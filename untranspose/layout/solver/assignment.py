@@ -100,7 +100,7 @@ class Assignment:
     def _improves(self, change: Change) -> bool:
         objective, items = self.objective, list[Site | Net]([*change.sites, *change.nets])
         gain = sum(objective.cost_as_written(item) - objective.cost(item, self._values) for item in items)
-        if change.sites:  # without any, removing the Transposes that move nothing is left to remove-unit-dims
+        if change.sites:  # otherwise remove-unit-dims removes the Transposes that move nothing
             gain += PER_TRANSPOSE * sum(net.group.no_ops for net in change.nets)
         if gain <= PER_TRANSPOSE / 2:
             return False
@@ -128,7 +128,7 @@ class Assignment:
         return totals
 
     def _never_adds_bytes(self, change: Change) -> bool:
-        """Whether no more bytes move with any one symbol small or large, whichever branch of an If runs."""
+        """Whether no more bytes move than before, even if one symbol is small or large, in either branch of an If."""
         codes, totals = self.pricing.codes, self._added_bits(change)
         if max(totals.values(), default=0) <= 0:
             return True

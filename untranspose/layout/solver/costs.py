@@ -32,7 +32,7 @@ SAFE_RANK = 5
 NOMINAL_TRIPS = 8
 
 _MOST_MOVES = 64  # of its operands; no chain of slow Transposes around an operator takes longer
-_SMALL = 4096  # elements; below this, calling an operator takes longer than any order can add
+_SMALL = 4096  # elements; below this, the time to start an operator hides the effect of its layout
 
 
 class Price(NamedTuple):
@@ -132,7 +132,7 @@ class Pricing:
         return move_time(self.target, count) * self.target.costs.unfused * (count >= _SMALL)
 
     def longer_loop(self, frame: Frame, op: str, index: int) -> Layout | None:
-        """If a frame's overhead exceeds two moves: the layout of one operand that gives the longest inner loop."""
+        """The layout of one operand that gives the longest inner loop. None unless that could pay for two moves."""
         dims = frame.layouts[index].dims
         count = self.codes.count(dims)
         if frame.fitter.is_broadcast[index] or self.overhead(frame, op) < 2 * move_time(

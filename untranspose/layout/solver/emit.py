@@ -85,7 +85,7 @@ class _Emitter:
         self._return_all(graph)
 
     def _define(self, old: Value) -> Value:
-        """The value that takes the place of `old`. In another layout it is other data, and gets another name."""
+        """The value that takes the place of `old`. In a new layout it gets a new name, as its contents differ."""
         new, net = old, self._net_of.get(old)
         if (layout := self._layouts.get(old)) is not None:
             new = Value(old.graph, old.name and old.graph.model.fresh_name(_turned(old)), old.producer)

@@ -16,10 +16,10 @@ from untranspose.layout.memory import orders
 from untranspose.layout.solver.costs import FORBIDDEN, PER_CHANGE, PER_RESHAPE, Pricing, repeats
 from untranspose.layout.solver.sites import Net, Site, Sites
 
-_SHARED_TABLE = 1 << 11  # entries; above this, an extra variable says whether a move is made
+_SHARED_TABLE = 1 << 11  # entries; a larger table is split, by an extra variable that says whether the move is made
 _NO_CHOICE = -1  # in place of a variable
 
-# Tables are filled for so many pairs of layouts at most: a fixed number, and more for each net.
+# The limit on the pairs of layouts that are priced: a fixed number, plus some for each net.
 MAX_PAIRS, PAIRS_PER_NET = 50_000, 32
 _FEWEST_CANDIDATES = 4
 

@@ -80,7 +80,7 @@ class Site:
         pricing, op = self._pricing, self.node.op
         added = pricing.overhead(frame, op) - (0 if self.frame is None else pricing.overhead(self.frame, op))
         if added and (path := path_from_conv(self.node)) is not None:
-            # In the Conv's layout it is fused and free, so entering that layout never costs, and leaving never saves.
+            # Runtimes fuse it into the Conv in the Conv's layout, so no other layout can be faster than that one.
             added = min(added, 0) if any(node.op == "Transpose" for node in path) else max(added, 0)
         if form.name in self.chosen:
             return added - pricing.outweighing(frame)
@@ -103,7 +103,7 @@ class Endpoint:
     present: Layout
     site: Site | None = None
     index: int = 0
-    fusion_cost: float = 0  # of putting a node between the source and this reader, if runtimes would fuse the two
+    fusion_cost: float = 0  # the time lost if a new node keeps runtimes from fusing this reader with the source
 
     @property
     def layouts(self) -> tuple[Layout, ...]:

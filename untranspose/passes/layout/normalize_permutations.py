@@ -50,7 +50,7 @@ class NormalizePermutations(Pass):
         emit(assignment)
         if not assignment.limited and not assignment.forms:  # otherwise a second solution may be better still
             context.solved_revision = model.revision
-        if model.revision != revision:  # this pass may be the only one to run
+        if model.revision != revision:  # avoid-quirks may not be in the pipeline
             keep_clear_of_quirks(model, context)
 
 

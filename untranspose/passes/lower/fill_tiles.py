@@ -51,7 +51,7 @@ def stride_into_channels(m: Match, build: Builder) -> Replacement:
     )
     require(not is_square or f.kernel != steps, "compilers do this by themselves for patches")
 
-    # Taps of zero let the kernel start and end where a block does.
+    # Pad the kernel with zeros, so that it starts and ends at the border of a block.
     before = [tiles(pad, step) for pad, step in zip(window.pads, steps, strict=False)]
     ahead = [blocks * step - pad for blocks, step, pad in zip(before, steps, window.pads, strict=False)]
     kernel = [tiles(zeros + taps, step) for zeros, taps, step in zip(ahead, f.kernel, steps, strict=True)]

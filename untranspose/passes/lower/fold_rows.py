@@ -22,7 +22,7 @@ from untranspose.shapes import infer_shapes
 from untranspose.targets import Target
 
 _IMAGE_RANK = 4
-_LEAST_GAIN = 3  # times fewer tiles, which pays for the Reshapes around a region
+_LEAST_GAIN = 3  # the image must need this many times fewer tiles, to pay for the Reshapes around it
 
 Sides = Mapping[int, Dims]  # a height and a width, by their area
 
@@ -56,7 +56,7 @@ class FoldRows(Pass):
 
 
 def _static(value: Value) -> Dims:
-    """Empty if a size is unknown."""
+    """Its shape, or () if a size is unknown."""
     sizes = tuple(size for size in value.shape or () if isinstance(size, int) and size > 0)
     return sizes if sizes == value.shape else ()
 

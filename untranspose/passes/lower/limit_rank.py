@@ -38,7 +38,7 @@ class LimitRank(Pass):
             if any(rank_of(node) > min(limits) for node in model.graph.walk()):
                 step(model, Pricing(model, target, context.sizes))
                 infer_shapes(model)
-        if model.revision != lowered_from:  # ahead of the manager, as it may raise a rank that a note must name
+        if model.revision != lowered_from:  # this may raise a rank, so it comes before the notes
             keep_clear_of_quirks(model, context)
             infer_shapes(model)
         for text in _leftovers(model, Pricing(model, target, context.sizes)):
@@ -46,7 +46,7 @@ class LimitRank(Pass):
 
 
 def is_too_high(node: Node, target: Target) -> bool:
-    is_shuffle = target.channels_last and is_channel_shuffle(node)  # which runs as a kernel of its own
+    is_shuffle = target.channels_last and is_channel_shuffle(node)  # it has its own kernel
     return rank_of(node) > (target.rank_of("Reshape" if is_shuffle else node.op) or math.inf)
 
 
@@ -85,10 +85,10 @@ def _merge_axes(model: Model, pricing: Pricing) -> None:
 
 
 def _limits_to_try(node: Node, target: Target) -> list[int]:
-    """An operator with a higher limit of its own follows its neighbours, so that no Reshape comes between them."""
+    """The ranks to try. A node within its own limit is still lowered if an input is reshaped, to save Reshapes."""
     rank, own = rank_of(node), target.rank_of(node.op)
     if own is not None and rank > own:
-        # PyTorch spells a group normalization with one of rank 3, and compilers recognize that.
+        # PyTorch writes a group normalization as an InstanceNormalization of rank 3, which compilers recognize.
         lower = 3 if node.op == "InstanceNormalization" else target.max_rank or own
         return [] if _serves_high_rank(node, own) else sorted({min(lower, own), own})
     is_reshaped = any(value and before_reshapes(value) is not value for value in node.inputs)
@@ -96,7 +96,7 @@ def _limits_to_try(node: Node, target: Target) -> list[int]:
 
 
 def _serves_high_rank(node: Node, limit: int) -> bool:
-    """Whether it is a quantizer next to a 3-D Conv or the like, which stays, and with which it forms one unit."""
+    """Whether it quantizes for a Conv above the limit. That keeps its rank, and the two must stay adjacent."""
     if node.op not in LINEAR_QUANTIZATION:
         return False
     others = node.output.readers if node.op == "DequantizeLinear" else [node.operand().producer]

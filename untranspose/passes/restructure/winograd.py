@@ -22,7 +22,7 @@ from untranspose.rewrite import Builder, Match, Replacement, op, optional, param
 from untranspose.rewrite.guards import require_free_order
 from untranspose.rewrite.work import require_less_work
 
-# With infinity as the last. Small points of both signs keep the rounding error low; more than these lose too much.
+# The points of interpolation, besides infinity. Small ones of both signs round little, and more would round too much.
 _POINTS = (1, -1, 0, 2, -0.5, -2, 0.5)
 MOST_POINTS = len(_POINTS) + 1
 
@@ -37,7 +37,7 @@ def _is_weight(value: Value) -> bool:
 _WEIGHTS, _BIAS = (var(name).where(_is_weight, "is not known at load") for name in ("w", "b"))
 _CONV = op.Conv("x", _WEIGHTS, optional(_BIAS), group=1)
 _TRANSPOSED = op.ConvTranspose("x", _WEIGHTS, optional(_BIAS), group=1, auto_pad="NOTSET")
-_AHEAD = "float[N,4,H,W] s, weight[3,4,1,1] u"  # of a layer, whose results are finite
+_AHEAD = "float[N,4,H,W] s, weight[3,4,1,1] u"  # the examples start with a layer, whose results are finite
 _EXAMPLE = f"{_AHEAD}, weight[5,3,3,3] w, weight[5] b: x = Conv(s, u)  y = Conv<pads=[1,2,1,1]>(x, w, b)"
 _TRANSPOSED_EXAMPLE = (
     f"{_AHEAD}, weight[3,5,4,3] w, weight[5] b: x = Conv(s, u)"
@@ -119,7 +119,7 @@ def conv_in_tiles(m: Match, build: Builder) -> Replacement:
 
 
 class _Conv(NamedTuple):
-    """Of an image, with no strides, dilations or groups."""
+    """A 2-D Conv with no strides, dilations or groups."""
 
     data: Value
     weights: Value
@@ -149,7 +149,7 @@ def _require_plain(m: Match, build: Builder, ranks: Sequence[int] = (4,)) -> Non
 
 
 def _plain_conv(m: Match, build: Builder) -> _Conv:
-    """A signal becomes an image of height 1."""
+    """The matched Conv. A 1-D one becomes a 2-D one of height 1."""
     _require_plain(m, build, ranks=(3, 4))
     require(set(parameter(m.root, "strides", ())) <= {1}, "it is strided")
     mode, extents = parameter(m.root, "auto_pad"), [taps - 1 for taps in _sizes(m["w"])[2:]]
@@ -200,7 +200,7 @@ def _cropped(m: Match, build: Builder, image: Value, starts: Sequence[int] = (0,
 
 
 def _tiled(build: Builder, conv: _Conv, tiles: Mapping[int, int]) -> Value:
-    """Whole tiles of these sizes along these axes of the image, which cover the results of `conv`."""
+    """The results of `conv`, rounded up to whole tiles. `tiles` gives the size of a tile for each tiled axis."""
     require(all(tile + conv.taps[axis] - 1 <= MOST_POINTS for axis, tile in tiles.items()), "its kernel is too large")
     by_axis = {axis: transforms(tile, conv.taps[axis]) for axis, tile in tiles.items()}
     pads, data = list(conv.pads), conv.data
@@ -218,7 +218,7 @@ def _tiled(build: Builder, conv: _Conv, tiles: Mapping[int, int]) -> Value:
 
 
 def _at_points(build: Builder, data: Value, axis: int, each: Transforms, pads: tuple[int, int]) -> Value:
-    """Each tile along `axis` at each point. The points become the outer part of the channels."""
+    """Evaluate each tile along `axis` at each point. The points become the outer part of the channels."""
     channels = shape_of(data)[1]
     require(isinstance(channels, int) and channels, "its channels are not known")
 
@@ -246,14 +246,14 @@ def _weights(build: Builder, conv: _Conv, by_axis: Mapping[int, Transforms]) -> 
 
 
 def _bias(build: Builder, conv: _Conv, points: int) -> list[Value]:
-    """It goes to the first point, which is 1, and so is added once to each result."""
+    """The bias is added at the first point only. That point is 1, so each result gets the bias once."""
     if conv.bias is None:
         return []
     return [build.Pad(conv.bias, [0, (points - 1) * _sizes(conv.weights)[0]])]
 
 
 def _interleaved(build: Builder, values: Value, axis: int, parts: int, mixing: Array | None = None) -> Value:
-    """The outer `parts` of the channels, or the rows that `mixing` makes of them, take turns along `axis`."""
+    """Split the channels into `parts`, multiply those by `mixing` if given, and interleave them along `axis`."""
     batch, all_channels, *image = shape_of(values)
     assert isinstance(all_channels, int)
     channels, count = all_channels // parts, parts if mixing is None else len(mixing)

@@ -61,7 +61,7 @@ _TANH = op.Tanh(
     )
 ).named("tanh")
 _CURVE = _ERF | _TANH
-# This is `gain` times Gelu where the gate is `halved`, and else twice that.
+# This equals `gain` * Gelu(x) if the match has `halved`, and else 2 * `gain` * Gelu(x).
 GELU = product(_X, either(_CURVE + 1.0, 1.0 - _MIRRORED_ERF, (_CURVE * 0.5 + 0.5).named("halved")), coefficient="gain")
 
 _SOFTPLUS = op.Softplus(_X) | op.Log(op.Exp(_X) + 1.0)

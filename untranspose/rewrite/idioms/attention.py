@@ -28,7 +28,7 @@ _WEIGHTS = op.Softmax(_SCORES).where(_is_along_last_axis, "is not normalized alo
 _MASKED_WEIGHTS = either(_WEIGHTS, *(op(AROUND_SOFTMAX)(*[ANY] * at, _WEIGHTS, ...) for at in range(3)))
 ATTENTION = op.MatMul(_MASKED_WEIGHTS, "value") | op.MatMul("value", _MASKED_WEIGHTS)
 
-# The same with nothing left open, for the rule that replaces it. `key` is transposed already.
+# The exact arithmetic, with every operand named, for rules that replace it. `key` is transposed already.
 _PRODUCT = op.MatMul(product("query", coefficient="query scale"), product("key", coefficient="key scale"))
 _SCALED = product(_PRODUCT, coefficient="scale")
 _BIASED = either(_SCALED, _SCALED + "mask", _SCALED + "bias" + "mask")

@@ -19,7 +19,7 @@ from untranspose.targets import Target
 Path = list[Node]
 
 _PROJECTION = "Transpose Reshape Add MatMul"
-_MEASURED_SCALE = "Sqrt Div Sqrt Cast Slice Shape"  # as a constant, it would be folded ahead of the fusion
+_MEASURED_SCALE = "Sqrt Div Sqrt Cast Slice Shape"  # the optimizer wants this chain; it would fold a constant
 _ADDED_MASKS = (
     "Mul Sub Cast Unsqueeze Unsqueeze",
     "Mul Sub Unsqueeze Unsqueeze",
@@ -47,7 +47,7 @@ def kept_blocks(model: Model, target: Target) -> set[Node]:
 
 
 def kept_nodes(model: Model, target: Target) -> set[Node]:
-    """Those, and the nodes of each spelled-out Gelu and layer normalization."""
+    """The nodes of `kept_blocks`, and those of each spelled-out Gelu and layer normalization."""
     kept = kept_blocks(model, target)
     if _stays_spelled("LayerNormalization", model, target):
         kept.update(node for m in fusable_normalizations(model) if m.get("centred") for node in m.nodes)
@@ -78,7 +78,7 @@ def _gelus(model: Model) -> set[Node]:
 
 
 def _stays_spelled(op: str, model: Model, target: Target) -> bool:
-    """Where the standard operator can take the place of a block, it does so, and nothing is kept."""
+    """Whether the block for `op` is kept. It is not if the opset and the target have `op`, which then replaces it."""
     return "spellings" in target.keeps and (schema_of(op, model.opset) is None or op in target.lacks)
 
 
@@ -185,7 +185,7 @@ def _rotation(total: Node) -> Path:
     angles = [_angles(straight[0].input(1), "Cos"), _angles(second[0].input(1), "Sin")]
     if not all(angles):
         return []
-    casts = [node for path in halves for node in _between(path[0].operand(), path[1])]  # or they would be folded
+    casts = [node for path in halves for node in _between(path[0].operand(), path[1])]  # kept, or they get folded
     return [total, *second, *first, *straight, *casts, *(node for path in (*halves, *angles) for node in path)]
 
 
@@ -200,7 +200,7 @@ def _angles(factor: Value | None, function: str) -> Path:
     """The way from the positions to their cosines or sines, which are looked up in a table or computed on the fly."""
     if path := _path([factor], *_CACHED_ANGLES):
         window = next(node for node in path if node.op == "Slice")
-        table = _path(window.inputs[:1], "Constant")  # the optimizer looks for it among the nodes alone
+        table = _path(window.inputs[:1], "Constant")  # the optimizer accepts a Constant node, but no initializer
         lengths = [] if path[-1].op != "Add" else [_path([each], "Gather Shape") for each in path[-1].inputs]
         return table and [*path, *table, *_path(path[1].inputs[1:], "Reshape"), *chain(*lengths)]
     path = _path([factor], *(f"Unsqueeze {cast} Mul {function} Concat Transpose MatMul" for cast in ("", "Cast")))

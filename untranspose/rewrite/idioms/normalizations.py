@@ -79,7 +79,7 @@ RMS_NORMALIZED = _divided(_X, *_deviation(_mean(_square(_X), "squares")))
 _UNIT = (STANDARDIZED | RMS_NORMALIZED).named("unit")
 _NORMALIZATION = either(_UNIT * "weight" + const("shift"), _UNIT * "weight", _UNIT)
 
-# Without the shift by the maximum it overflows where Softmax does not, and so is another function.
+# The maximum must be subtracted. Without that the arithmetic overflows where Softmax does not.
 _PEAK = op.ReduceMax(_X, ...)
 _SHIFTED = (_X - _restored(_PEAK | op.Max(_restored(_PEAK), -math.inf))).named("shifted")
 _POWERS = op.Exp(_SHIFTED).named("powers")
@@ -102,7 +102,7 @@ def fusable_normalizations(model: Model) -> list[Match]:
 
 
 def is_fusable(m: Match) -> bool:
-    """Whether onnxruntime knows this spelling of a normalization. It declines unless that is along the last axes."""
+    """Whether onnxruntime knows this spelling of a normalization. Declines if it is not along the last axes."""
     return any(node.op == "Pow" for node in m.nodes) and bool(last_axes(m))
 
 
@@ -118,7 +118,7 @@ def reduced_axes(m: Match) -> tuple[int, ...]:
     statistics = {node.output for node in reductions}
     operands = {m.get("scale"), m.get("bias"), m.get("weight")} - {None}
     known = 0
-    while known < len(statistics):  # the nodes are in no order
+    while known < len(statistics):  # the nodes are unsorted, so repeat until nothing is added
         known = len(statistics)
         for node in m.nodes:
             computed = [value for value in node.inputs[: 1 if node.op in RESHAPES else None] if value]

@@ -40,9 +40,9 @@ def _normalized(model: Model) -> set[Value]:
 
 
 def _attention(model: Model) -> set[Node]:
-    """onnxruntime's transformers optimizer assumes a scale on the scores or the query, in BART and CLIP too.
+    """The nodes of attention, with the scale that onnxruntime's transformers optimizer expects on its scores or query.
 
-    Constant scales on both the query and the key are a spelling that it leaves alone, so those may go.
+    That optimizer does not fuse attention with constant scales on both the query and the key, so those may be folded.
     """
     kept: set[Node] = set()
     for match in occurrences(model, ATTENTION):
