@@ -28,6 +28,7 @@ from untranspose.tune.regions import cut_out
 _REGION, _WHOLE, _FINAL = Effort(0.1, 11), Effort(1, 21), Effort(1.5, 31)
 _PLACES_SHARE = 0.45  # of the budget that the untuned model and the last measurement leave
 _NEXT_ODDS = 0.25  # each further alternative at a place is this much less likely to win
+_LOSER_ODDS = 0.5  # and so is an alternative for each time in a row that it has lost at other places
 _TRIALS_AHEAD = 2.5  # a trial of the whole model needs time for itself and for the last measurement
 _ORIGINAL = (Choice(ALL_PASSES, False), *(Choice(each.name, True) for each in DEMANDS))
 
@@ -92,15 +93,16 @@ class Tuner:
         """For each place at which an alternative gains, the choices of the best one. The clearest gain comes first."""
         deadline = self._elapsed() + _PLACES_SHARE * (self.budget - self._elapsed() - self._whole_seconds)
         waiting = {place: deque(place.names) for place in places if place.names}
-        odds = {place: place.share for place in places}
+        odds, losses = {place: place.share for place in places}, Counter[str]()
         won: dict[ir.Node, tuple[Outcome, list[Choice]]] = {}  # by root, as only one alternative can replace that
         while waiting and self._elapsed() < deadline:
-            place = max(waiting, key=odds.__getitem__)
+            place = max(waiting, key=lambda each: odds[each] * _LOSER_ODDS ** losses[waiting[each][0]])
             name, root = waiting[place].popleft(), place.nodes[0]
             if not waiting[place]:
                 del waiting[place]
             if outcome := self._measure_place(place, name):
                 odds[place] *= _NEXT_ODDS
+                losses[name] = 0 if outcome.is_gain else losses[name] + 1
                 if outcome.is_gain and (root not in won or outcome.saved > won[root][0].saved):
                     won[root] = outcome, place.choices(name)
         self._untried += sum(map(len, waiting.values()))
