@@ -15,6 +15,7 @@ from untranspose.targets import Target
 
 _FEWEST_CHANNELS = 16  # in a group, for an int8 Conv to fill its vectors
 _BLOCKS = {Form.INT8_BLOCKS: (128, 64, 32), Form.INT4_BLOCKS: (32,)}
+_SCALING = {Form.INT8_DYNAMIC: (1, 0), Form.INT8_PER_TOKEN: (3, 6)}  # the passes and nodes that find and apply a scale
 _WEIGHTS_ALONE = (Form.FLOAT16_WEIGHTS, Form.INT8_WEIGHTS)
 
 
@@ -71,10 +72,11 @@ def _for_layer(site: Site, forms: Set[Form], target: Target, sizes: Sizes) -> It
         narrows_result = form is Form.FLOAT16 or (form is Form.INT8_FIXED and has_narrow_result)
         return Alternative(site, form, _change(site, form, target, sizes), narrows_result)
 
+    fastest_dense = Form.INT8_DYNAMIC if Form.INT8_DYNAMIC in forms else Form.INT8_FIXED
     candidates = {
         Kind.TABLE: [Form.FLOAT16_WEIGHTS, Form.INT8_ROWS],
         Kind.CONV: [Form.FLOAT16, Form.INT8_FIXED, *[Form.INT8_DYNAMIC] * site.is_pointwise],
-        Kind.DENSE: [Form.FLOAT16, Form.INT8_DYNAMIC if Form.INT8_DYNAMIC in forms else Form.INT8_FIXED],
+        Kind.DENSE: [Form.FLOAT16, fastest_dense, Form.INT8_PER_TOKEN],
     }[site.kind]
     offered = [alternative(form) for form in candidates if form in forms]
     if site.kind is Kind.TABLE:
@@ -116,15 +118,17 @@ def _narrow_time(site: Site, form: Form, target: Target, sizes: Sizes) -> float:
         return max(plain.multiply_adds * target.work["blocks"], time_of(target, bytes=touched)) + time_of(
             target, nodes=1
         )
-    if site.kind is Kind.DENSE or form is Form.INT8_DYNAMIC:
+    if site.kind is Kind.DENSE or form.is_dynamic:
         written, read = bytes_of(node.output, sizes), bytes_of(node.operand(), sizes)
         turning = time_of(target, bytes=4 * (read + written), nodes=2) * (site.kind is Kind.CONV)  # to and from blocks
-        return narrow.time + time_of(target, bytes=written * 3 / 4) + turning
+        rescaling = time_of(target, bytes=2 * written, nodes=2) * (form is Form.INT8_PER_TOKEN)
+        return narrow.time + time_of(target, bytes=written * 3 / 4) + turning + rescaling
     return narrow.time if layer.weights.shape[1] >= _FEWEST_CHANNELS else plain.time * target.work["thin_int8_conv"]
 
 
 def conversion(value: Value, form: Form, target: Target, sizes: Sizes, is_image: bool = False) -> float:
     """The time to bring `value` into the type of `form`, or back. An int8 image also changes its layout."""
     wide, narrow = bytes_of(value, sizes), bytes_of(value, sizes, form.dtype)
-    passes = wide * (form is Form.INT8_DYNAMIC) + narrow * target.work["int8_layout"] * is_image
-    return time_of(target, bytes=wide + narrow + passes, nodes=1)
+    passes, nodes = _SCALING.get(form, (0, 0))
+    moved = wide * passes + narrow * target.work["int8_layout"] * is_image
+    return time_of(target, bytes=wide + narrow + moved, nodes=1 + nodes)

@@ -19,7 +19,7 @@ from untranspose.precision.balancing import Balance, best_balance
 from untranspose.precision.forms import Form
 from untranspose.precision.lab import Lab
 from untranspose.precision.sites import Kind, Site
-from untranspose.precision.statistics import Channels, Rows, Scale, Spread
+from untranspose.precision.statistics import Channels, Rows, Scale, Spread, zero_for_rows
 from untranspose.precision.weights import Integers, matrices_of, round_weights
 from untranspose.shapes import infer_shapes
 
@@ -34,12 +34,12 @@ Watchers: TypeAlias = Mapping[str, list[Callable[[Array], None]]]
 class Calibration:
     balances: Mapping[str, Balance] = field(default_factory=dict)  # that dense layers still apply to these inputs
     scales: dict[str, Scale] = field(default_factory=dict)
+    zeros: dict[str, int] = field(default_factory=dict)  # of the inputs that have a scale for each token
 
     def balance_for(self, alternative: Alternative, x: Value) -> Balance | None:
         """An int8 Conv has none, as it may read the result of the one before as it is."""
-        is_dense = alternative.form is Form.INT8_DYNAMIC or (
-            alternative.form is Form.INT8_FIXED and alternative.site.kind is Kind.DENSE
-        )
+        form = alternative.form
+        is_dense = form.is_dynamic or (form is Form.INT8_FIXED and alternative.site.kind is Kind.DENSE)
         return self.balances.get(x.name) if is_dense else None
 
     def input_name(self, alternative: Alternative, x: Value) -> str:
@@ -103,15 +103,19 @@ def calibrate(model: Model, found: Alternatives, calibration: Calibration, lab: 
     for site in found:
         _skip_what_relu_drops(site, spreads)
     calibration.scales = {name: each.scale() for name, each in spreads.items() if each.is_finite} | calibration.scales
-    shared: dict[object, Integers] = {}
+    shared: dict[object, Integers] = {}  # by weights, and by how they are rounded
     for count, each in enumerate(rounded):
         lab.tell(f"rounding the weights of layer {count + 1} of {len(rounded)}")
         site, seen = each.site, rows[each.site].array() if each.site in rows else None
         is_finite = seen is None or bool(np.isfinite(seen).all())
         if is_finite and site.kind is not Kind.BETWEEN:
-            key = (site.nodes[0].operand(site.layer is not None), site.nodes[0].op, each.form)
-            each.integers = _integers(each, seen, calibration, shared.get(key))
-            shared[key] = each.integers
+            balance = calibration.balance_for(each, site.layer.source) if site.layer else None
+            seen = balance.of_input(seen) if balance and seen is not None else seen
+            if each.form is Form.INT8_PER_TOKEN and site.layer:
+                calibration.zeros[site.layer.source.name] = zero_for_rows(seen)
+            how = (each.form.dtype, each.form.narrows_input, each.block, balance is None)
+            key = (site.nodes[0].operand(site.layer is not None), site.nodes[0].op, how)
+            each.integers = shared[key] = _integers(each, seen, balance, shared.get(key))
             is_finite = bool(np.isfinite(each.integers.scales).all())
         if not is_finite or (
             each.form is Form.INT8_FIXED and not calibration.scales.keys() >= {*scaled_values(each, calibration)}
@@ -170,8 +174,8 @@ def _rows(sites: Sequence[Site], samples: int, watchers: Watchers) -> dict[Site,
     return {site: rows[key] for site, key in keys.items()}
 
 
-def _integers(each: Alternative, rows: Array | None, calibration: Calibration, shared: Integers | None) -> Integers:
-    """`shared` are those of an earlier site with the same weights."""
+def _integers(each: Alternative, rows: Array | None, balance: Balance | None, shared: Integers | None) -> Integers:
+    """`shared` are those that an earlier form or site made of the same weights."""
     layer = each.site.layer
     if layer is None:
         table = each.site.nodes[0].operand().tensor
@@ -182,9 +186,9 @@ def _integers(each: Alternative, rows: Array | None, calibration: Calibration, s
         return Integers(integers.transpose(0, 2, 1), scales.transpose(0, 2, 1), None)
     weights, bias = matrices_of(layer), layer.bias.numpy().astype(np.float64) if layer.bias else None
     if shared:
-        return shared._replace(bias=bias)
-    if balance := calibration.balance_for(each, layer.source):
-        (weights, bias), rows = balance.of_layer(weights, bias), rows if rows is None else balance.of_input(rows)
+        return shared._replace(bias=bias) if _shares_weights(each.site) else shared
+    if balance:
+        weights, bias = balance.of_layer(weights, bias)
     in_pairs = each.form.narrows_input and layer.weights.shape[1] > 1
     bits = 4 if each.form is Form.INT4_BLOCKS else 8
     return round_weights(weights, bias, rows, bits=bits, block=each.block, in_pairs=in_pairs)

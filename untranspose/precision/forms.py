@@ -19,6 +19,7 @@ class Form(Enum):
     INT8_BLOCKS = "int8-blocks"  # weights alone, which the runtime reads as they are stored
     INT4_BLOCKS = "int4-blocks"
     INT8_DYNAMIC = "int8-dynamic"  # weights and input, whose scale is found in each run
+    INT8_PER_TOKEN = "int8-per-token"  # the same, with a scale for each row of the input
     INT8_FIXED = "int8-fixed"  # weights, input and perhaps the result, with scales from the samples
 
     @property
@@ -32,7 +33,12 @@ class Form(Enum):
 
     @property
     def narrows_input(self) -> bool:
-        return self in (Form.FLOAT16, Form.INT8_DYNAMIC, Form.INT8_FIXED)
+        return self in (Form.FLOAT16, Form.INT8_FIXED) or self.is_dynamic
+
+    @property
+    def is_dynamic(self) -> bool:
+        """Whether it finds its input's scale in each run. It is then written as a MatMul, even for a pointwise Conv."""
+        return self in (Form.INT8_DYNAMIC, Form.INT8_PER_TOKEN)
 
     @property
     def changes_kernel(self) -> bool:
@@ -43,7 +49,8 @@ class Form(Enum):
     def least_opset(self) -> int:
         """Blocks came in opset 21, and a scale for each channel in 13."""
         blocks = dict.fromkeys((Form.INT8_BLOCKS, Form.INT4_BLOCKS), 21)
-        return (blocks | {Form.INT8_FIXED: 13, Form.INT8_DYNAMIC: 11, Form.INT8_ROWS: 10}).get(self, 9)
+        channels = dict.fromkeys((Form.INT8_FIXED, Form.INT8_PER_TOKEN), 13)
+        return (blocks | channels | {Form.INT8_DYNAMIC: 11, Form.INT8_ROWS: 10}).get(self, 9)
 
 
 STORED_NAMES = (BALANCE, *(form.value for form in Form))

@@ -23,7 +23,7 @@ from untranspose.precision.sites import Site
 from untranspose.targets import Target
 
 _BYTES_WEIGHT = 0.02  # the whole file counts as much as this share of the time, so bytes only settle close calls
-_PRICES = 2.0 ** np.arange(-16, 10, 0.5)  # of a squared error as large as the budget's, in shares of the time
+_PRICES = 2.0 ** np.arange(-16, 10, 0.2)  # of a squared error as large as the budget's, in shares of the time
 _MOST_READERS = 4  # in one table
 _SLOW = 100
 _FORBIDDEN = 1e9

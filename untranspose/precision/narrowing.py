@@ -64,7 +64,9 @@ def narrow(
             break
         if flaw:
             context.note(f"a faster plan was given up, since it {flaw}")
-        search.back_off(0.5 if flaw else _BACK_OFF * budget / worst_error(found))
+            search.back_off(0.5)
+        else:
+            search.back_off(_BACK_OFF * budget / worst_error(found), checking)
     stayed = sorted(_stayed(search, point), key=lambda each: -each.share)
     layers = Counter(each.form.value for each in point.plan if each.site.kind is not Kind.BETWEEN)
     layers[FLOAT32] = len(stayed) - sum(

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from onnx import TensorProto, helper
 
 from untranspose.ir import Graph, Model, Value, substitute
+from untranspose.ir.tensor import Array
 from untranspose.passes import Context
 from untranspose.precision.alternatives import Alternative
 from untranspose.precision.calibration import Calibration
 from untranspose.precision.writing import Writer, copy_for, repeat
 from untranspose.runtime import Feed
 from untranspose.shapes import infer_shapes
-from untranspose.verify.agreement import agreement, worst_error
+from untranspose.verify.agreement import ExactResults
+
+_EVEN_SHARE = 0.1  # so that a sample still counts if the plan that ranks the samples happens to suit it
 
 
 def probe_model(model: Model, alternatives: Sequence[Alternative], calibration: Calibration, context: Context) -> Model:
@@ -62,16 +66,29 @@ class Probe:
     ) -> None:
         self._run, self._samples, self._switches = run, samples, model.graph.inputs[-1].name
         self._positions = {each: position for position, each in enumerate(alternatives)}
-        self._names = [value.name for value in model.graph.outputs]
-        self._exact = [self._results([], sample) for sample in samples]
+        self._exact = ExactResults([self._results([], sample) for sample in samples])
 
-    def error(self, plan: Iterable[Alternative], count: int | None = None) -> float:
-        """Of the worst output, on the first `count` samples or on all."""
-        plan = list(plan)
-        results = (self._results(plan, sample) for sample in self._samples[:count])
-        return worst_error(agreement(self._names, zip(self._exact, results, strict=False)))
+    def error(self, plan: Sequence[Alternative], weights: Mapping[int, float] | None = None) -> float:
+        """Of the worst output over all samples, or as estimated from the `weights` of a few."""
+        weights = weights or dict.fromkeys(range(len(self._samples)), 1.0)
+        return self._exact.error(np.sum([weight * self._differences(plan, at) for at, weight in weights.items()], 0))
+
+    def shares(self, plan: Sequence[Alternative]) -> Array:
+        """Of each sample in the plan's squared error. A classifier's may be nearly all on a few doubtful inputs."""
+        squares = np.square([self.error(plan, {at: 1}) for at in range(len(self._samples))]).clip(1e-30, 1e30)
+        return np.asarray((1 - _EVEN_SHARE) * squares / squares.sum() + _EVEN_SHARE / len(squares))
+
+    def _differences(self, plan: Sequence[Alternative], at: int) -> Array:
+        return self._exact.differences(at, self._results(plan, self._samples[at]))
 
     def _results(self, plan: Iterable[Alternative], sample: Feed) -> list[Any]:
         switches = np.zeros(len(self._positions), bool)
         switches[[self._positions[each] for each in plan]] = True
         return self._run({**sample, self._switches: switches})
+
+
+def most_telling(shares: Array, count: int) -> dict[int, float]:
+    """Importance sampling: up to `count` samples, and the weights with which they stand for all."""
+    order = np.argsort(-shares, kind="stable")
+    drawn = order[np.searchsorted(np.cumsum(shares[order]), (np.arange(count) + 0.5) / count)]
+    return {at: times / (count * shares[at]) for at, times in Counter(drawn.tolist()).items()}

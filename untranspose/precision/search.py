@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager
 from dataclasses import replace
 
 from untranspose.choose.cost import Cost, bytes_of, time_of, total_work
@@ -21,19 +22,21 @@ from untranspose.precision.calibration import Calibration, calibrate, readers_by
 from untranspose.precision.forms import Form
 from untranspose.precision.frontier import Point, frontier
 from untranspose.precision.lab import Lab
-from untranspose.precision.probe import Probe, probe_model
+from untranspose.precision.probe import Probe, most_telling, probe_model
 from untranspose.precision.sites import Kind
 from untranspose.precision.statistics import Scale
 from untranspose.precision.stored import StoredPrecision, as_choices
 from untranspose.precision.timing import measure_times
 from untranspose.precision.writing import narrowed
+from untranspose.verify.samples import Sample
 
 # Estimated work, never the clock, decides how many samples a measurement gets.
-_WORK_FOR_SITES, _WORK_FOR_A_PLAN = 8e11, 1.5e11
-_MOST_FOR_A_SITE, _MOST_FOR_A_PLAN = 8, 32  # samples
+_WORK_FOR_SITES, _WORK_FOR_A_PLAN = 8e11, 2e11
+_MOST_FOR_A_SITE, _FEWEST_FOR_A_PLAN, _MOST_FOR_A_PLAN = 8, 6, 32  # samples
 _PASSES_OVER_EDGES = 10  # that it takes to hand over and compare the inputs and outputs of a run
 _HEADROOM_SHARE = 0.5  # of the budget, which is a quarter of its square
 _MARGIN = 0.9  # of the budget, on the samples that the weights were fitted to
+_WIDE_MISS = 0.5  # the budget over the error
 
 
 class Search:
@@ -44,7 +47,8 @@ class Search:
     ) -> None:
         self.model, self.context, self._lab, self._budget, self._forms = clone(exact), context, lab, budget, set(forms)
         self.whole = Cost(total_work(exact, context.sizes, context.target).time, stored_bytes(exact))
-        self.points, self.best, self.is_measured = [Point((), self.whole)], 0, False
+        self.points, self.best = [Point((), self.whole)], 0
+        self.is_measured = self._has_blamed = False
         lab.tell("evening out channels")
         readers = readers_by_input(self._propose())
         self._balances = stored.balances if stored else wanted_balances(self.model, readers, lab)
@@ -64,7 +68,7 @@ class Search:
         if stored:
             self._repeat(stored.forms)
         elif self._listed:
-            self._measure()
+            self._choose()
 
     def build(self, point: Point) -> Model:
         return narrowed(self.model, point.plan, self._calibration, self.context)
@@ -72,14 +76,30 @@ class Search:
     def choices(self, point: Point) -> list[Choice]:
         return list(as_choices(point.plan, self._balances, self._calibration)) if point.plan else []
 
-    def back_off(self, share: float) -> None:
-        """Go back to a plan that is expected to have at most this share of the best one's error."""
+    def back_off(self, share: float, missed: Sequence[Sample] = ()) -> None:
+        """Go back to a plan that is expected to have at most this share of the best one's error.
+
+        A wide miss on other samples means that some layer's error was misjudged. It is then sought on those, once.
+        """
         if not self.is_measured:
             self.context.note("the stored precisions do not hold on these samples, so they were chosen anew")
-            self._measure()
+            self._choose()
             return
+        if missed and share < _WIDE_MISS and not self._has_blamed:
+            self._blame(missed)
         limit = share * self.points[self.best].cost.error
         self.best = max(at for at, point in enumerate(self.points[: self.best]) if not at or point.cost.error <= limit)
+
+    def _blame(self, missed: Sequence[Sample]) -> None:
+        """Rank the plans anew, among the sites of the best one. That one comes last, with its new error."""
+        self._has_blamed, (plan, cost) = True, self.points[self.best]
+        self.context.note("the first plan missed the budget widely, so the held-back samples chose what to give up")
+        with self._probing(missed) as probe:
+            self._measure_errors(probe, plan)
+        failed = Point(plan, replace(cost, error=math.hypot(*(each.cost.error for each in plan))))
+        points = self._frontier({each.site: self.alternatives[each.site] for each in plan})
+        self.points = [points[0], *(point for point in points[1:] if point.cost.error < failed.cost.error), failed]
+        self.best = len(self.points) - 1
 
     def _repeat(self, forms: Mapping[str, Form]) -> None:
         plan = tuple(each for each in self._listed if forms.get(each.site.name) is each.form)
@@ -101,28 +121,15 @@ class Search:
                 return found
             self._forms = {form for form in self._forms if form.least_opset < opset}
 
-    def _measure(self) -> None:
-        listed, self.is_measured = self._listed, True
-        context, lab, graph = self.context, self._lab, self.model.graph
-        edges = sum(bytes_of(value, context.sizes) for value in (*graph.inputs, *graph.outputs) if value.tensor is None)
-        run_time = self.whole.time + time_of(context.target, bytes=_PASSES_OVER_EDGES * edges)
+    def _choose(self) -> None:
+        self.is_measured, lab = True, self._lab
         if lab.judge:
-            measure_times(self.model, listed, self._calibration, context, lab)
-        groups = _measured_together(listed)
-        for_site = min(max(int(_WORK_FOR_SITES / run_time / len(groups)), 1), _MOST_FOR_A_SITE)
-        count = min(max(int(_WORK_FOR_A_PLAN / run_time), 2 * for_site), _MOST_FOR_A_PLAN, len(lab.choosing))
-        samples = [lab.choosing[at].read() for at in _spread_out(len(lab.choosing))[:count]]
-        model = probe_model(self.model, listed, self._calibration, context)
-        with lab.load(model) as run:
-            probe = Probe(model, run, listed, samples)
-            for number, group in enumerate(groups):
-                lab.tell(f"measuring the error of alternative {number + 1} of {len(groups)}")
-                error = probe.error(group, for_site if group[0].form.changes_kernel else 1) / math.sqrt(len(group))
-                for each in group:
-                    each.cost = replace(each.cost, error=error)
+            measure_times(self.model, self._listed, self._calibration, self.context, lab)
+        with self._probing(lab.choosing) as probe:
+            self._measure_errors(probe, self._frontier(self.alternatives)[-1].plan)
             lab.tell("choosing the fastest plan within the budget")
             widened = self._add_headroom()
-            self.points = frontier(self.alternatives, self.whole, self._budget, context.target, context.sizes)
+            self.points = self._frontier(self.alternatives)
             self.best = len(self.points) - 1
 
             def is_over(point: Point) -> bool:
@@ -130,6 +137,33 @@ class Search:
 
             if is_over(self.points[-1]):
                 self.best = bisect_left(self.points, True, 1, self.best, key=is_over) - 1
+
+    def _frontier(self, found: Alternatives) -> list[Point]:
+        return frontier(found, self.whole, self._budget, self.context.target, self.context.sizes)
+
+    @contextmanager
+    def _probing(self, samples: Sequence[Sample]) -> Iterator[Probe]:
+        count = min(max(int(_WORK_FOR_A_PLAN / self._run_time), _FEWEST_FOR_A_PLAN), _MOST_FOR_A_PLAN)
+        feeds = [samples[at].read() for at in _spread_out(len(samples))[:count]]
+        model = probe_model(self.model, self._listed, self._calibration, self.context)
+        with self._lab.load(model) as run:
+            yield Probe(model, run, self._listed, feeds)
+
+    @property
+    def _run_time(self) -> float:
+        graph, sizes = self.model.graph, self.context.sizes
+        edges = sum(bytes_of(value, sizes) for value in (*graph.inputs, *graph.outputs) if value.tensor is None)
+        return self.whole.time + time_of(self.context.target, bytes=_PASSES_OVER_EDGES * edges)
+
+    def _measure_errors(self, probe: Probe, plan: Sequence[Alternative]) -> None:
+        """On the samples that make most of the error of `plan`. An error that was measured before can only rise."""
+        groups, shares = _measured_together(self._listed), probe.shares(plan)
+        count = min(max(int(_WORK_FOR_SITES / self._run_time / len(groups)), 1), _MOST_FOR_A_SITE)
+        for number, group in enumerate(groups):
+            self._lab.tell(f"measuring the error of alternative {number + 1} of {len(groups)}")
+            error = probe.error(group, most_telling(shares, count if group[0].form.changes_kernel else 1))
+            for each in group:
+                each.cost = replace(each.cost, error=max(each.cost.error, error / math.sqrt(len(group))))
 
     def _add_headroom(self) -> float:
         """Double the ranges whose rounding matters least, as other inputs will exceed them. Returns the added error."""

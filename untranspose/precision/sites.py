@@ -173,14 +173,14 @@ def too_wide_for_float16(model: Model) -> set[Node]:
         numbers = [*filter(None, node.inputs)]
         peaks = [peak for peak in map(_peak, numbers) if peak]
         onward = node.outputs if node.op in ELEMENTWISE | COPIES | CASTS | {"Trilu"} else ()
-        if huge.intersection(numbers) or not all(peak <= half.max for peak in peaks):
+        if huge.intersection(numbers) or not all(peak <= float(half.max) for peak in peaks):
             found.add(node)
             huge.update(onward)
-        elif guarded.intersection(numbers) or any(peak < half.smallest_normal for peak in peaks):
+        elif guarded.intersection(numbers) or any(peak < float(half.smallest_normal) for peak in peaks):
             found.add(node)
             guarded.update(onward if sum(value.tensor is None for value in numbers) == 1 else ())
         elif node.op == "ConstantOfShape" and "value" in node.attributes:
-            huge.update([node.output] * bool(abs(node.attributes["value"].numpy().item()) > half.max))
+            huge.update([node.output] * bool(abs(node.attributes["value"].numpy().item()) > float(half.max)))
     return found
 
 

@@ -66,6 +66,15 @@ def _stride(size: int) -> int:
     return stride
 
 
+def zero_for_rows(rows: Array | None) -> int:
+    """The zero point that gives the finest steps when each row has a step of its own."""
+    if rows is None:
+        return _STEPS // 2
+    zeros = np.arange(1, _STEPS)
+    steps = np.maximum(rows.max(-1).reshape(-1, 1) / (_STEPS - zeros), rows.min(-1).reshape(-1, 1) / -zeros)
+    return int(zeros[np.square(steps).sum(0).argmin()])
+
+
 class Channels:
     """The extremes of each channel over all samples, and its mean and extremes in an average sample."""
 

@@ -25,6 +25,7 @@ from untranspose.precision.weights import as_kernel
 from untranspose.shapes import infer_shapes
 
 _LARGEST_BIAS = 2**30  # in steps, which leaves room in int32 for the products
+_SMALLEST_STEP = 1e-30  # for a row of zeros
 
 
 def copy_for(model: Model, alternatives: Sequence[Alternative], context: Context) -> tuple[Model, dict[Site, Site]]:
@@ -77,7 +78,7 @@ class Writer:
                 return self._with_float16_weights(site)
             case Form.INT8_ROWS:
                 return self._from_int8_rows(site, alternative)
-            case Form.INT8_DYNAMIC:
+            case Form.INT8_DYNAMIC | Form.INT8_PER_TOKEN:
                 return self._with_dynamic_scale(site, alternative)
             case Form.INT8_FIXED:
                 return self._with_fixed_scales(site, alternative)
@@ -127,7 +128,7 @@ class Writer:
         assert alternative.integers is not None
         integers, scales, bias = alternative.integers
         stored = site.nodes[0].operand(1).tensor
-        if site.kind is Kind.CONV and alternative.form is not Form.INT8_DYNAMIC and site.layer and stored:
+        if site.kind is Kind.CONV and not alternative.form.is_dynamic and site.layer and stored:
             data = Tensor(Type.INT8, stored.shape, partial(as_kernel, integers, site.layer, stored.shape))
         else:
             dtype = alternative.form.dtype
@@ -178,15 +179,38 @@ class Writer:
         rank = len(site.nodes[0].operand().shape or ())
         perm = (0, *range(2, rank), 1) if site.kind is Kind.CONV else ()
         x, _ = self._balanced(alternative, site.nodes[0].operand(), perm)
-        if (key := (x, Form.INT8_DYNAMIC)) not in self._converted:
-            names = [f"{x.name}_{part}" for part in ("uint8", "scale", "zero")]
-            self._converted[key] = self._graph.add_node("DynamicQuantizeLinear", [x], names).outputs
-        (narrow, step, zero), (integers, scales, bias) = self._converted[key], self._weights(site, alternative)
-        sums = self._add("Cast", self._add("MatMulInteger", narrow, integers, zero), to=Type.FLOAT)
-        product = self._add("Mul", sums, self._add("Mul", step, scales[0]))
+        multiply = self._product_per_token if alternative.form is Form.INT8_PER_TOKEN else self._product_per_tensor
+        integers, scales, bias = self._weights(site, alternative)
+        product = multiply(site, x, integers, scales[0])
         result = product if bias is None else self._add("Add", product, bias)
         result = self._add("Transpose", result, perm=(0, rank - 1, *range(1, rank - 1))) if perm else result
         return repeat(self._graph, site.activation, result)
+
+    def _product_per_tensor(self, site: Site, x: Value, integers: Value, scales: Array) -> Value:
+        if (key := (x, Form.INT8_DYNAMIC)) not in self._converted:
+            names = [f"{x.name}_{part}" for part in ("uint8", "scale", "zero")]
+            self._converted[key] = self._graph.add_node("DynamicQuantizeLinear", [x], names).outputs
+        narrow, step, zero = self._converted[key]
+        sums = self._add("Cast", self._add("MatMulInteger", narrow, integers, zero), to=Type.FLOAT)
+        return self._add("Mul", sums, self._add("Mul", step, scales))
+
+    def _product_per_token(self, site: Site, x: Value, integers: Value, scales: Array) -> Value:
+        """Each row is divided by the step that makes it fill uint8, and its result is multiplied by that again."""
+        source = site.nodes[0].operand()
+        zero, axes = self._calibration.zeros[source.name], [len(source.shape or ()) - 1]
+        if (key := (x, Form.INT8_PER_TOKEN)) not in self._converted:
+            ends = (("ReduceMax", 255 - zero), ("ReduceMin", -zero))
+            needed = [self._add("Div", self._reduced(op, x, axes), np.float32(room)) for op, room in ends]
+            steps = self._add("Max", *needed, np.float32(_SMALLEST_STEP))
+            self._converted[key] = self._rounded(self._add("Div", x, steps), Scale(1, zero)), steps
+        rows, steps = self._converted[key]
+        return self._add("Mul", self._layer(site, rows, self._dequantized(integers, scales, axis=1), None), steps)
+
+    def _reduced(self, op: str, x: Value, axes: Sequence[int]) -> Value:
+        return self._add(op, x, np.array(axes)) if self._graph.model.opset >= 18 else self._add(op, x, axes=axes)
+
+    def _dequantized(self, integers: Value, scales: Array, axis: int) -> Value:
+        return self._add("DequantizeLinear", integers, scales, np.zeros(scales.size, np.int8), axis=axis)
 
     def _rounded(self, value: Value, scale: Scale) -> Value:
         if (key := (value, scale)) not in self._converted:
@@ -206,8 +230,7 @@ class Writer:
         else:
             x, name = self._balanced(alternative, node.operand())
             integers, scales, bias = self._weights(site, alternative)
-            zeros, axis = np.zeros(scales.size, np.int8), int(site.kind is Kind.DENSE)
-            weights = self._add("DequantizeLinear", integers, scales[0], zeros, axis=axis)
+            weights = self._dequantized(integers, scales[0], axis=int(site.kind is Kind.DENSE))
             steps = scales[0] * np.float32(scales_of[name].step)
             # Without a bias in int32, onnxruntime makes a Gemm of a MatMul and its Add, and then runs that in float32.
             whole = None if bias is None else np.rint(bias / steps).clip(-_LARGEST_BIAS, _LARGEST_BIAS).astype(np.int32)

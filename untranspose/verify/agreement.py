@@ -87,24 +87,49 @@ class _Sums:
             self.off += float(difference @ difference)
             self.both, self.new = self.both + float(old @ new), self.new + float(new @ new)
 
-    def result(self, name: str) -> OutputAgreement:
+    @property
+    def energy(self) -> float:
+        return self.spread + self.count * self.mean**2
+
+    def error(self, off: float) -> float:
         if not self.is_float:
-            return OutputAgreement(name, self.off / max(self.count, 1), None, None)
-        energy = self.spread + self.count * self.mean**2
-        scale = self.spread or energy  # an output that never varies is judged by its size
-        error = math.sqrt(self.off / scale) if scale and self.off < math.inf else 0.0 if self.off == 0 else math.inf
+            return off / max(self.count, 1)
+        scale = self.spread or self.energy  # an output that never varies is judged by its size
+        return math.sqrt(off / scale) if scale and off < math.inf else 0.0 if off == 0 else math.inf
+
+    def result(self, name: str) -> OutputAgreement:
+        error, energy = self.error(self.off), self.energy
         cosine = self.both / math.sqrt(energy * self.new) if energy and self.new and error < math.inf else None
         return OutputAgreement(name, error, cosine, self.same_tops / self.rows if self.rows else None)
 
 
-def agreement(names: Sequence[str], runs: Iterable[tuple[Sequence[Any], Sequence[Any]]]) -> list[OutputAgreement]:
-    """For each output, over the original's results and the other model's in each run."""
-    sums = [_Sums() for _ in names]
+def _summed(outputs: int, runs: Iterable[tuple[Sequence[Any], Sequence[Any]]]) -> list[_Sums]:
+    sums = [_Sums() for _ in range(outputs)]
     with np.errstate(all="ignore"):
         for olds, news in runs:
             for each, old, new in zip(sums, olds, news, strict=True):
                 each.add(old, new)
-    return [each.result(name) for name, each in zip(names, sums, strict=True)]
+    return sums
+
+
+def agreement(names: Sequence[str], runs: Iterable[tuple[Sequence[Any], Sequence[Any]]]) -> list[OutputAgreement]:
+    """For each output, over the original's results and the other model's in each run."""
+    return [each.result(name) for name, each in zip(names, _summed(len(names), runs), strict=True)]
+
+
+class ExactResults:
+    """The original's results in several runs, against which the share of each run in an error is measured."""
+
+    def __init__(self, runs: Sequence[Sequence[Any]]) -> None:
+        self._runs, self._sums = runs, _summed(len(runs[0]), zip(runs, runs, strict=True))
+
+    def differences(self, run: int, results: Sequence[Any]) -> Array:
+        """One number for each output. Those of separate runs add."""
+        return np.array([each.off for each in _summed(len(results), [(self._runs[run], results)])])
+
+    def error(self, differences: Array) -> float:
+        """Of the worst output."""
+        return max(each.error(float(off)) for each, off in zip(self._sums, differences, strict=True))
 
 
 def worst_error(outputs: Iterable[OutputAgreement]) -> float:
