@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from untranspose.targets import Target
 _FEWEST_CHANNELS = 16  # in a group, for an int8 Conv to fill its vectors
 _BLOCKS = {Form.INT8_BLOCKS: (128, 64, 32), Form.INT4_BLOCKS: (32,)}
 _SCALING = {Form.INT8_DYNAMIC: (1, 0), Form.INT8_PER_TOKEN: (3, 6)}  # the passes and nodes that find and apply a scale
+_PASSES_OVER_PATCHES = 7  # to pad, slice, join and round them
 _WEIGHTS_ALONE = (Form.FLOAT16_WEIGHTS, Form.INT8_WEIGHTS)
 
 
@@ -75,7 +77,7 @@ def _for_layer(site: Site, forms: Set[Form], target: Target, sizes: Sizes) -> It
     fastest_dense = Form.INT8_DYNAMIC if Form.INT8_DYNAMIC in forms else Form.INT8_FIXED
     candidates = {
         Kind.TABLE: [Form.FLOAT16_WEIGHTS, Form.INT8_ROWS],
-        Kind.CONV: [Form.FLOAT16, Form.INT8_FIXED, *[Form.INT8_DYNAMIC] * site.is_pointwise],
+        Kind.CONV: [Form.FLOAT16, Form.INT8_FIXED, *[Form.INT8_DYNAMIC, Form.INT8_PER_TOKEN] * site.is_product],
         Kind.DENSE: [Form.FLOAT16, fastest_dense, Form.INT8_PER_TOKEN],
     }[site.kind]
     offered = [alternative(form) for form in candidates if form in forms]
@@ -122,7 +124,10 @@ def _narrow_time(site: Site, form: Form, target: Target, sizes: Sizes) -> float:
         written, read = bytes_of(node.output, sizes), bytes_of(node.operand(), sizes)
         turning = time_of(target, bytes=4 * (read + written), nodes=2) * (site.kind is Kind.CONV)  # to and from blocks
         rescaling = time_of(target, bytes=2 * written, nodes=2) * (form is Form.INT8_PER_TOKEN)
-        return narrow.time + time_of(target, bytes=written * 3 / 4) + turning + rescaling
+        patches = written // layer.outputs * layer.inputs * math.prod(layer.kernel) if layer.window else 0
+        passes = _PASSES_OVER_PATCHES + _SCALING.get(form, (0, 0))[0]
+        gathering = time_of(target, bytes=patches * passes, nodes=sum(layer.kernel))
+        return narrow.time + time_of(target, bytes=written * 3 / 4) + turning + rescaling + gathering
     return narrow.time if layer.weights.shape[1] >= _FEWEST_CHANNELS else plain.time * target.work["thin_int8_conv"]
 
 

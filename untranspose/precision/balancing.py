@@ -39,13 +39,13 @@ class Balance(NamedTuple):
     offsets: Array | None = None
 
     def of_input(self, x: Array) -> Array:
-        """For channels that are last."""
-        x = x if self.factors is None else x / self.factors
+        """For channels that are last. In a patch they repeat for each tap."""
+        x = x if self.factors is None else x / np.resize(self.factors, x.shape[-1])
         return x if self.offsets is None else x - self.offsets
 
     def of_layer(self, weights: Array, bias: Array | None) -> tuple[Array, Array | None]:
         """The weights, as [1, input, output], and the bias that give the same results from the balanced input."""
-        weights = weights if self.factors is None else weights * self.factors[:, None]
+        weights = weights if self.factors is None else weights * np.resize(self.factors, weights.shape[1])[:, None]
         if self.offsets is not None:
             bias = self.offsets.astype(np.float64) @ weights[0] + (0 if bias is None else bias)
         return weights, bias

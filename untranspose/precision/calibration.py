@@ -34,7 +34,7 @@ Watchers: TypeAlias = Mapping[str, list[Callable[[Array], None]]]
 class Calibration:
     balances: Mapping[str, Balance] = field(default_factory=dict)  # that dense layers still apply to these inputs
     scales: dict[str, Scale] = field(default_factory=dict)
-    zeros: dict[str, int] = field(default_factory=dict)  # of the inputs that have a scale for each token
+    zeros: dict[str, int] = field(default_factory=dict)  # for the sites whose input has a scale for each token
 
     def balance_for(self, alternative: Alternative, x: Value) -> Balance | None:
         """An int8 Conv has none, as it may read the result of the one before as it is."""
@@ -111,8 +111,8 @@ def calibrate(model: Model, found: Alternatives, calibration: Calibration, lab: 
         if is_finite and site.kind is not Kind.BETWEEN:
             balance = calibration.balance_for(each, site.layer.source) if site.layer else None
             seen = balance.of_input(seen) if balance and seen is not None else seen
-            if each.form is Form.INT8_PER_TOKEN and site.layer:
-                calibration.zeros[site.layer.source.name] = zero_for_rows(seen)
+            if each.form is Form.INT8_PER_TOKEN:
+                calibration.zeros[site.name] = zero_for_rows(seen)
             how = (each.form.dtype, each.form.narrows_input, each.block, balance is None)
             key = (site.nodes[0].operand(site.layer is not None), site.nodes[0].op, how)
             each.integers = shared[key] = _integers(each, seen, balance, shared.get(key))

@@ -37,7 +37,7 @@ class Form(Enum):
 
     @property
     def is_dynamic(self) -> bool:
-        """Whether it finds its input's scale in each run. It is then written as a MatMul, even for a pointwise Conv."""
+        """Whether it finds its input's scale in each run. It is then written as a MatMul, even for a Conv."""
         return self in (Form.INT8_DYNAMIC, Form.INT8_PER_TOKEN)
 
     @property

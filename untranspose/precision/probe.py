@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from untranspose.runtime import Feed
 from untranspose.shapes import infer_shapes
 from untranspose.verify.agreement import ExactResults
 
+_STANDARD_ERRORS = 4  # more than usual, since users' samples are often alike
 _EVEN_SHARE = 0.1  # so that a sample still counts if the plan that ranks the samples happens to suit it
 
 
@@ -68,10 +70,15 @@ class Probe:
         self._positions = {each: position for position, each in enumerate(alternatives)}
         self._exact = ExactResults([self._results([], sample) for sample in samples])
 
-    def error(self, plan: Sequence[Alternative], weights: Mapping[int, float] | None = None) -> float:
-        """Of the worst output over all samples, or as estimated from the `weights` of a few."""
-        weights = weights or dict.fromkeys(range(len(self._samples)), 1.0)
+    def error(self, plan: Sequence[Alternative], weights: Mapping[int, float]) -> float:
+        """Of the worst output over all samples, as estimated from the few that have `weights`."""
         return self._exact.error(np.sum([weight * self._differences(plan, at) for at, weight in weights.items()], 0))
+
+    def likely_bound(self, plan: Sequence[Alternative]) -> float:
+        """What the error on other inputs should stay under. The more the samples differ, the higher it is."""
+        each = np.array([self._differences(plan, at) for at in range(len(self._samples))])
+        with np.errstate(invalid="ignore"):
+            return self._exact.error(each.sum(0) + _STANDARD_ERRORS * each.std(0) * math.sqrt(len(each)))
 
     def shares(self, plan: Sequence[Alternative]) -> Array:
         """Of each sample in the plan's squared error. A classifier's may be nearly all on a few doubtful inputs."""

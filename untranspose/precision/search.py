@@ -31,11 +31,11 @@ from untranspose.precision.writing import narrowed
 from untranspose.verify.samples import Sample
 
 # Estimated work, never the clock, decides how many samples a measurement gets.
-_WORK_FOR_SITES, _WORK_FOR_A_PLAN = 8e11, 2e11
+_WORK_FOR_SITES, _WORK_FOR_A_PLAN = 1.2e12, 2e11
 _MOST_FOR_A_SITE, _FEWEST_FOR_A_PLAN, _MOST_FOR_A_PLAN = 8, 6, 32  # samples
 _PASSES_OVER_EDGES = 10  # that it takes to hand over and compare the inputs and outputs of a run
 _HEADROOM_SHARE = 0.5  # of the budget, which is a quarter of its square
-_MARGIN = 0.9  # of the budget, on the samples that the weights were fitted to
+_MARGIN = 0.95  # of the budget, on the samples that the weights were fitted to
 _WIDE_MISS = 0.5  # the budget over the error
 
 
@@ -133,7 +133,7 @@ class Search:
             self.best = len(self.points) - 1
 
             def is_over(point: Point) -> bool:
-                return not math.hypot(probe.error(point.plan), widened) <= _MARGIN * self._budget
+                return not math.hypot(probe.likely_bound(point.plan), widened) <= _MARGIN * self._budget
 
             if is_over(self.points[-1]):
                 self.best = bisect_left(self.points, True, 1, self.best, key=is_over) - 1

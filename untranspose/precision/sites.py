@@ -12,6 +12,7 @@ from onnx import TensorProto
 from untranspose.analysis import is_trained_layer
 from untranspose.analysis.layers import Layer, plain_layer
 from untranspose.ir import Model, Node, Value
+from untranspose.ir.walks import upstream
 from untranspose.ops.edges import DECIDING_INPUTS, EDGES, Edge
 from untranspose.ops.traits import CASTS, COPIES, DEQUANTIZERS, ELEMENTWISE, MEASURES, RUN_IN_INT8
 
@@ -45,6 +46,11 @@ class Site:
         """The floats that it reads at run time."""
         inputs = self.nodes[0].inputs
         return [value for value in inputs if value and value.tensor is None and value.dtype == TensorProto.FLOAT]
+
+    @property
+    def is_product(self) -> bool:
+        """Whether it is a layer that one MatMul can compute, from its input's positions or patches."""
+        return self.layer is not None and self.layer.is_plain and self.layer.group == 1
 
     @property
     def is_pointwise(self) -> bool:
@@ -86,7 +92,8 @@ def find_between(model: Model, spared: set[Node], layers: Iterable[Site], ops: f
 
 def never_narrowed(model: Model) -> set[Node]:
     """What decides a size, an index or a branch, what computes angles and masks, and what is quantized already."""
-    spared = _ancestors(value for node in model.graph.walk() for value in _deciding_inputs(node))
+    deciding = upstream((value for node in model.graph.walk() for value in _deciding_inputs(node)), MEASURES)
+    spared = {value.producer for value in deciding if value.producer}
     of_data = {value for value in model.graph.inputs if value.tensor is None and value.dtype == TensorProto.FLOAT}
     for node in model.graph:
         if _table_site(node) or is_trained_layer(node) or (node.op not in MEASURES and of_data & {*node.needs()}):
@@ -106,17 +113,6 @@ def _deciding_inputs(node: Node) -> Iterator[Value]:
         yield node.attributes["body"].outputs[0]
 
 
-def _ancestors(values: Iterable[Value]) -> set[Node]:
-    found, pending = set[Node](), list(values)
-    while pending:
-        value = pending.pop()
-        node = value.producer or (value.graph.owner if value in value.graph.inputs else None)
-        if node is not None and node not in found and node.op not in MEASURES:
-            found.add(node)
-            pending += [*node.needs(), *(result for graph in node.subgraphs for result in graph.outputs)]
-    return found
-
-
 def _is_plain_float(node: Node) -> bool:
     return len(node.outputs) == 1 and node.output.dtype == TensorProto.FLOAT and node.output.shape is not None
 
@@ -128,7 +124,7 @@ def _layer_site(node: Node) -> Site | None:
     is_conv = node.op == "Conv" and (layer.bias is not None or node.input(2) is None)
     if not (layer.is_plain or is_conv):
         return None
-    reader = _only_reader(node.output)
+    reader = node.output.only_reader
     if node.op == "MatMul" and reader and (biased := plain_layer(reader.output)) and biased.nodes[0] is node:
         layer = biased
     if is_conv:
@@ -152,13 +148,8 @@ def _holds_positions(gather: Node) -> bool:
     return table.size <= 1 << 24 and bool(0.999 < np.abs(table.numpy()).max() <= 1)
 
 
-def _only_reader(value: Value) -> Node | None:
-    reader = value.readers[0] if len(value.uses) == 1 else None
-    return reader if reader is not None and reader in value.graph else None
-
-
 def _fused_activation(value: Value) -> tuple[Node, ...]:
-    reader = _only_reader(value)
+    reader = value.only_reader
     is_fused = reader and reader.op in ("Relu", "Clip") and all(not each or each.tensor for each in reader.inputs[1:])
     return (reader,) if reader and is_fused else ()
 

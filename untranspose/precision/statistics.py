@@ -15,6 +15,8 @@ _CENTRES = ((np.arange(1 << 32 - _BIN_SHIFT, dtype=np.uint32) << _BIN_SHIFT) | 1
 _MOST_COUNTED = 1 << 18  # elements of one sample
 _CUTS = 0.9 ** np.arange(16)  # the shares of an extreme at which a range may end
 _STEPS = 255
+_MOST_KEPT = 32  # samples
+_RARELY = 0.2
 
 
 class Scale(NamedTuple):
@@ -76,26 +78,28 @@ def zero_for_rows(rows: Array | None) -> int:
 
 
 class Channels:
-    """The extremes of each channel over all samples, and its mean and extremes in an average sample."""
+    """The extremes of each channel over all samples, its mean, and its extremes in some of the samples."""
 
     def __init__(self, axis: int) -> None:
         self.axis = axis
-        self.low, self.high, self._sums, self._count = np.array(np.inf), np.array(-np.inf), np.zeros((3, 1)), 0
+        self.low, self.high, self._sum, self._count = np.array(np.inf), np.array(-np.inf), np.zeros(1), 0
+        self._ends: dict[int, Array] = {}
 
     def add(self, data: Array) -> None:
         if data.size:
             others = tuple(axis for axis in range(-data.ndim, 0) if axis != self.axis)
             low, high = data.min(others), data.max(others)
             self.low, self.high = np.minimum(self.low, low), np.maximum(self.high, high)
-            self._sums, self._count = self._sums + np.array([data.mean(others), low, high]), self._count + 1
+            self._ends[self._count % _MOST_KEPT] = np.array([low, high])
+            self._sum, self._count = self._sum + data.mean(others), self._count + 1
 
     @property
     def mean(self) -> Array:
-        return np.asarray(self._sums[0] / self._count)
+        return np.asarray(self._sum / self._count)
 
     def usual_spread(self, centre: Array) -> Array:
-        """It is large only for a channel that is loud in most samples. Which others are depends on what those show."""
-        return np.asarray(np.maximum(self._sums[2] / self._count - centre, centre - self._sums[1] / self._count))
+        """It is large only for a channel that is loud in nearly all samples. Others are loud by what a sample shows."""
+        return np.asarray(np.quantile(np.abs([*self._ends.values()] - centre).max(1), _RARELY, axis=0))
 
 
 class Rows:

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 from onnx import TensorProto as Type
 
+from untranspose.analysis.layers import Layer
 from untranspose.ir import Graph, Model, Node, Tensor, Value, clone, substitute
 from untranspose.ir.elements import numpy_dtype
 from untranspose.ir.tensor import Array
@@ -25,6 +26,7 @@ from untranspose.precision.weights import as_kernel
 from untranspose.shapes import infer_shapes
 
 _LARGEST_BIAS = 2**30  # in steps, which leaves room in int32 for the products
+_TO_THE_END = 2**63 - 1
 _SMALLEST_STEP = 1e-30  # for a row of zeros
 
 
@@ -134,7 +136,7 @@ class Writer:
             dtype = alternative.form.dtype
             data = Tensor(dtype, integers.shape[1:], lambda: integers[0].astype(numpy_dtype(dtype), copy=False))
         scales = scales.swapaxes(0, 1).reshape(scales.shape[1], -1)
-        return self._constant(data, integers), scales, None if bias is None else bias.astype(np.float32)
+        return self._constant(data, integers, data.shape), scales, None if bias is None else bias.astype(np.float32)
 
     def _from_int8_rows(self, site: Site, alternative: Alternative) -> Value:
         """Only the rows that are picked are widened."""
@@ -157,6 +159,9 @@ class Writer:
         if site.kind is Kind.CONV:
             result = self._add("Conv", x, weights, *biases, **site.nodes[0].attributes)
             return repeat(self._graph, site.activation, result)
+        return self._dense(site, x, weights, *biases)
+
+    def _dense(self, site: Site, x: Value, weights: Value, *biases: Value | Array) -> Value:
         if len(site.nodes[0].operand().shape or ()) == 2 and (biases or self._graph.model.opset >= 11):
             return self._add("Gemm", x, weights, *biases)
         product = self._add("MatMul", x, weights)
@@ -175,16 +180,31 @@ class Writer:
         return self._converted[key][0], name
 
     def _with_dynamic_scale(self, site: Site, alternative: Alternative) -> Value:
-        """A pointwise Conv becomes a MatMul of channels-last data, as no runtime has a fast kernel for its own form."""
+        """A Conv becomes a MatMul of channels-last patches, as no runtime has a fast kernel for a ConvInteger."""
         rank = len(site.nodes[0].operand().shape or ())
         perm = (0, *range(2, rank), 1) if site.kind is Kind.CONV else ()
         x, _ = self._balanced(alternative, site.nodes[0].operand(), perm)
+        x = self._patches(x, site.layer) if site.layer else x
         multiply = self._product_per_token if alternative.form is Form.INT8_PER_TOKEN else self._product_per_tensor
         integers, scales, bias = self._weights(site, alternative)
         product = multiply(site, x, integers, scales[0])
         result = product if bias is None else self._add("Add", product, bias)
         result = self._add("Transpose", result, perm=(0, rank - 1, *range(1, rank - 1))) if perm else result
         return repeat(self._graph, site.activation, result)
+
+    def _patches(self, x: Value, layer: Layer) -> Value:
+        """For each position of the result, the channels of all pixels under the kernel, side by side."""
+        if layer.window is None:
+            return x
+        (strides, dilations, pads), count = layer.window, len(layer.kernel)
+        x = self._add("Pad", x, np.array([0, *pads[:count], 0, 0, *pads[count:], 0])) if any(pads) else x
+        for axis, taps in reversed(list(enumerate(layer.kernel))):
+            starts = [tap * dilations[axis] for tap in range(taps)]
+            bounds = [(start, start - starts[-1] or _TO_THE_END, axis + 1, strides[axis]) for start in starts]
+            if taps > 1 or strides[axis] > 1:
+                parts = [self._add("Slice", x, *np.array(each)[:, None]) for each in bounds]
+                x = self._add("Concat", *parts, axis=count + 1) if taps > 1 else parts[0]
+        return x
 
     def _product_per_tensor(self, site: Site, x: Value, integers: Value, scales: Array) -> Value:
         if (key := (x, Form.INT8_DYNAMIC)) not in self._converted:
@@ -196,15 +216,14 @@ class Writer:
 
     def _product_per_token(self, site: Site, x: Value, integers: Value, scales: Array) -> Value:
         """Each row is divided by the step that makes it fill uint8, and its result is multiplied by that again."""
-        source = site.nodes[0].operand()
-        zero, axes = self._calibration.zeros[source.name], [len(source.shape or ()) - 1]
+        zero, axes = self._calibration.zeros[site.name], [len(site.nodes[0].operand().shape or ()) - 1]
         if (key := (x, Form.INT8_PER_TOKEN)) not in self._converted:
             ends = (("ReduceMax", 255 - zero), ("ReduceMin", -zero))
             needed = [self._add("Div", self._reduced(op, x, axes), np.float32(room)) for op, room in ends]
             steps = self._add("Max", *needed, np.float32(_SMALLEST_STEP))
             self._converted[key] = self._rounded(self._add("Div", x, steps), Scale(1, zero)), steps
         rows, steps = self._converted[key]
-        return self._add("Mul", self._layer(site, rows, self._dequantized(integers, scales, axis=1), None), steps)
+        return self._add("Mul", self._dense(site, rows, self._dequantized(integers, scales, axis=1)), steps)
 
     def _reduced(self, op: str, x: Value, axes: Sequence[int]) -> Value:
         return self._add(op, x, np.array(axes)) if self._graph.model.opset >= 18 else self._add(op, x, axes=axes)
