@@ -62,6 +62,35 @@ def test_a_pointwise_conv_may_take_a_dynamic_scale(build, normal):
     assert error(before, after, [{"x": samples[-1]["x"].astype("f")}]) < 0.02
 
 
+@pytest.mark.parametrize(
+    "window", ["pads=[1,0,2,1]", "strides=[2,1], dilations=[1,2], pads=[0,1,0,1]", 'auto_pad="SAME_LOWER"']
+)
+def test_a_conv_may_become_a_product_of_patches(build, normal, window):
+    before = build(f"float[N,64,H,W] x, weight[768,64,3,2] w, weight[768] b: y = Conv<{window}>(x, w, b)")
+    samples = [{"x": feed["x"] * 4**at} for at, feed in enumerate(normal(4, 1, 64, 9, 8))]  # no fixed scale suits all
+    after, record = narrowed(before, samples, max_error=0.03)
+    assert record.layers == {"int8-dynamic": 1}
+    assert error(before, after, normal(2, 2, 64, 6, 7, seed=1)) < 0.03
+
+
+@pytest.mark.parametrize("target", ["portable", "ort-cpu"])
+def test_quiet_tokens_get_scales_of_their_own(build, normal, target):
+    before = build("""opset 17; float[N,T,256] x, weight[256,512] w, positive[512] g: p = MatMul(x, w)
+        y = LayerNormalization(p, g)""")
+    loudness = np.where(np.arange(128) == 0, 50, np.arange(128) > 1).astype("f")[:, None]  # one loud, and one of zeros
+    given, unseen = ([{"x": feed["x"] * loudness} for feed in normal(4, 1, 128, 256, seed=seed)] for seed in (0, 1))
+    after, record = narrowed(before, given, target=target, max_error=0.02)
+    assert record.layers == {"int8-per-token": 1} and error(before, after, unseen) < 0.02
+
+
+def test_a_layer_that_only_the_held_back_samples_show_to_be_delicate_is_the_one_given_up(build, normal):
+    before = build("""float[128,256] x, float[1] gain, weight[256,256] u, weight[256,256] v: a = MatMul(x, u)
+        b = MatMul(x, v)  c = Mul(b, gain)  s = Sin(c)  y = Add(a, s)""")
+    samples = [{**feed, "gain": np.float32([0.01 if at < 6 else 300])} for at, feed in enumerate(normal(8, 128, 256))]
+    _, record = narrowed(before, samples)
+    assert [(each.name, each.reason) for each in record.stayed] == [("b", "error")]
+
+
 @needs_newest  # onnxruntime 1.20 has no kernel for them
 @pytest.mark.parametrize(("precision", "budget"), [("int8", 0.05), ("int4", 0.3)])
 def test_one_row_gets_its_weights_in_blocks(build, normal, tmp_path, precision, budget):

@@ -98,5 +98,5 @@ def _stayed(search: Search, point: Point) -> Iterator[Stayed]:
                 )
             else:
                 fastest = min(options, key=lambda each: each.cost)
-                reason = "error" if any(each in search.points[-1].plan for each in options) else "slower"
+                reason = "error" if any(each in search.fastest.plan for each in options) else "slower"
                 yield Stayed(node.label, share, reason, fastest.cost.error if search.is_measured else None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -20,7 +19,7 @@ from untranspose.runtime import Feed
 from untranspose.shapes import infer_shapes
 from untranspose.verify.agreement import ExactResults
 
-_STANDARD_ERRORS = 4  # more than usual, since users' samples are often alike
+_DEVIATIONS, _WIDEST_MARGIN = 2, 1.5
 _EVEN_SHARE = 0.1  # so that a sample still counts if the plan that ranks the samples happens to suit it
 
 
@@ -75,10 +74,14 @@ class Probe:
         return self._exact.error(np.sum([weight * self._differences(plan, at) for at, weight in weights.items()], 0))
 
     def likely_bound(self, plan: Sequence[Alternative]) -> float:
-        """What the error on other inputs should stay under. The more the samples differ, the higher it is."""
+        """What the error on other inputs should stay under.
+
+        Where it differs much between samples, as for photographs, inputs of another kind can have twice their mean.
+        """
         each = np.array([self._differences(plan, at) for at in range(len(self._samples))])
         with np.errstate(invalid="ignore"):
-            return self._exact.error(each.sum(0) + _STANDARD_ERRORS * each.std(0) * math.sqrt(len(each)))
+            high = np.fmin(each.mean(0) + _DEVIATIONS * each.std(0), _WIDEST_MARGIN**2 * each.mean(0))
+        return self._exact.error(len(each) * high)
 
     def shares(self, plan: Sequence[Alternative]) -> Array:
         """Of each sample in the plan's squared error. A classifier's may be nearly all on a few doubtful inputs."""

@@ -23,7 +23,7 @@ from untranspose.precision.forms import Form
 from untranspose.precision.frontier import Point, frontier
 from untranspose.precision.lab import Lab
 from untranspose.precision.probe import Probe, most_telling, probe_model
-from untranspose.precision.sites import Kind
+from untranspose.precision.sites import Kind, split_residuals
 from untranspose.precision.statistics import Scale
 from untranspose.precision.stored import StoredPrecision, as_choices
 from untranspose.precision.timing import measure_times
@@ -35,7 +35,7 @@ _WORK_FOR_SITES, _WORK_FOR_A_PLAN = 1.2e12, 2e11
 _MOST_FOR_A_SITE, _FEWEST_FOR_A_PLAN, _MOST_FOR_A_PLAN = 8, 6, 32  # samples
 _PASSES_OVER_EDGES = 10  # that it takes to hand over and compare the inputs and outputs of a run
 _HEADROOM_SHARE = 0.5  # of the budget, which is a quarter of its square
-_MARGIN = 0.95  # of the budget, on the samples that the weights were fitted to
+_MARGIN = 0.98  # of the budget, on the samples that the weights were fitted to
 _WIDE_MISS = 0.5  # the budget over the error
 
 
@@ -48,7 +48,9 @@ class Search:
         self.model, self.context, self._lab, self._budget, self._forms = clone(exact), context, lab, budget, set(forms)
         self.whole = Cost(total_work(exact, context.sizes, context.target).time, stored_bytes(exact))
         self.points, self.best = [Point((), self.whole)], 0
+        self.fastest = self.points[0]
         self.is_measured = self._has_blamed = False
+        split_residuals(self.model)
         lab.tell("evening out channels")
         readers = readers_by_input(self._propose())
         self._balances = stored.balances if stored else wanted_balances(self.model, readers, lab)
@@ -109,7 +111,7 @@ class Search:
                 "give the flags that the choices were saved with"
             )
         self.points.append(Point(plan, sum((each.cost for each in plan), self.whole)))
-        self.best = 1
+        self.best, self.fastest = 1, self.points[1]
 
     def _propose(self) -> Alternatives:
         """Without the forms that need an opset which the model cannot be raised to."""
@@ -130,7 +132,7 @@ class Search:
             lab.tell("choosing the fastest plan within the budget")
             widened = self._add_headroom()
             self.points = self._frontier(self.alternatives)
-            self.best = len(self.points) - 1
+            self.best, self.fastest = len(self.points) - 1, self.points[-1]
 
             def is_over(point: Point) -> bool:
                 return not math.hypot(probe.likely_bound(point.plan), widened) <= _MARGIN * self._budget

@@ -11,10 +11,11 @@ from onnx import TensorProto
 
 from untranspose.analysis import is_trained_layer
 from untranspose.analysis.layers import Layer, plain_layer
-from untranspose.ir import Model, Node, Value
+from untranspose.ir import Model, Node, Value, substitute
 from untranspose.ir.walks import upstream
 from untranspose.ops.edges import DECIDING_INPUTS, EDGES, Edge
 from untranspose.ops.traits import CASTS, COPIES, DEQUANTIZERS, ELEMENTWISE, MEASURES, RUN_IN_INT8
+from untranspose.shapes import infer_shapes
 
 _SMALLEST_TABLE = 4096  # elements
 
@@ -66,6 +67,16 @@ class Site:
         twins = {node: twin for node in self.nodes if (twin := values[node.output.name].producer)}
         layer = self.layer and replace(self.layer, nodes=tuple(twins[node] for node in self.layer.nodes))
         return Site(self.kind, tuple(twins.values()), layer)
+
+
+def split_residuals(model: Model) -> None:
+    """Give a computed value that a Gemm adds an Add of its own, so that the product is a plain layer."""
+    for node in list(model.graph) if model.opset >= 11 else ():
+        residual = node.input(2) if node.op == "Gemm" and node.attributes.get("beta", 1) == 1 else None
+        if residual and residual.tensor is None and node.operand(1).tensor is not None:
+            product = model.graph.add("Gemm", *node.inputs[:2], name=f"{node.output.name}_product", **node.attributes)
+            substitute(node.output, model.graph.add("Add", product, residual), is_new=True)
+    infer_shapes(model)
 
 
 def find_layers(model: Model, spared: set[Node]) -> list[Site]:
