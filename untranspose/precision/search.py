@@ -36,7 +36,7 @@ _MOST_FOR_A_SITE, _FEWEST_FOR_A_PLAN, _MOST_FOR_A_PLAN = 8, 6, 32  # samples
 _PASSES_OVER_EDGES = 10  # that it takes to hand over and compare the inputs and outputs of a run
 _HEADROOM_SHARE = 0.5  # of the budget, which is a quarter of its square
 _MARGIN = 0.98  # of the budget, on the samples that the weights were fitted to
-_WIDE_MISS = 0.5  # the budget over the error
+_WIDE_MISS = 2  # times the error that was expected
 
 
 class Search:
@@ -48,7 +48,7 @@ class Search:
         self.model, self.context, self._lab, self._budget, self._forms = clone(exact), context, lab, budget, set(forms)
         self.whole = Cost(total_work(exact, context.sizes, context.target).time, stored_bytes(exact))
         self.points, self.best = [Point((), self.whole)], 0
-        self.fastest = self.points[0]
+        self.fastest, self._bounds = self.points[0], dict[tuple[Alternative, ...], float]()
         self.is_measured = self._has_blamed = False
         split_residuals(self.model)
         lab.tell("evening out channels")
@@ -87,7 +87,8 @@ class Search:
             self.context.note("the stored precisions do not hold on these samples, so they were chosen anew")
             self._choose()
             return
-        if missed and share < _WIDE_MISS and not self._has_blamed:
+        expected = self._bounds.get(self.points[self.best].plan, self._budget)
+        if missed and self._budget > _WIDE_MISS * expected * share and not self._has_blamed:
             self._blame(missed)
         limit = share * self.points[self.best].cost.error
         self.best = max(at for at, point in enumerate(self.points[: self.best]) if not at or point.cost.error <= limit)
@@ -135,7 +136,8 @@ class Search:
             self.best, self.fastest = len(self.points) - 1, self.points[-1]
 
             def is_over(point: Point) -> bool:
-                return not math.hypot(probe.likely_bound(point.plan), widened) <= _MARGIN * self._budget
+                self._bounds[point.plan] = math.hypot(probe.likely_bound(point.plan), widened)
+                return not self._bounds[point.plan] <= _MARGIN * self._budget
 
             if is_over(self.points[-1]):
                 self.best = bisect_left(self.points, True, 1, self.best, key=is_over) - 1
