@@ -74,7 +74,7 @@ def tile_count(target: Target, sides: Iterable[int] = (), channels: int = 1) -> 
 
 def work(node: Node, sizes: Sizes, target: Target = PORTABLE, dtype: int = 0) -> Work:
     """What one run of `node` takes, without its subgraphs. With `dtype`, as if its floats were of that type."""
-    if node.op in TOUCHES_NO_DATA:
+    if node.op in TOUCHES_NO_DATA or node.subgraphs:
         return Work(nodes=(count := int(node.op != "Constant")), time=time_of(target, nodes=count))
     written = sum(bytes_of(value, sizes, dtype) for value in node.outputs if value.name)
     read = sum(bytes_of(value, sizes, dtype) for value in set(node.inputs) if value)

@@ -54,6 +54,7 @@ class NormalizePermutations(Pass):
             keep_clear_of_quirks(model, context)
 
 
+@dataclass
 class WriteChosenForms(Pass):
     """Write the [forms](#forms) that --tune or --choices turns on, with any Transposes that they need."""
 
