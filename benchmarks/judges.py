@@ -3,6 +3,7 @@
 import base64
 import json
 import subprocess
+import tempfile
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -43,15 +44,21 @@ def tract(path: Path, feed: Feed, threads: int) -> Loaded:
     """It plans for the shapes of `feed`, and its Python package has only one thread."""
     import tract
 
-    model = tract.onnx().load(path)
-    inputs = [feed[model.input_name(place)] for place in range(model.input_count())]
-    for place, data in enumerate(inputs):
-        dtype = "bool" if data.dtype.kind == "b" else f"{data.dtype.kind}{8 * data.itemsize}"
-        model.set_input_fact(place, ",".join([*map(str, data.shape), dtype]))
-    for place in range(model.output_count()):
-        model.set_output_fact(place, None)
-    runnable = model.into_model().into_runnable()
-    return _timed(lambda: [output.to_numpy() for output in runnable.run(inputs)], threads)
+    # tract refuses a fixed input shape if the file names that size in other places too, so those names go.
+    pinned = onnx.load(path)
+    pinned.graph.ClearField("value_info")
+    for value in pinned.graph.output:
+        value.type.tensor_type.ClearField("shape")
+    inputs = [value for value in pinned.graph.input if value.name in feed]
+    for value in inputs:
+        value.type.CopyFrom(
+            onnx.helper.make_tensor_type_proto(value.type.tensor_type.elem_type, feed[value.name].shape)
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(pinned, copy := Path(folder, path.name))
+        runnable = tract.onnx().load(copy).into_model().into_runnable()
+    arrays = [feed[value.name] for value in inputs]
+    return _timed(lambda: [output.to_numpy() for output in runnable.run(arrays)], threads)
 
 
 def opencv(path: Path, feed: Feed, threads: int) -> Loaded:

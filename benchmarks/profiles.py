@@ -33,8 +33,6 @@ class Row(NamedTuple):
     estimated_products: float  # a percentage of the result's time
     measured_products: float
     estimate_gap: float  # the largest among the kinds, in the result
-    estimated_speedup: float
-    measured_speedup: float
 
 
 def percentages(times: Mapping[str, float]) -> Counter[str]:
@@ -53,10 +51,10 @@ def largest_gap(first: Counter[str], second: Counter[str], names: Iterable[str])
 
 
 def own_profile(path: Path, feed: measure.Feed, runs: int) -> Counter[str]:
-    """The percentage of each operator in the sum of all warm runs."""
-    _, traces = measure.traced(path, feed, optimized=True, runs=1 + runs)
+    """The percentage of each operator in the fastest of the runs. Two more come first, which allocate memory."""
+    _, traces = measure.traced(path, feed, optimized=True, runs=2 + runs)
     times: Counter[str] = Counter()
-    for event in (event for trace in traces[1:] for event in trace):
+    for event in min(traces, key=lambda trace: sum(event["dur"] for event in trace)):
         times[event["args"]["op_name"]] += event["dur"]
     return percentages(times)
 
@@ -77,21 +75,18 @@ def check(path: Path, target: str, runs: int) -> Row:
         estimated["products"],
         measured["products"],
         largest_gap(estimated, measured, estimated + measured),
-        1 / (1 - sum(gain.share for gain in explanation.report.gains)),
-        profiles.before.seconds / profiles.after.seconds,
     )
 
 
 def summary(rows: Iterable[Row]) -> Row:
     """The worst of the gaps, and the means of the rest."""
-    means = max, statistics.mean, statistics.mean, max, statistics.geometric_mean, statistics.geometric_mean
+    means = max, statistics.mean, statistics.mean, max
     return Row(*(mean(column) for mean, column in zip(means, zip(*rows, strict=True), strict=True)))
 
 
 def print_row(name: str, row: Row) -> None:
-    products = f"{row.estimated_products:.0f}% / {row.measured_products:.0f}%"
-    speedups = f"{row.estimated_speedup:.2f}× / {row.measured_speedup:.2f}×"
-    print_line(name, f"{row.profile_gap:.1f}", products, f"{row.estimate_gap:.0f}", speedups)
+    products = (f"{share:.0f}%" for share in (row.estimated_products, row.measured_products))
+    print_line(name, f"{row.profile_gap:.1f}", *products, f"{row.estimate_gap:.0f}")
 
 
 def main() -> int:
@@ -102,8 +97,8 @@ def main() -> int:
     options = parser.parse_args()
     if missing := [str(path) for path in options.models if not path.exists()]:
         parser.error(f"not found: {', '.join(missing)}")
-    columns = "profile's gap", "products", "estimate's gap", "speed-up"
-    print_header("Models, with pairs as estimated / measured", *columns)
+    columns = "profile's gap", "products, estimated", "products, measured", "estimate's gap"
+    print_header("Models", *columns)
     families: dict[str, list[Row]] = {}
     for path in measure.models_in(options.models):
         try:
