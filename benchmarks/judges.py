@@ -78,7 +78,8 @@ def opencv(path: Path, feed: Feed, threads: int) -> Loaded:
 
 def web(path: Path, feed: Feed, threads: int) -> Loaded:
     """The WebAssembly build of onnxruntime, in a Node.js process that runs web.js."""
-    command = ["node", Path(__file__).with_name("web.js"), path, str(threads)]
+    # With Liftoff, V8 starts on unoptimized code and replaces it while the model is being timed.
+    command = ["node", "--no-liftoff", Path(__file__).with_name("web.js"), path, str(threads)]
     child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def ask(request: object) -> Any:
