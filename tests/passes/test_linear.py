@@ -107,3 +107,23 @@ def test_indices_out_of_range_give_zeros():
 )
 def test_it_leaves_alone(text):
     assert ops(restructured(text)) == ops(example_model(text))
+
+
+def transposed_conv(image="H,W", weights="32,16,4,4"):
+    return f"float[N,32,{image}] x, weight[{weights}] w: y = ConvTranspose<strides=[2,2], pads=[1,1,1,1]>(x, w)"
+
+
+def test_a_large_conv_transpose_becomes_a_conv_with_stored_weights_at_any_size():
+    before = example_model(transposed_conv())
+    after = untranspose.optimize(before, verify=False, target="ort-cpu", test_input_shape="1,32,20,20").model
+    (conv,) = (node for node in after.graph.node if node.op_type.startswith("Conv"))
+    assert conv.op_type == "Conv" and conv.input[1] in {tensor.name for tensor in after.graph.initializer}
+    for sizes in {"N": 2, "H": 3, "W": 5}, {"N": 1, "H": 1, "W": 1}, {"N": 0, "H": 2, "W": 2}:
+        assert_same(before, after, **sizes)
+
+
+@pytest.mark.parametrize(
+    ("image", "weights"), [("8,8", "32,16,4,4"), ("20,20", "32,3,4,4"), ("20,20", "32,16,2,2"), ("20,20", "32,16,5,5")]
+)
+def test_a_conv_transpose_stays_if_it_is_small_or_its_windows_do_not_suit(image, weights):
+    assert ops(restructured(transposed_conv(image, weights), target="ort-cpu")) == ["ConvTranspose"]
