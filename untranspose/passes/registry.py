@@ -25,6 +25,7 @@ from untranspose.passes.layout.fuse_settled import FuseSettled
 from untranspose.passes.layout.normalize_permutations import NormalizePermutations, WriteChosenForms
 from untranspose.passes.layout.tidying import FoldFlattenable, RemoveUnitDims
 from untranspose.passes.lower.channels_last import MoveChannelsLast
+from untranspose.passes.lower.cpu_kernels import SuitCpuKernels
 from untranspose.passes.lower.depth_to_space import FuseDepthToSpace
 from untranspose.passes.lower.fill_tiles import FillTiles
 from untranspose.passes.lower.fold_rows import FoldRows
@@ -66,6 +67,7 @@ BUILT_IN: tuple[type[Pass], ...] = (
     WriteChosenForms,
     TunedForms,
     SpellScales,
+    SuitCpuKernels,
     FuseDepthToSpace,
     FillTiles,
     MoveChannelsLast,

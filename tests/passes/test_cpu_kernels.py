@@ -1,0 +1,50 @@
+"""What onnxruntime makes of the spellings of `suit-cpu-kernels`, and what that pass leaves alone."""
+
+import numpy as np
+import pytest
+
+import untranspose
+from untranspose.rewrite.examples import example_model
+
+from support import assert_same, operators_in_onnxruntime, ops, random_feed, run
+
+ATTENTION = """float[N,3,8] x, float[N,3,8] z, float[3,3] mask, weight[8,8] u, weight[8,8] w: q = MatMul({}, u)
+    v = MatMul(x, w)  k = Transpose<perm=[0,2,1]>(v)  {}  p = Softmax(s)  n = IsNaN(p)  g = Where(n, 0.0, p)
+    y = MatMul(g, v)"""
+SCORES = "s = MatMul(q, k)"
+
+
+def suited(text):
+    before = example_model(text)
+    return before, untranspose.optimize(before, verify=False, target="ort-cpu", passes="suit-cpu-kernels").model
+
+
+def test_a_sum_is_not_fused_with_the_normalization(tmp_path):
+    _, after = suited("float[2,3,4] a, float[2,3,4] b, weight[4] s: c = Add(a, b)  y = LayerNormalization(c, s)")
+    assert operators_in_onnxruntime(after, tmp_path) == ["Sum", "LayerNormalization"]
+
+
+@pytest.mark.parametrize("odd", [np.nan, np.inf])
+def test_without_its_guard_self_attention_spreads_an_odd_token_as_before(odd):
+    before, after = suited(ATTENTION.format("x", SCORES))
+    (feed := random_feed(before, N=2))["x"][0, 1, 2] = odd
+    (old,), (new,) = run(before, feed), run(after, feed)
+    assert "Where" not in ops(after) and not np.isfinite(old[0]).any() and not np.isfinite(new[0]).any()
+    assert np.array_equal(old[1], new[1])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ATTENTION.format("z", SCORES),
+        ATTENTION.format("x", "t = MatMul(q, k)  s = Add(t, mask)"),
+        "float[N,3] x, bool[N,3] c: w = Where(c, 0.0, -1e9)  y = Add(x, w)",
+        "float[N,3,H,5] x: y = ReduceMean(x, [2, 3])",
+        "float[N,3,4,5] x: y = ReduceMean(x, [1, 2])",
+        'float[N,3,4,16] x: t = Transpose<perm=[0,3,1,2]>(x)  y = Resize<mode="linear">(t, , [1.0, 1.0, 2.0, 1.5])',
+    ],
+)
+def test_it_leaves_alone(text):
+    before, after = suited(text)
+    assert ops(after) == ops(before)
+    assert_same(before, after)

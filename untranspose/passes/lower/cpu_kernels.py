@@ -1,0 +1,110 @@
+"""The pass `suit-cpu-kernels`."""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx import TensorProto
+
+from untranspose.analysis.layers import plain_layer
+from untranspose.ir import Value
+from untranspose.ir.sizes import lowest
+from untranspose.ops.traits import VIEWS
+from untranspose.passes import resizes
+from untranspose.passes.base import RulePass
+from untranspose.passes.canonicalize.algebra.elements import uniform
+from untranspose.rewrite import ANY, Builder, Match, Replacement, op, parameter, product, require, rule
+
+_BLOCK = 16  # onnxruntime stores the result of a Conv in blocks of this many channels, or of half as many
+
+
+@rule(
+    op.Resize(op(VIEWS)(...).shared().named("x"), ..., mode="linear"),
+    'float[N,3,4,16] x: t = Transpose<perm=[0,3,1,2]>(x)  y = Resize<mode="linear">(t, , [1.0, 1.0, 2.0, 4.0])',
+    is_on=False,
+)
+def resize_in_blocks(m: Match, build: Builder) -> Replacement:
+    """A bilinear Resize by whole factors reads a Conv that multiplies by 1, and so runs on blocked channels."""
+    shape, scales = m.shape("x"), resizes.scales_of(m.root)
+    if len(shape) != 4 or m["x"].dtype != TensorProto.FLOAT or not isinstance(channels := shape[1], int):
+        return None
+    require(min(map(lowest, shape[1:])) >= 1, "a Conv refuses an empty image")
+    require(channels % _BLOCK == 0, "its channels fill no whole blocks")
+    require(m.root.input(3) is None and scales[:2] == (1, 1), "it is given by sizes, or resizes the channels")
+    require(all(scale and scale % 1 == 0 for scale in scales), "its factors are not whole")
+    blocked = build.Conv(m["x"], np.ones((channels, 1, 1, 1), np.float32), group=channels)
+    return build.like(m.root, blocked, *m.root.inputs[1:])
+
+
+@rule(
+    op.ReduceMean("x", ...),
+    "float[N,3,4,5] x: y = ReduceMean(x, [2, -1])",
+    "float[N,3,4] x: y = ReduceMean<keepdims=0>(x, [2])",
+    is_on=False,
+)
+def mean_as_global_pool(m: Match, build: Builder) -> Replacement:
+    """A mean over all positions of each channel is a GlobalAveragePool, which is vectorized in any layout."""
+    shape, axes = m.shape("x"), parameter(m.root, "axes", ())
+    positions = list(range(2, len(shape)))
+    require(positions and sorted(axis % len(shape) for axis in axes) == positions, "it reduces other axes")
+    require(m["x"].dtype == TensorProto.FLOAT and min(map(lowest, shape[1:])) >= 1, "it may be empty, or is no float32")
+    pooled = build.GlobalAveragePool(m["x"])
+    return pooled if parameter(m.root, "keepdims") else build.Squeeze(pooled, axes=positions)
+
+
+@rule(
+    op.LayerNormalization(op.Add("a", "b").named("sum"), ...),
+    "float[N,3,4] a, weight[4] s: b = Abs(a)  c = Add(a, b)  y = LayerNormalization(c, s)",
+    exact=True,
+    is_on=False,
+)
+def sum_before_layer_norm(m: Match, build: Builder) -> Replacement:
+    """An Add before a LayerNormalization becomes a Sum, as onnxruntime fuses the Add into a slower kernel."""
+    require(m.shape("a") == m.shape("b") and len(m.shape()) == 3, "onnxruntime does not fuse these shapes")
+    require(m["sum"].dtype == TensorProto.FLOAT, "it is no float32")
+    return {m["sum"]: build.Sum(m["a"], m["b"])}
+
+
+@rule(
+    op.Add("x", op.Where("allowed", 0.0, ANY).shared()),
+    """float[N,3] x: s = Shape(x)  c = ConstantOfShape<value=bool[1]{1}>(s)  w = Where(c, 0.0, -1e9)  a = Add(x, w)
+    y = Softmax(a)""",
+    is_on=False,
+)
+def drop_open_mask(m: Match, build: Builder) -> Replacement:
+    """A mask that allows every position is not added."""
+    require(uniform(m["allowed"]), "it may bar a position")
+    require(m.shape() == m.shape("x"), "it may enlarge the result")
+    return m["x"]
+
+
+_SHARES = op.Softmax(product(op.MatMul("query", "key"), coefficient="scale")).shared().named("shares")
+
+
+@rule(
+    op.MatMul(op.Where(op.IsNaN(_SHARES), 0.0, "shares"), "value"),
+    """float[N,3,8] x, weight[8,8] u, weight[8,8] w: q = MatMul(x, u)  v = MatMul(x, w)  k = Transpose<perm=[0,2,1]>(v)
+    s = MatMul(q, k)  p = Softmax(s)  n = IsNaN(p)  g = Where(n, 0.0, p)  y = MatMul(g, v)""",
+    finite="shares",
+    is_on=False,
+)
+def drop_idle_guard(m: Match, build: Builder) -> Replacement:
+    """Self-attention without a mask needs no IsNaN guard: a NaN among its tokens passes through the values anyway."""
+    sources = {_tokens_behind(m[name]) for name in ("query", "key", "value")}
+    require(len(sources) == 1 and None not in sources, "its operands are no projections of the same tokens")
+    return build.MatMul(m["shares"], m["value"])
+
+
+def _tokens_behind(value: Value) -> Value | None:
+    """The input of the dense layer of which `value` is a view."""
+    while value.producer is not None and value.producer.op in VIEWS:
+        value = value.producer.operand()
+    layer = plain_layer(value)
+    return layer.source if layer and not layer.window else None
+
+
+class SuitCpuKernels(RulePass):
+    """Spell operators so that onnxruntime's fastest CPU kernels run them, and drop idle masks and guards."""
+
+    name = "suit-cpu-kernels"
+    phase = "lower"  # the loop would undo these spellings
+    rules = (resize_in_blocks, mean_as_global_pool, sum_before_layer_norm, drop_open_mask, drop_idle_guard)
