@@ -8,6 +8,7 @@ from onnx import TensorProto
 from untranspose.analysis.layers import plain_layer
 from untranspose.ir import Value
 from untranspose.ir.sizes import lowest
+from untranspose.ir.walks import origin
 from untranspose.ops.traits import VIEWS
 from untranspose.passes import resizes
 from untranspose.passes.base import RulePass
@@ -96,9 +97,7 @@ def drop_idle_guard(m: Match, build: Builder) -> Replacement:
 
 def _tokens_behind(value: Value) -> Value | None:
     """The input of the dense layer of which `value` is a view."""
-    while value.producer is not None and value.producer.op in VIEWS:
-        value = value.producer.operand()
-    layer = plain_layer(value)
+    layer = plain_layer(origin(value, VIEWS))
     return layer.source if layer and not layer.window else None
 
 
