@@ -7,8 +7,11 @@ import onnx
 import pytest
 
 import untranspose
-from untranspose import BadInputError, ResultsDifferError
+from untranspose import BadInputError, CannotVerifyError, ResultsDifferError
+from untranspose.api import narrowing
 from untranspose.precision.weights import round_weights
+from untranspose.runtime.qnn import Estimate
+from untranspose.verify.samples import read_samples
 
 from support import operators_in_onnxruntime, run
 from versions import needs_newest
@@ -196,7 +199,9 @@ def test_the_command_line_reports_stores_and_repeats(cli, workdir, images, norma
         assert phrase in done.out and phrase in (workdir / "r.html").read_text()
     stored = json.loads((workdir / "r.json").read_text())["precision"]
     assert stored["layers"] == {"int8-fixed": 3} and 0 < stored["agreement"]["error"] <= 0.05
-    assert cli("optimize", "in.onnx", "b.onnx", *flags, "--choices", "c.json").code == 0
+    assert "<td>0.05 (this result)</td>" in (workdir / "r.html").read_text()
+    assert cli("optimize", "in.onnx", "b.onnx", *flags, "--choices", "c.json", "--json", "r.json").code == 0
+    assert json.loads((workdir / "r.json").read_text())["precision"]["tradeoffs"] == []  # none was measured
     assert (workdir / "a.onnx").read_bytes() == (workdir / "b.onnx").read_bytes()
     judged = cli("verify", "in.onnx", "a.onnx", "--max-error", 0.05, "--test-data", "samples")
     assert (judged.code, "on 8 samples" in judged.out) == (0, True)
@@ -259,3 +264,70 @@ def test_the_exact_proof_runs_more_than_the_first_sample(build):
     model = build("float[N] x: y = Neg(x)")
     runs = untranspose.compare(model, model, test_data=[{"x": np.ones(3)}, {"x": np.ones(777)}]).input_shapes
     assert {"x": (3,)} in runs and {"x": (777,)} in runs
+
+
+DENSE = "float[N,256] x, weight[256,256] w: y = MatMul(x, w)"
+
+
+@pytest.mark.parametrize("place", [0, 3], ids=["choosing", "held back"])
+def test_a_sample_that_the_original_refuses_is_named(encoder, tokens, place):
+    samples = tokens(4)
+    samples[place]["ids"] += 300
+    with pytest.raises(CannotVerifyError, match=f"original does not run on the sample {place + 1};"):
+        narrowed(encoder, samples)
+
+
+@pytest.mark.parametrize("last", [np.zeros((0, 256)), np.full((2, 256), np.nan)], ids=["empty", "NaN"])
+def test_samples_that_leave_nothing_to_compare_prove_no_budget(build, normal, last):
+    with pytest.raises(CannotVerifyError, match="empty or not finite on the sample 4;"):
+        narrowed(build(DENSE), [*normal(3, 128, 256), {"x": last}])
+
+
+def test_the_summary_names_a_sample_with_nan_and_the_forms_that_an_opset_rules_out(build, normal):
+    samples = normal(2, 128, 256)
+    samples[1]["x"][0, 0] = np.nan
+    report = untranspose.optimize(build(DENSE), precision="int8", test_data=samples, opset=18, verify=False).report
+    assert "--opset 18 rules out int8-blocks" in report.notes
+    assert any(note.startswith("the sample 2 holds NaN") for note in report.notes)
+
+
+def test_an_iterator_may_reuse_its_array_and_hold_sequences():
+    def feeds():
+        array = np.zeros(1)
+        for number in range(3):
+            array[0] = number
+            yield {"x": array, "parts": [np.ones(1), np.ones(2)], "absent": None}
+
+    kept = [sample.read() for sample in read_samples(feeds())]
+    assert [(each["x"][0], len(each["parts"][1]), each["absent"]) for each in kept] == [(n, 2, None) for n in range(3)]
+
+
+def test_an_error_without_bound_is_the_reason_and_stays_out_of_the_json(build, normal):
+    before = build("float[N,256] x, weight[256,256] w: a = MatMul(x, w)  y = Log(a)")
+    report = untranspose.optimize(before, precision="int8", test_data=normal(4, 128, 256), verify=False).report
+    assert [(each.reason, each.error) for each in report.narrowing.stayed] == [("error", None)]
+    json.dumps(report.to_dict(), allow_nan=False)
+
+
+def test_choices_that_were_made_anew_replace_the_stored_ones(workdir, build, normal):
+    before, samples = build(DENSE), normal(4, 128, 256)
+    narrowed(before, samples, save_choices="loose.json")
+    narrowed(before, samples, max_error=1e-5, choices="loose.json", save_choices="tight.json")
+    assert "int8-dynamic" in (workdir / "loose.json").read_text()
+    assert "int8-dynamic" not in (workdir / "tight.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("narrow", "objection"),
+    [(Estimate(60, True), ""), (Estimate(110, True), "more cycles"), (Estimate(60, True, {"Erf": 1}), "to the CPU")],
+)
+def test_nothing_is_written_that_the_compiler_finds_worse(monkeypatch, build, normal, narrow, objection):
+    def estimate_of(model, limit):
+        return narrow if any(node.op == "Cast" for node in model.graph) else Estimate(100, True)
+
+    monkeypatch.setattr(narrowing, "estimate_of", estimate_of)
+    monkeypatch.setattr(narrowing, "is_for_compiler", lambda run: True)
+    monkeypatch.setattr(narrowing, "why_not_compiled", lambda run: "")
+    options = {"precision": "float16", "target": "npu", "test_data": normal(1, 128, 256), "verify": False}
+    report = untranspose.optimize(build(DENSE.replace("N", "128")), **options).report
+    assert report.narrowing.is_exact == bool(objection) and objection in "".join(report.notes)

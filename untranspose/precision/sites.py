@@ -35,7 +35,7 @@ class Site:
 
     @property
     def name(self) -> str:
-        """That of its result, which other passes and a change of opset keep."""
+        """The name of its result. Unlike the names of nodes, that survives other passes and a change of opset."""
         return self.result.name
 
     @property
@@ -111,9 +111,13 @@ def never_narrowed(model: Model) -> set[Node]:
             of_data.update(node.outputs)
         else:
             spared.add(node)
-        if any(value and value.producer and value.producer.op in DEQUANTIZERS for value in node.inputs):
+        if reads_quantized(node):
             spared.add(node)
     return spared
+
+
+def reads_quantized(node: Node) -> bool:
+    return any(value and value.producer and value.producer.op in DEQUANTIZERS for value in node.inputs)
 
 
 def _deciding_inputs(node: Node) -> Iterator[Value]:
@@ -166,9 +170,10 @@ def _fused_activation(value: Value) -> tuple[Node, ...]:
 
 
 def too_wide_for_float16(model: Model) -> set[Node]:
-    """The nodes that read a constant which float16 cannot hold, and those that it goes on to.
+    """The nodes that read a constant which is too large or too small for float16, and those that depend on its size.
 
-    A mask's stays huge whatever is added to it. An epsilon matters up to the division that it protects.
+    A mask's huge value is followed through elementwise operators and copies. A tiny epsilon is followed up to the
+    division that it protects.
     """
     huge, guarded, found, half = set[Value](), set[Value](), set[Node](), np.finfo(np.float16)
     for node in model.graph:
@@ -182,7 +187,8 @@ def too_wide_for_float16(model: Model) -> set[Node]:
             found.add(node)
             guarded.update(onward if sum(value.tensor is None for value in numbers) == 1 else ())
         elif node.op == "ConstantOfShape" and "value" in node.attributes:
-            huge.update([node.output] * bool(abs(node.attributes["value"].numpy().item()) > float(half.max)))
+            is_huge = abs(node.attributes["value"].numpy().item()) > float(half.max)
+            huge.update(node.outputs if is_huge else ())
     return found
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from untranspose.formats import Fields
 from untranspose.precision.alternatives import Alternative
 from untranspose.precision.balancing import Balance
 from untranspose.precision.calibration import Calibration, scaled_values
-from untranspose.precision.forms import BALANCE, Form
+from untranspose.precision.forms import BALANCE, STORED_NAMES, Form
 from untranspose.precision.statistics import Scale
 
 _Positive = Annotated[FiniteFloat, Field(gt=0)]
@@ -52,6 +53,10 @@ def read_stored(plan: Plan) -> StoredPrecision | None:
                 forms[each.site] = known[each.name]
                 scales |= {name: Scale(*pair) for name, pair in data.scales.items()}
     return StoredPrecision(forms, balances, scales) if forms else None
+
+
+def without_precisions(plan: Plan) -> Plan:
+    return replace(plan, items=tuple(each for each in plan.items if each.name not in STORED_NAMES))
 
 
 def as_choices(

@@ -50,7 +50,7 @@ def narrowed(model: Model, plan: Sequence[Alternative], calibration: Calibration
 
 
 def repeat(graph: Graph, nodes: Iterable[Node], first: Value | None = None) -> Value:
-    """A row of nodes again. With `first`, that is what the first of them reads."""
+    """Add a copy of a chain of nodes. With `first`, the chain starts from that value."""
     for node in nodes:
         first = graph.add(node.op, *_following(node, first), name=node.output.name, **node.attributes)
     assert first is not None
@@ -91,6 +91,7 @@ class Writer:
         return self._graph.add(op, *values, name=f"{self._stem}_{op.lower()}", **attributes)
 
     def _constant(self, data: Array | Tensor, shared: object = None, kind: object = None) -> Value:
+        """Calls with the same `shared` object and the same `kind` get the same constant."""
         if (key := (id(shared), kind)) not in self._stored or shared is None:
             self._stored[key] = shared, self._graph.constant(data, f"{self._stem}_const")
         return self._stored[key][1]
@@ -216,17 +217,18 @@ class Writer:
 
     def _product_per_token(self, site: Site, x: Value, integers: Value, scales: Array) -> Value:
         """Each row is divided by the step that makes it fill uint8, and its result is multiplied by that again."""
-        zero, axes = self._calibration.zeros[site.name], [len(site.nodes[0].operand().shape or ()) - 1]
+        zero = self._calibration.zeros[site.name]
         if (key := (x, Form.INT8_PER_TOKEN)) not in self._converted:
             ends = (("ReduceMax", 255 - zero), ("ReduceMin", -zero))
-            needed = [self._add("Div", self._reduced(op, x, axes), np.float32(room)) for op, room in ends]
+            needed = [self._add("Div", self._over_rows(op, x), np.float32(room)) for op, room in ends]
             steps = self._add("Max", *needed, np.float32(_SMALLEST_STEP))
             self._converted[key] = self._rounded(self._add("Div", x, steps), Scale(1, zero)), steps
         rows, steps = self._converted[key]
         return self._add("Mul", self._dense(site, rows, self._dequantized(integers, scales, axis=1)), steps)
 
-    def _reduced(self, op: str, x: Value, axes: Sequence[int]) -> Value:
-        return self._add(op, x, np.array(axes)) if self._graph.model.opset >= 18 else self._add(op, x, axes=axes)
+    def _over_rows(self, op: str, x: Value) -> Value:
+        """The axis counts from the end, since OpenVINO gives an int8 product of a vector one more axis."""
+        return self._add(op, x, np.array([-1])) if self._graph.model.opset >= 18 else self._add(op, x, axes=[-1])
 
     def _dequantized(self, integers: Value, scales: Array, axis: int) -> Value:
         return self._add("DequantizeLinear", integers, scales, np.zeros(scales.size, np.int8), axis=axis)

@@ -9,16 +9,23 @@ from typing import TYPE_CHECKING, NamedTuple
 from untranspose.report.wording import counted
 
 if TYPE_CHECKING:
-    from untranspose.precision.record import Narrowing, Stayed
+    from untranspose.precision.record import Narrowing, Stayed, Tradeoff
 
 STAYED_SHOWN = 5
 CAVEAT = "This measures agreement with the original, not accuracy on a task."
 
-_WIDTH, _HEIGHT = 560, 200  # of the plot's area
+_WIDTH, _HEIGHT = 400, 200  # of the plot's area
+_BUDGETS_SHOWN = 5
+_LEAST_RESERVE, _MOST_RESERVE = 1.2, 2  # the budget that a plan needs, over its estimated error
 _REASONS = {
-    "slower": "it would be no faster",
+    "error": "it does not fit the budget",
+    "slower": "no allowed form of it would be faster",
     "range": "the type cannot hold its values",
-    "never": "it decides a size, an index or a branch, is quantized already, or has no narrow form",
+    "never": "it decides a size, an index or a branch, or computes masks or positions",
+    "quantized": "it is quantized already",
+    "subgraph": "it is inside an If, a Loop or a Scan",
+    "no-form": "this kind of layer has no narrow form",
+    "stored": "the stored choices leave it",
 }
 
 
@@ -47,9 +54,9 @@ def details(narrowing: Narrowing) -> Iterator[str]:
 
 
 def why_it_stayed(layer: Stayed) -> str:
-    if layer.reason != "error":
-        return _REASONS[layer.reason]
-    return "it does not fit the budget" if layer.error is None else f"it would add an error of {layer.error:.2g}"
+    if layer.reason == "error" and layer.error is not None:
+        return f"it would add an error of {layer.error:.2g}"
+    return _REASONS[layer.reason]
 
 
 def stayed(narrowing: Narrowing) -> Iterator[str]:
@@ -57,6 +64,25 @@ def stayed(narrowing: Narrowing) -> Iterator[str]:
         yield f"{layer.name} ({layer.share:.1%} of the time): {why_it_stayed(layer)}"
     if (others := len(narrowing.stayed) - STAYED_SHOWN) > 0:
         yield f"and {counted(others, 'more layer')}, which --json and --html list"
+
+
+def budgets(narrowing: Narrowing) -> dict[str, Tradeoff]:
+    """Some of the plans, from the least error to the most, by about the `--max-error` that would choose each.
+
+    The search keeps part of a budget in reserve. How much is guessed from the first plan that it refused.
+    """
+    budget, points, chosen = narrowing.agreement.budget, narrowing.tradeoffs, narrowing.chosen
+    refused = points[chosen + 1].error if chosen + 1 < len(points) else math.inf
+    reserve = min(max(_LEAST_RESERVE, 1.05 * budget / refused), _MOST_RESERVE) if refused else _LEAST_RESERVE
+    spaced = {math.ceil((len(points) - 1) * (step + 1) / _BUDGETS_SHOWN) for step in range(_BUDGETS_SHOWN)}
+    rows = {}
+    for at in sorted({*spaced, chosen}):
+        needed = reserve * points[at].error
+        if at == chosen:
+            rows[f"{budget:g} (this result)"] = points[at]
+        elif needed and (at < chosen) == (needed < budget):
+            rows[f"{needed:.2g}"] = points[at]
+    return rows
 
 
 class Plot(NamedTuple):

@@ -1,4 +1,4 @@
-"""float16 as a GPU computes it. By quirk float16-chain, a CPU hides both its roundings and its overflows."""
+"""float16 as a GPU computes it. On a CPU, onnxruntime hides roundings and overflows (quirk float16-chain)."""
 
 from __future__ import annotations
 
@@ -10,12 +10,16 @@ from untranspose.ops.traits import CASTS, COPIES, MEASURES
 from untranspose.shapes import infer_shapes
 
 
+def has_half_arithmetic(model: Model) -> bool:
+    return any(map(_computes_in_half, model.graph.walk()))
+
+
 def rounding_every_half(model: Model) -> Model | None:
     """A copy that computes in float32 and rounds each float16 result. None if it has no float16 arithmetic.
 
     Run it with onnxruntime's optimizations off.
     """
-    if not any(map(_computes_in_half, model.graph.walk())):
+    if not has_half_arithmetic(model):
         return None
     model = clone(model)
     for node in filter(_computes_in_half, list(model.graph.walk())):

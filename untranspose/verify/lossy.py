@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from untranspose import ir
 from untranspose.errors import CannotVerifyError, ResultsDifferError
@@ -24,16 +27,56 @@ Inference = Callable[[Feed], list[Any]]
 
 
 @contextmanager
-def deployed(source: Source, options: VerifyOptions) -> Iterator[Inference]:
-    """With onnxruntime's optimizations on. Only float16 is computed otherwise, since a CPU would hide its roundings."""
+def deployed(source: Source, options: VerifyOptions, *, rounds_halves: bool = True) -> Iterator[Inference]:
+    """Run a model with onnxruntime's optimizations on.
+
+    With `rounds_halves`, one that computes in float16 runs without them instead, and each value is really rounded.
+    """
     model = inferred(source)
-    rounded = rounding_every_half(model)
+    rounded = rounding_every_half(model) if rounds_halves else None
     staged = rounded or (model if isinstance(source, ir.Model) else source)
     if isinstance(staged, ir.Model):
         staged.has_external_data = True  # so that no later step parses the weights
     settings = Settings(optimized=rounded is None, spins=False)
     with Runner(StagedModel(staged, options.seed), options, settings=settings) as runner:
         yield runner.run
+
+
+def run_original(original: Inference, feed: Feed, label: str) -> list[Any]:
+    """A failure here is the fault of the sample with that label, not of the lossy model."""
+    try:
+        return original(feed)
+    except RunError as error:
+        raise CannotVerifyError(
+            f"the original does not run on the sample {label}; mend or remove that\nonnxruntime: {error}"
+        ) from None
+
+
+def paired_results(old: Inference, new: Inference, samples: Iterable[Sample]) -> Iterator[tuple[list[Any], list[Any]]]:
+    """Both models' results for each sample. Raises if there is nothing to compare, which would read as no error."""
+    labels, has_values = [], False
+    for sample in samples:
+        expected = run_original(old, feed := sample.read(), sample.label)
+        labels.append(sample.label)
+        has_values = has_values or _has_values(expected)
+        yield expected, new(feed)
+    if not has_values:
+        which = f"sample {labels[0]}" if len(set(labels)) == 1 else f"samples {labels[0]} to {labels[-1]}"
+        raise CannotVerifyError(
+            f"no error can be measured: the original's outputs are empty or not finite on the {which}; "
+            "give others with --test-data"
+        )
+
+
+def _has_values(result: Any) -> bool:
+    if isinstance(result, list | dict):
+        return any(map(_has_values, result.values() if isinstance(result, dict) else result))
+    data = np.asarray(result)
+    return bool(np.isfinite(data).any() if data.dtype.kind == "f" else data.size)
+
+
+def made_up_samples(feeds: Iterable[Feed]) -> list[Sample]:
+    return [Sample("that was made up", partial(dict, feed)) for feed in feeds]
 
 
 def verify_within(
@@ -44,23 +87,17 @@ def verify_within(
     interface = bench.original.interface
     warnings = check_interfaces(interface, StagedModel(candidate).interface)
     usual = reference.usual_feeds(graph)  # even with samples, since it says why if the original does not load
-    feeds = (sample.fitted(interface.inputs) for sample in samples) if samples else usual
     shapes = []
 
-    def both(old: Inference, new: Inference) -> Iterator[tuple[list[Any], list[Any]]]:
-        for feed in feeds:
-            shapes.append({name: data.shape for name, data in feed.items() if hasattr(data, "shape")})
-            try:
-                expected = old(feed)
-            except RunError as error:
-                raise CannotVerifyError(
-                    f"the original does not run on sample {len(shapes)}\nonnxruntime: {error}"
-                ) from None
-            yield expected, new(feed)
+    def fitted(sample: Sample) -> Feed:
+        feed = sample.fitted(interface.inputs) if samples else sample.read()
+        shapes.append({name: data.shape for name, data in feed.items() if hasattr(data, "shape")})
+        return feed
 
     try:
         with deployed(original, options) as old, deployed(candidate, options) as new:
-            outputs = agreement([port.name for port in interface.outputs], both(old, new))
+            results = paired_results(old, new, (sample.then(fitted) for sample in samples or made_up_samples(usual)))
+            outputs = agreement([port.name for port in interface.outputs], results)
             flaw = reference.why_unfit(graph, new)
     except RunError as error:
         raise ResultsDifferError(

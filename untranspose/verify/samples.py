@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import pickle
 import re
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
@@ -47,11 +48,14 @@ def read_samples(given: Any) -> list[Sample]:
     """What `--test-data` holds: folders of samples, an iterable of mappings, or else the parts of one sample."""
     if given is None:
         return []
-    items = iter([given] if isinstance(given, str | PathLike | Mapping) else given)
+    if isinstance(given, Mapping):
+        return [Sample("1", lambda: given)]
+    items = iter([given] if isinstance(given, str | PathLike) else given)
     if (first := next(items, None)) is None:
         return []
     if isinstance(first, Mapping):
-        return [Sample("1", lambda: first), *_spooled(items)]
+        spool = _Spool()
+        return [spool.keep(number, feed) for number, feed in enumerate(chain([first], items), 1)]
     texts = [first, *items]
     if not all(isinstance(text, str | PathLike) for text in texts):
         raise BadInputError("test_data holds neither paths nor dicts; give one dict of arrays for each sample")
@@ -70,7 +74,9 @@ def _in_folder(folder: Path) -> Iterator[Sample]:
         raise BadInputError(f"--test-data: cannot read the folder {folder}: {error.strerror}") from None
     files = [path for path in entries if path.suffix.lower() == ".npz" and path.is_file()]
     sets = [path for path in entries if path.name.lower().startswith("test_data_set") and path.is_dir()]
-    if not (files or (sets := sets or [folder] * bool(_tensor_files(folder)))):
+    if not files and not sets and _tensor_files(folder):
+        sets = [folder]
+    if not files and not sets:
         raise BadInputError(f"--test-data: {folder} holds no .npz file and no test_data_set_N folder; save some there")
     yield from (Sample(str(path), partial(read_test_data, path)) for path in files)
     yield from (Sample(str(path), partial(_read_set, path)) for path in sets)
@@ -86,7 +92,7 @@ def _tensor_files(folder: Path) -> list[Path]:
 
 
 def _read_set(folder: Path) -> dict[str, Any]:
-    """ONNX's own layout, in which the files count the inputs. The names inside them are often wrong."""
+    """ONNX's own layout: input_N.pb is the Nth input. The names inside the files are often wrong."""
     try:
         tensors = map(onnx.load_tensor, _tensor_files(folder))
         return {f"arr_{at}": onnx.numpy_helper.to_array(tensor) for at, tensor in enumerate(tensors)}
@@ -95,34 +101,28 @@ def _read_set(folder: Path) -> dict[str, Any]:
 
 
 class _Spool:
-    """A temporary folder that lasts as long as a sample in it."""
+    """A temporary folder for the samples of an iterator, which is read only once and may not fit into memory.
+
+    It lasts as long as a sample in it.
+    """
 
     def __init__(self) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="untranspose-"))
         weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
 
-    def keep(self, number: int, feed: Mapping[str, Any]) -> Sample:
-        names, path = list(feed), self.folder / f"{number}.npz"
-        np.savez(path, *(_plain(np.asarray(data)) for data in feed.values()))
-        return Sample(
-            str(number), lambda: dict(zip(names, read_test_data(self.folder / path.name).values(), strict=True))
-        )
-
-
-def _plain(array: Any) -> Any:
-    return array.astype(str) if array.dtype == object else array
-
-
-def _spooled(feeds: Iterable[Any]) -> Iterator[Sample]:
-    """An iterator can be read only once, and its samples may not fit into memory together."""
-    spool = None
-    for number, feed in enumerate(feeds, 2):
+    def keep(self, number: int, feed: object) -> Sample:
+        """Pickled, since an input may be a sequence, a map or absent."""
         if not isinstance(feed, Mapping):
             raise BadInputError(f"the sample {number} is no dict; give one dict of arrays for each sample")
-        yield (spool := spool or _Spool()).keep(number, feed)
+        try:
+            data = pickle.dumps(dict(feed))
+        except (pickle.PicklingError, AttributeError, TypeError):
+            raise BadInputError(f"the sample {number} holds no plain arrays; convert them with numpy.asarray") from None
+        (self.folder / str(number)).write_bytes(data)
+        return Sample(str(number), lambda: pickle.loads((self.folder / str(number)).read_bytes()))
 
 
 def held_back(samples: Sequence[Sample]) -> tuple[Sequence[Sample], Sequence[Sample]]:
-    """Those to choose by, and the last quarter to check by. Neighbours are often alike, so they are not mixed."""
+    """Those to choose by, and the last quarter to check by. They are not shuffled, as neighbours are often alike."""
     count = len(samples) - len(samples) // 4
     return samples[:count], samples[count:]
