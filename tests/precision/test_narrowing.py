@@ -331,3 +331,26 @@ def test_nothing_is_written_that_the_compiler_finds_worse(monkeypatch, build, no
     options = {"precision": "float16", "target": "npu", "test_data": normal(1, 128, 256), "verify": False}
     report = untranspose.optimize(build(DENSE.replace("N", "128")), **options).report
     assert report.narrowing.is_exact == bool(objection) and objection in "".join(report.notes)
+
+
+@pytest.mark.parametrize("outputs", [256, 128])
+def test_weights_may_be_read_both_ways(build, normal, outputs):
+    before = build(f"float[N,256] x, weight[256,{outputs}] w: a = Gemm(x, w)  r = Relu(a)  y = Gemm<transB=1>(r, w)")
+    assert narrowed(before, normal(2, 128, 256))[1].layers == {"int8-dynamic": 2}
+
+
+def test_a_conv_of_one_channel_does_not_saturate_without_vnni(monkeypatch, build, normal):
+    monkeypatch.setattr("untranspose.precision.alternatives._FEWEST_CHANNELS", 1)  # so that it pays by itself
+    before = build("float[1,1,8000] x, weight[64,1,512] w: y = Conv<strides=[16]>(x, w)")
+    after, record = narrowed(before, normal(2, 1, 1, 8000), target="portable")
+    assert record.layers == {"int8-fixed": 1}
+    taps = onnx.numpy_helper.to_array(max(after.graph.initializer, key=lambda each: each.ByteSize())).astype(int)
+    assert np.abs(taps[..., ::2] + taps[..., 1::2]).max() <= 128
+
+
+def test_an_npu_rounds_nothing_at_the_edges_or_ahead_of_a_spelled_gelu(build, normal):
+    before = build("""opset 17; float[128,256] x, weight[256,256] s, weight[256,256] t, weight[256,256] u,
+        weight[256,256] v: a = MatMul(x, s)  b = Tanh(a)  c = MatMul(b, t)  d = Div(c, 1.4142135)  e = Erf(d)
+        f = Add(e, 1.0)  g = Mul(c, f)  h = Mul(g, 0.5)  i = MatMul(h, u)  j = Relu(i)  y = MatMul(j, v)""")
+    _, record = narrowed(before, normal(2, 128, 256), target="npu", max_error=0.2)
+    assert record.layers == {"float32": 3, "int8-fixed": 1} and {each.name for each in record.stayed} == {"a", "c", "y"}

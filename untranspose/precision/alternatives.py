@@ -10,7 +10,15 @@ from untranspose.choose.cost import Cost, Sizes, bytes_of, time_of, work
 from untranspose.ir import Model, Value
 from untranspose.ops.traits import RUN_IN_FLOAT16, RUN_IN_INT8
 from untranspose.precision.forms import Form
-from untranspose.precision.sites import Kind, Site, find_between, find_layers, never_narrowed, too_wide_for_float16
+from untranspose.precision.sites import (
+    Kind,
+    Site,
+    find_between,
+    find_layers,
+    never_narrowed,
+    rounded_on_cpu,
+    too_wide_for_float16,
+)
 from untranspose.precision.weights import Integers
 from untranspose.targets import Target
 
@@ -55,6 +63,8 @@ def propose(model: Model, forms: Set[Form], target: Target, sizes: Sizes) -> Alt
     """For each site, the forms that may save time, and one that saves bytes alone."""
     spared = never_narrowed(model)
     too_wide = too_wide_for_float16(model) if forms & {Form.FLOAT16, Form.FLOAT16_WEIGHTS} else set()
+    if Form.INT8_FIXED in forms and target.compiler:
+        spared |= rounded_on_cpu(model)
     layers = find_layers(model, spared | too_wide)
     found = {site: list(_for_layer(site, forms, target, sizes)) for site in layers}
     for form, ops in ((Form.FLOAT16, RUN_IN_FLOAT16), (Form.INT8_FIXED, RUN_IN_INT8)):

@@ -11,6 +11,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from untranspose.analysis.layers import stores_outputs_first
 from untranspose.ir import Model, Value, clone, remove_unused
 from untranspose.ir.tensor import Array
 from untranspose.ir.write import defined_values
@@ -103,7 +104,7 @@ def calibrate(model: Model, found: Alternatives, calibration: Calibration, lab: 
     for site in found:
         _skip_what_relu_drops(site, spreads)
     calibration.scales = {name: each.scale() for name, each in spreads.items() if each.is_finite} | calibration.scales
-    shared: dict[object, Integers] = {}  # by weights, and by how they are rounded
+    shared: dict[object, Integers] = {}  # by weights, and by how they are read and rounded
     for count, each in enumerate(rounded):
         lab.tell(f"rounding the weights of layer {count + 1} of {len(rounded)}")
         site, seen = each.site, rows[each.site].array() if each.site in rows else None
@@ -114,7 +115,8 @@ def calibrate(model: Model, found: Alternatives, calibration: Calibration, lab: 
             if each.form is Form.INT8_PER_TOKEN:
                 calibration.zeros[site.name] = zero_for_rows(seen)
             how = (each.form.dtype, each.form.narrows_input, each.block, balance is None)
-            key = (site.nodes[0].operand(site.layer is not None), site.nodes[0].op, how)
+            reading = site.layer and (site.layer.group, stores_outputs_first(site.nodes[0]))
+            key = (site.nodes[0].operand(site.layer is not None), reading, how)
             each.integers = shared[key] = _integers(each, seen, balance, shared.get(key))
             is_finite = bool(np.isfinite(each.integers.scales).all())
         if not is_finite or (
@@ -189,7 +191,8 @@ def _integers(each: Alternative, rows: Array | None, balance: Balance | None, sh
         return shared._replace(bias=bias) if _shares_weights(each.site) else shared
     if balance:
         weights, bias = balance.of_layer(weights, bias)
-    in_pairs = each.form.narrows_input and layer.weights.shape[1] > 1
+    is_depthwise = layer.group == layer.inputs == layer.outputs > 1  # only that kernel adds no two products in 16 bits
+    in_pairs = each.form.narrows_input and not is_depthwise
     bits = 4 if each.form is Form.INT4_BLOCKS else 8
     return round_weights(weights, bias, rows, bits=bits, block=each.block, in_pairs=in_pairs)
 

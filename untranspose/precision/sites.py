@@ -12,12 +12,13 @@ from onnx import TensorProto
 from untranspose.analysis import is_trained_layer
 from untranspose.analysis.layers import Layer, plain_layer
 from untranspose.ir import Model, Node, Value, substitute
-from untranspose.ir.walks import upstream
+from untranspose.ir.walks import origin, upstream
 from untranspose.ops.edges import DECIDING_INPUTS, EDGES, Edge
-from untranspose.ops.traits import CASTS, COPIES, DEQUANTIZERS, ELEMENTWISE, MEASURES, RUN_IN_INT8
+from untranspose.ops.traits import CASTS, COPIES, DEQUANTIZERS, ELEMENTWISE, MEASURES, RUN_IN_INT8, VIEWS
 from untranspose.shapes import infer_shapes
 
 _SMALLEST_TABLE = 4096  # elements
+_PASSED_BY_SCALES = VIEWS | {"MaxPool", "Slice"}  # onnxruntime moves QuantizeLinear and DequantizeLinear across these
 
 
 class Kind(Enum):
@@ -118,6 +119,22 @@ def never_narrowed(model: Model) -> set[Node]:
 
 def reads_quantized(node: Node) -> bool:
     return any(value and value.producer and value.producer.op in DEQUANTIZERS for value in node.inputs)
+
+
+def rounded_on_cpu(model: Model) -> set[Node]:
+    """The nodes which, in int8, would make an NPU's compiler leave something to the CPU.
+
+    The CPU quantizes a model's inputs and dequantizes its outputs, even across views. And the compiler takes Erf
+    only within a Gelu, which it does not recognize behind a DequantizeLinear.
+    """
+    graph = model.graph
+    scalings = (node.operand().producer for node in graph if node.op == "Erf")
+    ends = [*graph.outputs, *(value for node in scalings if node for value in node.inputs if value)]
+    found = {node for value in ends if (node := origin(value, _PASSED_BY_SCALES).producer)}
+    fed = {value for value in graph.inputs if value.tensor is None and value.dtype == TensorProto.FLOAT}
+    return found | {
+        node for node in graph if any(origin(each, _PASSED_BY_SCALES) in fed for each in node.inputs if each)
+    }
 
 
 def _deciding_inputs(node: Node) -> Iterator[Value]:

@@ -24,7 +24,7 @@ _REASONS = {
     "never": "it decides a size, an index or a branch, or computes masks or positions",
     "quantized": "it is quantized already",
     "subgraph": "it is inside an If, a Loop or a Scan",
-    "no-form": "this kind of layer has no narrow form",
+    "no-form": "the target has no narrow form for it",
     "stored": "the stored choices leave it",
 }
 
