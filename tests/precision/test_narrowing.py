@@ -203,6 +203,7 @@ def test_the_command_line_reports_stores_and_repeats(cli, workdir, images, norma
     assert cli("optimize", "in.onnx", "b.onnx", *flags, "--choices", "c.json", "--json", "r.json").code == 0
     assert json.loads((workdir / "r.json").read_text())["precision"]["tradeoffs"] == []  # none was measured
     assert (workdir / "a.onnx").read_bytes() == (workdir / "b.onnx").read_bytes()
+    assert "add --precision" in cli("optimize", "in.onnx", "c.onnx", "--no-verify", "--choices", "c.json").out
     judged = cli("verify", "in.onnx", "a.onnx", "--max-error", 0.05, "--test-data", "samples")
     assert (judged.code, "on 8 samples" in judged.out) == (0, True)
     assert cli("verify", "in.onnx", "a.onnx", "--max-error", 0.001, "--test-data", "samples").code == 1
@@ -219,7 +220,8 @@ def test_the_zoo_guards_the_error(cli, workdir, images, normal):
     save(normal(4, 1, 32, 24, 24), workdir / "samples")
     entry = '[models.one]\npath = "in.onnx"\nflags = {precision = "int8", test-data = "samples"}\n'
     (workdir / "zoo.toml").write_text(f"format_version = 1\n{entry}")
-    assert cli("zoo", "zoo.toml", "--baseline", "b.json", "--update").code == 0
+    done = cli("zoo", "zoo.toml", "--baseline", "b.json", "--update", "--json", "r.json")
+    assert done.code == 0 and json.loads((workdir / "r.json").read_text())["models"][0]["relative_error"] > 1e-3
     baseline = json.loads((workdir / "b.json").read_text())
     baseline["models"]["one"]["error_ppm"] //= 2
     (workdir / "b.json").write_text(json.dumps(baseline))

@@ -133,8 +133,10 @@ class Run:
             self.history.take_credit(ledger.diffs, self.config.pipeline.passes)
         known = {name for step in self.steps for name in step.rules} | {each.rule for each in self.left_out}
         known.update(name for each in self.config.pipeline.passes for name in each.alternatives)
-        known.update(STORED_NAMES if self.config.given.precision else ())
+        known.update(STORED_NAMES)
         plan = self.config.choices
+        if not self.config.given.precision and any(each.name in STORED_NAMES for each in plan.items):
+            self.context.note("--choices holds precisions, which were left out; add --precision and the samples")
         for name in dict.fromkeys(each.name for each in plan.items if (each.region or each.site) and each.is_on):
             if name not in known:
                 self.context.note(f"{name} was chosen but found nothing to rewrite; give the flags that --tune had")

@@ -122,6 +122,7 @@ class Search:
             opset = max((each.form.least_opset for alternatives in found.values() for each in alternatives), default=0)
             if opset <= self.model.opset or _can_raise(self.model, opset, context):
                 return found
+            context.note(f"the model cannot be raised to opset {opset}, which some narrow forms need")
             self._forms = {form for form in self._forms if form.least_opset < opset}
 
     def _choose(self) -> None:

@@ -175,7 +175,8 @@ class Writer:
         name = self._calibration.input_name(alternative, x)
         factors, offsets = self._calibration.balance_for(alternative, x) or Balance()
         if (key := (x, (name, *perm))) not in self._converted:
-            x = self._add("Transpose", x, perm=perm) if perm else x
+            if perm:  # the Reshape changes nothing, but keeps runtimes from moving the Transpose past what follows
+                x = self._add("Reshape", self._add("Transpose", x, perm=perm), np.zeros(len(perm), np.int64))
             x = x if factors is None else self._add("Mul", x, 1 / factors)
             self._converted[key] = (x if offsets is None else self._add("Sub", x, offsets),)
         return self._converted[key][0], name

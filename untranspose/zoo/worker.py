@@ -42,12 +42,15 @@ def measure(job: Job, path: Path, scratch: Path) -> Row:
     if job.output:  # all that the user of a single model would be told about the result
         notes += [f"{wording.edge(change)} {change.numpy_line}" for change in report.edges]
         notes += [*filter(None, [wording.assumed(report)]), *map(wording.left_out, report.left_out)]
+    error = verification.relative_error if verification else None
+    if report.narrowing and not report.narrowing.is_exact:
+        error = report.narrowing.agreement.error
     return Row(
         job.name,
         "ok",
         before=report.before,
         after=report.after,
-        relative_error=verification.relative_error if verification else None,
+        relative_error=error,
         inference=report.inference,
         notes=tuple(notes),
         census=replace(
