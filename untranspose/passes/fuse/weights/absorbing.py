@@ -35,7 +35,7 @@ def absorbed_above(value: Value, affine: Affine, build: Builder, reach: int = _R
     node = value.producer
     if node is None or node.graph is not build.graph or not reach:
         raise DeclinedError("no layer comes before it")
-    require(len(value.uses) == 1 and len(node.outputs) == 1, f"{value.name!r} is read elsewhere too")
+    require(value.only_reader and len(node.outputs) == 1, f"{value.name!r} is read elsewhere too")
     require(affine.fits(value), "the constant broadcasts its operand")
     require_editable(node, build)
 

@@ -42,7 +42,7 @@ def half_scale_into_layer(m: Match, build: Builder) -> Replacement:
     x, affine = step_of(m.root, scales_halves=True)
     if (layer := x.producer) is None or layer.graph is not build.graph:
         raise DeclinedError("no layer comes right before it")
-    require(affine.scales and len(x.uses) == 1, "it only shifts, or the layer's result is read elsewhere too")
+    require(affine.scales and x.only_reader, "it only shifts, or the layer's result is read elsewhere too")
     for node in (layer, m.root):
         require_editable(node, build)
     return followed_in_float16(layer, affine, build)
