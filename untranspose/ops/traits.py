@@ -92,6 +92,9 @@ QUANTIZERS = names("DynamicQuantizeLinear QuantizeLinear") | names(
 DEQUANTIZERS = names("DequantizeLinear com.microsoft::DequantizeLinear")
 # Between two layers, runtimes compute these in uint8 if their operands and results are quantized.
 RUN_IN_INT8 = names("Add AveragePool Concat GlobalAveragePool MaxPool")
+SHARING_ONE_SCALE = names("Concat MaxPool")  # in uint8 they only copy, if their inputs and result have one scale
+PASSED_BY_QUANTIZERS = VIEWS | names("MaxPool Slice")  # onnxruntime moves a quantizer or dequantizer across these
+ABSORBED_BY_QUANTIZERS = names("Clip Relu")  # the range of the quantizer behind them does their work
 # These neither overflow nor lose small numbers on their way, so float16 is safe if it holds their operands and results.
 RUN_IN_FLOAT16 = (
     COPIES

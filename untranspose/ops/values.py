@@ -24,6 +24,7 @@ NEUTRAL = {**dict.fromkeys(SUMS, 0), "Mul": 1, "Div": 1, "Pow": 1, "Max": -math.
 NEUTRAL |= {"And": True, "Or": False, "Xor": False}
 OPPOSITES = {"Less": "GreaterOrEqual", "Greater": "LessOrEqual", "GreaterOrEqual": "Less", "LessOrEqual": "Greater"}
 COMBINED_BY = {"ReduceProd": "Mul", "ReduceSum": "Add", "ReduceMax": "Max", "ReduceMin": "Min"}
+POOL_AS_REDUCTION = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}
 KEEPING_LONE_ELEMENTS = frozenset({*COMBINED_BY, "ReduceMean"})  # reducing one element gives that element
 
 # The lowest and the highest result, whatever the input.

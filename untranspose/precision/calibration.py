@@ -15,6 +15,7 @@ from untranspose.analysis.layers import stores_outputs_first
 from untranspose.ir import Model, Value, clone, remove_unused
 from untranspose.ir.tensor import Array
 from untranspose.ir.write import defined_values
+from untranspose.ops.traits import SHARING_ONE_SCALE
 from untranspose.precision.alternatives import Alternative, Alternatives
 from untranspose.precision.balancing import Balance, best_balance
 from untranspose.precision.forms import Form
@@ -140,7 +141,7 @@ def _spreads(fixed: Iterable[Alternative], calibration: Calibration, watchers: W
     for each in fixed:
         values |= (scaled := scaled_values(each, calibration))
         groups |= {name: [name] for name in scaled if name not in groups}
-        if each.site.nodes[0].op in ("Concat", "MaxPool"):
+        if each.site.nodes[0].op in SHARING_ONE_SCALE:
             merged = [*dict.fromkeys(other for name in scaled for other in groups[name])]
             groups |= dict.fromkeys(merged, merged)
     by_leader = defaultdict[str, Spread](Spread)

@@ -14,11 +14,19 @@ from untranspose.analysis.layers import Layer, plain_layer
 from untranspose.ir import Model, Node, Value, substitute
 from untranspose.ir.walks import origin, upstream
 from untranspose.ops.edges import DECIDING_INPUTS, EDGES, Edge
-from untranspose.ops.traits import CASTS, COPIES, DEQUANTIZERS, ELEMENTWISE, MEASURES, RUN_IN_INT8, VIEWS
+from untranspose.ops.traits import (
+    ABSORBED_BY_QUANTIZERS,
+    CASTS,
+    COPIES,
+    DEQUANTIZERS,
+    ELEMENTWISE,
+    MEASURES,
+    PASSED_BY_QUANTIZERS,
+    RUN_IN_INT8,
+)
 from untranspose.shapes import infer_shapes
 
 _SMALLEST_TABLE = 4096  # elements
-_PASSED_BY_SCALES = VIEWS | {"MaxPool", "Slice"}  # onnxruntime moves QuantizeLinear and DequantizeLinear across these
 
 
 class Kind(Enum):
@@ -130,10 +138,10 @@ def rounded_on_cpu(model: Model) -> set[Node]:
     graph = model.graph
     scalings = (node.operand().producer for node in graph if node.op == "Erf")
     ends = [*graph.outputs, *(value for node in scalings if node for value in node.inputs if value)]
-    found = {node for value in ends if (node := origin(value, _PASSED_BY_SCALES).producer)}
+    found = {node for value in ends if (node := origin(value, PASSED_BY_QUANTIZERS).producer)}
     fed = {value for value in graph.inputs if value.tensor is None and value.dtype == TensorProto.FLOAT}
     return found | {
-        node for node in graph if any(origin(each, _PASSED_BY_SCALES) in fed for each in node.inputs if each)
+        node for node in graph if any(origin(each, PASSED_BY_QUANTIZERS) in fed for each in node.inputs if each)
     }
 
 
@@ -182,8 +190,9 @@ def _holds_positions(gather: Node) -> bool:
 
 def _fused_activation(value: Value) -> tuple[Node, ...]:
     reader = value.only_reader
-    is_fused = reader and reader.op in ("Relu", "Clip") and all(not each or each.tensor for each in reader.inputs[1:])
-    return (reader,) if reader and is_fused else ()
+    if reader is None or reader.op not in ABSORBED_BY_QUANTIZERS:
+        return ()
+    return (reader,) if all(not bound or bound.tensor for bound in reader.inputs[1:]) else ()
 
 
 def too_wide_for_float16(model: Model) -> set[Node]:

@@ -15,7 +15,7 @@ from untranspose.layout.forms.axes import Axes, Operand, labels, zoned
 from untranspose.layout.forms.editor import NodeEditor, follows_axis, typed
 from untranspose.layout.forms.form import AxisRule, Form, Op, operand, pick, require
 from untranspose.ops.traits import COPIES
-from untranspose.ops.values import ORDER_FREE, SUMMING
+from untranspose.ops.values import ORDER_FREE, POOL_AS_REDUCTION, SUMMING
 
 _LONGEST_SUM = 1024  # a longer one as a MatMul would add too many weights to the file
 
@@ -92,7 +92,7 @@ def global_pool(op: Op) -> Sequence[Form]:
     data, pooled = operand("nc" + space, op.dims(), "ncs"), operand("nc" + space, op.output_dims(), "ncs")
     pool = Axes(zoned(n="n", c="c"), single="nc", spans=(("s", 1, 3),), along=space, loop="reduce")
     forms = [Form([data], [pooled], pool)]
-    reduction = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}.get(op.node.op)
+    reduction = POOL_AS_REDUCTION.get(op.node.op)
 
     def rewrite(new: NodeEditor) -> None:
         new.become(str(reduction), new.node.operand(), axes=sorted(new.axes(space)))

@@ -14,7 +14,7 @@ from untranspose.ir.sizes import Size, nominal, symbols
 from untranspose.ir.tensor import Array
 from untranspose.ops.operands import LIMIT_OPERANDS, THRESHOLD_ATTRIBUTES
 from untranspose.ops.traits import CASTS, CLAMPS, COMPARISONS, ELEMENTWISE, MAXIMA, MEANS, MEASURES, ROUNDINGS
-from untranspose.ops.values import KEEPING_VALUES, ORDER_FREE
+from untranspose.ops.values import INTERLEAVING, KEEPING_VALUES, ORDER_FREE
 from untranspose.verify.inputs.uses import constant_behind
 from untranspose.verify.inputs.workload import MOST_ELEMENTS
 
@@ -133,7 +133,7 @@ def _levels(source: Value) -> Iterator[Level]:
             if not is_flat or node.op in COMPARISONS:
                 levels = (float(level) for one in met for level in one if abs(level) <= _LARGEST_VALUE)
                 yield from (Level(source.name, level, is_flat) for level in levels)
-            keeps_values = node.op in ("Concat", "Where") or (position == 0 and node.op in KEEPING_VALUES | _SUMMARIES)
+            keeps_values = node.op in INTERLEAVING or (position == 0 and node.op in KEEPING_VALUES | _SUMMARIES)
             if keeps_values or (node.op in (ELEMENTWISE | CLAMPS) - COMPARISONS and len(numbers) == len(others)):
                 pending += [(one, *moved, is_flat or node.op in _SUMMARIES) for one in node.outputs if one not in seen]
                 seen.update(node.outputs)
