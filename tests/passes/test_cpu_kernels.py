@@ -12,6 +12,9 @@ ATTENTION = """float[N,3,8] x, float[N,3,8] z, float[3,3] mask, weight[8,8] u, w
     v = MatMul(x, w)  k = Transpose<perm=[0,2,1]>(v)  {}  p = Softmax(s)  n = IsNaN(p)  g = Where(n, 0.0, p)
     y = MatMul(g, v)"""
 SCORES = "s = MatMul(q, k)"
+TURNED = """float[4,4,8] x, weight[8,8] u, weight[8,8] w: a = MatMul(x, u)  b = MatMul(x, w)  q = Transpose<perm={}>(a)
+    k = Transpose<perm={}>(b)  v = Transpose<perm={}>(b)  s = MatMul(q, k)  p = Softmax<axis={}>(s)  n = IsNaN(p)
+    g = Where(n, 0.0, p)  y = MatMul(g, v)"""
 
 
 def suited(text):
@@ -22,6 +25,14 @@ def suited(text):
 def test_a_sum_is_not_fused_with_the_normalization(tmp_path):
     _, after = suited("float[2,3,4] a, float[2,3,4] b, weight[4] s: c = Add(a, b)  y = LayerNormalization(c, s)")
     assert operators_in_onnxruntime(after, tmp_path) == ["Sum", "LayerNormalization"]
+
+
+@pytest.mark.parametrize("mean", ["ReduceMean(x, 2)", "ReduceMean<keepdims=2>(x, [2])"])
+def test_an_oddly_written_mean_becomes_a_pool(mean):
+    before, after = suited(f"float[2,3,4] x: y = {mean}")
+    feed = random_feed(before)
+    assert "GlobalAveragePool" in ops(after)
+    np.testing.assert_allclose(run(after, feed)[0], feed["x"].mean(2, keepdims="keepdims" not in mean), atol=1e-6)
 
 
 @pytest.mark.parametrize("odd", [np.nan, np.inf])
@@ -38,10 +49,16 @@ def test_without_its_guard_self_attention_spreads_an_odd_token_as_before(odd):
     [
         ATTENTION.format("z", SCORES),
         ATTENTION.format("x", "t = MatMul(q, k)  s = Add(t, mask)"),
+        TURNED.format([0, 1, 2], [0, 2, 1], [0, 1, 2], 0),  # a Softmax across the batch
+        TURNED.format([0, 2, 1], [0, 1, 2], [0, 2, 1], -1),  # attention between channels
+        TURNED.format([1, 0, 2], [0, 2, 1], [0, 1, 2], -1),  # queries of a column, and values of a row
+        "float[N,2,2,3,2,2] x: y = ReduceMean(x, [2, 3, 4, 5])",
         "float[N,3] x, bool[N,3] c: w = Where(c, 0.0, -1e9)  y = Add(x, w)",
         "float[N,3,H,5] x: y = ReduceMean(x, [2, 3])",
         "float[N,3,4,5] x: y = ReduceMean(x, [1, 2])",
         'float[N,3,4,16] x: t = Transpose<perm=[0,3,1,2]>(x)  y = Resize<mode="linear">(t, , [1.0, 1.0, 2.0, 1.5])',
+        """float[N,3,4,16] x: t = Transpose<perm=[0,3,1,2]>(x)
+        y = Resize<mode="linear", antialias=1>(t, , [1.0, 1.0, 1.0, 4.0])""",
     ],
 )
 def test_it_leaves_alone(text):

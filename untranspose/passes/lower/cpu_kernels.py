@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 import numpy as np
 from onnx import TensorProto
 
 from untranspose.analysis.layers import plain_layer
 from untranspose.ir import Value
 from untranspose.ir.sizes import lowest
-from untranspose.ir.walks import origin
+from untranspose.ir.walks import chain_before
 from untranspose.ops.traits import VIEWS
 from untranspose.passes import resizes
 from untranspose.passes.base import RulePass
 from untranspose.passes.canonicalize.algebra.elements import uniform
+from untranspose.passes.propagation import Place, places_before
+from untranspose.quirks import keeps_dims
 from untranspose.rewrite import ANY, Builder, Match, Replacement, op, parameter, product, require, rule
 
 _BLOCK = 16  # onnxruntime stores the result of a Conv in blocks of this many channels, or of half as many
+_HIGHEST_POOL_RANK = 5  # onnxruntime pools over at most three axes
 
 
 @rule(
@@ -29,6 +34,7 @@ def resize_in_blocks(m: Match, build: Builder) -> Replacement:
     if len(shape) != 4 or m["x"].dtype != TensorProto.FLOAT or not isinstance(channels := shape[1], int):
         return None
     require(min(map(lowest, shape[1:])) >= 1, "a Conv refuses an empty image")
+    require(not m.root.attributes.get("antialias"), "the kernel for blocks ignores `antialias`")
     require(channels % _BLOCK == 0, "its channels fill no whole blocks")
     require(m.root.input(3) is None and scales[:2] == (1, 1), "it is given by sizes, or resizes the channels")
     require(all(scale and scale % 1 == 0 for scale in scales), "its factors are not whole")
@@ -44,12 +50,13 @@ def resize_in_blocks(m: Match, build: Builder) -> Replacement:
 )
 def mean_as_global_pool(m: Match, build: Builder) -> Replacement:
     """A mean over all positions of each channel is a GlobalAveragePool, which is vectorized in any layout."""
-    shape, axes = m.shape("x"), parameter(m.root, "axes", ())
+    shape, axes = m.shape("x"), np.ravel(parameter(m.root, "axes", ()))
+    require(len(shape) <= _HIGHEST_POOL_RANK, "onnxruntime has no pool of this rank")
     positions = list(range(2, len(shape)))
     require(positions and sorted(axis % len(shape) for axis in axes) == positions, "it reduces other axes")
     require(m["x"].dtype == TensorProto.FLOAT and min(map(lowest, shape[1:])) >= 1, "it may be empty, or is no float32")
     pooled = build.GlobalAveragePool(m["x"])
-    return pooled if parameter(m.root, "keepdims") else build.Squeeze(pooled, axes=positions)
+    return pooled if keeps_dims(m.root) else build.Squeeze(pooled, axes=positions)
 
 
 @rule(
@@ -90,15 +97,27 @@ _SHARES = op.Softmax(product(op.MatMul("query", "key"), coefficient="scale")).sh
 )
 def drop_idle_guard(m: Match, build: Builder) -> Replacement:
     """Self-attention without a mask needs no IsNaN guard: a NaN among its tokens passes through the values anyway."""
-    sources = {_tokens_behind(m[name]) for name in ("query", "key", "value")}
+    require(parameter(m.node("shares"), "axis") in (-1, len(m.shape("shares")) - 1), "it normalizes another axis")
+    sources = {_tokens_behind(m[name], build, is_turned=name == "key") for name in ("query", "key", "value")}
     require(len(sources) == 1 and None not in sources, "its operands are no projections of the same tokens")
     return build.MatMul(m["shares"], m["value"])
 
 
-def _tokens_behind(value: Value) -> Value | None:
-    """The input of the dense layer of which `value` is a view."""
-    layer = plain_layer(origin(value, VIEWS))
-    return layer.source if layer and not layer.window else None
+def _tokens_behind(value: Value, build: Builder, *, is_turned: bool) -> Hashable:
+    """The input of the dense layer of which `value` is a view, and where each axis of `value` lies in its result.
+
+    None unless the last axis holds the layer's channels, or with `is_turned` the last but one.
+    """
+    *views, result = chain_before(value, VIEWS)
+    layer, shape = plain_layer(result), value.shape or ()
+    if layer is None or layer.window or len(shape) < 2:
+        return None
+    axes = [*range(-len(shape), -2), *((-1, -2) if is_turned else (-2, -1))]
+    places: list[Place | None] = [Place(axis, shape[axis]) for axis in axes if shape[axis] != 1]
+    for node in filter(None, (view.producer for view in views)):
+        places = [place and places_before(node, place, build).get(0) for place in places]
+    is_traced = shape[axes[-1]] != 1 and all(places) and places[-1] and places[-1].axis == layer.axis
+    return (layer.source, tuple(shape[axis] for axis in axes), *places) if is_traced else None
 
 
 class SuitCpuKernels(RulePass):
