@@ -3,9 +3,12 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import untranspose
+from untranspose.api.arguments import read_constants
+from untranspose.api.pages import command_with
 from untranspose.report.command import Command
 from untranspose.rewrite.examples import example_model
 
@@ -39,6 +42,15 @@ def test_a_failure_replaces_nothing_but_a_page(html, workdir, cli):
     before = {path: path.read_bytes() for path in workdir.iterdir()}
     assert cli("optimize", "in.onnx", "out.onnx", "--skip", "no-such-pass", "--html", html).code == 2
     assert {path: path.read_bytes() for path in workdir.iterdir()} == before
+
+
+def test_a_command_writes_constants_and_new_names_as_their_flags_read_them():
+    constants = {"on": True, "rate": np.array(8), "box": np.array([[1.5, 2]]), "text": "7"}
+    keywords = {"constant": constants | {"table": np.ones(99)}, "rename": {"x:0": "image"}}
+    flags = command_with("optimize", "in.onnx", keywords).flags
+    *literals, placeholder = flags["constant"][1::2]
+    np.testing.assert_equal(read_constants(literals), constants | {"text": 7})
+    assert (placeholder, flags["rename"]) == ("table=FILE.npy", ("--rename", "x:0=image"))
 
 
 def test_a_command_keeps_odd_paths_apart_from_flags_and_the_shell():

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePath
 from typing import Any
+
+import numpy as np
 
 from untranspose.api.arguments import several
 from untranspose.errors import UntransposeError
@@ -19,6 +22,7 @@ from untranspose.report.history import History
 # Flags that fit only the model as it was, and not the result.
 SPENT = {"inputs", "outputs", "input_layout", "output_layout", "input_shape", "dim", "test_input_shape", "choices"}
 SPENT |= {"constant", "rename"}
+_LONGEST_LIST = 16  # elements of a constant that is written into a command
 
 
 def command_of(name: str, call: object, *files: object) -> Command:
@@ -107,12 +111,21 @@ def _words(keyword: str, flag: Flag | None, given: Any) -> Iterator[str]:
         return
     if isinstance(given, Mapping) and flag.reads_files:
         given = [f"{name}:{_text(data, 'FILE.npy')}" for name, data in given.items()]
+    elif isinstance(given, Mapping) and keyword == "constant":
+        given = [f"{name}={_constant_text(value)}" for name, value in given.items()]
     elif isinstance(given, Mapping):
-        mark = "=" if keyword == "dim" else ":"
+        mark = "=" if keyword in ("dim", "rename") else ":"
         given = [f"{name}{mark * bool(name)}{','.join(map(str, several(sizes)))}" for name, sizes in given.items()]
     for each in [None] if isinstance(given, Iterator) else several(given):  # the run needs the iterator's items
         placeholder = getattr(each, "name", "") if keyword == "passes" else flag.metavar
         yield from (f"--{word}", _text(each, str(placeholder)) if flag.kind is str else str(each))
+
+
+def _constant_text(given: Any) -> str:
+    """A value as `--constant` reads it, or a placeholder for an array that only a file can hold."""
+    array = np.asarray(given)
+    is_literal = array.dtype.kind in "biuf" and 0 < array.size <= _LONGEST_LIST and np.isfinite(array).all()
+    return json.dumps(array.tolist(), separators=(",", ":")) if is_literal else _text(given, "FILE.npy")
 
 
 def _text(given: object, placeholder: str) -> str:

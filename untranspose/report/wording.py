@@ -223,7 +223,7 @@ def compiled(compilation: Compilation) -> list[str]:
 
 def tuned(tuning: Tuning) -> str:
     counts = Counter(str(each.everywhere) for each in tuning.choices.items)
-    chosen = [f"{text} in {count} kinds of region" if count > 1 else text for text, count in counts.items()]
+    chosen = [f"{text} in {count} places" if count > 1 else text for text, count in counts.items()]
     kept = {
         "tuned": f"kept {listed(chosen)}",
         "untuned": "no choice was faster",
