@@ -11,6 +11,8 @@ from support import assert_same, operators_in_onnxruntime, ops, random_feed, run
 ATTENTION = """float[N,3,8] x, float[N,3,8] z, float[3,3] mask, weight[8,8] u, weight[8,8] w: q = MatMul({}, u)
     v = MatMul(x, w)  k = Transpose<perm=[0,2,1]>(v)  {}  p = Softmax(s)  n = IsNaN(p)  g = Where(n, 0.0, p)
     y = MatMul(g, v)"""
+RESIZED = """float[N,3,4,16] x, weight[16,16] w: p = MatMul(x, w)  t = Transpose<perm=[0,3,1,2]>(p)
+    y = Resize<mode="linear"{}>(t, , [1.0, 1.0, 1.0, {}])"""
 SCORES = "s = MatMul(q, k)"
 TURNED = """float[4,4,8] x, weight[8,8] u, weight[8,8] w: a = MatMul(x, u)  b = MatMul(x, w)  q = Transpose<perm={}>(a)
     k = Transpose<perm={}>(b)  v = Transpose<perm={}>(b)  s = MatMul(q, k)  p = Softmax<axis={}>(s)  n = IsNaN(p)
@@ -56,9 +58,9 @@ def test_without_its_guard_self_attention_spreads_an_odd_token_as_before(odd):
         "float[N,3] x, bool[N,3] c: w = Where(c, 0.0, -1e9)  y = Add(x, w)",
         "float[N,3,H,5] x: y = ReduceMean(x, [2, 3])",
         "float[N,3,4,5] x: y = ReduceMean(x, [1, 2])",
-        'float[N,3,4,16] x: t = Transpose<perm=[0,3,1,2]>(x)  y = Resize<mode="linear">(t, , [1.0, 1.0, 2.0, 1.5])',
-        """float[N,3,4,16] x: t = Transpose<perm=[0,3,1,2]>(x)
-        y = Resize<mode="linear", antialias=1>(t, , [1.0, 1.0, 1.0, 4.0])""",
+        'float[N,3,4,16] x: t = Transpose<perm=[0,3,1,2]>(x)  y = Resize<mode="linear">(t, , [1.0, 1.0, 2.0, 2.0])',
+        RESIZED.format("", 1.5),
+        RESIZED.format(", antialias=1", 4.0),
     ],
 )
 def test_it_leaves_alone(text):

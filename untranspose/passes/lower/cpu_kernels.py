@@ -25,7 +25,9 @@ _HIGHEST_POOL_RANK = 5  # onnxruntime pools over at most three axes
 
 @rule(
     op.Resize(op(VIEWS)(...).shared().named("x"), ..., mode="linear"),
-    'float[N,3,4,16] x: t = Transpose<perm=[0,3,1,2]>(x)  y = Resize<mode="linear">(t, , [1.0, 1.0, 2.0, 4.0])',
+    """float[N,3,4,16] x, weight[16,16] w: p = MatMul(x, w)  t = Transpose<perm=[0,3,1,2]>(p)
+    y = Resize<mode="linear">(t, , [1.0, 1.0, 2.0, 4.0])""",
+    finite="x",  # the kernel for blocks makes NaN of other infinities
     is_on=False,
 )
 def resize_in_blocks(m: Match, build: Builder) -> Replacement:
