@@ -6,7 +6,7 @@ import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from untranspose.choose.cost import Cost, bytes_of, time_of, total_work
@@ -96,7 +96,7 @@ class Search:
     def _blame(self, missed: Sequence[Sample]) -> None:
         """Rank the plans anew, among the sites of the best one. That one comes last, with its new error."""
         self._has_blamed, (plan, cost) = True, self.points[self.best]
-        self.context.note("the first plan missed the budget widely, so the held-back samples chose what to give up")
+        self.context.note("a faster plan had far more error on the held-back samples, so its worst layers stayed")
         with self._probing(missed) as probe:
             self._measure_errors(probe, plan)
         failed = Point(plan, replace(cost, error=math.hypot(*(each.cost.error for each in plan))))
@@ -129,15 +129,18 @@ class Search:
         self.is_measured, lab = True, self._lab
         if lab.judge:
             measure_times(self.model, self._listed, self._calibration, self.context, lab)
-        with self._probing(lab.choosing) as probe:
+        with ExitStack() as loaded:
+            probe = loaded.enter_context(self._probing(lab.choosing))
             self._measure_errors(probe, self._frontier(self.alternatives)[-1].plan)
             lab.tell("choosing the fastest plan within the budget")
-            widened = self._add_headroom()
+            if self._add_headroom():  # plans are tried with the scales that they will have
+                loaded.close()
+                probe = loaded.enter_context(self._probing(lab.choosing))
             self.points = self._frontier(self.alternatives)
             self.best, self.fastest = len(self.points) - 1, self.points[-1]
 
             def is_over(point: Point) -> bool:
-                self._bounds[point.plan] = math.hypot(probe.likely_bound(point.plan), widened)
+                self._bounds[point.plan] = probe.likely_bound(point.plan)
                 return not self._bounds[point.plan] <= _MARGIN * self._budget
 
             if is_over(self.points[-1]):
@@ -170,22 +173,24 @@ class Search:
             for each in group:
                 each.cost = replace(each.cost, error=max(each.cost.error, error / math.sqrt(len(group))))
 
-    def _add_headroom(self) -> float:
-        """Double the ranges whose rounding matters least, as other inputs will exceed them. Returns the added error."""
+    def _add_headroom(self) -> bool:
+        """Double the ranges whose rounding matters least, as other inputs will exceed them. False if there is none."""
+        fixed = {each: scaled_values(each, self._calibration) for each in self._listed if each.form is Form.INT8_FIXED}
         errors: dict[str, float] = {}
-        for each in (each for each in self._listed if each.form is Form.INT8_FIXED):
-            for name in scaled_values(each, self._calibration):
-                errors[name] = min(errors.get(name, math.inf), each.cost.error)
-        added, scales = 0.0, self._calibration.scales
-        for scale, names in sorted(
-            _by_scale(errors, scales).items(), key=lambda item: max(map(errors.__getitem__, item[1]))
-        ):
-            more = math.hypot(added, math.sqrt(3) * max(errors[name] for name in names))
-            if not more <= _HEADROOM_SHARE * self._budget:
+        for each, values in fixed.items():
+            errors |= {name: min(errors.get(name, math.inf), each.cost.error) for name in values}
+        added, scales, widened = 0.0, self._calibration.scales, set[str]()
+        groups = [(max(errors[name] for name in names), names) for names in _by_scale(errors, scales).values()]
+        for error, names in sorted(groups):
+            added = math.hypot(added, math.sqrt(3) * error)  # twice the step gives four times the square
+            if not added <= _HEADROOM_SHARE * self._budget:
                 break
-            added = more
-            scales |= dict.fromkeys(names, scale.widened(2))
-        return added
+            scales |= dict.fromkeys(names, scales[names[0]].widened(2))
+            widened.update(names)
+        for each, values in fixed.items():
+            share = len(widened.intersection(values)) / len(values)
+            each.cost = replace(each.cost, error=each.cost.error * math.sqrt(1 + 3 * share))
+        return bool(widened)
 
 
 def _by_scale(names: Iterable[str], scales: Mapping[str, Scale]) -> dict[Scale, list[str]]:
