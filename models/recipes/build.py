@@ -32,6 +32,17 @@ def strip_provenance(body: onnx.GraphProto | onnx.FunctionProto) -> None:
                 strip_provenance(attribute.g)
 
 
+def folder_and_names(description, recipes):
+    """The command line of a script that writes some of `recipes` into a folder."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="*", help=f"some of {', '.join(recipes)} (default: all)")
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.names if name not in recipes]:
+        parser.error(f"no recipe is named {', '.join(unknown)}")
+    return arguments
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="models, or exporters such as `jax` (default: all)")

@@ -3,7 +3,6 @@
 FOLDER gets 1.2 GB of models and a manifest.toml, which `benchmarks/run.py` and `untranspose zoo` both read.
 """
 
-import argparse
 import io
 import json
 import subprocess
@@ -17,7 +16,7 @@ import onnx
 import tomli
 import torch
 import transformers
-from build import strip_provenance
+from build import folder_and_names, strip_provenance
 from huggingface_hub import hf_hub_download
 from torch_models import build
 
@@ -143,12 +142,7 @@ def write_manifest(folder, name, hints):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="*", help=f"some of {', '.join(RECIPES)} (default: all)")
-    arguments = parser.parse_args()
-    if unknown := [name for name in arguments.names if name not in RECIPES]:
-        parser.error(f"no recipe is named {', '.join(unknown)}")
+    arguments = folder_and_names(__doc__, RECIPES)
     arguments.folder.mkdir(parents=True, exist_ok=True)
     for name in arguments.names or RECIPES:
         model, hints = RECIPES[name]()

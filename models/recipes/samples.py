@@ -4,7 +4,6 @@ FOLDER/NAME/choose is for a quantizer to choose by, and FOLDER/NAME/score is to 
 sample. No passage, photograph, file or recording is in both. models/README.md credits the sources.
 """
 
-import argparse
 import io
 import re
 import subprocess
@@ -23,6 +22,7 @@ from pydoc_data.topics import topics
 import decoder
 import numpy as np
 import transformers
+from build import folder_and_names
 from PIL import Image, ImageDraw, ImageFont
 
 PARTS = ("choose", "score")
@@ -158,12 +158,7 @@ RECIPES = {
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="*", help=f"some of {', '.join(RECIPES)} (default: all)")
-    arguments = parser.parse_args()
-    if unknown := [name for name in arguments.names if name not in RECIPES]:
-        parser.error(f"no recipe is named {', '.join(unknown)}")
+    arguments = folder_and_names(__doc__, RECIPES)
     for name in arguments.names or RECIPES:
         for part in PARTS:
             folder = arguments.folder / name / part
