@@ -57,6 +57,7 @@ def test_without_its_guard_self_attention_spreads_an_odd_token_as_before(odd):
         "float[N,2,2,3,2,2] x: y = ReduceMean(x, [2, 3, 4, 5])",
         "float[N,3] x, bool[N,3] c: w = Where(c, 0.0, -1e9)  y = Add(x, w)",
         "float[N,3,H,5] x: y = ReduceMean(x, [2, 3])",
+        "float[N,3,9] x: s = Mul(x, x)  a = ReduceMean(s, [2])  m = ReduceMean(x, [2])  b = Mul(m, m)  y = Sub(a, b)",
         "float[N,3,4,5] x: y = ReduceMean(x, [1, 2])",
         'float[N,3,4,16] x: t = Transpose<perm=[0,3,1,2]>(x)  y = Resize<mode="linear">(t, , [1.0, 1.0, 2.0, 2.0])',
         RESIZED.format("", 1.5),
@@ -67,3 +68,14 @@ def test_it_leaves_alone(text):
     before, after = suited(text)
     assert ops(after) == ops(before)
     assert_same(before, after)
+
+
+@pytest.mark.parametrize("window", ["pads=[1,1,1,1]", "pads=[0,1,2,0], output_padding=[0,1]", "pads=[0,0,0,0]"])
+@pytest.mark.parametrize("batch", [0, 2])
+def test_a_large_conv_transpose_becomes_a_conv(window, batch):
+    before = example_model(
+        f"float[N,32,16,17] x, weight[32,16,4,4] w: y = ConvTranspose<strides=[2,2], {window}>(x, w)"
+    )
+    result = untranspose.optimize(before, verify=False, target="ort-cpu", passes="restructure-linear")
+    assert "ConvTranspose" not in ops(result.model) or "output_padding" in window
+    assert_same(before, result.model, random_feed(before, N=batch))

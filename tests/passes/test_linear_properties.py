@@ -210,4 +210,5 @@ def test_results_stay_and_a_second_run_changes_nothing(monkeypatch):
         except AssertionError as error:
             pytest.fail(f"seed {seed}: {error}")
         fired.update(name for step in result.report.steps for name in step.rules)
-    assert {rule.name for rule in RestructureLinear.rules} <= set(fired)
+    # These graphs have no ConvTranspose, so test_cpu_kernels.py tests the one rule for that.
+    assert {rule.name for rule in RestructureLinear.rules} - set(fired) == {"conv-transpose-as-conv"}

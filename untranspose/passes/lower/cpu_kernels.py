@@ -10,7 +10,7 @@ from onnx import TensorProto
 from untranspose.analysis.layers import plain_layer
 from untranspose.ir import Value
 from untranspose.ir.sizes import lowest
-from untranspose.ir.walks import chain_before
+from untranspose.ir.walks import chain_before, reachable
 from untranspose.ops.traits import VIEWS
 from untranspose.passes import resizes
 from untranspose.passes.base import RulePass
@@ -57,8 +57,23 @@ def mean_as_global_pool(m: Match, build: Builder) -> Replacement:
     positions = list(range(2, len(shape)))
     require(positions and sorted(axis % len(shape) for axis in axes) == positions, "it reduces other axes")
     require(m["x"].dtype == TensorProto.FLOAT and min(map(lowest, shape[1:])) >= 1, "it may be empty, or is no float32")
+    require(not _is_moment(m.root.output), "a variance is the difference of two such means, which magnifies rounding")
     pooled = build.GlobalAveragePool(m["x"])
     return pooled if keeps_dims(m.root) else build.Squeeze(pooled, axes=positions)
+
+
+def _is_moment(mean: Value) -> bool:
+    """Whether it is a term of mean(x * x) - mean(x) ** 2."""
+
+    def views_and_squares(value: Value) -> list[Value]:
+        return [
+            node.output
+            for node in value.readers
+            if node.op in VIEWS or (node.op in ("Mul", "Pow") and node.output.shape == value.shape)
+        ]
+
+    terms = reachable([mean], views_and_squares)
+    return any(node.op == "Sub" and node.output.shape == term.shape for term in terms for node in term.readers)
 
 
 @rule(
