@@ -29,12 +29,11 @@ def test_a_sum_is_not_fused_with_the_normalization(tmp_path):
     assert operators_in_onnxruntime(after, tmp_path) == ["Sum", "LayerNormalization"]
 
 
-@pytest.mark.parametrize("mean", ["ReduceMean(x, 2)", "ReduceMean<keepdims=2>(x, [2])"])
-def test_an_oddly_written_mean_becomes_a_pool(mean):
-    before, after = suited(f"float[2,3,4] x: y = {mean}")
+def test_an_oddly_written_mean_becomes_a_pool():
+    before, after = suited("float[2,3,4,5] x: y = ReduceMean<keepdims=2>(x, [3, 2])")
     feed = random_feed(before)
     assert "GlobalAveragePool" in ops(after)
-    np.testing.assert_allclose(run(after, feed)[0], feed["x"].mean(2, keepdims="keepdims" not in mean), atol=1e-6)
+    np.testing.assert_allclose(run(after, feed)[0], feed["x"].mean((2, 3)), atol=1e-6)
 
 
 @pytest.mark.parametrize("odd", [np.nan, np.inf])
@@ -57,7 +56,9 @@ def test_without_its_guard_self_attention_spreads_an_odd_token_as_before(odd):
         "float[N,2,2,3,2,2] x: y = ReduceMean(x, [2, 3, 4, 5])",
         "float[N,3] x, bool[N,3] c: w = Where(c, 0.0, -1e9)  y = Add(x, w)",
         "float[N,3,H,5] x: y = ReduceMean(x, [2, 3])",
-        "float[N,3,9] x: s = Mul(x, x)  a = ReduceMean(s, [2])  m = ReduceMean(x, [2])  b = Mul(m, m)  y = Sub(a, b)",
+        """float[N,3,4,5] x: s = Mul(x, x)  a = ReduceMean(s, [2, 3])  m = ReduceMean(x, [2, 3])  b = Mul(m, m)
+        y = Sub(a, b)""",
+        "float[N,3,8] x: s = Pow(x, 2.0)  m = ReduceMean(s, [2])  e = Add(m, 1e-6)  r = Sqrt(e)  y = Div(x, r)",
         "float[N,3,4,5] x: y = ReduceMean(x, [1, 2])",
         'float[N,3,4,16] x: t = Transpose<perm=[0,3,1,2]>(x)  y = Resize<mode="linear">(t, , [1.0, 1.0, 2.0, 2.0])',
         RESIZED.format("", 1.5),

@@ -47,16 +47,17 @@ def resize_in_blocks(m: Match, build: Builder) -> Replacement:
 @rule(
     op.ReduceMean("x", ...),
     "float[N,3,4,5] x: y = ReduceMean(x, [2, -1])",
-    "float[N,3,4] x: y = ReduceMean<keepdims=0>(x, [2])",
+    "float[N,3,4,5] x: y = ReduceMean<keepdims=0>(x, [2, 3])",
     is_on=False,
 )
 def mean_as_global_pool(m: Match, build: Builder) -> Replacement:
-    """A mean over all positions of each channel is a GlobalAveragePool, which is vectorized in any layout."""
+    """A mean over each channel of an image is a GlobalAveragePool, which is vectorized in any layout."""
     shape, axes = m.shape("x"), np.ravel(parameter(m.root, "axes", ()))
     require(len(shape) <= _HIGHEST_POOL_RANK, "onnxruntime has no pool of this rank")
     positions = list(range(2, len(shape)))
     require(positions and sorted(axis % len(shape) for axis in axes) == positions, "it reduces other axes")
     require(m["x"].dtype == TensorProto.FLOAT and min(map(lowest, shape[1:])) >= 1, "it may be empty, or is no float32")
+    require(len(positions) > 1, "a mean over the last axis may belong to a normalization that onnxruntime fuses")
     require(not _is_moment(m.root.output), "a variance is the difference of two such means, which magnifies rounding")
     pooled = build.GlobalAveragePool(m["x"])
     return pooled if keeps_dims(m.root) else build.Squeeze(pooled, axes=positions)
