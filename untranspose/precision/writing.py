@@ -221,8 +221,8 @@ class Writer:
         zero = self._calibration.zeros[site.name]
         if (key := (x, Form.INT8_PER_TOKEN)) not in self._converted:
             ends = (("ReduceMax", 255 - zero), ("ReduceMin", -zero))
-            needed = [self._add("Div", self._over_rows(op, x), np.float32(room)) for op, room in ends]
-            steps = self._add("Max", *needed, np.float32(_SMALLEST_STEP))
+            needed = [self._add("Div", self._over_rows(op, x), np.array(room, "f")) for op, room in ends]
+            steps = self._add("Max", *needed, np.array(_SMALLEST_STEP, "f"))
             self._converted[key] = self._rounded(self._add("Div", x, steps), Scale(1, zero)), steps
         rows, steps = self._converted[key]
         return self._add("Mul", self._dense(site, rows, self._dequantized(integers, scales, axis=1)), steps)
