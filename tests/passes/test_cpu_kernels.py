@@ -30,7 +30,7 @@ def test_a_sum_is_not_fused_with_the_normalization(tmp_path):
 
 
 def test_an_oddly_written_mean_becomes_a_pool():
-    before, after = suited("float[2,3,4,5] x: y = ReduceMean<keepdims=2>(x, [3, 2])")
+    before, after = suited("float[2,3,4,5] x: y = ReduceMean<keepdims=2>(x, [-1, 2])")
     feed = random_feed(before)
     assert "GlobalAveragePool" in ops(after)
     np.testing.assert_allclose(run(after, feed)[0], feed["x"].mean((2, 3)), atol=1e-6)

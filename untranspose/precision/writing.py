@@ -221,15 +221,17 @@ class Writer:
         zero = self._calibration.zeros[site.name]
         if (key := (x, Form.INT8_PER_TOKEN)) not in self._converted:
             ends = (("ReduceMax", 255 - zero), ("ReduceMin", -zero))
-            needed = [self._add("Div", self._over_rows(op, x), np.array(room, "f")) for op, room in ends]
+            needed = [self._add("Div", self._over_rows(op, x, site), np.array(room, "f")) for op, room in ends]
             steps = self._add("Max", *needed, np.array(_SMALLEST_STEP, "f"))
             self._converted[key] = self._rounded(self._add("Div", x, steps), Scale(1, zero)), steps
         rows, steps = self._converted[key]
         return self._add("Mul", self._dense(site, rows, self._dequantized(integers, scales, axis=1)), steps)
 
-    def _over_rows(self, op: str, x: Value) -> Value:
-        """The axis counts from the end, since OpenVINO gives an int8 product of a vector one more axis."""
-        return self._add(op, x, np.array([-1])) if self._graph.model.opset >= 18 else self._add(op, x, axes=[-1])
+    def _over_rows(self, op: str, x: Value, site: Site) -> Value:
+        # onnxruntime 1.20 ignores a negative axis of an empty input. But a vector needs one, since OpenVINO gives it a
+        # second axis after an int8 product.
+        axes = [len(site.nodes[0].operand().shape or ()) - 1 or -1]
+        return self._add(op, x, np.array(axes)) if self._graph.model.opset >= 18 else self._add(op, x, axes=axes)
 
     def _dequantized(self, integers: Value, scales: Array, axis: int) -> Value:
         return self._add("DequantizeLinear", integers, scales, np.zeros(scales.size, np.int8), axis=axis)

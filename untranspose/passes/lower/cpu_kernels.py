@@ -46,7 +46,7 @@ def resize_in_blocks(m: Match, build: Builder) -> Replacement:
 
 @rule(
     op.ReduceMean("x", ...),
-    "float[N,3,4,5] x: y = ReduceMean(x, [2, -1])",
+    "float[N,3,4,5] x: y = ReduceMean(x, [2, 3])",
     "float[N,3,4,5] x: y = ReduceMean<keepdims=0>(x, [2, 3])",
     is_on=False,
 )
