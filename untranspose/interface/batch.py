@@ -28,6 +28,7 @@ from untranspose.ops.traits import (
     RESHAPES,
     RESIZES,
 )
+from untranspose.passes.canonicalize.algebra.parts import TO_THE_END
 from untranspose.passes.canonicalize.inline_functions import inline_calls
 from untranspose.passes.propagation import Place, by_axis_rule, places_before, places_in, with_length
 from untranspose.rewrite import Builder, DeclinedError, parameter, require
@@ -37,7 +38,6 @@ from untranspose.shapes.infer import infer_inputs
 from untranspose.targets import PORTABLE
 
 _MIXES = "it may mix the rows of a batch"
-_TO_THE_END = 2**63 - 1
 
 Axes = Mapping[int, int]  # for the position of an input or output, an axis counted from the end
 
@@ -162,7 +162,7 @@ class _Batcher:
             )
         elif old.op == "Slice" and writes[0] in (steps := _steps(old)):  # its end may be the old batch size
             lists = {name: dict(zip(steps, parameter(old, name), strict=True)) for name in ("starts", "ends")}
-            lists["starts"][writes[0]], lists["ends"][writes[0]] = 0, _TO_THE_END
+            lists["starts"][writes[0]], lists["ends"][writes[0]] = 0, TO_THE_END
             lists |= {"steps": steps} if old.input(4) else {}
             axes = [axis % len(_shape(old.output)) for axis in steps]
             result = self.build.Slice(new.operand(), axes=axes, **{key: [*by.values()] for key, by in lists.items()})

@@ -42,7 +42,8 @@ def frontier(found: Alternatives, whole: Cost, budget: float, target: Target, si
     options = [[None, *found[site]] for site in sites]
     edges = list(_conversions(sites, options, target, sizes))
     points: dict[tuple[Alternative, ...], Point] = {(): Point((), whole)}
-    for price in (0, *_PRICES):
+    has_errors = any(each.cost.error for site in sites for each in found[site])  # without any, prices change nothing
+    for price in (0, *_PRICES) if has_errors else (0,):
 
         def worth(each: Alternative | None, price: float = price) -> float:
             if each is None or not each.cost.error < math.inf:

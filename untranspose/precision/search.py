@@ -112,7 +112,7 @@ class Search:
                 "give the flags that the choices were saved with"
             )
         self.points.append(Point(plan, sum((each.cost for each in plan), self.whole)))
-        self.best, self.fastest = 1, self.points[1]
+        self.best = 1
 
     def _propose(self) -> Alternatives:
         """Without the forms that need an opset which the model cannot be raised to."""

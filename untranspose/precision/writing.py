@@ -15,6 +15,7 @@ from untranspose.ir.tensor import Array
 from untranspose.ir.write import defined_values
 from untranspose.ops.traits import RESIZES
 from untranspose.passes import Context
+from untranspose.passes.canonicalize.algebra.parts import TO_THE_END
 from untranspose.passes.lower.opsets import change_opset
 from untranspose.precision.alternatives import Alternative
 from untranspose.precision.balancing import Balance
@@ -26,7 +27,6 @@ from untranspose.precision.weights import as_kernel
 from untranspose.shapes import infer_shapes
 
 _LARGEST_BIAS = 2**30  # in steps, which leaves room in int32 for the products
-_TO_THE_END = 2**63 - 1
 _SMALLEST_STEP = 1e-30  # for a row of zeros
 
 
@@ -202,7 +202,7 @@ class Writer:
         x = self._add("Pad", x, np.array([0, *pads[:count], 0, 0, *pads[count:], 0])) if any(pads) else x
         for axis, taps in reversed(list(enumerate(layer.kernel))):
             starts = [tap * dilations[axis] for tap in range(taps)]
-            bounds = [(start, start - starts[-1] or _TO_THE_END, axis + 1, strides[axis]) for start in starts]
+            bounds = [(start, start - starts[-1] or TO_THE_END, axis + 1, strides[axis]) for start in starts]
             if taps > 1 or strides[axis] > 1:
                 parts = [self._add("Slice", x, *np.array(each)[:, None]) for each in bounds]
                 x = self._add("Concat", *parts, axis=count + 1) if taps > 1 else parts[0]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from onnx import TensorProto
 
 from untranspose.ir import Model, Node, Tensor, Value
+from untranspose.ir.walks import origin
 from untranspose.ops.operands import INDEX_OPERANDS, LENGTH_OPERANDS, SIZE_OPERANDS
 from untranspose.ops.traits import CASTS, COMPARISONS, DEQUANTIZERS, SPREADING
 from untranspose.ops.types import INDEX_TYPES
@@ -40,7 +41,7 @@ def find_uses(source: Value) -> Uses:
 def _note_use(uses: Uses, node: Node, position: int) -> None:
     uses.is_index |= (node.op, position) in INDEX_OPERANDS
     if node.op in ("Gather", "GatherElements") and position == 1:
-        table = _behind(node.operand(0), CASTS | DEQUANTIZERS)
+        table = origin(node.operand(0), CASTS | DEQUANTIZERS | {"Identity"})
         axis = node.attributes.get("axis", 0)
         if table.shape and -len(table.shape) <= axis < len(table.shape) and isinstance(rows := table.shape[axis], int):
             uses.table_rows = min(rows, uses.table_rows or rows)
@@ -59,14 +60,7 @@ def _note_use(uses: Uses, node: Node, position: int) -> None:
 
 
 def constant_behind(value: Value) -> Tensor | None:
-    return _behind(value, CASTS).tensor
-
-
-def _behind(value: Value, ops: frozenset[str]) -> Value:
-    """The source of `value`, seen through Identity and these operators."""
-    while value.producer is not None and value.producer.op in ops | {"Identity"}:
-        value = value.producer.operand(0)
-    return value
+    return origin(value, CASTS | {"Identity"}).tensor
 
 
 def find_stride(model: Model) -> int:
